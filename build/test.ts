@@ -1,0 +1,31 @@
+/**
+ * `npm test [-- PATHS and flags of bun test]`. Ends with a plain count, and under CI=true fails if anything was skipped.
+ */
+import { join } from "node:path";
+import { tempDir } from "../test/support/cleanup.ts";
+import { REPOSITORY } from "./compile.ts";
+import { provision } from "./provision.ts";
+
+const args = process.argv.slice(2);
+
+if (args.length === 0) await provision();
+
+const report = join(tempDir("report"), "junit.xml");
+const runner = Bun.spawn(
+  [process.execPath, "test", "--timeout=120000", "--reporter=junit", `--reporter-outfile=${report}`, ...args],
+  { cwd: REPOSITORY, stdio: ["ignore", "inherit", "inherit"] },
+);
+process.once("exit", () => runner.kill());
+const exitCode = await runner.exited;
+
+const xml = (await Bun.file(report).exists()) ? await Bun.file(report).text() : "";
+const total = (name: string): number => Number(xml.match(new RegExp(`<testsuites [^>]*\\b${name}="(\\d+)"`))?.[1] ?? 0);
+const skipped = total("skipped");
+const passed = total("tests") - total("failures") - skipped;
+// A file that fails to load, or a crash of the runner, is a failure that the report does not count.
+const failed = Math.max(total("failures"), exitCode === 0 ? 0 : 1);
+const skipsRefused = skipped > 0 && process.env.CI === "true";
+
+if (skipsRefused) console.error("With CI=true no test may be skipped.");
+console.log(`${passed} passed, ${failed} failed${skipped > 0 ? `, ${skipped} skipped` : ""}`);
+process.exit(failed > 0 || skipsRefused ? 1 : 0);

@@ -1,0 +1,5 @@
+/** Loaded once per `bun test` run (see bunfig.toml), so this hook follows the last file. */
+import { afterAll } from "bun:test";
+import { cleanUp } from "./cleanup.ts";
+
+afterAll(cleanUp, 120_000);
