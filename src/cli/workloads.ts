@@ -1,0 +1,55 @@
+import type { Settings } from "../config/settings.ts";
+import type { Api } from "../kube/api.ts";
+import type { EventSink } from "../kube/events.ts";
+import type { NodeView } from "../node/node-view.ts";
+import type { RuntimeSource } from "../node/runtime.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import type { Topic } from "../system/async.ts";
+import type { Log } from "../system/log.ts";
+import type { Loops } from "../system/loops.ts";
+import type { MachineFacts } from "../system/machine.ts";
+import type { System } from "../system/system.ts";
+
+/** What the agent lends to the code that runs pods. The API server may be unreachable, or not even configured yet. */
+export interface AgentParts {
+  settings: Settings;
+  system: System;
+  facts: MachineFacts;
+  log: Log;
+  loops: Loops;
+  problems: ProblemBoard;
+  api: Api;
+  /** Published on each new connection to the API server. */
+  connected: Topic;
+  events: EventSink;
+  view: NodeView;
+  /** The date by the API server's clock where the device's is known to be wrong. */
+  nowMs(): number;
+  /** The Node's addresses. Empty until one is set or a connection has shown it. */
+  nodeIps(): string[];
+  /** The CA that the kubeconfig trusts, as PEM. */
+  clusterCa(): string | undefined;
+  /** Aborts when the agent stops. */
+  signal: AbortSignal;
+}
+
+export interface PodSummary {
+  namespace: string;
+  name: string;
+  phase: string;
+  ready: boolean;
+  restarts: number;
+  /** Whether it would start again after a reboot with no network, and if not, why. */
+  offline: { survives: true } | { survives: false; reason: string };
+  /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
+  toleratesOutageSeconds: number | null;
+}
+
+/** What the code that runs pods gives back. */
+export interface Workloads {
+  runtime: RuntimeSource;
+  /** For `/status` and `limpet status`. */
+  summaries(): PodSummary[];
+  /** For `/pods`: a PodList with environment values removed. */
+  podList(): unknown;
+}

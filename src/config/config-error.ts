@@ -1,0 +1,51 @@
+import * as v from "valibot";
+import { ProblemError } from "../problems/problem.ts";
+import type { Disk } from "../system/disk.ts";
+import { reasonOf } from "../system/errors.ts";
+import { InvalidValue } from "../values/invalid.ts";
+import { MAX_FILE_BYTES } from "../values/yaml.ts";
+
+/** Bad usage or configuration: exit code 2. `where` names the flag, or the file and field. */
+export class ConfigError extends ProblemError {
+  constructor(where: string, what: string, remedy: string) {
+    super("config-invalid", `${where}: ${what}`, remedy);
+  }
+}
+
+/** An `InvalidValue`'s last sentence is its remedy. */
+function located(where: string, message: string): ConfigError {
+  const end = message.lastIndexOf(". ");
+  if (end < 0) return new ConfigError(where, message, "Correct it.");
+  return new ConfigError(where, message.slice(0, end), `${message.slice(end + 2)}.`);
+}
+
+/** Runs a parser from values/, and says where its input came from if that is bad. */
+export function at<T>(where: string, parse: () => T): T {
+  try {
+    return parse();
+  } catch (error) {
+    throw error instanceof InvalidValue ? located(where, error.message) : error;
+  }
+}
+
+/** Checks a value against a schema whose every rule has a message of its own: valibot's default quotes the value. */
+export function checked<T>(where: string, schema: v.GenericSchema<unknown, T>, value: unknown): T {
+  const result = v.safeParse(schema, value, { abortEarly: true, message: "it is missing, or has the wrong form" });
+  if (result.success) return result.output;
+  const [issue] = result.issues;
+  const steps = issue.path?.map(({ key }) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`)) ?? [];
+  throw located(where + steps.join(""), issue.message);
+}
+
+export async function readConfigFile(disk: Disk, where: string, path: string): Promise<Buffer> {
+  try {
+    return await disk.read(path, MAX_FILE_BYTES);
+  } catch (error) {
+    const refusal = new ConfigError(
+      where,
+      `cannot read ${path}: ${reasonOf(error)}`,
+      "Check the path and its permissions.",
+    );
+    throw Object.assign(refusal, { cause: error });
+  }
+}

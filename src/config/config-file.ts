@@ -1,0 +1,75 @@
+import { dirname, resolve } from "node:path";
+import { closest, quote } from "../values/invalid.ts";
+import { isRecord } from "../values/json.ts";
+import { parseYamlDocuments } from "../values/yaml.ts";
+import { at, ConfigError, checked } from "./config-error.ts";
+import { checkIgnorable, guardsField } from "./kubelet-fields.ts";
+import { OPTIONS, type Option } from "./options.ts";
+import { Mapping } from "./scalars.ts";
+
+export interface ConfigFile {
+  values: Map<string, unknown>;
+  /** The fields of a KubeletConfiguration that have no effect. */
+  ignored: string[];
+}
+
+const KUBELET_API = "kubelet.config.k8s.io/v1beta1";
+
+/** Parses one setting's value. Empty text unsets it, except that an empty resolvConf means "no file". */
+export function parseValue(where: string, option: Option<unknown>, value: unknown, folder: string): unknown {
+  if (value === "" && !option.kind.fromFlags && option.kind.placeholder) {
+    return option.flag === "resolv-conf" ? "" : option.fallback;
+  }
+  const parsed = checked(where, option.kind.schema, value);
+  return option.kind.isPath ? resolve(folder, String(parsed)) : parsed;
+}
+
+function unknownKey(file: string, key: string): ConfigError {
+  const byFlag = [...OPTIONS].find(([, option]) => closest(key, [option.flag]))?.[0];
+  const meant = closest(key, [...OPTIONS.keys()]) ?? byFlag;
+  const remedy = meant ? `Did you mean ${meant}?` : "Remove it. docs/configuration.md lists the keys.";
+  return new ConfigError(`${file}: ${key.slice(0, 100)}`, "unknown key", remedy);
+}
+
+/** Go writes a field that was never set as its zero, and the kubelet then takes the default. */
+function isGoZero(key: string, value: unknown): boolean {
+  return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
+}
+
+/** Reads limpet's own config file, or a KubeletConfiguration. */
+export function parseConfigFile(file: string, bytes: Buffer): ConfigFile {
+  const documents = at(file, () => parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "refuse" }));
+  if (documents.length > 1)
+    throw new ConfigError(file, "it holds several documents", 'Keep one, and remove the "---".');
+  const { kind, apiVersion, ...fields } = checked(file, Mapping, documents[0] ?? {});
+  const isKubelets = kind === "KubeletConfiguration";
+  if (!isKubelets && (kind !== undefined || apiVersion !== undefined)) {
+    const remedy = "Remove kind and apiVersion for limpet's own format, or write kind: KubeletConfiguration.";
+    const hint = kind === "Config" ? "This looks like a kubeconfig: pass it with --kubeconfig." : remedy;
+    throw new ConfigError(`${file}: kind`, `${quote(String(kind ?? ""))} is not a kind of config file`, hint);
+  }
+  if (isKubelets && apiVersion !== undefined && apiVersion !== KUBELET_API) {
+    throw new ConfigError(`${file}: apiVersion`, `${quote(String(apiVersion))} is not known`, `Write ${KUBELET_API}.`);
+  }
+
+  const result: ConfigFile = { values: new Map(), ignored: [] };
+  const read = (key: string, value: unknown): void => {
+    const option = OPTIONS.get(key);
+    const isSection =
+      [...OPTIONS.keys()].some((known) => known.startsWith(`${key}.`)) || (isKubelets && guardsField(key));
+    if (!option && !isSection && !isKubelets) throw unknownKey(file, key);
+    if (value === null) return;
+    if (option) {
+      if (isKubelets && isGoZero(key, value)) return;
+      result.values.set(key, parseValue(`${file}: ${key}`, option, value, dirname(file)));
+    } else if (isSection) {
+      const section = isRecord(value) ? value : checked(`${file}: ${key}`, Mapping, value);
+      for (const [name, inner] of Object.entries(section)) read(`${key}.${name}`, inner);
+    } else {
+      checkIgnorable(file, key, value);
+      result.ignored.push(key);
+    }
+  };
+  for (const [key, value] of Object.entries(fields)) read(key, value);
+  return result;
+}

@@ -1,0 +1,175 @@
+/** The kinds of value that a setting can have: how each is written in the file, and how as a flag. */
+import { isIP } from "node:net";
+import * as v from "valibot";
+import { formatDuration, parseDuration } from "../values/duration.ts";
+import { InvalidValue, quote } from "../values/invalid.ts";
+import { checkNodeLabel } from "../values/labels.ts";
+import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
+import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
+import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
+import { listOf, Mapping, oneOf, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
+
+export interface Kind<T> {
+  schema: Schema<T>;
+  /** Stands for the value in `--help`. A kind without one is a switch. */
+  placeholder?: string;
+  /** Turns every use of the flag into what the file would hold. Without it, the last use counts. */
+  fromFlags?(uses: string[]): unknown;
+  /** A relative path is taken from the config file's folder. */
+  isPath?: true;
+}
+
+export interface Reserved {
+  milliCpu: number;
+  memoryBytes: number;
+  storageBytes: number;
+  pids: number;
+}
+
+function commaList(uses: string[]): string[] {
+  return uses
+    .flatMap((use) => use.split(","))
+    .map((item) => item.trim())
+    .filter((item) => item !== "");
+}
+
+function pairs(separator: string): (uses: string[]) => Record<string, string> {
+  return (uses) =>
+    Object.fromEntries(
+      commaList(uses).map((item) => {
+        const split = item.indexOf(separator);
+        if (split < 0) throw new InvalidValue(`${quote(item)} has no "${separator}". Write key${separator}value`);
+        return [item.slice(0, split).trim(), item.slice(split + 1).trim()];
+      }),
+    );
+}
+
+/** A file may also hold a list or mapping in the flag's spelling. */
+function orFlagText<T>(placeholder: string, fromFlags: (uses: string[]) => unknown, schema: Schema<T>): Kind<T> {
+  const unflag = parsedBy((value: unknown) => (typeof value === "string" ? fromFlags([value]) : value));
+  return { placeholder, fromFlags, schema: v.pipe(v.unknown(), unflag, schema) };
+}
+
+function parseAddress(text: string): string {
+  if (isIP(text)) return text;
+  throw new InvalidValue(`${quote(text)} is not an IP address. Write one like 192.0.2.7 or 2001:db8::7`);
+}
+
+export function single<T>(placeholder: string, schema: Schema<T>): Kind<T> {
+  return { placeholder, schema };
+}
+
+export const toggle: Kind<boolean> = { schema: textAs(parseBoolean) };
+export const filePath: Kind<string> = { placeholder: "PATH", schema: Text, isPath: true };
+export const address: Kind<string> = single("IP", textAs(parseAddress));
+export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, listOf(textAs(parseAddress)));
+export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
+
+export function duration(minMs: number, maxMs: number): Kind<number> {
+  const parse = (text: string): number => {
+    const ms = parseDuration(text);
+    if (ms >= minMs && ms <= maxMs) return ms;
+    throw new InvalidValue(`${text} is out of range. Give from ${formatDuration(minMs)} to ${formatDuration(maxMs)}`);
+  };
+  return single("DURATION", textAs(parse));
+}
+
+function notNegative(parse: (text: string) => number): (text: string) => number {
+  return (text) => {
+    if (parse(text) >= 0) return parse(text);
+    throw new InvalidValue(`${quote(text)} is negative. Give 0 or more`);
+  };
+}
+
+function checkLabels(mapping: Record<string, unknown>): Record<string, string> {
+  return Object.fromEntries(
+    Object.entries(mapping).map(([key, value]) => {
+      const text = value ?? "";
+      if (typeof text !== "string") throw new InvalidValue(`${quote(key)} has no single value. Write key: value`);
+      checkNodeLabel(key, text);
+      return [key, text];
+    }),
+  );
+}
+
+export const labels: Kind<Record<string, string>> = orFlagText(
+  "KEY=VALUE,...",
+  pairs("="),
+  v.pipe(Mapping, parsedBy(checkLabels)),
+);
+
+const TaintObject = v.pipe(
+  v.strictObject(
+    { key: Text, value: v.nullish(Text), effect: Text, timeAdded: v.optional(v.null()) },
+    "it is missing, or not part of a taint. Give key, effect and optionally value",
+  ),
+  parsedBy(({ key, value, effect }): Taint => {
+    const taint = value ? { key, value, effect } : { key, effect };
+    checkTaint(taint);
+    return taint;
+  }),
+);
+
+function checkDistinct(list: Taint[]): Taint[] {
+  const twice = list.find((a, at) => list.findIndex((b) => b.key === a.key && b.effect === a.effect) < at);
+  if (twice) throw new InvalidValue(`the taint ${twice.key}:${twice.effect} stands twice. Keep one`);
+  return list;
+}
+
+export const taints: Kind<Taint[]> = orFlagText(
+  "KEY=VALUE:EFFECT,...",
+  commaList,
+  v.pipe(
+    listOf(v.lazy((item) => (typeof item === "string" ? textAs(parseTaint) : TaintObject))),
+    parsedBy(checkDistinct),
+  ),
+);
+
+const amount = (parse: (text: string) => number): Schema<number> => v.optional(textAs(notNegative(parse)), "0");
+
+export const reserved: Kind<Reserved> = orFlagText(
+  "cpu=100m,memory=64Mi",
+  pairs("="),
+  v.pipe(
+    Mapping,
+    v.strictObject(
+      {
+        cpu: amount(parseMilliQuantity),
+        memory: amount(parseQuantity),
+        "ephemeral-storage": amount(parseQuantity),
+        pid: amount(parseQuantity),
+      },
+      "it cannot be reserved. Use cpu, memory, ephemeral-storage or pid",
+    ),
+    v.transform((it) => ({
+      milliCpu: it.cpu,
+      memoryBytes: it.memory,
+      storageBytes: it["ephemeral-storage"],
+      pids: it.pid,
+    })),
+  ),
+);
+
+export const thresholds: Kind<Thresholds> = orFlagText(
+  "SIGNAL<AMOUNT,...",
+  pairs("<"),
+  v.pipe(Mapping, v.record(oneOf(...EVICTION_SIGNALS), textAs(parseThreshold))),
+);
+
+function parseEndpoint(text: string): string {
+  const socket = text.replace(/^unix:\/\//, "");
+  if (socket.startsWith("/")) return socket;
+  throw new InvalidValue(`${quote(text)} is not a local socket. Write it like unix:///run/containerd/containerd.sock`);
+}
+
+/** Its value is the socket's path. */
+export const unixSocket: Kind<string> = single("unix://PATH", textAs(parseEndpoint));
+
+function parseKubeletVersion(text: string): string {
+  if (/^v?(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}(-[\da-z-]+(\.[\da-z-]+)*)?(\+[\da-z-]+(\.[\da-z-]+)*)?$/i.test(text)) {
+    return text.replace(/^v?/i, "v");
+  }
+  throw new InvalidValue(`${quote(text)} is not a semantic version. Write it like v1.33.0`);
+}
+
+export const version: Kind<string> = single("VERSION", textAs(parseKubeletVersion));

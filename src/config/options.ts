@@ -1,0 +1,99 @@
+/** Every setting, once: its key in the file, its flag, its kind, its default and its line in `--help`. */
+import { parseNodeName } from "../values/names.ts";
+import type { Thresholds } from "../values/threshold.ts";
+import * as kinds from "./kinds.ts";
+import { integer, oneOf, Text, textAs } from "./scalars.ts";
+
+export interface Option<T> {
+  flag: string;
+  kind: kinds.Kind<T>;
+  fallback: T;
+  help: string;
+}
+
+function option<T>(flag: string, kind: kinds.Kind<T>, fallback: NoInfer<T>, help: string): Option<T> {
+  return { flag, kind, fallback, help };
+}
+
+/** A setting with no default, or one that settings.ts derives from others. */
+function optional<T>(flag: string, kind: kinds.Kind<T>, help: string): Option<T | undefined> {
+  return { flag, kind, fallback: undefined, help };
+}
+
+const { address, addresses, bytes, duration, filePath, reserved, single, toggle } = kinds;
+const count = (min: number, max: number): kinds.Kind<number> => single("N", integer(min, max));
+const port = single("PORT", integer(0, 65535));
+const SECOND = 1000;
+const HOUR = 3_600_000;
+const NOTHING: kinds.Reserved = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pids: 0 };
+const EVICTION: Thresholds = {
+  "memory.available": { kind: "amount", amount: 100 << 20 },
+  "nodefs.available": { kind: "share", share: 0.1 },
+  "nodefs.inodesFree": { kind: "share", share: 0.05 },
+  "imagefs.available": { kind: "share", share: 0.15 },
+  "imagefs.inodesFree": { kind: "share", share: 0.05 },
+};
+
+// biome-ignore format: one setting a line reads as a table
+export const OPTION_GROUPS = {
+  Identity: {
+    kubeconfig: optional("kubeconfig", filePath, "The node's kubeconfig (ROOT/kubeconfig)"),
+    bootstrapKubeconfig: optional("bootstrap-kubeconfig", filePath, "Gets a certificate when there is no usable one"),
+    rootDir: option("root-dir", filePath, "/var/lib/limpet", "ROOT, the state folder (/var/lib/limpet)"),
+    certDir: optional("cert-dir", filePath, "Where certificates are kept (ROOT/pki)"),
+    rotateCertificates: option("rotate-certificates", toggle, true, "Renew the client certificate by CSR (on)"),
+    execTimeout: option("exec-timeout", duration(SECOND / 10, HOUR), 20 * SECOND, "Limit on a credential plugin's run (20s)"),
+  },
+  Node: {
+    hostnameOverride: optional("hostname-override", single("NAME", textAs(parseNodeName)), "The Node's name (the host name)"),
+    nodeIP: option("node-ip", addresses, [], "The Node's address (that of the route to the API server)"),
+    nodeLabels: option("node-labels", kinds.labels, {}, "Labels to register with"),
+    registerWithTaints: option("register-with-taints", kinds.taints, [], "Taints to register with"),
+    registerNode: option("register-node", toggle, true, "Create the Node if it does not exist (on)"),
+    reregisterNode: option("reregister-node", toggle, true, "Create the Node again if it is deleted (on)"),
+    providerID: optional("provider-id", single("ID", Text), "The Node's spec.providerID"),
+    kubeletVersion: optional("kubelet-version", kinds.version, "The Kubernetes version that the Node reports"),
+    systemReserved: option("system-reserved", reserved, NOTHING, "Kept from pods, for the system"),
+    kubeReserved: option("kube-reserved", reserved, NOTHING, "Kept from pods, for limpet and the runtime"),
+    evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's)"),
+    evictionPressureTransitionPeriod: option("eviction-pressure-transition-period", duration(0, HOUR), 300 * SECOND, "How long pressure outlasts its cause (5m)"),
+  },
+  Heartbeat: {
+    metered: option("metered", toggle, false, "A 20 s heartbeat and the least traffic that is safe"),
+    nodeLeaseDurationSeconds: optional("node-lease-duration-seconds", count(1, 3600), "Four heartbeats (40; metered 80)"),
+    nodeStatusUpdateFrequency: option("node-status-update-frequency", duration(SECOND / 10, HOUR), 10 * SECOND, "How often status is worked out (10s)"),
+    nodeStatusReportFrequency: optional("node-status-report-frequency", duration(SECOND, 24 * HOUR), "How often unchanged status is sent (5m; metered 1h)"),
+  },
+  "Health and logs": {
+    healthzBindAddress: option("healthz-bind-address", address, "127.0.0.1", "Address of the health routes (127.0.0.1)"),
+    healthzPort: option("healthz-port", port, 10248, "Their port; 0 turns them off (10248)"),
+    readOnlyPort: option("read-only-port", port, 0, "Serve them on this port too, at --address (off)"),
+    address: option("address", address, "0.0.0.0", "Address for --port and --read-only-port (all)"),
+    "logging.format": option("logging-format", single("text|json", oneOf("text", "json")), "text", "Format of log lines (text)"),
+    "logging.verbosity": option("v", count(0, 10), 0, "4 or more adds debug lines (0)"),
+  },
+  Pods: {
+    containerRuntimeEndpoint: optional("container-runtime-endpoint", kinds.unixSocket, "The CRI socket (none: no pods)"),
+    staticPodPath: optional("pod-manifest-path", filePath, "Folder or file of static pods"),
+    maxPods: option("max-pods", count(1, 10_000), 110, "The most pods that may run (110)"),
+    clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
+    clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),
+    resolvConf: option("resolv-conf", filePath, "/etc/resolv.conf", "The host's resolver file (/etc/resolv.conf)"),
+    cgroupDriver: option("cgroup-driver", single("DRIVER", oneOf("cgroupfs", "systemd")), "cgroupfs", "cgroupfs or systemd, if the runtime does not say"),
+    podLogsDir: option("pod-logs-dir", filePath, "/var/log/pods", "Where containers log (/var/log/pods)"),
+    containerLogMaxSize: option("container-log-max-size", bytes, 10 << 20, "Size at which a log is rotated (10Mi)"),
+    containerLogMaxFiles: option("container-log-max-files", count(2, 1000), 5, "Log files kept for a container (5)"),
+    imageGCHighThresholdPercent: option("image-gc-high-threshold", count(0, 100), 85, "Disk use at which unused images go (85)"),
+    imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
+  },
+} as const;
+
+type Intersection<U> = (U extends unknown ? (member: U) => void : never) extends (all: infer I) => void ? I : never;
+type Table = Intersection<(typeof OPTION_GROUPS)[keyof typeof OPTION_GROUPS]>;
+
+/** A dotted key is nested in the file. Durations are in milliseconds and sizes in bytes. */
+export type Values = { -readonly [Key in keyof Table]: Table[Key] extends Option<infer T> ? T : never };
+
+export const OPTIONS: ReadonlyMap<string, Option<unknown>> = new Map(
+  Object.values(OPTION_GROUPS).flatMap((group): [string, Option<unknown>][] => Object.entries(group)),
+);

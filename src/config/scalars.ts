@@ -1,0 +1,55 @@
+/** Schemas for values that arrive as text, from a flag or from a file parsed with `scalars: "text"`. */
+import * as v from "valibot";
+import { InvalidValue, quote } from "../values/invalid.ts";
+import { isRecord } from "../values/json.ts";
+
+export type Schema<T> = v.GenericSchema<unknown, T>;
+
+/** Lets a parser from values/ serve as a step of a schema. */
+export function parsedBy<In, Out>(parse: (input: In) => Out): v.RawTransformAction<In, Out> {
+  return v.rawTransform<In, Out>(({ dataset, addIssue, NEVER }) => {
+    try {
+      return parse(dataset.value);
+    } catch (error) {
+      if (!(error instanceof InvalidValue)) throw error;
+      addIssue({ message: error.message });
+      return NEVER;
+    }
+  });
+}
+
+export const Text: Schema<string> = v.string("it is not a single value. Write it as key: value");
+
+export function textAs<T>(parse: (text: string) => T): Schema<T> {
+  return v.pipe(Text, parsedBy(parse));
+}
+
+export function listOf<T>(item: Schema<T>): Schema<T[]> {
+  return v.array(item, 'it is not a list. Start each entry with "- "');
+}
+
+export const Mapping: Schema<Record<string, unknown>> = v.custom(
+  isRecord,
+  "it is not a mapping. Write key: value lines, indented under it",
+);
+
+export function parseBoolean(text: string): boolean {
+  if (/^(true|t|yes|y|on|1)$/i.test(text)) return true;
+  if (/^(false|f|no|n|off|0)$/i.test(text)) return false;
+  throw new InvalidValue(`${quote(text)} is not a boolean. Write true or false`);
+}
+
+export function integer(min: number, max: number): Schema<number> {
+  return textAs((text) => {
+    if (/^-?\d{1,15}$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
+    throw new InvalidValue(`${quote(text)} is out of range. Give a whole number from ${min} to ${max}`);
+  });
+}
+
+export function oneOf<const T extends string>(...choices: T[]): Schema<T> {
+  return textAs((text) => {
+    const choice = choices.find((candidate) => candidate === text);
+    if (choice !== undefined) return choice;
+    throw new InvalidValue(`${quote(text)} is not known. Use one of ${choices.join(", ")}`);
+  });
+}

@@ -1,0 +1,103 @@
+import { isIP } from "node:net";
+import { join, resolve } from "node:path";
+import { codeOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { KUBERNETES_VERSION, VERSION } from "../system/version.ts";
+import { parseNodeName } from "../values/names.ts";
+import { type Arguments, type FlagSpec, lastUse } from "./arguments.ts";
+import { at, ConfigError, readConfigFile } from "./config-error.ts";
+import { type ConfigFile, parseConfigFile, parseValue } from "./config-file.ts";
+import { IGNORED_FLAGS, IGNORED_SWITCHES } from "./kubelet-fields.ts";
+import { OPTIONS, type Values } from "./options.ts";
+
+export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
+
+/** The options' values, with every default worked out. */
+export interface Settings extends Values {
+  kubeconfig: string;
+  certDir: string;
+  kubeletVersion: string;
+  nodeLeaseDurationSeconds: number;
+  nodeStatusReportFrequency: number;
+  nodeName: string;
+  heartbeatMs: number;
+  configFile: string | undefined;
+  /** The keys that a flag or the file set. */
+  given: ReadonlySet<string>;
+  /** The kubelet's flags and fields that were accepted and have no effect. */
+  ignored: string[];
+}
+
+/** The flags that every command which reads settings accepts. */
+export const SETTING_FLAGS: FlagSpec = Object.fromEntries([
+  ["config", "value"],
+  ...[...OPTIONS.values()].map(({ flag, kind }) => [flag, kind.placeholder ? "value" : "switch"]),
+  ...IGNORED_FLAGS.map((flag) => [flag, "value"]),
+  ...IGNORED_SWITCHES.map((flag) => [flag, "switch"]),
+]);
+
+async function loadFile(args: Arguments, system: System): Promise<(ConfigFile & { path: string }) | undefined> {
+  const named = lastUse(args, "config");
+  const path = resolve(named || DEFAULT_CONFIG_FILE);
+  try {
+    return { path, ...parseConfigFile(path, await readConfigFile(system.disk, "--config", path)) };
+  } catch (error) {
+    if (!named && error instanceof ConfigError && codeOf(error.cause) === "ENOENT") return undefined;
+    throw error;
+  }
+}
+
+function checkTogether(values: Values, where: (key: keyof Values) => string): void {
+  const families = values.nodeIP.map((ip) => isIP(ip));
+  if (new Set(families).size < families.length) {
+    throw new ConfigError(where("nodeIP"), "it has two addresses of one family", "Give one, or one IPv4 and one IPv6.");
+  }
+  if (values.readOnlyPort !== 0 && values.readOnlyPort === values.healthzPort) {
+    throw new ConfigError(where("readOnlyPort"), "it is the healthz port too", "Give each a port of its own.");
+  }
+  if (values.imageGCLowThresholdPercent > values.imageGCHighThresholdPercent) {
+    throw new ConfigError(where("imageGCHighThresholdPercent"), "it is below the low threshold", "Lower that one too.");
+  }
+}
+
+/** Flags beat the file, and the file beats defaults. */
+export async function loadSettings(args: Arguments, system: System): Promise<Settings> {
+  const file = await loadFile(args, system);
+  const given = new Map(file?.values);
+  for (const [key, option] of OPTIONS) {
+    const uses = args.flags.get(option.flag);
+    if (!uses) continue;
+    const where = `--${option.flag}`;
+    const value = at(where, () => option.kind.fromFlags?.(uses) ?? uses.at(-1));
+    given.set(key, parseValue(where, option, value, "."));
+  }
+  // Each entry is its option's own fallback, or has passed that option's schema.
+  const values = Object.fromEntries(
+    [...OPTIONS].map(([key, option]) => [key, given.get(key) ?? option.fallback]),
+  ) as Values;
+  checkTogether(values, (key) => {
+    const flag = OPTIONS.get(key)?.flag ?? key;
+    return args.flags.has(flag) || !file ? `--${flag}` : `${file.path}: ${key}`;
+  });
+
+  const leaseSeconds = values.nodeLeaseDurationSeconds ?? (values.metered ? 80 : 40);
+  const version = values.kubeletVersion ?? KUBERNETES_VERSION;
+  // As for the kubelet, an update frequency given alone is the report frequency too.
+  const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 300_000;
+  const ignoredFlags = [...IGNORED_FLAGS, ...IGNORED_SWITCHES].filter((flag) => args.flags.has(flag));
+  return {
+    ...values,
+    kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
+    certDir: values.certDir ?? join(values.rootDir, "pki"),
+    kubeletVersion: version.includes("+") ? version : `${version}+limpet.${VERSION.replace("+", ".")}`,
+    nodeLeaseDurationSeconds: leaseSeconds,
+    nodeStatusReportFrequency: values.nodeStatusReportFrequency ?? (values.metered ? 3_600_000 : usualReportMs),
+    nodeName:
+      values.hostnameOverride ??
+      at("the host name (--hostname-override sets another)", () => parseNodeName(system.machine.hostname())),
+    heartbeatMs: leaseSeconds * 250,
+    configFile: file?.path,
+    given: new Set([...given].filter(([, value]) => value !== undefined).map(([key]) => key)),
+    ignored: [...(file?.ignored ?? []), ...ignoredFlags.map((flag) => `--${flag}`)],
+  };
+}

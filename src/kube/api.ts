@@ -1,0 +1,139 @@
+import * as v from "valibot";
+import { ProblemError } from "../problems/problem.ts";
+import { sleep, type Topic, withDeadline } from "../system/async.ts";
+import type { Backoff } from "../system/backoff.ts";
+import type { Clock } from "../system/clock.ts";
+import { messageOf } from "../system/errors.ts";
+import { type Channel, ConnectionReplaced, type Request, type Response, readBody } from "../transport/channel.ts";
+import { formatDuration } from "../values/duration.ts";
+import { parseJson } from "../values/json.ts";
+import { type Query, withQuery } from "./paths.ts";
+import { decodeProtobufStatus } from "./protobuf.ts";
+import { isNotFound, retryAfterMs, StatusError, StatusSchema } from "./status-error.ts";
+
+export type Schema<T> = v.GenericSchema<unknown, T>;
+
+export interface Call {
+  method: Request["method"];
+  /** Made with `path` from paths.ts. */
+  path: string;
+  query?: Query;
+  body?: unknown;
+  patch?: "merge" | "strategic-merge";
+  timeoutMs?: number;
+}
+
+/** The longest that a call takes by default, waiting for a connection included. */
+export const CALL_TIMEOUT_MS = 30_000;
+const MAX_REPLY_BYTES = 16 << 20;
+const MAX_ERROR_BYTES = 256 << 10;
+
+/** The smallest reply that the API server gives to a write: the object's metadata, in protobuf. */
+const METADATA_ONLY =
+  "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+
+/** Typed calls to the API server. Each is one attempt with a deadline: retrying is the caller's loop. */
+export class Api {
+  /** `connected` tells of each new connection, which ends a back-off early. */
+  constructor(
+    private readonly channel: Channel,
+    private readonly clock: Clock,
+    private readonly connected?: Topic,
+  ) {}
+
+  async call<T>(call: Call, schema: Schema<T>, signal: AbortSignal): Promise<T> {
+    return decode(describeCall(call), (await this.#exchange(call, "application/json", signal)).toString(), schema);
+  }
+
+  /** A write whose result is not needed. Resolves to the reply's bytes, for `resourceVersionOf`. */
+  write(call: Call, signal: AbortSignal): Promise<Buffer> {
+    return this.#exchange(call, METADATA_ONLY, signal);
+  }
+
+  /** A consistent read. `undefined` means that the API server said the object does not exist. */
+  async find<T>(path: string, schema: Schema<T>, signal: AbortSignal): Promise<T | undefined> {
+    try {
+      return await this.call({ method: "GET", path }, schema, signal);
+    } catch (error) {
+      if (isNotFound(error)) return undefined;
+      throw error;
+    }
+  }
+
+  /** Starts a watch. It has no deadline of its own: the caller owes one, through the signal. */
+  stream(path: string, query: Query, signal: AbortSignal): Promise<Response> {
+    return this.#send({ method: "GET", path, query }, "watch", "application/json", signal);
+  }
+
+  /** Waits before a retry: as long as the server asked, and less if the trouble was a connection that is now back. */
+  async backOff(backoff: Backoff, error: unknown, signal: AbortSignal): Promise<void> {
+    if (error instanceof ConnectionReplaced) return;
+    const delayMs = retryAfterMs(error) + backoff.nextMs();
+    if (this.connected && retryAfterMs(error) === 0) await this.connected.next(this.clock, delayMs, signal);
+    else await sleep(this.clock, delayMs, signal);
+  }
+
+  #exchange(call: Call, accept: string, parent: AbortSignal): Promise<Buffer> {
+    const timeoutMs = call.timeoutMs ?? CALL_TIMEOUT_MS;
+    const late = (): Error =>
+      new ProblemError("connection-timeout", `${describeCall(call)}: no answer in ${formatDuration(timeoutMs)}`);
+    return withDeadline(this.clock, timeoutMs, parent, late, async (signal) => {
+      return readDecoded(await this.#send(call, "call", accept, signal), MAX_REPLY_BYTES);
+    });
+  }
+
+  async #send(call: Call, kind: Request["kind"], accept: string, signal: AbortSignal): Promise<Response> {
+    const headers: Record<string, string> = { accept };
+    if (call.method === "GET" && kind === "call") headers["accept-encoding"] = "gzip";
+    const body = call.body === undefined ? undefined : JSON.stringify(call.body);
+    if (body) headers["content-type"] = call.patch ? `application/${call.patch}-patch+json` : "application/json";
+    const request: Request = { method: call.method, path: withQuery(call.path, call.query), headers, body, kind };
+    const response = await this.channel.send(request, signal);
+    if (response.status >= 200 && response.status < 300) return response;
+    throw await refusal(describeCall(call), response);
+  }
+}
+
+function describeCall(call: Call): string {
+  return `${call.method} ${call.path}`;
+}
+
+async function readDecoded(response: Response, maxBytes: number): Promise<Buffer> {
+  const bytes = await readBody(response, maxBytes);
+  if (response.header("content-encoding") !== "gzip") return bytes;
+  const { gunzipSync } = await import("node:zlib");
+  return gunzipSync(bytes, { maxOutputLength: maxBytes });
+}
+
+async function refusal(action: string, response: Response): Promise<StatusError> {
+  const bytes = await readDecoded(response, MAX_ERROR_BYTES).catch(() => Buffer.alloc(0));
+  let status = decodeProtobufStatus(bytes);
+  try {
+    status ??= v.parse(StatusSchema, parseJson(bytes.toString()));
+  } catch {
+    // A balancer's error page: its status code is all there is to know.
+  }
+  const retryAfter = response.header("retry-after") ?? "";
+  const dated = (Date.parse(retryAfter) - Date.parse(response.header("date") ?? "")) / 1000;
+  return new StatusError(
+    action,
+    response.status,
+    status,
+    /^\d+$/.test(retryAfter) ? Number(retryAfter) : dated || undefined,
+  );
+}
+
+/** Parses what the API server sent. An error names the field, never its value, which may be a secret. */
+export function decode<T>(action: string, text: string, schema: Schema<T>): T {
+  try {
+    return conform(parseJson(text), schema);
+  } catch (error) {
+    throw new ProblemError("server-error", `${action}: cannot read the API server's reply: ${messageOf(error)}`);
+  }
+}
+
+export function conform<T>(value: unknown, schema: Schema<T>): T {
+  const result = v.safeParse(schema, value, { abortEarly: true });
+  if (result.success) return result.output;
+  throw new Error(`${v.getDotPath(result.issues[0]) ?? "the whole"} is not what Kubernetes defines`);
+}

@@ -1,0 +1,19 @@
+import type { Topic } from "../system/async.ts";
+
+/** What the Node's status needs to know of the container runtime. `cli/` supplies it when one is set. */
+export interface RuntimeReport {
+  /** `unknown` until the runtime has been asked once: Ready is then left as it stands, so a restart does not flap it. */
+  condition: { state: "unknown" } | { state: "ready" } | { state: "not-ready"; message: string };
+  /** Like `containerd://1.6.20`. */
+  version: string | undefined;
+  /** Pressure that the pod manager sees and the device's own figures do not show, such as a full image disk. */
+  pressure: { memory: boolean; disk: boolean };
+  /** The port of the node API, if it is served. */
+  servingPort: number | undefined;
+}
+
+export interface RuntimeSource {
+  report(): RuntimeReport;
+  /** Published when the report changes, so that the status follows at once. */
+  readonly changed: Topic;
+}

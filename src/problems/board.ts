@@ -1,0 +1,89 @@
+import { Topic } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import type { Log } from "../system/log.ts";
+import { CATALOGUE, type Code } from "./catalogue.ts";
+import type { Problem } from "./problem.ts";
+
+export interface ActiveProblem extends Problem {
+  sinceMonotonicMs: number;
+}
+
+const UNREACHABLE: Code[] = [
+  "dns-failed",
+  "proxy-failed",
+  "network-unreachable",
+  "connection-refused",
+  "connection-timeout",
+];
+
+/** For a symptom, the root causes that make it not worth showing. */
+const HIDDEN_BY: Partial<Record<Code, Code[]>> = {
+  "credential-missing": ["csr-pending", "csr-denied", "exec-plugin-failed", "credential-invalid"],
+  "credential-expired": ["clock-wrong"],
+  "credential-expiring": ["clock-wrong", "credential-expired"],
+  "clock-skew": ["clock-wrong"],
+  "connection-lost": UNREACHABLE,
+  forbidden: ["node-name-mismatch"],
+};
+
+/** A problem that lasts, or keeps coming back, is logged this often. */
+const REMINDER_MS = 600_000;
+
+/** What is wrong now. Logs, `/status`, `/readyz` and systemd's status line all read it. */
+export class ProblemBoard {
+  readonly changed = new Topic();
+  readonly #bySource = new Map<string, ActiveProblem>();
+  readonly #loggedAtMs = new Map<string, number>();
+  readonly #announced = new Set<Code>();
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly log: Log,
+  ) {}
+
+  /** Sets the one problem that `source` has, or clears it. */
+  report(source: string, problem: Problem | undefined): void {
+    const old = this.#bySource.get(source);
+    if (!problem && !old) return;
+    if (problem) {
+      const sinceMonotonicMs = old?.code === problem.code ? old.sinceMonotonicMs : this.clock.monotonicMs();
+      this.#bySource.set(source, { ...problem, sinceMonotonicMs });
+    } else this.#bySource.delete(source);
+    this.#logChanges();
+    if (old?.code !== problem?.code || old?.message !== problem?.message) this.changed.publish();
+  }
+
+  /** Errors first and root causes first, without duplicates and without symptoms. */
+  list(): ActiveProblem[] {
+    const all = [...this.#bySource.values()];
+    const codes = new Set(all.map((entry) => entry.code));
+    const order = Object.keys(CATALOGUE);
+    const rank = (entry: Problem): number =>
+      order.indexOf(entry.code) + (entry.severity === "error" ? 0 : order.length);
+    return all
+      .filter(
+        (entry, at) => all.findIndex((other) => other.code === entry.code && other.message === entry.message) === at,
+      )
+      .filter((entry) => !HIDDEN_BY[entry.code]?.some((cause) => codes.has(cause)))
+      .sort((a, b) => rank(a) - rank(b));
+  }
+
+  #logChanges(): void {
+    const nowMs = this.clock.monotonicMs();
+    for (const [key, atMs] of this.#loggedAtMs) if (nowMs - atMs >= REMINDER_MS) this.#loggedAtMs.delete(key);
+    const shown = this.list();
+    for (const [at, { code, severity, message, remedy }] of shown.entries()) {
+      // Several problems may share a code, one for each broken manifest say, and each deserves its line.
+      const key = `${code} ${shown.slice(0, at).filter((other) => other.code === code).length}`;
+      if (this.#loggedAtMs.has(key)) continue;
+      this.#loggedAtMs.set(key, nowMs);
+      this.#announced.add(code);
+      this.log[severity === "error" ? "error" : "warn"](message, { problem: code, remedy });
+    }
+    for (const code of this.#announced) {
+      if ([...this.#bySource.values()].some((entry) => entry.code === code)) continue;
+      this.#announced.delete(code);
+      this.log.info("problem gone", { problem: code });
+    }
+  }
+}

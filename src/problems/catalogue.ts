@@ -1,0 +1,66 @@
+export type Severity = "error" | "warning";
+
+interface Entry {
+  severity: Severity;
+  /** Used where the code that found the problem has nothing more exact to say. */
+  remedy: string;
+}
+
+const error = (remedy: string): Entry => ({ severity: "error", remedy });
+const warning = (remedy: string): Entry => ({ severity: "warning", remedy });
+
+/**
+ * Everything that can be wrong, root causes first. Codes are a public interface: add, never rename.
+ * Each has an entry in docs/troubleshooting.md.
+ */
+export const CATALOGUE = {
+  "config-invalid": error("Correct the setting. `limpet --help` lists them."),
+  "state-unwritable": error("Make the folder writable by the agent's user, or choose another with --root-dir."),
+  "agent-running": error("Stop the other agent (systemctl stop limpet), or give this one its own --root-dir."),
+  "clock-wrong": error("Set the clock: timedatectl set-ntp true"),
+  "credential-missing": error(
+    "Run `kubeadm token create --print-join-command` on the control plane, then `limpet join` here with its arguments.",
+  ),
+  "credential-invalid": error("Replace the file with a whole certificate and its own key, or run `limpet join` again."),
+  "credential-expired": error(
+    "Run `kubeadm token create --print-join-command` on the control plane, then `limpet join` here with its arguments.",
+  ),
+  "exec-plugin-failed": error("Run the plugin's command by hand as the agent's user, and mend what it reports."),
+  "dns-failed": error("Check the server's name in the kubeconfig, and the name servers in /etc/resolv.conf."),
+  "proxy-failed": error("Check proxy-url in the kubeconfig, or HTTPS_PROXY and NO_PROXY in the agent's environment."),
+  "network-unreachable": error("Check the device's link and routes: ip route"),
+  "connection-refused": error("Check that the API server is running and that the port is right."),
+  "connection-timeout": error("Check the device's link, and any firewall or balancer on the way to the API server."),
+  "tls-failed": error("Check that the address is the API server's, and that nothing on the way intercepts TLS."),
+  "server-untrusted": error(
+    "Put the cluster's CA in the kubeconfig's certificate-authority, or run `limpet join` again.",
+  ),
+  "server-name-mismatch": error("Use one of the certificate's names as the server, or set tls-server-name to one."),
+  "connection-lost": error("limpet reconnects by itself. If this lasts, check the link and any balancer on the way."),
+  "credential-rejected": error(
+    "The credential is revoked or from another cluster. Replace it, or run `limpet join` with a new token.",
+  ),
+  "node-name-mismatch": error("Set --hostname-override to the name in the credential, or get one for this name."),
+  forbidden: error("Run the API server with --authorization-mode=Node,RBAC, and give the device a node's credential."),
+  "discovery-failed": error("Get fresh arguments on the control plane: kubeadm token create --print-join-command"),
+  "server-throttling": warning("limpet waits as asked. If this lasts, look at the API server's load."),
+  "server-error": error("Look at the API server: kubectl get --raw '/readyz?verbose'"),
+  "request-refused": error("Look for an admission policy or webhook that refuses this request."),
+  "csr-denied": error("Find out why with `kubectl describe csr`. limpet asks again with a new key."),
+  "csr-pending": warning("Approve the request: kubectl certificate approve NAME"),
+  "node-deleted": error("Restart limpet to register again, or set reregisterNode: true."),
+  "node-name-in-use": error(
+    "Give each device its own name (--hostname-override) and its own credential (limpet join).",
+  ),
+  "runtime-unreachable": error("Check that the container runtime is running, and --container-runtime-endpoint."),
+  "loop-stuck": error("Restart the agent (systemctl restart limpet), and look for a hung disk or mount."),
+  "credential-expiring": warning("Replace the credential before then, or let limpet renew it (rotateCertificates)."),
+  "exec-plugin-disabled": warning("Remove the token or client certificate from the kubeconfig's user, or remove exec."),
+  "tls-unverified": warning("Remove insecure-skip-tls-verify and give the cluster's CA in certificate-authority."),
+  "http1-only": warning("Let the balancer pass TLS through, or offer HTTP/2, to use fewer connections and less data."),
+  "clock-skew": warning("Keep the clock in step: timedatectl set-ntp true"),
+  "version-skew": warning("Set kubeletVersion in the config file to the cluster's version."),
+  "disk-nearly-full": warning("Free some space, so that a renewed certificate can be stored."),
+} as const satisfies Record<string, Entry>;
+
+export type Code = keyof typeof CATALOGUE;

@@ -1,0 +1,47 @@
+/** A number in [0, 1). */
+export type Random = () => number;
+
+/** Delays that double up to a cap. Each is drawn from the upper half of its range, so that a fleet spreads out. */
+export class Backoff {
+  #failures = 0;
+
+  constructor(
+    private readonly random: Random,
+    private readonly firstMs: number,
+    private readonly capMs: number,
+  ) {}
+
+  get failures(): number {
+    return this.#failures;
+  }
+
+  nextMs(): number {
+    const ceilingMs = Math.min(this.capMs, this.firstMs * 2 ** Math.min(this.#failures++, 30));
+    return ceilingMs * (0.5 + this.random() / 2);
+  }
+
+  reset(): void {
+    this.#failures = 0;
+  }
+}
+
+/** Allows `burst` actions at once, then one every `refillMs`. */
+export class TokenBucket {
+  #fullAtMs = Number.NEGATIVE_INFINITY;
+
+  constructor(
+    private readonly burst: number,
+    private readonly refillMs: number,
+  ) {}
+
+  /** How long until `take` would succeed. */
+  waitMs(nowMs: number): number {
+    return Math.max(0, this.#fullAtMs - nowMs - (this.burst - 1) * this.refillMs);
+  }
+
+  take(nowMs: number): boolean {
+    if (this.waitMs(nowMs) > 0) return false;
+    this.#fullAtMs = Math.max(this.#fullAtMs, nowMs) + this.refillMs;
+    return true;
+  }
+}

@@ -1,0 +1,29 @@
+import { uptime } from "node:os";
+
+export type Cancel = () => void;
+
+/** All the time that limpet knows. Nothing else reads a clock or sets a timer, so the agent can run in simulated time. */
+export interface Clock {
+  /** Never steps, and stops during suspend. Timers run on it. */
+  monotonicMs(): number;
+  /** What the device believes the date is. It may be wrong, and may step either way. */
+  wallMs(): number;
+  /** Never steps, and counts suspend. Its resolution is one second. */
+  uptimeMs(): number;
+  after(delayMs: number, action: () => void): Cancel;
+}
+
+/** A longer delay would overflow the runtime's timer and fire at once. */
+const MAX_TIMER_MS = 2 ** 31 - 1;
+
+export function realClock(): Clock {
+  return {
+    monotonicMs: (): number => performance.now(),
+    wallMs: (): number => Date.now(),
+    uptimeMs: (): number => uptime() * 1000,
+    after(delayMs: number, action: () => void): Cancel {
+      const timer = setTimeout(action, Math.min(Math.max(0, delayMs), MAX_TIMER_MS));
+      return (): void => clearTimeout(timer);
+    },
+  };
+}

@@ -1,0 +1,80 @@
+import { abortable } from "./async.ts";
+
+export interface Command {
+  /** The program and its arguments. No shell reads them. */
+  argv: string[];
+  env?: Record<string, string | undefined>;
+  /** The most that is read from standard output. */
+  maxOutputBytes: number;
+}
+
+export interface Outcome {
+  /** The exit code, or the name of the signal that ended it. */
+  exit: number | string;
+  stdout: string;
+  /** It wrote more than `maxOutputBytes`, and was ended for it. */
+  overflowed: boolean;
+}
+
+/**
+ * Runs a program to its end, with no standard input. An abort ends its whole process group and rejects.
+ * `onStderr` gets standard error as it comes, so that a caller still has it after an abort.
+ */
+export type Run = (command: Command, signal: AbortSignal, onStderr?: (text: string) => void) => Promise<Outcome>;
+
+/** How long a child that the program left behind may hold its pipes open. */
+const PIPE_GRACE_MS = 250;
+
+export async function runProgram(
+  command: Command,
+  signal: AbortSignal,
+  onStderr?: (text: string) => void,
+): Promise<Outcome> {
+  signal.throwIfAborted();
+  const child = Bun.spawn(command.argv, {
+    env: command.env,
+    stdin: "ignore",
+    stdout: "pipe",
+    stderr: "pipe",
+    detached: true,
+  });
+  const killGroup = (): void => {
+    try {
+      process.kill(-child.pid, "SIGKILL");
+    } catch {
+      // The group is already empty.
+    }
+  };
+  const stdout = child.stdout.getReader();
+  const stderr = child.stderr.getReader();
+  const chunks: Uint8Array[] = [];
+  let size = 0;
+  const readStdout = async (): Promise<void> => {
+    for (let part = await stdout.read(); !part.done; part = await stdout.read()) {
+      size += part.value.length;
+      if (size > command.maxOutputBytes) return killGroup();
+      chunks.push(part.value);
+    }
+  };
+  const readStderr = async (): Promise<void> => {
+    const decoder = new TextDecoder();
+    for (let part = await stderr.read(); !part.done; part = await stderr.read()) {
+      onStderr?.(decoder.decode(part.value, { stream: true }));
+    }
+  };
+  const drained = Promise.allSettled([readStdout(), readStderr()]);
+  try {
+    await abortable(child.exited, signal);
+    await Promise.race([drained, Bun.sleep(PIPE_GRACE_MS)]);
+  } catch (error) {
+    killGroup();
+    throw error;
+  } finally {
+    void Promise.allSettled([stdout.cancel(), stderr.cancel()]);
+  }
+  return {
+    exit: child.signalCode ?? child.exitCode ?? 0,
+    stdout: Buffer.concat(chunks).toString(),
+    overflowed: size > command.maxOutputBytes,
+  };
+}

@@ -1,0 +1,32 @@
+import type { Random } from "./backoff.ts";
+import { type Clock, realClock } from "./clock.ts";
+import { type Disk, realDisk } from "./disk.ts";
+import { type Machine, realMachine } from "./machine.ts";
+import { type Run, runProgram } from "./subprocess.ts";
+
+/** Everything outside the process, other than the network. A simulation passes its own. */
+export interface System {
+  clock: Clock;
+  /** For jitter. Never for keys. */
+  random: Random;
+  disk: Disk;
+  machine: Machine;
+  run: Run;
+  env: Record<string, string | undefined>;
+  stdout(text: string): void;
+  stderr(text: string): void;
+}
+
+export function realSystem(): System {
+  const disk = realDisk();
+  return {
+    clock: realClock(),
+    random: Math.random,
+    disk,
+    machine: realMachine(disk),
+    run: runProgram,
+    env: process.env,
+    stdout: (text: string): void => void process.stdout.write(text),
+    stderr: (text: string): void => void process.stderr.write(text),
+  };
+}

@@ -1,0 +1,44 @@
+import { ProblemError } from "../problems/problem.ts";
+
+export interface Request {
+  method: "GET" | "POST" | "PUT" | "PATCH" | "DELETE";
+  /** With its query, already escaped, and without the server's path prefix. */
+  path: string;
+  headers: Record<string, string>;
+  body?: string | undefined;
+  /** A watch is ended as soon as its connection is replaced; other requests are given a moment to finish. */
+  kind: "call" | "watch";
+}
+
+export interface Response {
+  status: number;
+  header(name: string): string | undefined;
+  /** Throws if the stream is cut: a body that ends is whole. */
+  body: AsyncIterable<Uint8Array>;
+}
+
+/** Somewhere to send a request. The request lives until its body ends or the signal aborts; the caller owes one of them. */
+export interface Channel {
+  send(request: Request, signal: AbortSignal): Promise<Response>;
+}
+
+/** The request's connection was closed on purpose, in favour of another. Trying again at once is right. */
+export class ConnectionReplaced extends ProblemError {
+  constructor() {
+    super("connection-lost", "the connection to the API server was replaced");
+  }
+}
+
+/** Reads a whole body, and refuses one past `maxBytes`. */
+export async function readBody(response: Response, maxBytes: number): Promise<Buffer> {
+  const chunks: Uint8Array[] = [];
+  let size = 0;
+  for await (const chunk of response.body) {
+    size += chunk.length;
+    if (size > maxBytes) {
+      throw new ProblemError("server-error", `the API server's reply is over the limit of ${maxBytes >> 10} KiB`);
+    }
+    chunks.push(chunk);
+  }
+  return Buffer.concat(chunks);
+}
