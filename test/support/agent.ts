@@ -1,5 +1,5 @@
 /** Runs the compiled binary. */
-import { writeFile } from "node:fs/promises";
+import { mkdir, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { stringify } from "yaml";
 import { compile } from "../../build/compile.ts";
@@ -8,6 +8,7 @@ import { tempDir } from "./cleanup.ts";
 import { type Cluster, uniqueName } from "./cluster.ts";
 import { freePort } from "./ports.ts";
 import { Child, lastLines, plainEnv, type Result, type RunOptions, run } from "./process.ts";
+import type { Sandbox } from "./sandbox.ts";
 import { Hopeless, until } from "./wait.ts";
 
 let compiled: Promise<string> | undefined;
@@ -37,25 +38,35 @@ export interface AgentOptions {
   cwd?: string;
   /** What to run in place of the binary under test, such as an emulator and its arguments. */
   command?: string[];
+  /** Default: a new temporary folder. */
+  rootDir?: string;
+  /** Where to run; see `Host.startAgent`. */
+  machine?: Sandbox;
 }
 
 /** One device: a root folder, a name and a health port. Its agent can be started and stopped repeatedly. */
 export class Agent {
-  readonly rootDir = tempDir("agent");
-  readonly kubeconfigFile = join(this.rootDir, "kubeconfig");
-  readonly configFile = join(this.rootDir, "config.yaml");
+  readonly rootDir: string;
+  readonly kubeconfigFile: string;
+  readonly configFile: string;
   #child?: Child;
+  #exposedPort?: Promise<number>;
 
   private constructor(
     readonly name: string,
     readonly healthPort: number,
     private readonly cluster: Cluster | undefined,
     private readonly options: AgentOptions,
-  ) {}
+  ) {
+    this.rootDir = options.rootDir ?? tempDir("agent");
+    this.kubeconfigFile = join(this.rootDir, "kubeconfig");
+    this.configFile = join(this.rootDir, "config.yaml");
+  }
 
   /** Writes the device's files and starts nothing. */
   static async prepare(cluster: Cluster | undefined, options: AgentOptions = {}): Promise<Agent> {
     const agent = new Agent(options.name ?? uniqueName(), await freePort(), cluster, options);
+    await mkdir(agent.rootDir, { recursive: true, mode: 0o700 });
     const kubeconfig = options.kubeconfig ?? (await cluster?.nodeKubeconfig(agent.name, { server: options.server }));
     if (kubeconfig) await writeFile(agent.kubeconfigFile, kubeconfig, { mode: 0o600 });
     if (options.config) await writeFile(agent.configFile, stringify(options.config));
@@ -83,15 +94,20 @@ export class Agent {
   }
 
   async start(extraFlags: string[] = []): Promise<this> {
-    const { env, cwd } = this.options;
-    this.#child = new Child(await this.#command([...this.flags, ...extraFlags]), { env: plainEnv(env), cwd });
+    const { env, cwd, machine } = this.options;
+    const command = await this.#command([...this.flags, ...extraFlags]);
+    const options = { env: plainEnv(env), cwd };
+    this.#child = machine ? await machine.spawn(command, options) : new Child(command, options);
+    this.#exposedPort = undefined;
     return this;
   }
 
   /** Runs a command for this device to its end: `run(["--once"])`, `run(["status"])`, `run(cluster.joinArgs())`. */
   async run(args: string[], options: RunOptions = {}): Promise<Result> {
     const env = plainEnv({ ...this.options.env, ...options.env });
-    return run(await this.#command([...args, ...this.flags]), { cwd: this.options.cwd, ...options, env });
+    const command = await this.#command([...args, ...this.flags]);
+    const settings = { cwd: this.options.cwd, ...options, env };
+    return this.options.machine?.run(command, settings) ?? run(command, settings);
   }
 
   /** The latest process, for its `pid`, `exited` and `signal`. */
@@ -107,7 +123,8 @@ export class Agent {
 
   /** Requests a health route. */
   async get(path: string, init?: RequestInit): Promise<{ status: number; text: string }> {
-    const url = `http://127.0.0.1:${this.healthPort}${path}`;
+    this.#exposedPort ??= this.options.machine?.expose(this.healthPort);
+    const url = `http://127.0.0.1:${(await this.#exposedPort) ?? this.healthPort}${path}`;
     const response = await fetch(url, { signal: AbortSignal.timeout(10_000), keepalive: false, ...init });
     return { status: response.status, text: await response.text() };
   }

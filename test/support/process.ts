@@ -32,7 +32,7 @@ export class Child {
   stderr = "";
   /** Both streams, in order of arrival. */
   output = "";
-  readonly pid: number;
+  pid: number;
   /** The exit code, once the output is complete. */
   readonly exited: Promise<number>;
   readonly #process: Bun.Subprocess;
@@ -92,8 +92,10 @@ export async function run(command: string[], options: RunOptions = {}): Promise<
 /** Runs a command that must succeed, and returns its standard output. */
 export async function must(command: string[], options: RunOptions = {}): Promise<string> {
   const { exitCode, stdout, stderr } = await run(command, options);
-  if (exitCode !== 0) throw new Error(`${command.join(" ")} exited with ${exitCode}:\n${stderr}${stdout}`);
-  return stdout;
+  if (exitCode === 0) return stdout;
+  // What precedes nsenter only leads into a throw-away machine.
+  const shown = command.slice(Math.max(0, command.indexOf("nsenter")));
+  throw new Error(`${shown.join(" ")} exited with ${exitCode}:\n${stderr}${stdout}`);
 }
 
 /** An environment without the developer's proxies, kubeconfig or Bun settings. */
