@@ -7,7 +7,7 @@ import { checkNodeLabel } from "../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
 import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
 import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
-import { listOf, Mapping, oneOf, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
+import { listOf, Mapping, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
 
 export interface Kind<T> {
   schema: Schema<T>;
@@ -153,7 +153,13 @@ export const reserved: Kind<Reserved> = orFlagText(
 export const thresholds: Kind<Thresholds> = orFlagText(
   "SIGNAL<AMOUNT,...",
   pairs("<"),
-  v.pipe(Mapping, v.record(oneOf(...EVICTION_SIGNALS), textAs(parseThreshold))),
+  v.pipe(
+    Mapping,
+    v.record(
+      v.picklist(EVICTION_SIGNALS, `it is not a signal. Use one of ${EVICTION_SIGNALS.join(", ")}`),
+      textAs(parseThreshold),
+    ),
+  ),
 );
 
 function parseEndpoint(text: string): string {

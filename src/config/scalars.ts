@@ -28,7 +28,7 @@ export function listOf<T>(item: Schema<T>): Schema<T[]> {
   return v.array(item, 'it is not a list. Start each entry with "- "');
 }
 
-export const Mapping: Schema<Record<string, unknown>> = v.custom(
+export const Mapping: Schema<Record<string, unknown>> = v.custom<Record<string, unknown>>(
   isRecord,
   "it is not a mapping. Write key: value lines, indented under it",
 );
