@@ -22,9 +22,8 @@ export interface Result {
 }
 
 /** The kernel kills such a child even if this process gets SIGKILL. */
-const TETHER = Bun.spawnSync(["sh", "-c", "setpriv --pdeathsig KILL true"]).success
-  ? ["setpriv", "--pdeathsig", "KILL"]
-  : [];
+const SETPRIV = [Bun.which("setpriv") ?? "setpriv", "--pdeathsig", "KILL"];
+const TETHER = Bun.spawnSync(["env", ...SETPRIV, "true"]).success ? SETPRIV : [];
 
 /** A running program, with its output kept in memory. */
 export class Child {
