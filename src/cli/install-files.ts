@@ -1,0 +1,61 @@
+/** Where an installed limpet lives, and how those files are replaced. */
+import { createReadStream } from "node:fs";
+import { chmod, copyFile, mkdir, stat } from "node:fs/promises";
+import { basename, dirname, join } from "node:path";
+import { type Disk, orMissing } from "../system/disk.ts";
+import { removeDurably, writeDurably } from "../system/durable.ts";
+
+export const BINARY = "/usr/local/bin/limpet";
+export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
+export const UNIT = "/etc/systemd/system/limpet.service";
+export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
+export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
+/** The .deb's binary. That package has a unit of its own, and dpkg looks after both. */
+export const PACKAGED_BINARY = "/usr/bin/limpet";
+export const PACKAGED_UNIT = "/usr/lib/systemd/system/limpet.service";
+/** This process's executable, even after its name has been given to another file. */
+export const SELF = "/proc/self/exe";
+
+export async function exists(path: string): Promise<boolean> {
+  return (await orMissing(stat(path))) !== undefined;
+}
+
+/** Streamed, since a device may have less free memory than the binary is long. */
+async function digest(path: string): Promise<string> {
+  const hash = new Bun.CryptoHasher("sha256");
+  for await (const chunk of createReadStream(path)) hash.update(chunk);
+  return hash.digest("hex");
+}
+
+export async function isSameProgram(path: string): Promise<boolean> {
+  return (await orMissing(digest(path))) === (await digest(SELF));
+}
+
+/** Replaces `to` whole or not at all, even across a power cut, and without disturbing a process that runs it. */
+export async function copyProgram(disk: Disk, from: string, to: string): Promise<void> {
+  const scratch = join(dirname(to), `.${basename(to)}.tmp`);
+  await mkdir(dirname(to), { recursive: true });
+  try {
+    await disk.remove(scratch);
+    await copyFile(from, scratch);
+    await chmod(scratch, 0o755);
+    await disk.sync(scratch);
+    await disk.rename(scratch, to);
+  } finally {
+    await disk.remove(scratch);
+  }
+  await disk.sync(dirname(to));
+  await disk.sync(dirname(dirname(to)));
+}
+
+/** Gives a file that text, or removes it for `undefined`. Returns whether that changed anything. */
+export async function placeText(disk: Disk, path: string, text: string | undefined): Promise<boolean> {
+  if ((await orMissing(disk.read(path, 1 << 20)))?.toString() === text) return false;
+  if (text === undefined) {
+    await removeDurably(disk, path);
+  } else {
+    await mkdir(dirname(path), { recursive: true });
+    await writeDurably(disk, path, text, 0o644);
+  }
+  return true;
+}

@@ -1,0 +1,115 @@
+/** What `install` and `uninstall` ask of systemd. */
+import { createServer } from "node:net";
+import { basename } from "node:path";
+import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
+import { withDeadline } from "../system/async.ts";
+import { orMissing } from "../system/disk.ts";
+import { codeOf, messageOf, oneLine, reasonOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { exists, placeText, ROLLBACK_UNIT } from "./install-files.ts";
+
+export const SERVICE = "limpet.service";
+export const NEVER = new AbortController().signal;
+
+/** Longer than systemd's own 90 s for a start. */
+const COMMAND_TIMEOUT_MS = 120_000;
+const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
+
+/** Runs a program that must succeed, and returns its output. */
+export async function execute(system: System, argv: string[]): Promise<string> {
+  let stderr = "";
+  const late = (): Error => new Error(`${argv.join(" ")} did not end within ${COMMAND_TIMEOUT_MS / 1000} s`);
+  const { exit, stdout } = await withDeadline(system.clock, COMMAND_TIMEOUT_MS, NEVER, late, (signal) =>
+    system.run({ argv, env: system.env, maxOutputBytes: 1 << 20 }, signal, (text) => {
+      stderr += text;
+    }),
+  );
+  if (exit !== 0) throw new Error(`${argv.join(" ")} failed: ${oneLine(stderr.trim()) || exit}`);
+  return stdout.trim();
+}
+
+export function systemctl(system: System, ...args: string[]): Promise<string> {
+  return execute(system, ["systemctl", ...args]);
+}
+
+/** False in a chroot, as when a disk image is being made. */
+export function isBooted(): Promise<boolean> {
+  return exists("/run/systemd/system");
+}
+
+export async function reload(system: System): Promise<void> {
+  if (await isBooted()) await systemctl(system, "daemon-reload");
+}
+
+/** The agent's process, or 0. */
+export async function mainPid(system: System): Promise<number> {
+  return (await isBooted()) ? Number(await systemctl(system, "show", "--value", "--property=MainPID", SERVICE)) : 0;
+}
+
+/** systemctl does not flush the link that it makes. */
+export async function enable(system: System, unit: string): Promise<void> {
+  await systemctl(system, "enable", "--no-reload", unit);
+  await orMissing(system.disk.sync(ENABLED_UNITS));
+}
+
+/** From now until `disarmRollback`, a restart of the device brings the previous binary back. */
+export async function armRollback(system: System): Promise<void> {
+  await placeText(system.disk, ROLLBACK_UNIT, rollbackUnit);
+  await enable(system, basename(ROLLBACK_UNIT));
+}
+
+export async function disarmRollback(system: System): Promise<void> {
+  if (!(await exists(ROLLBACK_UNIT))) return;
+  await systemctl(system, "disable", "--no-reload", basename(ROLLBACK_UNIT));
+  await placeText(system.disk, ROLLBACK_UNIT, undefined);
+  await reload(system);
+}
+
+/** The service's last lines, indented, or nothing if there is no journal. */
+export async function recentLog(system: System): Promise<string> {
+  const argv = ["journalctl", "--unit", SERVICE, "--lines=8", "--output=cat", "--no-pager"];
+  const lines = (await execute(system, argv).catch(() => "")).split("\n").filter(Boolean);
+  return lines.map((line) => `  ${oneLine(line)}\n`).join("");
+}
+
+/** An abstract socket is a lock that needs no file and ends with its process. Returns the way to release it. */
+function lock(): Promise<() => void> {
+  const server = createServer((socket) => socket.destroy());
+  return new Promise((resolve, reject) => {
+    server.once("error", (error) =>
+      reject(
+        codeOf(error) === "EADDRINUSE" ? new Error("another install or uninstall is running. Wait for it.") : error,
+      ),
+    );
+    server.listen("\0limpet-install", () => resolve(() => void server.close()));
+  });
+}
+
+/** Runs the body of `install` or `uninstall`, as root and alone. A failure is printed and becomes exit code 1. */
+export async function administer(
+  system: System,
+  command: string,
+  work: (unlock: () => void) => Promise<number>,
+): Promise<number> {
+  let unlock = (): void => {};
+  try {
+    if (process.geteuid?.() !== 0) throw new Error(`it needs root. Run: sudo limpet ${command}`);
+    if (!Bun.which("systemctl", { PATH: system.env.PATH })) {
+      throw new Error("systemctl was not found. Without systemd, have your init system run limpet and restart it.");
+    }
+    unlock = await lock();
+    // The unprivileged agent must be able to reach what is installed, whatever the operator's umask.
+    process.umask(0o022);
+    // An SSH session that drops must not leave the work half done.
+    process.on("SIGHUP", () => {});
+    for (const stream of [process.stdout, process.stderr]) stream.on("error", () => {});
+    return await work(unlock);
+  } catch (error) {
+    const path = error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
+    const cause = path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
+    system.stderr(`limpet ${command}: ${cause}\n`);
+    return 1;
+  } finally {
+    unlock();
+  }
+}

@@ -1,0 +1,39 @@
+/** Judges an upgrade by the agent's own /readyz. */
+import { get } from "node:http";
+import type { Settings } from "../config/settings.ts";
+import { sleep } from "../system/async.ts";
+import type { System } from "../system/system.ts";
+import { mainPid } from "./install-service.ts";
+
+/** A version that is Ready for a moment and then crashes must not pass. */
+const STEADY_MS = 5000;
+const POLL_MS = 250;
+
+export function isReady({ healthzBindAddress: host, healthzPort: port }: Settings): Promise<boolean> {
+  return new Promise((resolve) => {
+    if (port === 0) return resolve(false);
+    get({ host, port, path: "/readyz", agent: false, signal: AbortSignal.timeout(5000) }, (response) => {
+      response.resume();
+      resolve(response.statusCode === 200);
+    }).on("error", () => resolve(false));
+  });
+}
+
+/** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */
+export async function becomesReady(
+  system: System,
+  settings: Settings,
+  timeoutMs: number,
+  signal: AbortSignal,
+): Promise<boolean> {
+  const { clock } = system;
+  const deadline = clock.monotonicMs() + timeoutMs;
+  let streak: { pid: number; since: number } | undefined;
+  while (!signal.aborted && (streak?.since ?? clock.monotonicMs()) < deadline) {
+    const pid = (await isReady(settings)) ? await mainPid(system) : 0;
+    if (pid !== streak?.pid) streak = pid === 0 ? undefined : { pid, since: clock.monotonicMs() };
+    if (streak && clock.monotonicMs() - streak.since >= STEADY_MS) return true;
+    await sleep(clock, POLL_MS, signal).catch(() => {});
+  }
+  return false;
+}

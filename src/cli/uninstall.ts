@@ -1,0 +1,80 @@
+/** `limpet uninstall`. */
+import { readFile, realpath, rm, rmdir } from "node:fs/promises";
+import { dirname } from "node:path";
+import { lastUse, parseArguments } from "../config/arguments.ts";
+import { ConfigError, checked } from "../config/config-error.ts";
+import { toggle } from "../config/kinds.ts";
+import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
+import { orMissing } from "../system/disk.ts";
+import { oneLine } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { quote } from "../values/invalid.ts";
+import { BINARY, exists, PACKAGED_UNIT, PODS_DROP_IN, PREVIOUS_BINARY, UNIT } from "./install-files.ts";
+import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "./install-service.ts";
+
+const STATE = "/var/lib/limpet";
+/** systemd keeps an unprivileged service's state under private/, and makes STATE a link to it. */
+const PURGED = ["/var/lib/private/limpet", STATE, dirname(DEFAULT_CONFIG_FILE)];
+
+const HELP = `Usage: sudo limpet uninstall [--purge]
+
+Stops the service, and removes its unit and binaries. The node's identity and settings stay.
+Containers go on running, and the Node stays in the cluster: drain and delete it with kubectl.
+
+  --purge  Also remove ${STATE}, with the node's key, and ${dirname(DEFAULT_CONFIG_FILE)}
+`;
+
+export async function runUninstall(argv: string[], system: System): Promise<number> {
+  const args = parseArguments(argv, { help: "switch", purge: "switch" });
+  if (args.flags.has("help")) {
+    system.stdout(HELP);
+    return 0;
+  }
+  const [extra] = args.positionals;
+  if (extra !== undefined) throw new ConfigError(quote(extra), "uninstall takes no arguments", "Did you mean --purge?");
+  const purge = checked("--purge", toggle.schema, lastUse(args, "purge") ?? "false");
+
+  return administer(system, "uninstall", async () => {
+    if (await exists(PACKAGED_UNIT)) {
+      throw new Error(`limpet is installed from a package. Run: sudo dpkg ${purge ? "--purge" : "--remove"} limpet`);
+    }
+    if (purge) await refuseMounts();
+    // Broken settings must not stand in the way of removal.
+    const settings = await loadSettings(parseArguments([], {}), system).catch(() => undefined);
+    await removeService(system);
+    if (!purge) {
+      system.stdout(`limpet is removed. Its identity stays in ${settings?.rootDir ?? STATE}.\n`);
+      return 0;
+    }
+    // The agent may have mounted something between the first look and its stop.
+    await refuseMounts();
+    for (const path of PURGED) await rm(path, { recursive: true, force: true });
+    system.stdout(`limpet is removed, with ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}.\n`);
+    for (const path of settings ? [settings.kubeconfig, settings.certDir] : []) {
+      if (await exists(path)) system.stdout(`${oneLine(path)} lies elsewhere and is still there. Remove it by hand.\n`);
+    }
+    return 0;
+  });
+}
+
+async function removeService(system: System): Promise<void> {
+  await disarmRollback(system);
+  if (await exists(UNIT)) {
+    if (await isBooted()) await systemctl(system, "stop", SERVICE);
+    await systemctl(system, "disable", SERVICE);
+  }
+  for (const path of [PODS_DROP_IN, UNIT, PREVIOUS_BINARY, BINARY]) await system.disk.remove(path);
+  // These stay if they hold something of the operator's.
+  for (const path of [PODS_DROP_IN, PREVIOUS_BINARY]) await rmdir(dirname(path)).catch(() => {});
+  await reload(system);
+}
+
+/** A pod's volume may be a bind mount of the host's own data, which a recursive removal would destroy. */
+async function refuseMounts(): Promise<void> {
+  const folders = await Promise.all(PURGED.map((path) => orMissing(realpath(path))));
+  const points = (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => line.split(" ")[1] ?? "");
+  const mounted = points.find((point) => folders.some((folder) => folder && `${point}/`.startsWith(`${folder}/`)));
+  if (mounted) {
+    throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
+  }
+}
