@@ -1,0 +1,77 @@
+import { ProblemError } from "../problems/problem.ts";
+import type { Clock } from "../system/clock.ts";
+import { messageOf } from "../system/errors.ts";
+import type { Message } from "./codec.ts";
+import { GRPC, GrpcChannel, GrpcError, hasGrpcStatus } from "./grpc.ts";
+import {
+  IMAGE_METHODS,
+  METHODS,
+  type Method,
+  type ReplyOf,
+  type RequestOf,
+  RUNTIME_TIMEOUT_MS,
+  type Runtime,
+} from "./runtime.ts";
+
+/** The runtime behind a unix socket. Nothing is dialled until the first call. */
+export class RuntimeClient implements Runtime {
+  readonly #channel: GrpcChannel;
+
+  constructor(socketPath: string, clock: Clock) {
+    this.#channel = new GrpcChannel({ path: socketPath }, clock);
+  }
+
+  async call<M extends Method>(
+    method: M,
+    request: RequestOf<M>,
+    signal: AbortSignal,
+    timeoutMs: number = RUNTIME_TIMEOUT_MS,
+  ): Promise<ReplyOf<M>> {
+    const [input, output]: readonly [Message<unknown, unknown>, Message<unknown, unknown>] = METHODS[method];
+    const path = `/runtime.v1.${method in IMAGE_METHODS ? "Image" : "Runtime"}Service/${method}`;
+    const reply = await this.#channel.call(path, input.encode(request), timeoutMs, signal);
+    try {
+      return output.decode(reply) as ReplyOf<M>;
+    } catch (error) {
+      throw new GrpcError(GRPC.internal, `cannot read the reply to ${method}: ${messageOf(error)}`);
+    }
+  }
+
+  close(): void {
+    this.#channel.close();
+  }
+}
+
+/** Why the runtime says that one of its conditions does not hold, if it does not. */
+export function unmetCondition(reply: ReplyOf<"Status">, type: "RuntimeReady" | "NetworkReady"): string | undefined {
+  const condition = reply.status.conditions.find((each) => each.type === type);
+  if (!condition) return `${type} is not reported`;
+  return condition.status ? undefined : `${type}=false reason:${condition.reason} message:${condition.message}`;
+}
+
+export function runtimeUnreachable(socketPath: string, error: unknown): ProblemError {
+  const remedy = hasGrpcStatus(error, GRPC.unimplemented)
+    ? 'Use a runtime that serves CRI v1. For containerd, take "cri" out of disabled_plugins in its config.toml.'
+    : undefined;
+  const message = `cannot use the container runtime at ${socketPath}: ${messageOf(error)}`;
+  return new ProblemError("runtime-unreachable", message, remedy);
+}
+
+const CHECK_TIMEOUT_MS = 5000;
+
+/** The runtime's name and version, like `containerd://1.6.20`. Throws `runtime-unreachable` unless it is ready. */
+export async function checkRuntime(socketPath: string, clock: Clock, signal: AbortSignal): Promise<string> {
+  const client = new RuntimeClient(socketPath, clock);
+  try {
+    const { runtimeName, runtimeVersion } = await client.call("Version", {}, signal, CHECK_TIMEOUT_MS);
+    const status = await client.call("Status", {}, signal, CHECK_TIMEOUT_MS);
+    const unmet = unmetCondition(status, "RuntimeReady") ?? unmetCondition(status, "NetworkReady");
+    if (unmet) throw new Error(`it is not ready: ${unmet}`);
+    return `${runtimeName}://${runtimeVersion}`;
+  } catch (error) {
+    signal.throwIfAborted();
+    throw runtimeUnreachable(socketPath, error);
+  } finally {
+    client.close();
+  }
+}
