@@ -57,6 +57,8 @@ export class Cluster {
   readonly caFile = join(this.dir, "ca.crt");
   /** For kubectl, from this process's network namespace. */
   readonly adminKubeconfig = join(this.dir, "admin.conf");
+  /** The same for programs on the cluster's own network. */
+  readonly innerKubeconfig = join(this.dir, "components.conf");
   /** The API server's address, port and URL as nodes see them. */
   readonly host: string;
   port = 0;
@@ -106,7 +108,7 @@ export class Cluster {
     await this.#startEtcd();
     await this.startApiServer();
     await allowJoining(this.api, this.server, this.ca.cert);
-    const common = [`--kubeconfig=${this.#path("components.conf")}`, "--leader-elect=false", "--secure-port=0"];
+    const common = [`--kubeconfig=${this.innerKubeconfig}`, "--leader-elect=false", "--secure-port=0"];
     if (scheduler) await this.#spawn("kube-scheduler", common);
     if (controllers) await this.#startControllers(common);
     this.bootstrapToken = await createBootstrapToken(this.api, { awaitSignature: controllers });

@@ -149,7 +149,7 @@ export const DEBIAN_PACKAGES = {
   runtime: ["containerd", "runc", "containernetworking-plugins", "busybox-static", "iptables"],
   registry: ["docker-registry"],
   systemd: ["systemd"],
-  release: ["git", "qemu-user-static", "libc6-arm64-cross", "musl"],
+  release: ["git", "qemu-user-static", "libc6-arm64-cross", "musl", "g++"],
 };
 
 /** Installs whichever of these Debian packages are missing, without starting their services. Needs root. */
