@@ -1,15 +1,19 @@
 /** Where an installed limpet lives, and how those files are replaced. */
 import { createReadStream } from "node:fs";
-import { chmod, copyFile, mkdir, stat } from "node:fs/promises";
+import { chmod, copyFile, mkdir, readFile, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
+import { oneLine } from "../system/errors.ts";
 
 export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
 export const UNIT = "/etc/systemd/system/limpet.service";
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
+export const STATE = "/var/lib/limpet";
+/** systemd keeps an unprivileged service's state here, and makes STATE a link to it. */
+export const PRIVATE_STATE = "/var/lib/private/limpet";
 /** The .deb's binary. That package has a unit of its own, and dpkg looks after both. */
 export const PACKAGED_BINARY = "/usr/bin/limpet";
 export const PACKAGED_UNIT = "/usr/lib/systemd/system/limpet.service";
@@ -58,4 +62,14 @@ export async function placeText(disk: Disk, path: string, text: string | undefin
     await writeDurably(disk, path, text, 0o644);
   }
   return true;
+}
+
+/** A pod's volume may be a bind mount of the host's own data, which a recursive removal or chown would harm. */
+export async function refuseMounts(paths: string[]): Promise<void> {
+  const folders = await Promise.all(paths.map((path) => orMissing(realpath(path))));
+  const points = (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => line.split(" ")[1] ?? "");
+  const mounted = points.find((point) => folders.some((folder) => folder && `${point}/`.startsWith(`${folder}/`)));
+  if (mounted) {
+    throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
+  }
 }

@@ -21,7 +21,9 @@ import {
   PREVIOUS_BINARY,
   placeText,
   ROLLBACK_UNIT,
+  refuseMounts,
   SELF,
+  STATE,
   UNIT,
 } from "./install-files.ts";
 import {
@@ -85,6 +87,8 @@ export async function runInstall(argv: string[], system: System): Promise<number
     if (packaged && !(await isSameProgram(PACKAGED_BINARY))) {
       throw new Error("limpet is installed from a package. Upgrade that, or first run: sudo dpkg --remove limpet");
     }
+    // Without the drop-in, systemd gives all that is in the state folder to the unprivileged user.
+    if (settings.containerRuntimeEndpoint === undefined && (await exists(PODS_DROP_IN))) await refuseMounts([STATE]);
     return install({ system, settings, timeoutMs, packaged, unlock, start: !noStart && (await isBooted()) });
   });
 }
@@ -129,7 +133,7 @@ async function placeFiles({ system, settings, packaged }: Job, isNew: boolean): 
   await reload(system);
   const changed = isNew || unitChanged || dropInChanged;
   const mode = runsPods ? "with the rights to run pods" : "unprivileged, for a node without pods";
-  system.stdout(`limpet ${VERSION} is ${changed ? "now" : "already"} installed, ${mode}.\n`);
+  system.stdout(`limpet ${VERSION} is ${changed || packaged ? "" : "already "}installed, ${mode}.\n`);
   return changed;
 }
 

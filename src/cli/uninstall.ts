@@ -1,20 +1,27 @@
 /** `limpet uninstall`. */
-import { readFile, realpath, rm, rmdir } from "node:fs/promises";
+import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
 import { lastUse, parseArguments } from "../config/arguments.ts";
 import { ConfigError, checked } from "../config/config-error.ts";
 import { toggle } from "../config/kinds.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
-import { orMissing } from "../system/disk.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { quote } from "../values/invalid.ts";
-import { BINARY, exists, PACKAGED_UNIT, PODS_DROP_IN, PREVIOUS_BINARY, UNIT } from "./install-files.ts";
+import {
+  BINARY,
+  exists,
+  PACKAGED_UNIT,
+  PODS_DROP_IN,
+  PREVIOUS_BINARY,
+  PRIVATE_STATE,
+  refuseMounts,
+  STATE,
+  UNIT,
+} from "./install-files.ts";
 import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "./install-service.ts";
 
-const STATE = "/var/lib/limpet";
-/** systemd keeps an unprivileged service's state under private/, and makes STATE a link to it. */
-const PURGED = ["/var/lib/private/limpet", STATE, dirname(DEFAULT_CONFIG_FILE)];
+const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 
 const HELP = `Usage: sudo limpet uninstall [--purge]
 
@@ -38,7 +45,7 @@ export async function runUninstall(argv: string[], system: System): Promise<numb
     if (await exists(PACKAGED_UNIT)) {
       throw new Error(`limpet is installed from a package. Run: sudo dpkg ${purge ? "--purge" : "--remove"} limpet`);
     }
-    if (purge) await refuseMounts();
+    if (purge) await refuseMounts(PURGED);
     // Broken settings must not stand in the way of removal.
     const settings = await loadSettings(parseArguments([], {}), system).catch(() => undefined);
     await removeService(system);
@@ -47,7 +54,7 @@ export async function runUninstall(argv: string[], system: System): Promise<numb
       return 0;
     }
     // The agent may have mounted something between the first look and its stop.
-    await refuseMounts();
+    await refuseMounts(PURGED);
     for (const path of PURGED) await rm(path, { recursive: true, force: true });
     system.stdout(`limpet is removed, with ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}.\n`);
     for (const path of settings ? [settings.kubeconfig, settings.certDir] : []) {
@@ -67,14 +74,4 @@ async function removeService(system: System): Promise<void> {
   // These stay if they hold something of the operator's.
   for (const path of [PODS_DROP_IN, PREVIOUS_BINARY]) await rmdir(dirname(path)).catch(() => {});
   await reload(system);
-}
-
-/** A pod's volume may be a bind mount of the host's own data, which a recursive removal would destroy. */
-async function refuseMounts(): Promise<void> {
-  const folders = await Promise.all(PURGED.map((path) => orMissing(realpath(path))));
-  const points = (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => line.split(" ")[1] ?? "");
-  const mounted = points.find((point) => folders.some((folder) => folder && `${point}/`.startsWith(`${folder}/`)));
-  if (mounted) {
-    throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
-  }
 }
