@@ -5,6 +5,17 @@
 set -eu
 cd "$(dirname "$0")/.."
 
+# npm runs the prepare script to pack limpet or to install it from git. `bun install` runs it too, and wants no build.
+if [ "${1:-}" = --prepare ]; then
+  [ -z "${LIMPET_INSTALLING:-}" ] || exit 0
+  case ${npm_config_user_agent:-} in bun/*) exit 0 ;; esac
+  shift
+  # For `npm install -g GIT-URL`, npm wrongly links its temporary clone into the global folder while preparing it,
+  # and would then unpack the package through that link, over the files it is still reading.
+  link=${npm_config_global_prefix:-}/lib/node_modules/limpet
+  if [ -n "${_PACOTE_NO_PREPARE_:-}" ] && [ -L "$link" ] && [ "$link" -ef . ]; then rm "$link" && mkdir "$link"; fi
+fi
+
 version=$(sed -n 's/^ *"bun": "\([0-9][^"]*\)".*/\1/p' package.json)
 home=${LIMPET_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/limpet}/bun-$version
 
@@ -37,7 +48,7 @@ PATH=$(dirname "$bun"):$PATH
 
 wanted=$(cat package.json bun.lock | cksum)
 if [ "$(cat node_modules/.installed 2>/dev/null)" != "$wanted" ]; then
-  "$bun" install --frozen-lockfile >&2
+  LIMPET_INSTALLING=1 "$bun" install --frozen-lockfile >&2
   echo "$wanted" >node_modules/.installed
 fi
 
