@@ -30,11 +30,11 @@ export function at<T>(where: string, parse: () => T): T {
 
 /** Checks a value against a schema whose every rule has a message of its own: valibot's default quotes the value. */
 export function checked<T>(where: string, schema: v.GenericSchema<unknown, T>, value: unknown): T {
-  const result = v.safeParse(schema, value, { abortEarly: true, message: "it is missing, or has the wrong form" });
+  const result = v.safeParse(schema, value, { abortEarly: true, message: "it is missing. Add it" });
   if (result.success) return result.output;
   const [issue] = result.issues;
   const steps = issue.path?.map(({ key }) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`)) ?? [];
-  throw located(where + steps.join(""), issue.message);
+  throw located((where + steps.join("")).replace(": .", ": "), issue.message);
 }
 
 export async function readConfigFile(disk: Disk, where: string, path: string): Promise<Buffer> {

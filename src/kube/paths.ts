@@ -7,6 +7,12 @@ export function path(parts: TemplateStringsArray, ...values: string[]): string {
   return String.raw({ raw: parts }, ...values.map(segment));
 }
 
+export function leasePath(nodeName: string): string {
+  return LEASES + path`/${nodeName}`;
+}
+
+export const LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+
 export type Query = Record<string, string | undefined>;
 
 export function withQuery(target: string, query: Query = {}): string {

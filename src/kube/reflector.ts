@@ -98,6 +98,7 @@ export async function reflect<T>(
   }
 
   for (;;) {
+    const resuming = listed;
     try {
       if (!listed) await list();
       await scoped(signal, watch);
@@ -107,6 +108,8 @@ export async function reflect<T>(
       if (versionIsUnusable(error)) {
         version = undefined;
         listed = false;
+        // A version that aged during an outage is no fault. One that is refused straight after its list is.
+        if (resuming) continue;
       } else reflection.onHealth?.(error);
       await api.backOff(backoff, error, signal);
     }

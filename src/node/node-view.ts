@@ -10,6 +10,10 @@ export function nodePath(name: string): string {
   return path`/api/v1/nodes/${name}`;
 }
 
+export function isReady(node: Node | undefined): boolean {
+  return node?.status.conditions.some(({ type, status }) => type === "Ready" && status === "True") ?? false;
+}
+
 /** Our own Node, as last seen. */
 export class NodeView {
   readonly changed = new Topic();
@@ -38,9 +42,9 @@ export class NodeView {
   }
 
   /** Reads the Node afresh, and brings the view up to date. Throws if the server cannot say. */
-  async refresh(signal: AbortSignal): Promise<Node | undefined> {
+  async refresh(signal: AbortSignal, api: Api = this.api): Promise<Node | undefined> {
     const updatesBefore = this.#updates;
-    const node = await this.api.find(nodePath(this.name), NodeSchema, signal);
+    const node = await api.find(nodePath(this.name), NodeSchema, signal);
     // A consistent read beats the versions held, which a restore of etcd can leave ahead, but not news that overtook it.
     if (this.#updates === updatesBefore) this.#set(node ? { kind: "present", node } : { kind: "absent" });
     else if (node) this.observe(node);

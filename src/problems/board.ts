@@ -53,6 +53,13 @@ export class ProblemBoard {
     if (old?.code !== problem?.code || old?.message !== problem?.message) this.changed.publish();
   }
 
+  /** Sets all the problems that `source` has. */
+  reportAll(source: string, problems: Problem[]): void {
+    for (let at = 0; at < problems.length || this.#bySource.has(`${source} ${at}`); at++) {
+      this.report(`${source} ${at}`, problems[at]);
+    }
+  }
+
   /** Errors first and root causes first, without duplicates and without symptoms. */
   list(): ActiveProblem[] {
     const all = [...this.#bySource.values()];

@@ -1,4 +1,6 @@
 import { ProblemError } from "../problems/problem.ts";
+import { VERSION } from "../system/version.ts";
+import type { Access } from "./access.ts";
 
 export interface Request {
   method: "GET" | "POST" | "PUT" | "PATCH" | "DELETE";
@@ -7,7 +9,7 @@ export interface Request {
   headers: Record<string, string>;
   body?: string | undefined;
   /** A watch is ended as soon as its connection is replaced; other requests are given a moment to finish. */
-  kind: "call" | "watch";
+  kind: "call" | "watch" | "heartbeat";
 }
 
 export interface Response {
@@ -41,4 +43,21 @@ export async function readBody(response: Response, maxBytes: number): Promise<Bu
     chunks.push(chunk);
   }
   return Buffer.concat(chunks);
+}
+
+/** A request's path under the server's prefix, and its headers with the credential's. */
+export function requestHead(access: Access, request: Request): { path: string; headers: Record<string, string> } {
+  return {
+    path: access.endpoint.server.pathname.replace(/\/+$/, "") + request.path,
+    headers: { "user-agent": `limpet/${VERSION}`, ...request.headers, ...access.headers },
+  };
+}
+
+/** Reads a small reply to its end, so that it outlives its request. */
+export async function buffered(response: Response): Promise<Response> {
+  const bytes = await readBody(response, 256 << 10);
+  async function* body(): AsyncGenerator<Uint8Array> {
+    yield bytes;
+  }
+  return { ...response, body: body() };
 }

@@ -1,0 +1,112 @@
+import * as v from "valibot";
+import type { ExecEntry, Kubeconfig } from "../config/kubeconfig.ts";
+import { ProblemError } from "../problems/problem.ts";
+import { withDeadline } from "../system/async.ts";
+import { codeOf, reasonOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import type { Endpoint } from "../transport/access.ts";
+import { formatDuration } from "../values/duration.ts";
+import { InvalidValue } from "../values/invalid.ts";
+import { isRecord, parseJson } from "../values/json.ts";
+import { parseYamlDocuments } from "../values/yaml.ts";
+import { type Credential, checkToken, credentialOf } from "./credential.ts";
+import { pairOf, parseCertificates, parsePrivateKey } from "./pem.ts";
+
+const MAX_OUTPUT_BYTES = 1 << 20;
+const MAX_STDERR_LENGTH = 1000;
+/** These belong to the agent's own unit. A plugin that spoke to systemd with them would be taken for the agent. */
+const UNIT_VARIABLES = { NOTIFY_SOCKET: undefined, WATCHDOG_USEC: undefined, WATCHDOG_PID: undefined };
+
+export interface Plugin {
+  exec: ExecEntry;
+  /** The value of `KUBERNETES_EXEC_INFO`. */
+  info: string;
+}
+
+const text = v.nullish(v.string(), "");
+const Reply = v.object({
+  apiVersion: text,
+  kind: v.nullish(v.literal("ExecCredential")),
+  status: v.object({ token: text, clientCertificateData: text, clientKeyData: text, expirationTimestamp: text }),
+});
+
+export function pluginOf(exec: ExecEntry, { cluster }: Kubeconfig, endpoint: Endpoint): Plugin {
+  const details = {
+    server: endpoint.server.href.replace(/\/$/, ""),
+    "tls-server-name": endpoint.serverName,
+    "insecure-skip-tls-verify": endpoint.insecure || undefined,
+    "certificate-authority-data": endpoint.ca && btoa(endpoint.ca),
+    "proxy-url": endpoint.proxy?.href.replace(/\/$/, ""),
+    "disable-compression": cluster.disableCompression || undefined,
+    config: cluster.execConfig ?? null,
+  };
+  const spec = { cluster: exec.provideClusterInfo ? details : undefined, interactive: false };
+  return { exec, info: JSON.stringify({ kind: "ExecCredential", apiVersion: exec.apiVersion, spec }) };
+}
+
+/** client-go reads YAML here too. */
+function parseOutput(stdout: string): unknown {
+  try {
+    return parseJson(stdout);
+  } catch {
+    return parseYamlDocuments(Buffer.from(stdout), { scalars: "text", duplicateKeys: "last-wins" })[0];
+  }
+}
+
+/** No error repeats any of the output. */
+export function parseExecCredential(stdout: string, exec: ExecEntry): Credential {
+  const output = parseOutput(stdout);
+  if (!isRecord(output)) throw new InvalidValue("it is not an ExecCredential in JSON");
+  const reply = v.safeParse(Reply, output, { abortEarly: true });
+  if (!reply.success) throw new InvalidValue(`its ${v.getDotPath(reply.issues[0])} is missing or has the wrong form`);
+  if (reply.output.apiVersion !== exec.apiVersion) throw new InvalidValue(`its apiVersion is not ${exec.apiVersion}`);
+  const { token, clientCertificateData, clientKeyData, expirationTimestamp } = reply.output.status;
+  const hasPair = Boolean(clientCertificateData || clientKeyData);
+  if (!token && !hasPair) throw new InvalidValue("its status has neither a token nor a certificate");
+  const pair = hasPair ? pairOf(parseCertificates(clientCertificateData), parsePrivateKey(clientKeyData)) : undefined;
+  const credential = credentialOf("exec", exec.command, pair, token ? checkToken(token.trim()) : undefined);
+  if (!expirationTimestamp) return credential;
+  const statedMs = /^\d{4}-\d\d-\d\dT/.test(expirationTimestamp) ? Date.parse(expirationTimestamp) : Number.NaN;
+  if (Number.isNaN(statedMs)) throw new InvalidValue("its expirationTimestamp is not an RFC 3339 time");
+  // Go writes a time that was never set as the year 1.
+  if (statedMs < 0) return credential;
+  return { ...credential, expiresMs: Math.min(statedMs, credential.expiresMs ?? statedMs) };
+}
+
+/** Runs the plugin once. A failure shows the end of its standard error, and never its standard output. */
+export async function runPlugin(
+  { clock, run, env }: Pick<System, "clock" | "run" | "env">,
+  { exec, info }: Plugin,
+  timeoutMs: number,
+  signal: AbortSignal,
+): Promise<Credential> {
+  let stderr = "";
+  const failure = (what: string, remedy?: string): ProblemError => {
+    const said = stderr.trim() ? `: ${stderr.trim()}` : "";
+    return new ProblemError("exec-plugin-failed", `the credential plugin ${exec.command} ${what}${said}`, remedy);
+  };
+  const command = {
+    argv: [exec.command, ...exec.args],
+    env: { ...env, ...UNIT_VARIABLES, ...exec.env, KUBERNETES_EXEC_INFO: info },
+    maxOutputBytes: MAX_OUTPUT_BYTES,
+  };
+  const late = (): Error =>
+    failure(`timed out after ${formatDuration(timeoutMs)}`, "Find what it waits for, or raise --exec-timeout.");
+  const outcome = await withDeadline(clock, timeoutMs, signal, late, (own) =>
+    run(command, own, (more) => {
+      stderr = (stderr + more).slice(-MAX_STDERR_LENGTH);
+    }),
+  ).catch((error: unknown) => {
+    if (signal.aborted || error instanceof ProblemError) throw error;
+    if (codeOf(error) !== "ENOENT") throw failure(`cannot be run (${reasonOf(error)})`);
+    throw failure("was not found", exec.installHint.trim() || "Install it, or correct exec.command in the kubeconfig.");
+  });
+  if (outcome.overflowed) throw failure("printed more than the limit of 1 MiB");
+  if (outcome.exit !== 0)
+    throw failure(`ended with ${typeof outcome.exit === "number" ? "exit code " : ""}${outcome.exit}`);
+  try {
+    return parseExecCredential(outcome.stdout, exec);
+  } catch (error) {
+    throw failure(`printed no usable credential (${reasonOf(error).split(". ")[0]})`);
+  }
+}

@@ -1,0 +1,76 @@
+import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
+import { InvalidValue } from "../values/invalid.ts";
+import { decodeText } from "../values/yaml.ts";
+
+const MAX_BLOCKS = 512;
+
+export interface Pair {
+  /** The leaf and its chain, and nothing else that the file held. */
+  certificatePem: string;
+  keyPem: string;
+  leaf: X509Certificate;
+}
+
+export function toPem(label: string, der: Uint8Array): string {
+  const body = Buffer.from(der)
+    .toString("base64")
+    .replace(/.{1,64}/g, "$&\n");
+  return `-----BEGIN ${label}-----\n${body}-----END ${label}-----\n`;
+}
+
+/** The whole blocks of a PEM file, laid out afresh. Text around them, indentation and line ends do not matter. */
+function blocks(input: Buffer | string): { label: string; pem: string; encrypted: boolean }[] {
+  const parts = (typeof input === "string" ? input : decodeText(input)).split("-----BEGIN ", MAX_BLOCKS + 2).slice(1);
+  if (parts.length > MAX_BLOCKS)
+    throw new InvalidValue(`it has over ${MAX_BLOCKS} PEM blocks. Keep those that are needed`);
+  return parts.flatMap((part) => {
+    const label = /^([A-Z0-9 ]{1,40})-----/.exec(part)?.[1];
+    const end = part.indexOf(`-----END ${label}-----`);
+    if (!label || end < 0) return [];
+    const body = part.slice(label.length + 5, end);
+    return [
+      { label, pem: toPem(label, Buffer.from(body, "base64")), encrypted: `${label}${body}`.includes("ENCRYPTED") },
+    ];
+  });
+}
+
+export function parseCertificates(input: Buffer | string): [X509Certificate, ...X509Certificate[]] {
+  const [first, ...rest] = blocks(input)
+    .filter(({ label }) => label === "CERTIFICATE")
+    .map(({ pem }) => {
+      try {
+        return new X509Certificate(pem);
+      } catch {
+        throw new InvalidValue("a certificate in it is damaged. Copy the file again");
+      }
+    });
+  if (!first) throw new InvalidValue("it holds no whole PEM certificate. Give a file with -----BEGIN CERTIFICATE-----");
+  return [first, ...rest];
+}
+
+export function parsePrivateKey(input: Buffer | string): KeyObject {
+  const block = blocks(input).find(({ label }) => label.endsWith("PRIVATE KEY"));
+  if (!block) throw new InvalidValue("it holds no whole PEM private key. Give a file with -----BEGIN PRIVATE KEY-----");
+  if (block.encrypted) throw new InvalidValue("its key is encrypted. Decrypt it: openssl pkey -in FILE -out NEW");
+  try {
+    return createPrivateKey(block.pem);
+  } catch {
+    throw new InvalidValue("its private key is damaged. Copy the file again");
+  }
+}
+
+export function keyToPem(key: KeyObject): string {
+  return key.export({ type: "pkcs8", format: "pem" }).toString();
+}
+
+export function joinCertificates(certificates: X509Certificate[]): string {
+  return certificates.map((certificate) => toPem("CERTIFICATE", certificate.raw)).join("");
+}
+
+/** A certificate is only ever paired with its own key. */
+export function pairOf(chain: [X509Certificate, ...X509Certificate[]], key: KeyObject): Pair {
+  if (!chain[0].checkPrivateKey(key)) {
+    throw new InvalidValue("the certificate does not belong to the private key. Give the key that it was issued for");
+  }
+  return { certificatePem: joinCertificates(chain), keyPem: keyToPem(key), leaf: chain[0] };
+}

@@ -1,0 +1,183 @@
+import type { KeyObject } from "node:crypto";
+import { Api } from "../kube/api.ts";
+import { retryAfterMs } from "../kube/status-error.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { type Problem, problem, problemOf } from "../problems/problem.ts";
+import { onAbort, scoped, Wakeup } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { Log } from "../system/log.ts";
+import type { System } from "../system/system.ts";
+import { formatTime } from "../values/time.ts";
+import { type Credential, credentialOf, usableForMs } from "./credential.ts";
+import { CLIENT_SIGNER, enrol, RequestEnded } from "./enrolment.ts";
+import type { Identity } from "./identity.ts";
+import { keyToPem } from "./pem.ts";
+import { generateKey } from "./signing-request.ts";
+import { unwritable } from "./store.ts";
+
+/** A node renews with its own certificate while that works. Otherwise only the bootstrap credential gets it back in. */
+type Need = "self" | "bootstrap";
+
+/** The deadline is compared with the clock this often, because a sleep would miss a clock step or a suspend. */
+const CHECK_EVERY_MS = 30_000;
+const MIN_GAP_MS = 2000;
+/** How long a new certificate may fail its test before it is asked for again. */
+const PROOF_PATIENCE_MS = 600_000;
+
+/** Gets certificates by CSR, and stores each once the API server has accepted it. */
+export class Renewal {
+  readonly #wakeup = new Wakeup();
+  readonly #retries: Backoff;
+  /** Paces new requests after one that was denied or that gained nothing, since a node cannot delete them. */
+  readonly #futile: Backoff;
+  #notBeforeMs = 0;
+  #issuedAtMs = 0;
+  #key: KeyObject | undefined;
+  #keySpent = false;
+  /** The pair that was in use when the issued one was asked for. */
+  #outgoing: Credential | undefined;
+
+  constructor(
+    private readonly identity: Identity,
+    private readonly system: System,
+    private readonly problems: ProblemBoard,
+    private readonly log: Log,
+  ) {
+    this.#retries = new Backoff(system.random, 1000, 60_000);
+    this.#futile = new Backoff(system.random, 8000, 3_600_000);
+    identity.keeper.changed.subscribe(this.#wakeup.ring);
+  }
+
+  async run(signal: AbortSignal): Promise<never> {
+    const { keeper, sources, time } = this.identity;
+    const { clock } = this.system;
+    await keeper.refresh();
+    for (;;) {
+      await this.#store();
+      const need = this.#need();
+      if (!need) this.problems.report("renewal", undefined);
+      else if (clock.monotonicMs() >= this.#notBeforeMs) await this.#attempt(need, signal);
+      const renewInMs = keeper.held ? sources.renewAtMs(keeper.held.credential) - time.nowMs() : 0;
+      const waits = [renewInMs, this.#notBeforeMs - clock.monotonicMs()].filter((ms) => ms > 0);
+      await this.#wakeup.wait(clock, Math.ceil(Math.min(CHECK_EVERY_MS, ...waits)), signal);
+    }
+  }
+
+  #need(): Need | undefined {
+    const { keeper, sources, time, bootstrap } = this.identity;
+    const credential = keeper.held?.credential;
+    if (sources.issued && sources.issued.id !== credential?.id) {
+      const waiting = this.system.clock.monotonicMs() - this.#issuedAtMs < PROOF_PATIENCE_MS;
+      if (waiting && usableForMs(sources.issued, time.nowMs()) > 0) return undefined;
+    }
+    if (!credential || keeper.standing === "rejected") return bootstrap && "bootstrap";
+    // Until the server has answered, the date is only the device's word.
+    if (keeper.standing !== "accepted") return undefined;
+    const renewAtMs = sources.renewAtMs(credential);
+    const offDisk = !keeper.offer.credentials.some(({ id }) => id === credential.id);
+    const storeHurt = credential.source === "previous" || (credential.source === "store" && offDisk);
+    if (renewAtMs <= time.nowMs() || (storeHurt && Number.isFinite(renewAtMs))) return "self";
+    return storeHurt && offDisk ? bootstrap && "bootstrap" : undefined;
+  }
+
+  async #attempt(need: Need, parent: AbortSignal): Promise<void> {
+    const { keeper } = this.identity;
+    const outdated = Symbol("the need has changed");
+    let waitMs = MIN_GAP_MS;
+    try {
+      const gainedTime = await scoped(parent, (signal, abort) => {
+        onAbort(
+          signal,
+          keeper.changed.subscribe(() => this.#need() !== need && abort(outdated)),
+        );
+        return this.#obtain(need, signal);
+      });
+      this.#retries.reset();
+      this.problems.report("renewal", undefined);
+      if (gainedTime) this.#futile.reset();
+      else waitMs = this.#futile.nextMs();
+      if (need === "bootstrap") await this.#store(true);
+      await keeper.refresh();
+    } catch (error) {
+      parent.throwIfAborted();
+      if (error !== outdated) {
+        this.problems.report("renewal", this.#explain(need, error));
+        this.#keySpent ||= error instanceof RequestEnded;
+        waitMs = error instanceof RequestEnded ? this.#futile.nextMs() : retryAfterMs(error) + this.#retries.nextMs();
+      }
+    }
+    this.#notBeforeMs = this.system.clock.monotonicMs() + waitMs;
+  }
+
+  #explain(need: Need, error: unknown): Problem | undefined {
+    const found = problemOf(error);
+    if (need === "self" || error instanceof RequestEnded) return found;
+    // kubeadm removes the bootstrap file once it has served. The keeper's own problem then says what is needed.
+    if (found.code === "credential-missing") return undefined;
+    if (found.code !== "credential-rejected") return found;
+    const message = `the API server rejects the bootstrap credential in ${this.identity.bootstrap?.path}`;
+    return problem(found.code, message, "Put a new token there (kubeadm token create), or run limpet join.");
+  }
+
+  /** Resolves to whether the new certificate outlasts the old. */
+  async #obtain(need: Need, signal: AbortSignal): Promise<boolean> {
+    const { keeper, sources, store, nodeName, time } = this.identity;
+    const { clock } = this.system;
+    const outgoing = keeper.held?.credential;
+    const link = need === "self" ? keeper.link : await this.identity.openBootstrap(signal);
+    const enrolment = { key: await this.#requestKey(outgoing), nodeName, via: need, signer: CLIENT_SIGNER };
+    const api = new Api(link, clock, link.connected);
+    const pair = await enrol(api, this.system, enrolment, (why) => this.problems.report("renewal", why), signal);
+    const issued = credentialOf("store", store.currentPath, pair);
+    if (usableForMs(issued, time.nowMs()) <= 0)
+      throw new RequestEnded("the certificate that was issued has expired already");
+    this.log.info("certificate issued", {
+      subject: issued.subject,
+      expires: formatTime(issued.expiresMs ?? 0),
+      via: need,
+    });
+    this.#outgoing = outgoing?.source === "store" || outgoing?.source === "previous" ? outgoing : undefined;
+    this.#issuedAtMs = clock.monotonicMs();
+    sources.issued = issued;
+    return (issued.expiresMs ?? 0) > (outgoing?.expiresMs ?? 0);
+  }
+
+  /** The key of the request that is under way, or a fresh one. A full disk does not stop a renewal. */
+  async #requestKey(inUse: Credential | undefined): Promise<KeyObject> {
+    const { store, keeper } = this.identity;
+    const resumed = this.#keySpent ? undefined : (this.#key ?? (await store.pendingKey()));
+    // A crash between storing a pair and removing its pending key leaves a key that has had its certificate.
+    const served = resumed && keeper.standing !== "rejected" && inUse?.pair?.keyPem === keyToPem(resumed);
+    this.#key = resumed && !served ? resumed : generateKey();
+    this.#keySpent = false;
+    await store.setPendingKey(this.#key).catch((error: unknown) => {
+      this.problems.report("store", unwritable(store.folder, error).problem);
+    });
+    return this.#key;
+  }
+
+  /** With nothing else that works, `unproved` stores the certificate at once: the bootstrap token may not last. */
+  async #store(unproved = false): Promise<void> {
+    const { keeper, sources, store, kubeconfig, bootstrap, time } = this.identity;
+    const { issued } = sources;
+    const proved = issued && keeper.held?.credential.id === issued.id && keeper.standing === "accepted";
+    const { profile, kubeconfigLacking } = keeper.offer;
+    try {
+      if (issued && (proved || unproved)) {
+        await store.save(issued, time.nowMs(), this.#outgoing);
+        this.problems.report("store", undefined);
+      }
+      const hasStoredPair = unproved || keeper.held?.credential.source === "store";
+      const wantsKubeconfig = kubeconfigLacking && hasStoredPair && profile && profile.config.file === bootstrap?.path;
+      if (wantsKubeconfig) await kubeconfig.write(profile.endpoint, profile.config.cluster.proxy, store.currentPath);
+      if (proved) {
+        await store.setPendingKey(undefined);
+        this.#key = undefined;
+        sources.issued = undefined;
+      }
+      if (proved || wantsKubeconfig) await keeper.refresh();
+    } catch (error) {
+      this.problems.report("store", unwritable(store.folder, error).problem);
+    }
+  }
+}

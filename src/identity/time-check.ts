@@ -1,0 +1,46 @@
+import { CALL_TIMEOUT_MS } from "../kube/api.ts";
+import { hasCode, type ProblemError } from "../problems/problem.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { System } from "../system/system.ts";
+import { anonymous, type Endpoint } from "../transport/access.ts";
+import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
+import type { Link } from "../transport/link.ts";
+
+const ANSWERED_MS = 3_600_000;
+
+/** Asks the verified server for the date, with no credential, for when ours looks expired and may not be sent. */
+export class TimeCheck {
+  /** Set while the clock is so far off that the server cannot be verified. */
+  wrongClock: ProblemError | undefined;
+  #nextMs = Number.NEGATIVE_INFINITY;
+  readonly #backoff: Backoff;
+
+  constructor(
+    private readonly link: Link,
+    private readonly system: Pick<System, "clock" | "random">,
+  ) {
+    this.#backoff = new Backoff(system.random, 1000, 60_000);
+  }
+
+  async run(endpoint: Endpoint, signal: AbortSignal): Promise<void> {
+    const { clock } = this.system;
+    if (clock.monotonicMs() < this.#nextMs) return;
+    try {
+      await this.link.tryOut(anonymous(endpoint), CALL_TIMEOUT_MS, signal, (session, own) =>
+        session.send(DATE_REQUEST, own),
+      );
+      this.reset();
+      this.#nextMs = clock.monotonicMs() + ANSWERED_MS;
+    } catch (error) {
+      signal.throwIfAborted();
+      this.wrongClock = hasCode(error, "clock-wrong") ? error : undefined;
+      this.#nextMs = clock.monotonicMs() + this.#backoff.nextMs();
+    }
+  }
+
+  reset(): void {
+    this.wrongClock = undefined;
+    this.#nextMs = Number.NEGATIVE_INFINITY;
+    this.#backoff.reset();
+  }
+}

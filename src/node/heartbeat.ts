@@ -1,0 +1,90 @@
+import type { Settings } from "../config/settings.ts";
+import { CALL_TIMEOUT_MS } from "../kube/api.ts";
+import { hasStatus, retryAfterMs, StatusError } from "../kube/status-error.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { hasCode, problemOf } from "../problems/problem.ts";
+import { sleep, Topic, Wakeup } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { Pulse } from "../system/loops.ts";
+import type { System } from "../system/system.ts";
+import { ConnectionReplaced } from "../transport/channel.ts";
+import type { Failover } from "../transport/failover.ts";
+import { type LeaseRenewer, NodeChanged } from "./lease.ts";
+import type { Registrar } from "./registration.ts";
+
+export interface HeartbeatParts {
+  settings: Settings;
+  system: Pick<System, "clock" | "random">;
+  problems: ProblemBoard;
+  failover: Failover;
+  registrar: Registrar;
+  lease: LeaseRenewer;
+}
+
+/** Registering and claiming the Lease take at most this many calls. */
+const MAX_CALLS = 10;
+/** However often it is asked for, a heartbeat comes no sooner than this after the last. */
+const MIN_GAP_MS = 100;
+/** A refusal that has lasted is not cured by asking often. */
+const MAX_REFUSED_MS = 60_000;
+
+/** The loop that keeps the Node alive: register if need be, renew the Lease, wait. It never gives up. */
+export class Heartbeat {
+  /** Published after each renewal, with the time since the one before and how many failed in between. */
+  readonly renewed = new Topic<{ gapMs: number; failures: number }>();
+  readonly #wakeup = new Wakeup();
+  readonly beatNow = this.#wakeup.ring;
+  renewals = 0;
+  failures = 0;
+  lastRenewalMs: number | undefined;
+
+  constructor(private readonly parts: HeartbeatParts) {}
+
+  async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
+    const { settings, system, problems, failover, registrar, lease } = this.parts;
+    const { clock, random } = system;
+    const retries = new Backoff(random, 200, Math.min(7000, settings.heartbeatMs));
+    const refusals = new Backoff(
+      random,
+      200,
+      Math.max(settings.heartbeatMs, Math.min(MAX_REFUSED_MS, 6 * settings.heartbeatMs)),
+    );
+    for (let failures = 0; ; ) {
+      pulse(MAX_CALLS * CALL_TIMEOUT_MS);
+      const startedMs = clock.monotonicMs();
+      let waitMs = settings.heartbeatMs * (1 + random() / 50);
+      let askedMs = 0;
+      try {
+        await lease.renew(await registrar.ensure(signal), signal);
+        failover.record("renewed");
+        problems.report("heartbeat", undefined);
+        const gapMs = clock.monotonicMs() - (this.lastRenewalMs ?? startedMs);
+        this.lastRenewalMs = clock.monotonicMs();
+        this.renewals++;
+        this.renewed.publish({ gapMs, failures });
+        failures = 0;
+        retries.reset();
+        refusals.reset();
+      } catch (error) {
+        signal.throwIfAborted();
+        const routine = error instanceof ConnectionReplaced || error instanceof NodeChanged || hasStatus(error, 409);
+        const answered = hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
+        if (!routine || failures > 0) {
+          this.failures++;
+          failover.record(answered ? "throttled" : "failed");
+          problems.report("heartbeat", problemOf(error));
+        }
+        failures++;
+        const refused = hasCode(error, "forbidden", "node-deleted", "node-name-mismatch", "request-refused");
+        waitMs = (refused && !(error instanceof StatusError && !error.fromApiServer) ? refusals : retries).nextMs();
+        askedMs = retryAfterMs(error) * (1 + random() / 10);
+      }
+      const leftMs = startedMs + waitMs - clock.monotonicMs();
+      pulse(askedMs + Math.max(0, leftMs));
+      if (askedMs > 0) await sleep(clock, askedMs, signal);
+      if (leftMs > askedMs) await this.#wakeup.wait(clock, leftMs - askedMs, signal);
+      const soonMs = startedMs + MIN_GAP_MS - clock.monotonicMs();
+      if (soonMs > 0) await sleep(clock, soonMs, signal);
+    }
+  }
+}

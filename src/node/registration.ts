@@ -1,0 +1,149 @@
+import { createHash } from "node:crypto";
+import type { Settings } from "../config/settings.ts";
+import type { Api, Call } from "../kube/api.ts";
+import { type Node, NodeSchema } from "../kube/objects.ts";
+import { hasStatus } from "../kube/status-error.ts";
+import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
+import { ProblemError } from "../problems/problem.ts";
+import { Topic } from "../system/async.ts";
+import type { MachineFacts } from "../system/machine.ts";
+import { RUNTIME_LABEL } from "../values/labels.ts";
+import { NO_RUNTIME_TAINT } from "../values/taints.ts";
+import { type NodeView, nodePath } from "./node-view.ts";
+import { NODES } from "./node-watch.ts";
+import type { Observer } from "./observer.ts";
+import { type Observation, statusPatch } from "./status.ts";
+
+/** Names the device and state folder that last registered, so that `--once` can tell its own Node from another's. */
+export const INSTANCE_ANNOTATION = "limpet/instance";
+
+export function instanceId(settings: Settings, facts: MachineFacts): string {
+  return createHash("sha256").update(`${facts.bootId} ${settings.rootDir}`).digest("hex").slice(0, 16);
+}
+
+/** The labels that state facts, and so are corrected on a Node that exists. */
+function factLabels(settings: Settings, facts: MachineFacts): Record<string, string> {
+  return {
+    "kubernetes.io/os": "linux",
+    "kubernetes.io/arch": facts.architecture,
+    [RUNTIME_LABEL]: settings.containerRuntimeEndpoint ? "cri" : "none",
+  };
+}
+
+function hostnameLabel(name: string): Record<string, string> {
+  return { "kubernetes.io/hostname": name.slice(0, 63).replace(/[-.]+$/, "") };
+}
+
+export function creationCall(settings: Settings, observed: Observation, cordoned: boolean, nowMs: number): Call {
+  const { nodeName, registerWithTaints: given } = settings;
+  const hasTaint = given.some(({ key, effect }) => key === NO_RUNTIME_TAINT.key && effect === NO_RUNTIME_TAINT.effect);
+  const body = {
+    metadata: {
+      name: nodeName,
+      labels: { ...hostnameLabel(nodeName), ...settings.nodeLabels, ...factLabels(settings, observed.facts) },
+      annotations: { [INSTANCE_ANNOTATION]: instanceId(settings, observed.facts) },
+    },
+    spec: {
+      taints: settings.containerRuntimeEndpoint || hasTaint ? given : [...given, NO_RUNTIME_TAINT],
+      unschedulable: cordoned || undefined,
+      providerID: settings.providerID,
+    },
+    status: statusPatch(settings, observed, undefined, nowMs).status,
+  };
+  return { method: "POST", path: NODES, body };
+}
+
+/** What adopting a Node changes, if anything. Its other labels, its taints and its cordon are the administrator's. */
+export function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Node): Call | undefined {
+  const wanted = { ...hostnameLabel(settings.nodeName), ...metadata.labels, ...factLabels(settings, facts) };
+  const labels = Object.entries(wanted).filter(([key, value]) => metadata.labels[key] !== value);
+  const instance = instanceId(settings, facts);
+  if (labels.length === 0 && metadata.annotations[INSTANCE_ANNOTATION] === instance) return undefined;
+  const body = { metadata: { labels: Object.fromEntries(labels), annotations: { [INSTANCE_ANNOTATION]: instance } } };
+  return { method: "PATCH", path: nodePath(settings.nodeName), patch: "merge", body };
+}
+
+export interface RegistrarParts {
+  settings: Settings;
+  api: Api;
+  view: NodeView;
+  observer: Observer;
+  nowMs(): number;
+  wasCordoned(): boolean;
+}
+
+/** Sees to it that the Node exists and is ours. */
+export class Registrar {
+  readonly registered = new Topic<{ node: Node; how: "created" | "adopted" }>();
+  #uid: string | undefined;
+  #doubts = 1;
+  #settledDoubts = 0;
+
+  constructor(private readonly parts: RegistrarParts) {}
+
+  /** The next `ensure` reads the Node afresh. */
+  doubt(): void {
+    this.#doubts++;
+  }
+
+  /** Resolves to the Node, with no request while there is no doubt about it. */
+  async ensure(signal: AbortSignal): Promise<Node> {
+    const { api, view, settings } = this.parts;
+    const doubts = this.#doubts;
+    if (doubts === this.#settledDoubts && view.node && view.node.metadata.uid === this.#uid) return view.node;
+    try {
+      const found = await view.refresh(signal, api);
+      const node = found ? await this.#adopt(found, signal) : await this.#create(signal);
+      this.#settledDoubts = doubts;
+      return node;
+    } catch (error) {
+      if (!hasStatus(error, 403)) throw error;
+      const user = await whoAmI(api, signal).catch(() => undefined);
+      throw nameMismatch(user?.username, settings.nodeName) ?? error;
+    }
+  }
+
+  async #adopt(found: Node, signal: AbortSignal): Promise<Node> {
+    const { settings, api, observer } = this.parts;
+    if (found.metadata.uid === this.#uid) return found;
+    const call = adoptionCall(settings, observer.facts, found);
+    // A policy that refuses the labels must not cost the Node its heartbeat.
+    const patched =
+      call &&
+      (await api.call(call, NodeSchema, signal).catch((error: unknown) => {
+        if (!hasStatus(error, 400, 403, 422)) throw error;
+      }));
+    if (patched) this.parts.view.observe(patched);
+    return this.#settle(found, "adopted");
+  }
+
+  async #create(signal: AbortSignal): Promise<Node> {
+    const { settings, api, view, observer, nowMs, wasCordoned } = this.parts;
+    if (!settings.registerNode) {
+      const remedy = "Have an administrator create the Node, or set registerNode: true.";
+      throw new ProblemError("node-deleted", `there is no Node ${view.name}, and registerNode is off`, remedy);
+    }
+    if (this.#uid && !settings.reregisterNode) {
+      throw new ProblemError("node-deleted", `the Node ${view.name} was deleted, and reregisterNode is off`);
+    }
+    try {
+      const node = await api.call(
+        creationCall(settings, await observer.observe(), wasCordoned(), nowMs()),
+        NodeSchema,
+        signal,
+      );
+      view.observe(node);
+      return this.#settle(node, "created");
+    } catch (error) {
+      const found = hasStatus(error, 409) && (await view.refresh(signal, api));
+      if (!found) throw error;
+      return this.#adopt(found, signal);
+    }
+  }
+
+  #settle(node: Node, how: "created" | "adopted"): Node {
+    this.#uid = node.metadata.uid;
+    this.registered.publish({ node, how });
+    return node;
+  }
+}

@@ -1,0 +1,115 @@
+/** What the Node's status should say, and the patch that makes it so. Pure. */
+import type { Settings } from "../config/settings.ts";
+import type { Condition, Node } from "../kube/objects.ts";
+import type { MachineFacts, MachineUsage } from "../system/machine.ts";
+import { parseMilliQuantity } from "../values/quantity.ts";
+import { formatTime } from "../values/time.ts";
+import type { Pressure } from "./pressure.ts";
+import { allocatableOf, capacityOf, toResourceList } from "./resources.ts";
+import type { RuntimeReport } from "./runtime.ts";
+
+export interface Observation {
+  facts: MachineFacts;
+  usage: MachineUsage;
+  pressure: Pressure;
+  ips: string[];
+  runtime: RuntimeReport | undefined;
+}
+
+type Verdict = Required<Pick<Condition, "type" | "status" | "reason" | "message">>;
+type Status = Node["status"];
+
+const PRESSURES = {
+  memory: ["MemoryPressure", "KubeletHasSufficientMemory", "KubeletHasInsufficientMemory", "memory"],
+  disk: ["DiskPressure", "KubeletHasNoDiskPressure", "KubeletHasDiskPressure", "disk space"],
+  pids: ["PIDPressure", "KubeletHasSufficientPID", "KubeletHasInsufficientPID", "process IDs"],
+} as const;
+
+function readiness(runtime: RuntimeReport | undefined, held: Status | undefined): Verdict {
+  const condition = runtime?.condition ?? { state: "ready" };
+  const wasReady = held?.conditions.some(({ type, status }) => type === "Ready" && status === "True");
+  if (condition.state === "ready" || (condition.state === "unknown" && wasReady)) {
+    return { type: "Ready", status: "True", reason: "KubeletReady", message: "limpet is posting ready status" };
+  }
+  const message = condition.state === "not-ready" ? condition.message : "the container runtime has not answered yet";
+  return { type: "Ready", status: "False", reason: "KubeletNotReady", message };
+}
+
+function verdicts({ pressure, runtime }: Observation, held: Status | undefined): Verdict[] {
+  const pressures = (["memory", "disk", "pids"] as const).map((resource): Verdict => {
+    const [type, fine, short, what] = PRESSURES[resource];
+    return pressure[resource]
+      ? { type, status: "True", reason: short, message: `short of ${what}` }
+      : { type, status: "False", reason: fine, message: `enough ${what}` };
+  });
+  return [...pressures, readiness(runtime, held)];
+}
+
+function sameQuantity(a: unknown, b: unknown): boolean {
+  return a === b || (typeof a === "string" && typeof b === "string" && parseMilliQuantity(a) === parseMilliQuantity(b));
+}
+
+/** The entries of `wanted` that `held` lacks or has otherwise. Entries that others added are no difference. */
+function differing<T>(
+  wanted: Record<string, T>,
+  held: Record<string, unknown> | undefined,
+  same = Object.is,
+): Record<string, T> | undefined {
+  const entries = Object.entries(wanted).filter(([key, value]) => !same(value, held?.[key]));
+  return entries.length > 0 ? Object.fromEntries(entries) : undefined;
+}
+
+/**
+ * The strategic merge patch from `held` to what is observed, or with no `held` the whole status. It always moves Ready's
+ * `lastHeartbeatTime`, which the control plane counts as a heartbeat; `changed` says whether it does more.
+ */
+export function statusPatch(
+  settings: Settings,
+  observed: Observation,
+  held: Status | undefined,
+  nowMs: number,
+): { changed: boolean; status: Record<string, unknown> } {
+  const { facts, usage, ips, runtime } = observed;
+  const now = formatTime(nowMs);
+  let changed = false;
+  const conditions = verdicts(observed, held).map((verdict) => {
+    const old = held?.conditions.find(({ type }) => type === verdict.type);
+    if (!differing(verdict, old)) return { type: verdict.type, lastHeartbeatTime: now };
+    changed = true;
+    const lastTransitionTime = (old?.status === verdict.status && old?.lastTransitionTime) || now;
+    return { ...verdict, lastHeartbeatTime: now, lastTransitionTime };
+  });
+
+  const capacity = capacityOf(settings, facts, usage);
+  const addresses = [
+    ...ips.map((address) => ({ type: "InternalIP", address })),
+    { type: "Hostname", address: settings.nodeName },
+  ];
+  const keepAddresses = held && (ips.length === 0 || Bun.deepEquals(addresses, held.addresses));
+  const Port = runtime?.servingPort ?? 0;
+  const nodeInfo = {
+    machineID: facts.machineId,
+    systemUUID: facts.systemUuid,
+    bootID: facts.bootId,
+    kernelVersion: facts.kernelVersion,
+    osImage: facts.osImage,
+    operatingSystem: "linux",
+    architecture: facts.architecture,
+    kubeletVersion: settings.kubeletVersion,
+    ...(runtime
+      ? runtime.version && { containerRuntimeVersion: runtime.version }
+      : { containerRuntimeVersion: "none" }),
+  };
+  // A figure that could not be read leaves the last one standing.
+  const measured = !held || (usage.memoryBytes && usage.disk);
+  const rest = {
+    capacity: measured && differing(toResourceList(capacity), held?.capacity, sameQuantity),
+    allocatable:
+      measured && differing(toResourceList(allocatableOf(settings, capacity)), held?.allocatable, sameQuantity),
+    addresses: keepAddresses ? undefined : [...addresses, ...(held ? [{ $patch: "replace" }] : [])],
+    daemonEndpoints:
+      Port === (held?.daemonEndpoints?.kubeletEndpoint?.Port ?? 0) ? undefined : { kubeletEndpoint: { Port } },
+    nodeInfo: differing(nodeInfo, held?.nodeInfo),
+  };
+  return { changed: changed || Object.values(rest).some(Boolean), status: { conditions, ...rest } };
+}

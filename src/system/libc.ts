@@ -1,0 +1,71 @@
+/** The system calls that Bun has no API for. FFI can be unavailable, so every caller has a way to do without. */
+import { dlopen } from "bun:ffi";
+
+export interface TcpCounters {
+  sentBytes: number;
+  receivedBytes: number;
+  sentSegments: number;
+  receivedSegments: number;
+}
+
+export interface Libc {
+  /** Takes an exclusive `flock` without waiting. The kernel drops it when the process ends, however it ends. */
+  tryLock(fd: number): boolean;
+  /** Sends one datagram to a unix socket. A leading `@` names an abstract one. */
+  sendDatagram(address: string, text: string): boolean;
+  tcpCounters(fd: number): TcpCounters | undefined;
+}
+
+const AF_UNIX = 1;
+const SOCK_DGRAM_CLOEXEC_NONBLOCK = 2 | 0o2000000 | 0o4000;
+const MSG_NOSIGNAL = 0x4000;
+const LOCK_EX_NB = 2 | 4;
+const IPPROTO_TCP = 6;
+const TCP_INFO = 11;
+/** Offsets in Linux's `struct tcp_info`. `bytesSent`, which counts retransmissions, came in 4.19. */
+const INFO = { bytesAcked: 120, bytesReceived: 128, segmentsOut: 136, segmentsIn: 140, bytesSent: 200, size: 208 };
+
+function bind(): Libc {
+  // musl's loader answers to this name too.
+  const { symbols } = dlopen("libc.so.6", {
+    flock: { args: ["i32", "i32"], returns: "i32" },
+    socket: { args: ["i32", "i32", "i32"], returns: "i32" },
+    sendto: { args: ["i32", "ptr", "u64", "i32", "ptr", "u32"], returns: "i32" },
+    close: { args: ["i32"], returns: "i32" },
+    getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
+  });
+  const info = Buffer.alloc(INFO.size);
+  const infoSize = Buffer.alloc(4);
+  return {
+    tryLock: (fd: number): boolean => symbols.flock(fd, LOCK_EX_NB) === 0,
+    sendDatagram(address: string, text: string): boolean {
+      const target = Buffer.concat([Buffer.from([AF_UNIX, 0]), Buffer.from(address.replace(/^@/, "\0"))]);
+      const message = Buffer.from(text);
+      const fd = symbols.socket(AF_UNIX, SOCK_DGRAM_CLOEXEC_NONBLOCK, 0);
+      if (fd < 0) return false;
+      const sent = symbols.sendto(fd, message, message.length, MSG_NOSIGNAL, target, target.length);
+      symbols.close(fd);
+      return sent >= 0;
+    },
+    tcpCounters(fd: number): TcpCounters | undefined {
+      infoSize.writeUInt32LE(INFO.size);
+      if (symbols.getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, infoSize) !== 0) return undefined;
+      const size = infoSize.readUInt32LE();
+      if (size < INFO.segmentsIn + 4) return undefined;
+      return {
+        sentBytes: Number(info.readBigUInt64LE(size >= INFO.size ? INFO.bytesSent : INFO.bytesAcked)),
+        receivedBytes: Number(info.readBigUInt64LE(INFO.bytesReceived)),
+        sentSegments: info.readUInt32LE(INFO.segmentsOut),
+        receivedSegments: info.readUInt32LE(INFO.segmentsIn),
+      };
+    },
+  };
+}
+
+export function loadLibc(): Libc | undefined {
+  try {
+    return bind();
+  } catch {
+    return undefined;
+  }
+}

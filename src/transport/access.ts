@@ -1,0 +1,34 @@
+/** Where the API server is, and how it is known. */
+export interface Endpoint {
+  server: URL;
+  /** PEM. It replaces the system's roots. */
+  ca: string | undefined;
+  serverName: string | undefined;
+  insecure: boolean;
+  proxy: URL | undefined;
+}
+
+/** All that a connection is made with. A connection serves one Access, compared by identity, for its whole life. */
+export interface Access {
+  endpoint: Endpoint;
+  pair: { certificatePem: string; keyPem: string } | undefined;
+  /** Sent with each request: the bearer token, if there is one. */
+  headers: Record<string, string>;
+}
+
+export interface CredentialSource {
+  /** The same object until the credential changes. Never one known to be expired: it throws the problem instead. */
+  current(signal: AbortSignal): Promise<Access>;
+  /** Told of a 401. Resolves to whether there is another credential now, so that a replay is worth it. */
+  rejected(access: Access, signal: AbortSignal): Promise<boolean>;
+  /** Told of each reply that shows the credential to be good. */
+  accepted?(access: Access): void;
+}
+
+export function anonymous(endpoint: Endpoint): Access {
+  return { endpoint, pair: undefined, headers: {} };
+}
+
+export function fixedCredential(access: Access): CredentialSource {
+  return { current: async (): Promise<Access> => access, rejected: async (): Promise<boolean> => false };
+}

@@ -1,0 +1,172 @@
+import { isIP, type Socket } from "node:net";
+import * as tls from "node:tls";
+import { hostOf, portOf } from "../config/proxy-settings.ts";
+import { ProblemError } from "../problems/problem.ts";
+import { withDeadline } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import { codeOf, reasonOf } from "../system/errors.ts";
+import { formatDuration } from "../values/duration.ts";
+import type { Access } from "./access.ts";
+import { tcpError, tlsError } from "./dial-errors.ts";
+import type { DialOptions } from "./network.ts";
+import { type Sockets, socketEvent } from "./sockets.ts";
+import { firstToSucceed } from "./staggered.ts";
+import { openTunnel } from "./tunnel.ts";
+
+/** A tracked socket that has reached the API server. */
+export interface Wire {
+  stream: Socket;
+  isHttp2: boolean;
+  localAddress: string;
+  remoteAddress: string;
+  forceClose(): void;
+}
+
+export type Resolve = (host: string) => Promise<string[]>;
+
+/** Asks the system's resolver, past Bun's own cache, so that each dial sees a changed address. */
+export async function resolveHost(host: string): Promise<string[]> {
+  return (await Bun.dns.lookup(host, { backend: "system", socketType: "tcp" })).map((entry) => entry.address);
+}
+
+function checkName(name: string, certificate: tls.PeerCertificate): Error | undefined {
+  if (!tls.checkServerIdentity(name, certificate)) return undefined;
+  const names = certificate.subjectaltname?.replace(/(DNS|IP Address):/g, "") || "no name";
+  return new ProblemError("server-name-mismatch", `the server's certificate is not for ${name}, but for ${names}`);
+}
+
+async function handshake(socket: Socket, name: string, options: tls.ConnectionOptions): Promise<tls.TLSSocket> {
+  const stream = tls.connect({
+    socket,
+    host: name,
+    ...(isIP(name) ? {} : { servername: name }),
+    checkServerIdentity: (_, certificate) => checkName(name, certificate),
+    ...options,
+  });
+  await socketEvent(stream, "secureConnect");
+  return stream;
+}
+
+/** The one way that a byte gets to the API server: name, TCP, proxy, TLS. */
+export class Dialer {
+  readonly #contexts = new WeakMap<Access, tls.SecureContext>();
+  #lastResolved: { host: string; addresses: string[] } | undefined;
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly sockets: Sockets,
+    private readonly resolve: Resolve,
+  ) {}
+
+  async dial(access: Access, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
+    const { server, proxy } = access.endpoint;
+    try {
+      const addresses = await this.#addresses(hostOf(proxy ?? server), options, signal);
+      return await firstToSucceed(
+        this.clock,
+        addresses.toSorted((a, b) => Number(a === options.avoid) - Number(b === options.avoid)),
+        (address, own, progressed) => this.#attempt(access, address, offer, options, own, progressed),
+        (late) => late.forceClose(),
+        signal,
+      );
+    } catch (error) {
+      const unreachable = ["dns-failed", "connection-refused", "network-unreachable"];
+      if (!proxy || !(error instanceof ProblemError) || !unreachable.includes(error.problem.code)) throw error;
+      throw proxyError(proxy, error);
+    }
+  }
+
+  /** If the name server is down, the addresses from last time are still worth a try: TLS decides whom to trust. */
+  async #addresses(host: string, options: DialOptions, signal: AbortSignal): Promise<string[]> {
+    if (isIP(host)) return [host];
+    try {
+      const late = (): Error => new Error(`no answer in ${formatDuration(options.stepTimeoutMs)}`);
+      const addresses = await withDeadline(this.clock, options.stepTimeoutMs, signal, late, () => this.resolve(host));
+      if (addresses.length === 0) throw new Error("it has no address");
+      this.#lastResolved = { host, addresses: [...new Set(addresses)] };
+    } catch (error) {
+      signal.throwIfAborted();
+      const reason = codeOf(error)?.endsWith("ENOTFOUND") ? "no such name" : reasonOf(error);
+      if (this.#lastResolved?.host !== host) throw new ProblemError("dns-failed", `cannot resolve ${host}: ${reason}`);
+    }
+    options.onStep?.("dns", `${host} is ${this.#lastResolved.addresses.join(", ")}`);
+    return this.#lastResolved.addresses;
+  }
+
+  async #attempt(
+    access: Access,
+    address: string,
+    offer: string[],
+    { stepTimeoutMs, onStep }: DialOptions,
+    signal: AbortSignal,
+    progressed: () => void,
+  ): Promise<Wire> {
+    const { server, proxy, serverName, insecure } = access.endpoint;
+    const port = portOf(proxy ?? server);
+    const target = `${isIP(address) === 6 ? `[${address}]` : address}:${port}`;
+    const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> => {
+      const late = (): Error =>
+        new ProblemError("connection-timeout", `${what}: no answer in ${formatDuration(stepTimeoutMs)}`);
+      return withDeadline(this.clock, stepTimeoutMs, signal, late, work).catch((error: unknown) => {
+        throw signal.aborted ? error : explain(error);
+      });
+    };
+    const raw = this.sockets.open(address, port);
+    let stream: Socket = raw;
+    const forceClose = (): void => {
+      this.sockets.forceClose(raw);
+      stream.destroy();
+    };
+    try {
+      await step(
+        `cannot reach ${target}`,
+        () => socketEvent(raw, "connect"),
+        (error) => (proxy ? proxyError(proxy, error) : tcpError(target, error)),
+      );
+      progressed();
+      const localAddress = raw.localAddress ?? "";
+      onStep?.("tcp", `${target} from ${localAddress}`);
+      if (proxy) {
+        const tunnel = async (): Promise<void> => {
+          if (proxy.protocol === "https:") stream = await handshake(raw, hostOf(proxy), { rejectUnauthorized: true });
+          await openTunnel(stream, proxy, server);
+        };
+        await step(`tunnel to ${server.host}`, tunnel, (error) => proxyError(proxy, error));
+        onStep?.("proxy", `${proxy.host} opened a tunnel to ${server.host}`);
+      }
+      let isHttp2 = false;
+      if (server.protocol === "https:") {
+        const secure = async (): Promise<tls.TLSSocket> =>
+          handshake(stream, serverName ?? hostOf(server), {
+            secureContext: this.#context(access),
+            // Always explicit, or NODE_TLS_REJECT_UNAUTHORIZED could turn verification off.
+            rejectUnauthorized: !insecure,
+            ALPNProtocols: offer,
+          });
+        const secured = await step(`TLS handshake with ${server.host}`, secure, (error) =>
+          tlsError(server.host, error),
+        );
+        stream = secured;
+        isHttp2 = secured.alpnProtocol === "h2";
+        onStep?.("tls", `${secured.getProtocol()}, ${isHttp2 ? "HTTP/2" : "HTTP/1.1"}`);
+      }
+      stream.once("close", () => this.sockets.forceClose(raw));
+      return { stream, isHttp2, localAddress, remoteAddress: address, forceClose };
+    } catch (error) {
+      forceClose();
+      throw error;
+    }
+  }
+
+  #context(access: Access): tls.SecureContext {
+    const context =
+      this.#contexts.get(access) ??
+      tls.createSecureContext({ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem });
+    this.#contexts.set(access, context);
+    return context;
+  }
+}
+
+function proxyError(proxy: URL, error: unknown): ProblemError {
+  return new ProblemError("proxy-failed", `cannot use the proxy ${proxy.host}: ${reasonOf(error)}`);
+}

@@ -1,0 +1,148 @@
+import { ProblemError } from "../problems/problem.ts";
+import { scoped, settlesWithin, withDeadline } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import { formatDuration } from "../values/duration.ts";
+import { buffered, type Channel, type Request, type Response } from "./channel.ts";
+import type { Link, ReconnectCause } from "./link.ts";
+import type { Session } from "./session.ts";
+
+export const RENEWAL_TIMEOUT_MS = 10_000;
+const MIN_MARGIN_MS = 1100;
+const MAX_MARGIN_MS = 6000;
+/** The longest that the old connection is given to come back from a stall that the new one met too. */
+const MAX_STALL_GRACE_MS = 4000;
+/** This many failed renewals each get a new connection; later ones share one for each `SLOW_REDIAL_MS`. */
+const EAGER_FAILURES = 5;
+const SLOW_REDIAL_MS = 60_000;
+const JUST_DIALLED_MS = 100;
+
+type Outcome = { response: Response } | { error: unknown };
+
+/** Whether the reply shows a path to a server that works. Only then is its connection worth keeping. */
+function isSound(outcome: Outcome): boolean {
+  return "response" in outcome && outcome.response.status < 500 && ![401, 403].includes(outcome.response.status);
+}
+
+/**
+ * The heartbeat's channel. It is what notices a dead connection: a late request is followed by a PING, an unanswered
+ * PING by the same request on a new connection, and whichever connection answers first is the one that stays.
+ */
+export class Failover implements Channel {
+  /** The last two round trips. The shorter sets the margin, so one stall does not slow the next detection. */
+  #roundTripsMs: number[] = [];
+  #failedRenewals = 0;
+  #silentAttempts = 0;
+  #lastForcedMs = Number.NEGATIVE_INFINITY;
+
+  constructor(
+    private readonly link: Link,
+    private readonly clock: Clock,
+  ) {}
+
+  get roundTripMs(): number {
+    return this.#roundTripsMs.length > 0 ? Math.min(...this.#roundTripsMs) : 0;
+  }
+
+  /** The caller tells how each renewal ended. A 429 shows a server that works, and is `throttled`. */
+  record(renewal: "renewed" | "throttled" | "failed"): void {
+    this.#failedRenewals = renewal === "failed" ? this.#failedRenewals + 1 : 0;
+  }
+
+  send(request: Request, signal: AbortSignal): Promise<Response> {
+    return this.link.sendWith(async (session) => {
+      const startedMs = this.clock.monotonicMs();
+      const outcome = await scoped(signal, (race) => this.#race(session, { ...request, kind: "heartbeat" }, race));
+      const silent = "error" in outcome && session.lastHeardMs <= startedMs;
+      this.#silentAttempts = silent ? this.#silentAttempts + 1 : 0;
+      if (this.#silentAttempts >= 2) {
+        this.link.abandon(session);
+        this.#silentAttempts = 0;
+      }
+      if ("error" in outcome) throw outcome.error;
+      return outcome.response;
+    }, signal);
+  }
+
+  async #race(old: Session, request: Request, signal: AbortSignal): Promise<Outcome> {
+    const sentMs = this.clock.monotonicMs();
+    const onOld = this.#attempt(old, request, signal);
+    const cause = await this.#suspect(old, onOld, signal);
+    if (!cause) return onOld;
+    const onNew = this.#replace(old, onOld, request, cause, sentMs, signal);
+    const first = await Promise.race([onOld, onNew]);
+    if (isSound(first)) return first;
+    const second = (await Promise.all([onOld, onNew])).find((outcome) => outcome !== first) ?? first;
+    return "response" in second ? second : first;
+  }
+
+  /** Resolves to the reason for trying a new connection, or to `undefined` once the request on the old one is over. */
+  async #suspect(old: Session, onOld: Promise<Outcome>, signal: AbortSignal): Promise<ReconnectCause | undefined> {
+    const nowMs = this.clock.monotonicMs();
+    const due = this.#failedRenewals <= EAGER_FAILURES || nowMs - this.#lastForcedMs >= SLOW_REDIAL_MS;
+    // A connection dialled for this very request is as new as one can be.
+    if (this.#failedRenewals >= 2 && due && nowMs - old.openedMs > JUST_DIALLED_MS) {
+      this.#lastForcedMs = nowMs;
+      return "renewals-failing";
+    }
+    const roundTripMs = this.#roundTripsMs.length > 0 ? this.roundTripMs : old.dialMs / 2;
+    const marginMs = Math.min(MAX_MARGIN_MS, MIN_MARGIN_MS + 1.5 * roundTripMs);
+    if (await settlesWithin(this.clock, marginMs, onOld)) return undefined;
+    if (!old.connection.ping) return "unresponsive";
+
+    const pong = old.connection.ping().then(() => {
+      old.lastHeardMs = this.clock.monotonicMs();
+    });
+    // While bytes keep coming, the answer may only be queued behind them.
+    for (let heardMs = -1; heardMs !== old.lastHeardMs; ) {
+      heardMs = old.lastHeardMs;
+      if (await settlesWithin(this.clock, marginMs, Promise.race([onOld, pong]))) return undefined;
+      signal.throwIfAborted();
+    }
+    return "unresponsive";
+  }
+
+  async #replace(
+    old: Session,
+    onOld: Promise<Outcome>,
+    request: Request,
+    cause: ReconnectCause,
+    sentMs: number,
+    signal: AbortSignal,
+  ): Promise<Outcome> {
+    let fresh: Session;
+    try {
+      fresh = await this.link.open(old.access, signal, old.connection.remoteAddress);
+    } catch (error) {
+      return { error };
+    }
+    // A dial that was held up too means that the link stalled, not that the flow died. TCP retries on a doubling
+    // timer, so the old connection may be a little later to notice that the stall is over.
+    if (cause === "unresponsive" && fresh.dialMs > 1.5 * old.dialMs + 900) {
+      await settlesWithin(this.clock, Math.min(MAX_STALL_GRACE_MS, this.clock.monotonicMs() - sentMs), onOld);
+    }
+    const outcome = await this.#attempt(fresh, request, signal);
+    const stillWanted = !signal.aborted && (this.link.current ?? old) === old;
+    if (isSound(outcome) && stillWanted) this.link.install(fresh, cause);
+    else fresh.close();
+    return outcome;
+  }
+
+  async #attempt(session: Session, request: Request, signal: AbortSignal): Promise<Outcome> {
+    const sentMs = this.clock.monotonicMs();
+    const { host } = session.access.endpoint.server;
+    const late = (): Error =>
+      new ProblemError(
+        "connection-timeout",
+        `${host} did not answer a heartbeat in ${formatDuration(RENEWAL_TIMEOUT_MS)}`,
+      );
+    try {
+      const response = await withDeadline(this.clock, RENEWAL_TIMEOUT_MS, signal, late, async (own) =>
+        buffered(await session.send(request, own)),
+      );
+      this.#roundTripsMs = [this.clock.monotonicMs() - sentMs, ...this.#roundTripsMs].slice(0, 2);
+      return { response };
+    } catch (error) {
+      return { error };
+    }
+  }
+}

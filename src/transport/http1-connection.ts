@@ -1,0 +1,142 @@
+import * as http from "node:http";
+import type { Socket } from "node:net";
+import { onAbort } from "../system/async.ts";
+import type { Access } from "./access.ts";
+import { wholeBody } from "./body.ts";
+import { type Request, type Response, requestHead } from "./channel.ts";
+import { lostError } from "./dial-errors.ts";
+import type { Wire } from "./dialer.ts";
+import type { Connection } from "./network.ts";
+import { StreamLimits } from "./stream-limits.ts";
+
+const MAX_CALLS = 3;
+const MAX_WATCHES = 64;
+
+/** A socket, with the agent that keeps it alive between requests and can open no other. */
+interface Pooled {
+  wire: Wire;
+  agent: http.Agent;
+}
+
+/**
+ * A pool that acts as one connection. Each watch holds a socket. Only one idle socket is kept, the one that the
+ * heartbeat uses, since any other could die unnoticed behind a NAT.
+ */
+export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSignal) => Promise<Wire>): Connection {
+  const { server } = access.endpoint;
+  const limits = new StreamLimits(MAX_CALLS, MAX_WATCHES);
+  const pool = new Set<Pooled>();
+  const closed = new AbortController();
+  const listeners: ((how: "closed") => void)[] = [];
+  let idle: Pooled | undefined = adopt(first);
+
+  function adopt(wire: Wire): Pooled {
+    const agent = new http.Agent({ keepAlive: true, maxSockets: 1 });
+    agent.createConnection = (): Socket => wire.stream;
+    // TCP keep-alive would cost data, and its fixed probes are too harsh for a flaky link.
+    agent.keepSocketAlive = (): boolean => true;
+    const pooled = { wire, agent };
+    pool.add(pooled);
+    wire.stream.once("close", () => discard(pooled));
+    return pooled;
+  }
+
+  function discard(pooled: Pooled): void {
+    if (idle === pooled) idle = undefined;
+    if (pool.delete(pooled)) pooled.wire.forceClose();
+  }
+
+  function forceClose(reason: Error): void {
+    if (closed.signal.aborted) return;
+    closed.abort(reason);
+    for (const pooled of pool) discard(pooled);
+    for (const listener of listeners) listener("closed");
+  }
+
+  async function checkOut(request: Request, signal: AbortSignal): Promise<Pooled> {
+    const kept = request.kind === "watch" || idle?.wire.stream.destroyed ? undefined : idle;
+    if (kept) {
+      idle = undefined;
+      return kept;
+    }
+    try {
+      return adopt(await dial(signal));
+    } catch (error) {
+      // With no socket left this is no connection, and the link's back-off must pace the next dial.
+      if (pool.size === 0 && !signal.aborted) forceClose(lostError(server.host, error));
+      throw error;
+    }
+  }
+
+  function exchange(pooled: Pooled, request: Request, signal: AbortSignal, done: () => void): Promise<Response> {
+    const { promise, resolve, reject } = Promise.withResolvers<Response>();
+    const { path, headers } = requestHead(access, request);
+    const length = request.body === undefined ? {} : { "content-length": Buffer.byteLength(request.body) };
+    const outgoing = http.request({
+      agent: pooled.agent,
+      method: request.method,
+      path,
+      headers: { host: server.host, ...headers, ...length },
+    });
+    let incoming: http.IncomingMessage | undefined;
+    const failure = (error?: unknown): unknown => {
+      if (!error && incoming?.complete) return undefined;
+      return signal.aborted ? signal.reason : lostError(server.host, error);
+    };
+    const detach = onAbort(signal, () => {
+      reject(signal.reason);
+      discard(pooled);
+    });
+    let finished = false;
+    const finish = (reusable: boolean): void => {
+      if (finished) return;
+      finished = true;
+      detach();
+      if (reusable && !idle && pool.has(pooled)) idle = pooled;
+      else discard(pooled);
+      done();
+    };
+    outgoing.on("error", (error) => {
+      reject(failure(error));
+      finish(false);
+    });
+    outgoing.once("response", (message) => {
+      incoming = message;
+      message.on("error", () => {});
+      message.once("end", () => finish(message.complete && outgoing.shouldKeepAlive));
+      message.once("close", () => finish(false));
+      resolve({
+        status: message.statusCode ?? 0,
+        header: (name: string): string | undefined => message.headers[name]?.toString(),
+        body: wholeBody(message, failure),
+      });
+    });
+    outgoing.end(request.body);
+    return promise;
+  }
+
+  async function send(request: Request, callerSignal: AbortSignal): Promise<Response> {
+    const life = new AbortController();
+    const undo = [callerSignal, closed.signal].map((signal) => onAbort(signal, () => life.abort(signal.reason)));
+    const done = (): void => {
+      for (const step of undo) step();
+    };
+    try {
+      undo.push(await limits.take(request, life.signal));
+      return await exchange(await checkOut(request, life.signal), request, life.signal, done);
+    } catch (error) {
+      done();
+      throw error;
+    }
+  }
+
+  return {
+    protocol: "http/1.1",
+    localAddress: first.localAddress,
+    remoteAddress: first.remoteAddress,
+    send,
+    ping: undefined,
+    onEnd: (listener: (how: "closed") => void): void => void listeners.push(listener),
+    forceClose,
+  };
+}

@@ -1,0 +1,102 @@
+import * as http2 from "node:http2";
+import { abortable, onAbort } from "../system/async.ts";
+import type { Access } from "./access.ts";
+import { wholeBody } from "./body.ts";
+import { ConnectionReplaced, type Request, type Response, requestHead } from "./channel.ts";
+import { lostError } from "./dial-errors.ts";
+import type { Wire } from "./dialer.ts";
+import type { Connection } from "./network.ts";
+import { StreamLimits } from "./stream-limits.ts";
+
+const { NGHTTP2_CANCEL, NGHTTP2_REFUSED_STREAM } = http2.constants;
+
+/** The default 64 KiB window makes a large list crawl on a long round trip. */
+const STREAM_WINDOW_BYTES = 1 << 20;
+const SESSION_WINDOW_BYTES = 4 << 20;
+
+/** Resolves once the server has sent its SETTINGS: a stream opened before them may be refused. */
+export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal): Promise<Connection> {
+  const { server } = access.endpoint;
+  const session = http2.connect(server.origin, {
+    createConnection: () => wire.stream,
+    settings: { enablePush: false, initialWindowSize: STREAM_WINDOW_BYTES },
+  });
+  const settings = Promise.withResolvers<http2.Settings>();
+  const listeners: ((how: "goaway" | "closed") => void)[] = [];
+  let closedFor: Error | undefined;
+  let goneAway = false;
+
+  function forceClose(reason: Error): void {
+    if (closedFor) return;
+    closedFor = reason;
+    wire.forceClose();
+    session.destroy(reason);
+    settings.reject(reason);
+    for (const listener of listeners) listener("closed");
+  }
+
+  session.on("error", (error) => forceClose(lostError(server.host, error)));
+  session.on("close", () => forceClose(lostError(server.host)));
+  session.once("remoteSettings", settings.resolve);
+  session.on("goaway", () => {
+    goneAway = true;
+    for (const listener of listeners) listener("goaway");
+  });
+  const limits = StreamLimits.sharing((await abortable(settings.promise, signal)).maxConcurrentStreams ?? 100);
+  session.setLocalWindowSize(SESSION_WINDOW_BYTES);
+
+  async function send(request: Request, signal: AbortSignal): Promise<Response> {
+    const release = await limits.take(request, signal);
+    let stream: http2.ClientHttp2Stream;
+    const { path, headers } = requestHead(access, request);
+    try {
+      const head = { ":method": request.method, ":path": path, ...headers };
+      stream = session.request(head, { endStream: request.body === undefined });
+    } catch (error) {
+      release();
+      throw closedFor ?? (goneAway ? new ConnectionReplaced() : lostError(server.host, error));
+    }
+    const failure = (error?: unknown): unknown => {
+      if (signal.aborted) return signal.reason;
+      if (!error && !stream.rstCode) return undefined;
+      if (stream.rstCode === NGHTTP2_REFUSED_STREAM && goneAway) return new ConnectionReplaced();
+      return closedFor ?? lostError(server.host, error);
+    };
+    const head = Promise.withResolvers<http2.IncomingHttpHeaders>();
+    const detach = onAbort(signal, () => {
+      head.reject(signal.reason);
+      if (!stream.closed) stream.close(NGHTTP2_CANCEL);
+      stream.destroy();
+    });
+    stream.once("response", head.resolve);
+    stream.on("error", (error) => head.reject(failure(error)));
+    stream.once("close", () => {
+      detach();
+      release();
+      head.reject(failure() ?? lostError(server.host));
+    });
+    if (request.body !== undefined) stream.end(request.body);
+    const received = await head.promise;
+    return {
+      status: Number(received[":status"]),
+      header: (name: string): string | undefined => received[name]?.toString(),
+      body: wholeBody(stream, failure),
+    };
+  }
+
+  return {
+    protocol: "h2",
+    localAddress: wire.localAddress,
+    remoteAddress: wire.remoteAddress,
+    send,
+    ping: (): Promise<void> =>
+      new Promise((resolve, reject) => {
+        session.ping((error) => (error ? reject(error) : resolve()));
+      }),
+    onEnd(listener: (how: "goaway" | "closed") => void): void {
+      listeners.push(listener);
+      if (closedFor || goneAway) listener(closedFor ? "closed" : "goaway");
+    },
+    forceClose,
+  };
+}

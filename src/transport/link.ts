@@ -1,0 +1,225 @@
+import { hasCode, ProblemError } from "../problems/problem.ts";
+import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { System } from "../system/system.ts";
+import { formatDuration } from "../values/duration.ts";
+import type { Access, CredentialSource } from "./access.ts";
+import { buffered, type Channel, type Request, type Response } from "./channel.ts";
+import { explainValidity } from "./clock-diagnosis.ts";
+import type { ClusterTime } from "./cluster-time.ts";
+import { OutsideValidity } from "./dial-errors.ts";
+import type { DialOptions, Network } from "./network.ts";
+import { Session } from "./session.ts";
+
+/** Why a connection gave way to another. These appear in `/status` and as a metric's label. */
+export type ReconnectCause = "unresponsive" | "renewals-failing" | "closed" | "goaway" | "credential-changed";
+
+export interface LinkParts {
+  system: Pick<System, "clock" | "random">;
+  network: Network;
+  time: ClusterTime;
+  credentials: CredentialSource;
+  /** The longest pause between dials that cost next to nothing, such as refused ones. */
+  maxRedialMs: number;
+  /** Closes the link for good. */
+  signal: AbortSignal;
+  onStep?: DialOptions["onStep"];
+}
+
+const STEP_TIMEOUT_MS = 7000;
+/** A whole handshake that ends in a refusal costs kilobytes, so those are spaced further apart. */
+const MAX_COSTLY_REDIAL_MS = 60_000;
+/** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
+const STEADY_MS = 10_000;
+
+/** The agent's one connection to the API server: dialled when needed, paced when failing, and replaced as a whole. */
+export class Link implements Channel {
+  readonly connected = new Topic();
+  readonly reconnected = new Topic<ReconnectCause>();
+  readonly #sessions = new Set<Session>();
+  /** Connections that got a GOAWAY. Their watches go on until there is a new one to move to. */
+  readonly #goneAway = new Set<Session>();
+  readonly #cheap: Backoff;
+  readonly #costly: Backoff;
+  readonly #gateOpened = new Wakeup();
+  #current: Session | undefined;
+  #dialing: Promise<void> | undefined;
+  #gate: { opensMs: number; access: Access } | undefined;
+  #lastEnd: { cause: ReconnectCause; address: string } | undefined;
+  #timeouts = 0;
+
+  constructor(private readonly parts: LinkParts) {
+    this.#cheap = new Backoff(parts.system.random, 250, parts.maxRedialMs);
+    this.#costly = new Backoff(parts.system.random, 1000, MAX_COSTLY_REDIAL_MS);
+    onAbort(parts.signal, () => this.#closeAll(new ProblemError("connection-lost", "the agent is stopping")));
+  }
+
+  get current(): Session | undefined {
+    return this.#current;
+  }
+
+  send(request: Request, signal: AbortSignal): Promise<Response> {
+    return this.sendWith((session) => session.send(request, signal), signal);
+  }
+
+  /** Runs `attempt` on the current connection. After a 401 it runs once more, if there is another credential. */
+  async sendWith(attempt: (session: Session) => Promise<Response>, signal: AbortSignal): Promise<Response> {
+    const { credentials } = this.parts;
+    const tryOn = async (session: Session): Promise<Response> => {
+      const response = await attempt(session);
+      if (response.status < 300) credentials.accepted?.(session.access);
+      return response;
+    };
+    const session = await this.#acquire(signal);
+    const response = await tryOn(session);
+    if (response.status !== 401) return response;
+    const refusal = await buffered(response);
+    return (await credentials.rejected(session.access, signal)) ? tryOn(await this.#acquire(signal)) : refusal;
+  }
+
+  /** Dials a connection beside the current one. The caller owes `install` or `close`. */
+  async open(access: Access, signal: AbortSignal, avoid?: string): Promise<Session> {
+    const { network, time, onStep, system } = this.parts;
+    const startedMs = system.clock.monotonicMs();
+    // Every third try is patient, or a link that is slower than the timeout would never connect.
+    const stepTimeoutMs = this.#timeouts % 3 === 2 ? 3 * STEP_TIMEOUT_MS : STEP_TIMEOUT_MS;
+    const connection = await network
+      .connect(access, { stepTimeoutMs, avoid, onStep }, signal)
+      .catch(async (error: unknown) => {
+        if (hasCode(error, "connection-timeout")) this.#timeouts++;
+        throw error instanceof OutsideValidity
+          ? await explainValidity(error, network, system.clock, access.endpoint, signal)
+          : error;
+      });
+    this.#timeouts = 0;
+    const session = new Session(connection, access, system.clock.monotonicMs() - startedMs, system.clock, time);
+    this.#sessions.add(session);
+    connection.onEnd((how) => this.#ended(session, how));
+    if (signal.aborted || this.parts.signal.aborted) session.close();
+    signal.throwIfAborted();
+    return session;
+  }
+
+  /** Runs `work` on a new connection, which is closed afterwards unless `work` installed it. */
+  tryOut<T>(
+    access: Access,
+    timeoutMs: number,
+    parent: AbortSignal,
+    work: (session: Session, signal: AbortSignal) => Promise<T>,
+  ): Promise<T> {
+    const late = (): Error =>
+      new ProblemError(
+        "connection-timeout",
+        `${access.endpoint.server.host}: no answer in ${formatDuration(timeoutMs)}`,
+      );
+    return withDeadline(this.parts.system.clock, timeoutMs, parent, late, async (signal) => {
+      const session = await this.open(access, signal);
+      try {
+        return await work(session, signal);
+      } finally {
+        if (session !== this.#current) session.close();
+      }
+    });
+  }
+
+  /** Makes `session` the connection. A failed predecessor is force-closed; a sound one may finish its calls. */
+  install(session: Session, cause: ReconnectCause): void {
+    if (!this.#sessions.has(session) || this.#goneAway.has(session)) {
+      session.retire();
+      return;
+    }
+    const replaced = this.#current;
+    const reason = replaced ? cause : this.#lastEnd?.cause;
+    this.#current = session;
+    this.#gate = undefined;
+    this.#lastEnd = undefined;
+    for (const old of [...this.#goneAway, ...(replaced ? [replaced] : [])]) {
+      if (cause === "unresponsive" || cause === "renewals-failing") old.close();
+      else old.retire();
+    }
+    this.#gateOpened.ring();
+    this.connected.publish();
+    if (reason) this.reconnected.publish(reason);
+  }
+
+  /** Gives up on a connection that shows no sign of life, though there is no other yet. */
+  abandon(session: Session): void {
+    if (session !== this.#current) return;
+    this.#current = undefined;
+    this.#lastEnd = { cause: "unresponsive", address: session.connection.remoteAddress };
+    const reason = new ProblemError("connection-timeout", `${session.access.endpoint.server.host} stopped answering`);
+    for (const old of [...this.#goneAway, session]) old.close(reason);
+  }
+
+  /** Ends the pause between dials, because something that could cure the failure has happened. */
+  redialNow(): void {
+    this.#gate = undefined;
+    this.#gateOpened.ring();
+  }
+
+  async #acquire(signal: AbortSignal): Promise<Session> {
+    for (;;) {
+      const access = await this.parts.credentials.current(signal);
+      if (this.#current?.access === access) return this.#current;
+      this.#dialing ??= this.#dial().finally(() => {
+        this.#dialing = undefined;
+      });
+      await abortable(this.#dialing, signal);
+    }
+  }
+
+  /** One dial serves every waiting request, and outlasts any one of them. */
+  async #dial(): Promise<void> {
+    const { credentials, signal, system } = this.parts;
+    let access = await credentials.current(signal);
+    while (this.#gate?.access === access && this.#gate.opensMs > system.clock.monotonicMs()) {
+      await this.#gateOpened.wait(system.clock, Math.ceil(this.#gate.opensMs - system.clock.monotonicMs()), signal);
+      access = await credentials.current(signal);
+    }
+    if (this.#current?.access === access) return;
+    const startedMs = system.clock.monotonicMs();
+    const before = this.#current;
+    try {
+      const avoid = this.#lastEnd?.cause === "unresponsive" ? this.#lastEnd.address : undefined;
+      const session = await this.open(access, signal, avoid);
+      if (this.#current && this.#current !== before) session.close();
+      else this.install(session, "credential-changed");
+      if (!this.#current)
+        throw new ProblemError("connection-lost", `${access.endpoint.server.host} closed a new connection`);
+    } catch (error) {
+      this.#closeGate(
+        access,
+        startedMs,
+        hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed"),
+      );
+      throw error;
+    }
+  }
+
+  #closeGate(access: Access, fromMs: number, costly: boolean): void {
+    this.#gate = { access, opensMs: fromMs + (costly ? this.#costly : this.#cheap).nextMs() };
+  }
+
+  #ended(session: Session, how: "goaway" | "closed"): void {
+    if (how === "goaway" && this.#sessions.has(session)) this.#goneAway.add(session);
+    if (how === "closed") for (const set of [this.#sessions, this.#goneAway]) set.delete(session);
+    if (session !== this.#current) return;
+    this.#current = undefined;
+    this.#lastEnd = { cause: how, address: session.connection.remoteAddress };
+    const nowMs = this.parts.system.clock.monotonicMs();
+    if (nowMs - session.openedMs >= STEADY_MS) {
+      this.#cheap.reset();
+      this.#costly.reset();
+    }
+    // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
+    this.#closeGate(
+      session.access,
+      nowMs,
+      session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0),
+    );
+  }
+
+  #closeAll(reason: Error): void {
+    for (const session of this.#sessions) session.close(reason);
+  }
+}

@@ -1,0 +1,39 @@
+import type { Access } from "./access.ts";
+import type { Channel } from "./channel.ts";
+
+export type DialStep = "dns" | "tcp" | "proxy" | "tls";
+
+export interface DialOptions {
+  /** The longest that any one step may take. */
+  stepTimeoutMs: number;
+  /** An address to try last, since the connection to it has just failed. */
+  avoid?: string | undefined;
+  /** Told as each step succeeds. */
+  onStep?(step: DialStep, detail: string): void;
+}
+
+/** One HTTP/2 connection, or on HTTP/1.1 a small pool of sockets that are closed as one. */
+export interface Connection extends Channel {
+  readonly protocol: "h2" | "http/1.1";
+  readonly localAddress: string;
+  readonly remoteAddress: string;
+  /** Resolves when the peer answers. HTTP/1.1 has no PING. */
+  readonly ping: (() => Promise<void>) | undefined;
+  /** `listener` is told when the peer wants no new requests here, and when the connection is gone. */
+  onEnd(listener: (how: "goaway" | "closed") => void): void;
+  /** Resets every socket now, even on a dead path, and fails each open request with `reason`. */
+  forceClose(reason: Error): void;
+}
+
+/** Bytes on the wire, with IP and TCP headers, since the start. */
+export interface Traffic {
+  sentBytes: number;
+  receivedBytes: number;
+  openSockets: number;
+}
+
+/** The way to the API server. A simulation passes its own. */
+export interface Network {
+  connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection>;
+  traffic(): Traffic;
+}

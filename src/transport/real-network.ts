@@ -1,0 +1,35 @@
+import { ProblemError } from "../problems/problem.ts";
+import { withDeadline } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import type { Libc } from "../system/libc.ts";
+import type { Access } from "./access.ts";
+import { Dialer, type Resolve, resolveHost, type Wire } from "./dialer.ts";
+import { openHttp2 } from "./http2-connection.ts";
+import type { Connection, DialOptions, Network, Traffic } from "./network.ts";
+import { Sockets } from "./sockets.ts";
+
+export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resolve = resolveHost): Network {
+  const sockets = new Sockets(libc);
+  const dialer = new Dialer(clock, sockets, resolve);
+
+  async function connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+    const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
+    const { stepTimeoutMs, avoid } = options;
+    try {
+      if (wire.isHttp2) {
+        const late = (): Error =>
+          new ProblemError("connection-timeout", `${access.endpoint.server.host} finished TLS and then fell silent`);
+        return await withDeadline(clock, stepTimeoutMs, signal, late, (own) => openHttp2(wire, access, own));
+      }
+      const { openHttp1 } = await import("./http1-connection.ts");
+      const dialMore = (own: AbortSignal): Promise<Wire> =>
+        dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid }, own);
+      return openHttp1(wire, access, dialMore);
+    } catch (error) {
+      wire.forceClose();
+      throw error;
+    }
+  }
+
+  return { connect, traffic: (): Traffic => sockets.traffic() };
+}

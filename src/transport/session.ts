@@ -1,0 +1,86 @@
+import { onAbort } from "../system/async.ts";
+import type { Cancel, Clock } from "../system/clock.ts";
+import type { Access } from "./access.ts";
+import { type Channel, ConnectionReplaced, type Request, type Response } from "./channel.ts";
+import type { ClusterTime } from "./cluster-time.ts";
+import type { Connection } from "./network.ts";
+
+/** How long a retired connection's calls may take to finish. */
+const DRAIN_MS = 10_000;
+
+/** A connection, with what the link must know of it: what is open on it, and when the peer was last heard. */
+export class Session implements Channel {
+  readonly openedMs: number;
+  lastHeardMs: number;
+  lastStatus = 0;
+  readonly #open = new Map<AbortController, Request["kind"]>();
+  #cancelDrain: Cancel | undefined;
+
+  constructor(
+    readonly connection: Connection,
+    readonly access: Access,
+    /** How long the dial took. */
+    readonly dialMs: number,
+    private readonly clock: Clock,
+    private readonly time: ClusterTime,
+  ) {
+    this.openedMs = clock.monotonicMs();
+    this.lastHeardMs = this.openedMs;
+    connection.onEnd((how) => {
+      if (how === "closed") this.#cancelDrain?.();
+    });
+  }
+
+  async send(request: Request, signal: AbortSignal): Promise<Response> {
+    const own = new AbortController();
+    this.#open.set(own, request.kind);
+    let detach: Cancel = () => {};
+    const finish = (): void => {
+      detach();
+      this.#open.delete(own);
+      if (this.#cancelDrain && this.#open.size === 0) this.close();
+    };
+    detach = onAbort(signal, () => {
+      own.abort(signal.reason);
+      finish();
+    });
+    const sentMs = this.clock.monotonicMs();
+    try {
+      const response = await this.connection.send(request, own.signal);
+      this.lastHeardMs = this.clock.monotonicMs();
+      this.lastStatus = response.status;
+      this.time.observe(response.header("date"), this.lastHeardMs - sentMs);
+      return { ...response, body: this.#heard(response.body, finish) };
+    } catch (error) {
+      finish();
+      throw error;
+    }
+  }
+
+  /** Ends the watches now, so that they resume elsewhere, and closes once the calls have finished. */
+  retire(): void {
+    this.#cancelDrain ??= this.clock.after(DRAIN_MS, () => this.close());
+    for (const [request, kind] of this.#open) {
+      if (kind !== "watch") continue;
+      this.#open.delete(request);
+      request.abort(new ConnectionReplaced());
+    }
+    if (this.#open.size === 0) this.close();
+  }
+
+  close(reason: Error = new ConnectionReplaced()): void {
+    this.#cancelDrain?.();
+    this.connection.forceClose(reason);
+  }
+
+  async *#heard(body: AsyncIterable<Uint8Array>, finish: () => void): AsyncGenerator<Uint8Array> {
+    try {
+      for await (const chunk of body) {
+        this.lastHeardMs = this.clock.monotonicMs();
+        yield chunk;
+      }
+    } finally {
+      finish();
+    }
+  }
+}

@@ -1,0 +1,91 @@
+import { connect, isIPv6, type Socket } from "node:net";
+import type { Libc } from "../system/libc.ts";
+import type { Traffic } from "./network.ts";
+
+/** TCP's header with its timestamp option, and IP's. */
+const HEADER_BYTES = { ipv4: 52, ipv6: 72 };
+
+interface Meter {
+  fd: number | undefined;
+  headerBytes: number;
+  sentBytes: number;
+  receivedBytes: number;
+}
+
+/** The descriptor is not public API. Without it, traffic is counted without headers. */
+function descriptorOf(socket: Socket): number | undefined {
+  const fd: unknown = Reflect.get(socket, "_handle")?.fd;
+  return typeof fd === "number" && fd >= 0 ? fd : undefined;
+}
+
+/** Opens every socket to the API server, knows each from its first instant, and counts what they cost. */
+export class Sockets {
+  readonly #open = new Map<Socket, Meter>();
+  #sentBytes = 0;
+  #receivedBytes = 0;
+
+  constructor(private readonly libc: Libc | undefined) {}
+
+  open(address: string, port: number): Socket {
+    const socket = connect({ host: address, port, noDelay: true });
+    const headerBytes = isIPv6(address) ? HEADER_BYTES.ipv6 : HEADER_BYTES.ipv4;
+    // Until the kernel can be asked, a dial has cost its SYN.
+    const meter: Meter = { fd: undefined, headerBytes, sentBytes: headerBytes, receivedBytes: 0 };
+    this.#open.set(socket, meter);
+    socket.once("connect", () => {
+      meter.fd = descriptorOf(socket);
+    });
+    socket.on("error", () => {});
+    socket.once("close", () => this.#forget(socket));
+    return socket;
+  }
+
+  /** A reset frees the descriptor even when the send buffer is full; only `destroy` stops a connect in progress. */
+  forceClose(socket: Socket): void {
+    this.#forget(socket);
+    if (socket.destroyed) return;
+    try {
+      if (!socket.connecting) socket.resetAndDestroy();
+    } catch {
+      // The peer closed it first.
+    }
+    socket.destroy();
+  }
+
+  /** Also takes a reading, without which a socket that the peer closes would lose its count. */
+  traffic(): Traffic {
+    const total = { sentBytes: this.#sentBytes, receivedBytes: this.#receivedBytes, openSockets: this.#open.size };
+    for (const [socket, meter] of this.#open) {
+      this.#read(socket, meter);
+      total.sentBytes += meter.sentBytes;
+      total.receivedBytes += meter.receivedBytes;
+    }
+    return total;
+  }
+
+  #read(socket: Socket, meter: Meter): void {
+    const counted = meter.fd !== undefined && !socket.destroyed ? this.libc?.tcpCounters(meter.fd) : undefined;
+    const sent = counted ? counted.sentBytes + counted.sentSegments * meter.headerBytes : socket.bytesWritten;
+    const received = counted ? counted.receivedBytes + counted.receivedSegments * meter.headerBytes : socket.bytesRead;
+    meter.sentBytes = Math.max(meter.sentBytes, sent || 0);
+    meter.receivedBytes = Math.max(meter.receivedBytes, received || 0);
+  }
+
+  #forget(socket: Socket): void {
+    const meter = this.#open.get(socket);
+    if (!meter) return;
+    this.#read(socket, meter);
+    this.#sentBytes += meter.sentBytes;
+    this.#receivedBytes += meter.receivedBytes;
+    this.#open.delete(socket);
+  }
+}
+
+/** Resolves on `event`, and rejects if the socket fails or closes first. */
+export function socketEvent(socket: Socket, event: string): Promise<void> {
+  return new Promise((resolve, reject) => {
+    socket.once(event, () => resolve());
+    socket.on("error", reject);
+    socket.once("close", () => reject(Object.assign(new Error("connection closed"), { code: "ECONNRESET" })));
+  });
+}
