@@ -16,7 +16,7 @@ export function parseDuration(text: string): number {
 export function formatDuration(ms: number): string {
   const size = Math.abs(ms);
   if (size < 1e3) return `${Math.round(size)} ms`;
-  if (size < 120e3) return `${Math.round(size / 1e3)} s`;
+  if (size < 180e3) return `${Math.round(size / 1e3)} s`;
   if (size < 72e5) return `${Math.round(size / 6e4)} min`;
   if (size < 1728e5) return `${Math.round(size / 36e5)} h`;
   return `${Math.round(size / 864e5)} days`;

@@ -1,0 +1,83 @@
+import { type Arguments, lastUse } from "../config/arguments.ts";
+import { at, ConfigError, checked, readConfigFile } from "../config/config-error.ts";
+import { duration } from "../config/kinds.ts";
+import { proxyFromEnvironment } from "../config/proxy-settings.ts";
+import { type BootstrapToken, parseBootstrapToken, parsePin } from "../identity/discovery.ts";
+import type { System } from "../system/system.ts";
+import type { Endpoint } from "../transport/access.ts";
+import { decodeText } from "../values/yaml.ts";
+import { refusePositionals } from "./output.ts";
+
+export const JOIN_FLAGS = {
+  token: "value",
+  "token-file": "value",
+  "discovery-token-ca-cert-hash": "value",
+  "node-name": "value",
+  timeout: "value",
+} as const;
+
+export interface JoinRequest {
+  /** With no CA yet. */
+  endpoint: Endpoint;
+  token: BootstrapToken;
+  pins: string[];
+  timeoutMs: number;
+}
+
+const MAX_STDIN_BYTES = 4096;
+const HOW = "`kubeadm token create --print-join-command` prints it.";
+
+/** One line, so that a token typed at a terminal needs no end-of-file. */
+async function readStdinLine(): Promise<string> {
+  let bytes = Buffer.alloc(0);
+  for await (const chunk of Bun.stdin.stream()) {
+    bytes = Buffer.concat([bytes, chunk]);
+    if (bytes.length > MAX_STDIN_BYTES || /\S\s*\n/.test(bytes.toString())) break;
+  }
+  return decodeText(bytes);
+}
+
+async function readToken(args: Arguments, system: System): Promise<BootstrapToken> {
+  const [inline, file] = [lastUse(args, "token"), lastUse(args, "token-file")];
+  if (inline && file) throw new ConfigError("--token", "--token-file is given too", "Keep one of them.");
+  if (inline === "-" || file === "-")
+    return at("standard input", parseBootstrapToken.bind(null, await readStdinLine()));
+  if (inline) return at("--token", () => parseBootstrapToken(inline));
+  if (!file)
+    throw new ConfigError(
+      "--token",
+      "it is missing",
+      `Give it, or --token-file, or --token - for standard input. ${HOW}`,
+    );
+  const text = decodeText(await readConfigFile(system.disk, "--token-file", file));
+  return at(`--token-file ${file}`, () => parseBootstrapToken(text));
+}
+
+function parseServer(address: string | undefined): URL {
+  const url = URL.parse(address?.includes("://") ? address : `https://${address ?? ""}`);
+  const looksLikeToken = /^[a-z0-9]{6}\.[a-z0-9]{16}$/.test(address ?? "");
+  if (url?.protocol === "https:" && !url.username && !looksLikeToken) return url;
+  throw new ConfigError("join", "it needs the API server's address as HOST:PORT", HOW);
+}
+
+/** Takes what `kubeadm token create --print-join-command` prints after `kubeadm join`. */
+export async function readJoinRequest(args: Arguments, system: System): Promise<JoinRequest> {
+  refusePositionals(args, 1);
+  const server = parseServer(args.positionals[0]);
+  const flag = "--discovery-token-ca-cert-hash";
+  const hashes = args.flags.get(flag.slice(2))?.flatMap((use) => use.split(",")) ?? [];
+  if (hashes.length === 0)
+    throw new ConfigError(flag, "it is missing, and without it any server could pose as the cluster", HOW);
+  return {
+    endpoint: {
+      server,
+      ca: undefined,
+      serverName: undefined,
+      insecure: false,
+      proxy: proxyFromEnvironment(server, system.env),
+    },
+    pins: hashes.map((hash) => at(flag, () => parsePin(hash))),
+    timeoutMs: checked("--timeout", duration(1000, 7 * 86_400_000).schema, lastUse(args, "timeout") ?? "15m"),
+    token: await readToken(args, system),
+  };
+}

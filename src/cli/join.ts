@@ -1,0 +1,183 @@
+import { parseArguments } from "../config/arguments.ts";
+import { loadSettings, SETTING_FLAGS, type Settings } from "../config/settings.ts";
+import { type Credential, credentialOf } from "../identity/credential.ts";
+import { discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
+import { CLIENT_SIGNER, enrol, RequestEnded } from "../identity/enrolment.ts";
+import { Identity } from "../identity/identity.ts";
+import { parseCertificates } from "../identity/pem.ts";
+import { generateKey } from "../identity/signing-request.ts";
+import { unwritable } from "../identity/store.ts";
+import { Api } from "../kube/api.ts";
+import { hasStatus } from "../kube/status-error.ts";
+import { whoAmI } from "../kube/who-am-i.ts";
+import { describe, hasCode, type Problem, ProblemError, problemOf } from "../problems/problem.ts";
+import { withDeadline } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { System } from "../system/system.ts";
+import { type Access, anonymous, type Endpoint, fixedCredential } from "../transport/access.ts";
+import { Link } from "../transport/link.ts";
+import type { Network } from "../transport/network.ts";
+import { realNetwork } from "../transport/real-network.ts";
+import { formatDuration } from "../values/duration.ts";
+import { formatTime } from "../values/time.ts";
+import { JOIN_FLAGS, type JoinRequest, readJoinRequest } from "./join-arguments.ts";
+import { untilStopped } from "./stop-signal.ts";
+
+/** A person is waiting, so a failure that may pass is retried for this long, not until `--timeout`. */
+const RETRY_FOR_MS = 20_000;
+
+/** One run of `limpet join`. */
+class Joining {
+  /** What it last said that it was waiting for. */
+  waitingFor: Problem | undefined;
+
+  constructor(
+    private readonly request: JoinRequest,
+    private readonly identity: Identity,
+    private readonly system: System,
+    private readonly network: Network,
+    private readonly signal: AbortSignal,
+  ) {}
+
+  /** The credential from an earlier join, if that was to this cluster and still works. */
+  async existing(): Promise<Credential | undefined> {
+    const { keeper, kubeconfig } = this.identity;
+    const endpoint = (await kubeconfig.profile().catch(() => undefined))?.endpoint;
+    if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
+    if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
+    const accepted = await whoAmI(new Api(keeper.link, this.system.clock), this.signal).catch(() => undefined);
+    return accepted && keeper.held?.credential.source !== "previous" ? keeper.held?.credential : undefined;
+  }
+
+  async join(): Promise<Credential> {
+    const { store, kubeconfig, nodeName, time } = this.identity;
+    const { token, pins } = this.request;
+    const stored = <T>(work: Promise<T>): Promise<T> =>
+      work.catch((error: unknown) => Promise.reject(unwritable(store.folder, error)));
+    const endpoint = await this.#retrying(() =>
+      discover((to) => this.#api(anonymous(to)), this.request.endpoint, token, pins, this.signal),
+    );
+    this.system.stdout(`Verified ${endpoint.server.host} by the token's signature and the CA's hash.\n`);
+
+    const key = (await store.pendingKey()) ?? generateKey();
+    await stored(store.setPendingKey(key));
+    const api = this.#api({
+      endpoint,
+      pair: undefined,
+      headers: { authorization: `Bearer ${token.id}.${token.secret}` },
+    });
+    const enrolment = { key, nodeName, via: "bootstrap", signer: CLIENT_SIGNER };
+    try {
+      const pair = await this.#retrying(() =>
+        enrol(api, this.system, enrolment, (why) => this.#tell(why), this.signal),
+      );
+      const credential = credentialOf("store", store.currentPath, pair);
+      await this.#prove(endpoint, credential);
+      await stored(store.save(credential, time.nowMs()));
+      await kubeconfig.write(endpoint, endpoint.proxy, store.currentPath).catch((error: unknown) => {
+        throw unwritable(kubeconfig.path, error);
+      });
+      await stored(store.setPendingKey(undefined));
+      return credential;
+    } catch (error) {
+      if (!(error instanceof RequestEnded)) throw error;
+      await stored(store.setPendingKey(undefined));
+      throw new ProblemError("csr-denied", error.message, "Find out why, then run limpet join again.");
+    }
+  }
+
+  async #prove(endpoint: Endpoint, { pair }: Credential): Promise<void> {
+    await this.#retrying(() => whoAmI(this.#api({ endpoint, pair, headers: {} }), this.signal)).catch(
+      (error: unknown) => {
+        if (hasStatus(error, 401))
+          throw new RequestEnded("the API server rejects the certificate that the cluster issued");
+        if (!hasStatus(error, 403, 404)) throw error;
+      },
+    );
+  }
+
+  #api(access: Access): Api {
+    const { system, network, signal } = this;
+    const link = new Link({
+      system,
+      network,
+      signal,
+      time: this.identity.time,
+      credentials: fixedCredential(access),
+      maxRedialMs: 2000,
+    });
+    return new Api(link, system.clock, link.connected);
+  }
+
+  #tell(why: Problem): void {
+    if (why.message !== this.waitingFor?.message) this.system.stdout(`Waiting: ${describe(why)}\n`);
+    this.waitingFor = why;
+  }
+
+  async #retrying<T>(work: () => Promise<T>): Promise<T> {
+    const { clock, random } = this.system;
+    const backoff = new Backoff(random, 500, 4000);
+    const pacer = new Api(this.identity.keeper.link, clock);
+    for (const endMs = clock.monotonicMs() + RETRY_FOR_MS; ; ) {
+      try {
+        return await work();
+      } catch (error) {
+        const mayPass = hasCode(error, "connection-timeout", "connection-lost", "server-error", "server-throttling");
+        if (!(mayPass || error instanceof NotSignedYet) || clock.monotonicMs() >= endMs) throw error;
+        this.#tell(problemOf(error));
+        await pacer.backOff(backoff, error, this.signal);
+      }
+    }
+  }
+}
+
+function nextSteps(
+  settings: Settings,
+  argsGiven: Map<string, string[]>,
+  { expiresMs, source }: Credential,
+  nowMs: number,
+): string {
+  const carried = ["config", "root-dir", "cert-dir", "kubeconfig", "hostname-override"].flatMap((flag) => {
+    const value = argsGiven.get(flag)?.at(-1);
+    return value ? [` --${flag}=${/^[\w./-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`}`] : [];
+  });
+  const stayOff =
+    expiresMs && source !== "exec"
+      ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
+      : "";
+  const start =
+    carried.length > 0
+      ? `  limpet${carried.join("")}\nTo run it as a service, put those settings in /etc/limpet/config.yaml and run limpet install.`
+      : "  limpet install\n  limpet wait --ready";
+  return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
+}
+
+/** `limpet join`: gets a node certificate with a bootstrap token, and writes the kubeconfig. */
+export async function runJoin(argv: string[], system: System): Promise<number> {
+  const args = parseArguments(argv, { ...SETTING_FLAGS, ...JOIN_FLAGS });
+  const kubeadmName = args.flags.get("node-name");
+  if (kubeadmName) args.flags.set("hostname-override", kubeadmName);
+  const settings = await loadSettings(args, system);
+  const request = await readJoinRequest(args, system);
+  const { signal: stopSignal } = untilStopped(1);
+  let joining: Joining | undefined;
+  const late = (): Error => {
+    const why = joining?.waitingFor;
+    const message = `gave up after ${formatDuration(request.timeoutMs)}${why ? `: ${why.message}` : ""}`;
+    return new ProblemError(
+      why?.code ?? "connection-timeout",
+      message,
+      `${why ? `${why.remedy} ; then run` : "Run"} limpet join again to resume.`,
+    );
+  };
+  await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {
+    const network = realNetwork(system.clock, undefined);
+    const identity = await Identity.open({ settings, system, network, signal });
+    joining = new Joining(request, identity, system, network, signal);
+    const existing = await joining.existing();
+    const credential = existing ?? (await joining.join());
+    system.stdout(`This device has ${existing ? "already " : ""}joined as ${settings.nodeName}.\n`);
+    system.stdout(nextSteps(settings, args.flags, credential, identity.time.nowMs()));
+  });
+  return 0;
+}

@@ -1,0 +1,39 @@
+import { unwritable } from "../identity/store.ts";
+import { ProblemError } from "../problems/problem.ts";
+import { sleep } from "../system/async.ts";
+import { orMissing } from "../system/disk.ts";
+import { ensureFolder } from "../system/durable.ts";
+import type { Libc } from "../system/libc.ts";
+import { lockFolder } from "../system/lock.ts";
+import type { System } from "../system/system.ts";
+
+/** `--once` holds the lock for an instant to see whether it is free, so one refusal proves nothing. */
+const LOCK_TRIES = 4;
+const LOCK_RETRY_MS = 100;
+
+/** Makes the root folder, and holds it for as long as this process lives. */
+export async function claimRootFolder(
+  folder: string,
+  system: System,
+  libc: Libc | undefined,
+  signal: AbortSignal,
+): Promise<void> {
+  try {
+    await ensureFolder(system.disk, folder);
+    await system.disk.list(folder);
+  } catch (error) {
+    throw unwritable(folder, error);
+  }
+  for (let tries = 1; !(await lockFolder(libc, folder)); tries++) {
+    if (tries === LOCK_TRIES) throw new ProblemError("agent-running", `another limpet is already running on ${folder}`);
+    await sleep(system.clock, LOCK_RETRY_MS, signal);
+  }
+}
+
+export async function isRootFolderClaimed(folder: string, libc: Libc | undefined): Promise<boolean> {
+  const claimed = lockFolder(libc, folder).then((unlock) => {
+    unlock?.();
+    return !unlock;
+  });
+  return (await orMissing(claimed)) ?? false;
+}

@@ -1,0 +1,107 @@
+import { parseArguments } from "../config/arguments.ts";
+import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
+import { LocalAgent } from "../health/local-agent.ts";
+import type { StatusReport } from "../health/status-report.ts";
+import { messageOf, oneLine } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { formatDuration } from "../values/duration.ts";
+import { formatBytes } from "../values/quantity.ts";
+import { aligned, type Paint, painter, refusePositionals, wantsJson } from "./output.ts";
+
+const REQUEST_MS = 5000;
+
+function listed(...parts: (string | false | null | undefined)[]): string {
+  return parts.filter(Boolean).join(", ");
+}
+
+function summary({ node, connection, heartbeat, credential, bytes, ...agent }: StatusReport): string[][] {
+  const state = node.registered ? (agent.ready ? "Ready" : "not Ready") : "not registered";
+  const causes = Object.entries(connection.reconnectCauses).flatMap(([cause, count]) =>
+    count > 0 ? [`${count} ${cause}`] : [],
+  );
+  const link = connection.connected
+    ? listed(
+        connection.protocol === "h2" ? "HTTP/2" : "HTTP/1.1",
+        `since ${connection.since}`,
+        `round trip ${connection.roundTripMs} ms`,
+      )
+    : "not connected";
+  const last = connection.lastReconnect;
+  const month = bytes.projectedPerMonth;
+  const who = listed(
+    credential.subject,
+    `source ${credential.source}`,
+    credential.nextRenewalAt && `renews ${credential.nextRenewalAt}`,
+  );
+  const noLimit = credential.source === "exec" ? "no limit: the plugin gets a new credential" : "no known limit";
+  return [
+    ["Node", listed(node.name, state, node.cordoned && "cordoned", ...node.addresses)],
+    [
+      "Agent",
+      listed(`limpet ${agent.version}`, `up ${formatDuration(agent.uptimeSeconds * 1000)}`, !agent.healthy && "STUCK"),
+    ],
+    ["Connection", listed(connection.server, link)],
+    [
+      "Last heartbeat",
+      listed(
+        heartbeat.ageMs === null ? "never" : `${formatDuration(heartbeat.ageMs)} ago`,
+        `every ${formatDuration(heartbeat.intervalMs)}`,
+      ),
+    ],
+    ["Reconnects", last ? `${connection.reconnects} (${causes.join(", ")}), last at ${last.at}` : "none"],
+    ["Credential", credential.source ? listed(!credential.valid && "NOT VALID", who) : "none"],
+    ["Can stay off until", credential.valid ? (credential.canStayOffUntil ?? noLimit) : "it needs a credential first"],
+    [
+      "Data used",
+      listed(
+        formatBytes(bytes.sent + bytes.received),
+        month === null ? "too early for a figure per month" : `about ${formatBytes(month)} per month`,
+      ),
+    ],
+  ];
+}
+
+function podRows({ pods }: StatusReport): string[][] {
+  const rows = pods.map(({ namespace, name, phase, ready, restarts, offline, toleratesOutageSeconds: seconds }) => [
+    `${namespace}/${name}`,
+    listed(phase, phase === "Running" && !ready && "not ready"),
+    String(restarts),
+    seconds === null ? "never" : formatDuration(seconds * 1000),
+    offline.survives ? "yes" : `no: ${offline.reason}`,
+  ]);
+  return rows.length > 0
+    ? [["POD", "STATE", "RESTARTS", "EVICTED AFTER OUTAGE OF", "SURVIVES AN OFFLINE REBOOT"], ...rows]
+    : [];
+}
+
+export function renderStatus(report: StatusReport, paint: Paint): string {
+  const table = (rows: string[][]): string =>
+    aligned(rows)
+      .map((row) => `${row.join("  ")}\n`)
+      .join("");
+  const problems = report.problems.map(
+    ({ code, severity, message, remedy, since }) =>
+      `${paint(severity === "error" ? "red" : "yellow", oneLine(code))} since ${oneLine(since)}\n  ${oneLine(message)}\n  ${oneLine(remedy)}\n`,
+  );
+  return [table(summary(report)), table(podRows(report)), problems.join("") || "No problems.\n"]
+    .filter(Boolean)
+    .join("\n");
+}
+
+/** `limpet status`: what the running agent knows. It fails only if no agent answers. */
+export async function runStatus(argv: string[], system: System): Promise<number> {
+  const args = parseArguments(argv, { ...SETTING_FLAGS, output: "value" });
+  refusePositionals(args);
+  const json = wantsJson(args);
+  const agent = new LocalAgent(await loadSettings(args, system));
+  try {
+    const { report, raw } = await agent.status(REQUEST_MS);
+    system.stdout(json ? `${JSON.stringify(raw, null, 2)}\n` : renderStatus(report, painter(system)));
+    return 0;
+  } catch (error) {
+    system.stderr(
+      `limpet: ${messageOf(error)}. See whether it runs (systemctl status limpet), or try limpet --once.\n`,
+    );
+    return 1;
+  }
+}

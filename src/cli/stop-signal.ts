@@ -1,0 +1,19 @@
+/** Longer than an orderly stop, and short of the 2 s that limpet promises. */
+const LAST_RESORT_MS = 1500;
+
+/**
+ * Aborts on SIGTERM or SIGINT, which also ends any plugin that is running. `stopped` gives the signal's name.
+ * If the command is then stuck, on a hung disk say, the process exits with `exitCode` all the same.
+ */
+export function untilStopped(exitCode = 0): { signal: AbortSignal; stopped: Promise<string>; stop(): void } {
+  const controller = new AbortController();
+  const { promise, resolve } = Promise.withResolvers<string>();
+  for (const name of ["SIGTERM", "SIGINT"]) {
+    process.once(name, () => {
+      controller.abort(new Error(`stopped by ${name}`));
+      resolve(name);
+      setTimeout(() => process.exit(exitCode), LAST_RESORT_MS);
+    });
+  }
+  return { signal: controller.signal, stopped: promise, stop: (): void => controller.abort(new Error("finished")) };
+}

@@ -1,0 +1,114 @@
+import { lastUse, parseArguments } from "../config/arguments.ts";
+import { checked } from "../config/config-error.ts";
+import { duration } from "../config/kinds.ts";
+import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
+import { LocalAgent } from "../health/local-agent.ts";
+import { sleep } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import { messageOf, oneLine } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { formatDuration } from "../values/duration.ts";
+import { isOn, refusePositionals } from "./output.ts";
+
+const HEALTHY_TIMEOUT_MS = 155_000;
+const READY_TIMEOUT_MS = 1_800_000;
+const REQUEST_MS = 3000;
+
+type Goal = "healthy" | "Ready";
+
+const LIKELY_CAUSES: Record<Goal, string[]> = {
+  healthy: [
+    "the agent is not running",
+    "it exits on a mistake in its configuration",
+    "it serves health on another address or port (--healthz-bind-address, --healthz-port)",
+  ],
+  Ready: [
+    "the device has not joined, or its certificate request awaits approval",
+    "the API server cannot be reached from here",
+    "the clock is wrong",
+    "the container runtime is not ready",
+  ],
+};
+
+/** The first goal that is not met, and why not. */
+async function unmet(
+  agent: LocalAgent,
+  ready: boolean,
+  timeoutMs: () => number,
+): Promise<{ goal: Goal; why: string } | undefined> {
+  const routes: [Goal, string][] = [
+    ["healthy", "/healthz"],
+    ["healthy", "/healthz/syncloop"],
+  ];
+  for (const [goal, route] of ready ? [...routes, ["Ready", "/readyz"] as const] : routes) {
+    try {
+      const { status, body } = await agent.get(route, timeoutMs());
+      if (status === 200) continue;
+      const failing = [...body.matchAll(/^\[-\]([\w-]+)/gm)].map(([, name]) => name).join(", ");
+      const first = (await agent.status(timeoutMs()).catch(() => undefined))?.report.problems[0];
+      return {
+        goal,
+        why: first
+          ? `${first.code}: ${first.message}. ${first.remedy}`
+          : `${route} answers ${status}${failing && ` (${failing})`}`,
+      };
+    } catch (error) {
+      return { goal: "healthy", why: messageOf(error) };
+    }
+  }
+  return undefined;
+}
+
+function advice(goal: Goal, why: string, waitedMs: number): string {
+  return [
+    `limpet: the agent is not ${goal} after ${formatDuration(waitedMs)}: ${oneLine(why)}`,
+    "",
+    "Likely causes:",
+    ...LIKELY_CAUSES[goal].map((cause) => `  - ${cause}`),
+    "",
+    "To find out:",
+    "  systemctl status limpet",
+    "  journalctl -u limpet -n 50 --no-pager",
+    "  limpet --once",
+    "",
+  ].join("\n");
+}
+
+/** `limpet wait`: returns as soon as the local agent is healthy, or Ready. */
+export async function runWait(argv: string[], system: System): Promise<number> {
+  const args = parseArguments(argv, { ...SETTING_FLAGS, ready: "switch", timeout: "value" });
+  refusePositionals(args);
+  const ready = isOn(args, "ready");
+  const given = lastUse(args, "timeout");
+  const timeoutMs = given === undefined ? undefined : checked("--timeout", duration(0, 365 * 86_400_000).schema, given);
+  const agent = new LocalAgent(await loadSettings(args, system));
+  const { clock } = system;
+  const startedMs = clock.monotonicMs();
+  const backoff = new Backoff(system.random, 40, 500);
+  const forever = new AbortController().signal;
+  let endMs = startedMs + (timeoutMs ?? HEALTHY_TIMEOUT_MS);
+  let shown = "";
+  for (;;) {
+    const lack = await unmet(agent, ready, () => Math.max(250, Math.min(REQUEST_MS, endMs - clock.monotonicMs())));
+    const nowMs = clock.monotonicMs();
+    if (!lack) {
+      system.stdout(`The agent is ${ready ? "Ready" : "healthy"} after ${formatDuration(nowMs - startedMs)}.\n`);
+      return 0;
+    }
+    // A healthy agent earns the longer wait. If it then stops being healthy, it has the usual time to come back.
+    if (lack.goal === "Ready" && timeoutMs === undefined)
+      endMs = Math.min(startedMs + READY_TIMEOUT_MS, nowMs + HEALTHY_TIMEOUT_MS);
+    if (nowMs >= endMs) {
+      system.stderr(advice(lack.goal, lack.why, nowMs - startedMs));
+      return 1;
+    }
+    const state = `${lack.goal} ${lack.why.split(":")[0]}`;
+    const limitMs = timeoutMs ?? (lack.goal === "Ready" ? READY_TIMEOUT_MS : HEALTHY_TIMEOUT_MS);
+    if (state !== shown)
+      system.stdout(
+        `Waiting up to ${formatDuration(limitMs)} for the agent to be ${lack.goal}: ${oneLine(lack.why)}\n`,
+      );
+    shown = state;
+    await sleep(clock, Math.min(backoff.nextMs(), endMs - nowMs), forever);
+  }
+}

@@ -1,0 +1,115 @@
+import type { Identity } from "../../identity/identity.ts";
+import type { Keeper } from "../../identity/keeper.ts";
+import { Api } from "../../kube/api.ts";
+import { hasStatus } from "../../kube/status-error.ts";
+import { nameMismatch, whoAmI } from "../../kube/who-am-i.ts";
+import { hasCode, ProblemError, problem } from "../../problems/problem.ts";
+import { abortable } from "../../system/async.ts";
+import type { Clock } from "../../system/clock.ts";
+import { type Access, anonymous } from "../../transport/access.ts";
+import type { Link } from "../../transport/link.ts";
+import { formatTime } from "../../values/time.ts";
+import { type Finding, raise, skip } from "./checklist.ts";
+import { checkBootstrapPermissions, checkNodePermissions } from "./permissions.ts";
+
+const EXPIRY_WARNING_MS = 86_400_000;
+
+/** Credential, clock, authentication and permissions: of the node, or of the bootstrap credential while it has none. */
+export class IdentityChecks {
+  #keeper: Keeper;
+  #user: Promise<string> | undefined;
+
+  constructor(
+    private readonly identity: Identity,
+    private readonly clock: Clock,
+    private readonly lifetime: AbortSignal,
+  ) {
+    this.#keeper = identity.keeper;
+  }
+
+  get bootstrapping(): boolean {
+    return this.#keeper !== this.identity.keeper;
+  }
+
+  get api(): Api {
+    return new Api(this.#keeper.link, this.clock);
+  }
+
+  target(): { link: Link; access: Access } {
+    const { link, held, offer } = this.#keeper;
+    if (!offer.profile) throw this.#keeper.lack();
+    return { link, access: held?.access ?? anonymous(offer.profile.endpoint) };
+  }
+
+  /** After `--write` has got a certificate. */
+  becomeNode(): void {
+    this.#keeper = this.identity.keeper;
+  }
+
+  async credential(signal: AbortSignal): Promise<Finding> {
+    const { keeper, bootstrap } = this.identity;
+    await abortable(keeper.refresh(), signal);
+    if (keeper.held) {
+      const { subject, location, expiresMs } = keeper.held.credential;
+      const detail = `${subject ?? "a token"} from ${location}${expiresMs ? `, until ${formatTime(expiresMs)}` : ""}`;
+      return { detail, warning: keeper.problems()[0] ?? this.identity.expiryProblem(EXPIRY_WARNING_MS) };
+    }
+    const lack = keeper.lack();
+    if (hasCode(lack, "clock-wrong")) return skip("its dates cannot be judged by this clock");
+    if (!bootstrap || !(await bootstrap.profile())) throw lack;
+    this.#keeper = this.identity.bootstrapKeeper(this.lifetime);
+    await this.#keeper.current(signal);
+    const { code, message } = keeper.lack().problem;
+    const warning = problem(
+      code,
+      message,
+      "None is needed: the agent will get a certificate with the bootstrap credential.",
+    );
+    return {
+      detail: `none yet; the bootstrap credential is in ${bootstrap.path}`,
+      warning: code === "credential-missing" ? undefined : warning,
+    };
+  }
+
+  async checkClock(): Promise<Finding> {
+    // Any reply carries the date, a refusal too. Why it failed is for the next check to say.
+    await this.#whoAmI().catch(() => {});
+    if (this.identity.time.skewMs() === undefined) return skip("the API server gave no date");
+    const found = this.identity.clockProblem();
+    if (found?.severity === "error") raise(found);
+    return { detail: found?.message ?? "agrees with the API server's", warning: found };
+  }
+
+  async authentication(): Promise<Finding> {
+    const user = await this.#whoAmI().catch((error: unknown) => {
+      if (!hasStatus(error, 401)) throw error;
+      if (!this.#keeper.held) throw this.#keeper.lack();
+      const { location, subject, pair } = this.#keeper.held.credential;
+      const what = `${pair ? "certificate" : "token"}${subject ? ` of ${subject}` : ""}`;
+      throw new ProblemError("credential-rejected", `the API server rejects the ${what} from ${location} (401)`);
+    });
+    const mismatch = this.bootstrapping ? undefined : nameMismatch(user, this.identity.nodeName);
+    if (mismatch) throw mismatch;
+    return { detail: user };
+  }
+
+  async permissions(signal: AbortSignal): Promise<Finding> {
+    const { nodeName, sources, keeper } = this.identity;
+    const user = await this.#whoAmI();
+    if (this.bootstrapping) return checkBootstrapPermissions(this.api, user, signal);
+    const renews = keeper.held !== undefined && Number.isFinite(sources.renewAtMs(keeper.held.credential));
+    return checkNodePermissions(this.api, user, nodeName, renews, signal);
+  }
+
+  /** A cluster that is older than SelfSubjectReview, or forbids it, has still authenticated the request. */
+  #whoAmI(): Promise<string> {
+    this.#user ??= whoAmI(this.api, this.lifetime).then(
+      ({ username }) => username,
+      (error: unknown) => {
+        if (!hasStatus(error, 403, 404) || !error.fromApiServer) throw error;
+        return this.#keeper.held?.credential.subject ?? "the credential's user";
+      },
+    );
+    return this.#user;
+  }
+}

@@ -1,0 +1,43 @@
+import type { Context } from "hono";
+import { Hono } from "hono/tiny";
+import { renderMetrics } from "./metrics.ts";
+import type { HealthCheck, HealthSource } from "./status-report.ts";
+
+/** Kubernetes's format: `ok`, or with `?verbose` and on failure a line for each check. */
+function verdict(c: Context, route: string, checks: HealthCheck[]): Response {
+  const excluded = c.req.queries("exclude") ?? [];
+  const passed = checks.every(({ name, failure }) => !failure || excluded.includes(name));
+  if (passed && c.req.query("verbose") === undefined) return c.text("ok");
+  const lines = checks.map(({ name, failure }) => {
+    if (excluded.includes(name)) return `[+]${name} excluded: ok\n`;
+    return failure ? `[-]${name} failed: reason withheld\n` : `[+]${name} ok\n`;
+  });
+  return c.text(`${lines.join("")}${route} check ${passed ? "passed" : "failed"}\n`, passed ? 200 : 500);
+}
+
+/** The read-only routes. */
+export function healthRoutes(source: HealthSource): Hono {
+  const app = new Hono({ strict: false });
+  app.use(async (c, next) => {
+    c.header("X-Content-Type-Options", "nosniff");
+    c.header("Cache-Control", "no-store");
+    if (c.req.method === "GET" || c.req.method === "HEAD") return next();
+    return c.text("only GET and HEAD are allowed\n", 405, { Allow: "GET, HEAD" });
+  });
+  const groups = { healthz: (): HealthCheck[] => source.liveness(), readyz: (): HealthCheck[] => source.readiness() };
+  for (const [route, checks] of Object.entries(groups)) {
+    app.get(`/${route}`, (c) => verdict(c, route, checks()));
+    app.get(`/${route}/:name`, (c) => {
+      const check = checks().find(({ name }) => name === c.req.param("name"));
+      if (!check) return c.notFound();
+      return check.failure ? c.text(`internal server error: ${check.failure}\n`, 500) : c.text("ok");
+    });
+  }
+  app.get("/status", (c) => c.json(source.report()));
+  app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
+  app.get("/metrics", (c) => {
+    const text = renderMetrics(source.report(), process.memoryUsage.rss());
+    return c.body(text, 200, { "Content-Type": "text/plain; version=0.0.4; charset=utf-8" });
+  });
+  return app;
+}

@@ -1,0 +1,73 @@
+import * as v from "valibot";
+
+const maybe = <T>(schema: v.GenericSchema<T>): v.GenericSchema<T | null> => v.nullable(schema);
+const text = v.string();
+const count = v.number();
+const flag = v.boolean();
+
+/** The body of `/status`. It is a public interface: fields are added, never renamed. Times are RFC 3339. */
+export const StatusReportSchema = v.object({
+  version: text,
+  healthy: flag,
+  ready: flag,
+  uptimeSeconds: count,
+  node: v.object({ name: text, registered: flag, ready: flag, cordoned: flag, addresses: v.array(text) }),
+  problems: v.array(v.object({ code: text, severity: text, message: text, remedy: text, since: text })),
+  connection: v.object({
+    connected: flag,
+    server: maybe(text),
+    protocol: maybe(text),
+    remoteAddress: maybe(text),
+    since: maybe(text),
+    roundTripMs: count,
+    openSockets: count,
+    reconnects: count,
+    reconnectCauses: v.record(text, count),
+    lastReconnect: maybe(v.object({ at: text, cause: text })),
+  }),
+  credential: v.object({
+    valid: flag,
+    source: maybe(text),
+    location: maybe(text),
+    subject: maybe(text),
+    expiresAt: maybe(text),
+    nextRenewalAt: maybe(text),
+    /** The device may be switched off until then. `null` if no stored certificate limits that. */
+    canStayOffUntil: maybe(text),
+    rotations: count,
+  }),
+  heartbeat: v.object({
+    intervalMs: count,
+    lastRenewalAt: maybe(text),
+    ageMs: maybe(count),
+    renewals: count,
+    failures: count,
+  }),
+  bytes: v.object({ sent: count, received: count, projectedPerMonth: maybe(count) }),
+  pods: v.array(
+    v.object({
+      namespace: text,
+      name: text,
+      phase: text,
+      ready: flag,
+      restarts: count,
+      offline: v.object({ survives: flag, reason: v.optional(text) }),
+      toleratesOutageSeconds: maybe(count),
+    }),
+  ),
+});
+
+export type StatusReport = v.InferOutput<typeof StatusReportSchema>;
+
+export interface HealthCheck {
+  name: string;
+  failure: string | undefined;
+}
+
+/** What the health routes read. Every answer is from memory, so a route never waits on the disk or the network. */
+export interface HealthSource {
+  liveness(): HealthCheck[];
+  readiness(): HealthCheck[];
+  report(): StatusReport;
+  podList(): unknown;
+}
