@@ -84,11 +84,13 @@ export async function loadSettings(args: Arguments, system: System): Promise<Set
   const version = values.kubeletVersion ?? KUBERNETES_VERSION;
   // As for the kubelet, an update frequency given alone is the report frequency too.
   const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 300_000;
+  // In the kubelet's place the key must lie where `kubeadm reset` removes it, or the next join would reuse it.
+  const certParent = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
   const ignoredFlags = [...IGNORED_FLAGS, ...IGNORED_SWITCHES].filter((flag) => args.flags.has(flag));
   return {
     ...values,
     kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
-    certDir: values.certDir ?? join(values.rootDir, "pki"),
+    certDir: values.certDir ?? join(certParent, "pki"),
     kubeletVersion: version.includes("+") ? version : `${version}+limpet.${VERSION.replace("+", ".")}`,
     nodeLeaseDurationSeconds: leaseSeconds,
     nodeStatusReportFrequency: values.nodeStatusReportFrequency ?? (values.metered ? 3_600_000 : usualReportMs),

@@ -1,3 +1,4 @@
+import { basename } from "node:path";
 import type { Random } from "./backoff.ts";
 import { type Clock, realClock } from "./clock.ts";
 import { type Disk, realDisk } from "./disk.ts";
@@ -13,6 +14,8 @@ export interface System {
   machine: Machine;
   run: Run;
   env: Record<string, string | undefined>;
+  /** The name that the program was started by, such as `kubelet` through a link. */
+  invokedAs?: string;
   stdout(text: string): void;
   stderr(text: string): void;
 }
@@ -26,6 +29,7 @@ export function realSystem(): System {
     machine: realMachine(disk),
     run: runProgram,
     env: process.env,
+    invokedAs: basename(process.argv0),
     stdout: (text: string): void => void process.stdout.write(text),
     stderr: (text: string): void => void process.stderr.write(text),
   };
