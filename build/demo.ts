@@ -9,8 +9,8 @@ import { Renewals } from "../test/support/renewals.ts";
 import { program } from "../test/support/tools.ts";
 
 const NODE = "demo-device";
-/** limpet renews a certificate 70 to 90% of the way through its life, which for this one is after the recovery. */
-const CERTIFICATE_LIFE_MS = 45_000;
+/** Long enough that its renewal falls after the recovery. */
+const CERTIFICATE_LIFE_MS = 50_000;
 
 const args = process.argv.slice(2);
 if (args.some((arg) => arg !== "--keep")) {

@@ -1,18 +1,22 @@
 /** What `install` and `uninstall` ask of systemd. */
-import { createServer } from "node:net";
 import { basename } from "node:path";
 import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
 import { withDeadline } from "../system/async.ts";
+import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
-import { codeOf, messageOf, oneLine, reasonOf } from "../system/errors.ts";
+import { ensureFolder } from "../system/durable.ts";
+import { messageOf, oneLine, reasonOf } from "../system/errors.ts";
+import { loadLibc } from "../system/libc.ts";
+import { lockFolder } from "../system/lock.ts";
 import type { System } from "../system/system.ts";
 import { exists, placeText, ROLLBACK_UNIT } from "./install-files.ts";
 
 export const SERVICE = "limpet.service";
-export const NEVER = new AbortController().signal;
+const NEVER = new AbortController().signal;
 
 /** Longer than systemd's own 90 s for a start. */
 const COMMAND_TIMEOUT_MS = 120_000;
+const LOCK_FOLDER = "/run/limpet-install";
 const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
 
 /** Runs a program that must succeed, and returns its output. */
@@ -72,44 +76,33 @@ export async function recentLog(system: System): Promise<string> {
   return lines.map((line) => `  ${oneLine(line)}\n`).join("");
 }
 
-/** An abstract socket is a lock that needs no file and ends with its process. Returns the way to release it. */
-function lock(): Promise<() => void> {
-  const server = createServer((socket) => socket.destroy());
-  return new Promise((resolve, reject) => {
-    server.once("error", (error) =>
-      reject(
-        codeOf(error) === "EADDRINUSE" ? new Error("another install or uninstall is running. Wait for it.") : error,
-      ),
-    );
-    server.listen("\0limpet-install", () => resolve(() => void server.close()));
-  });
+async function lock(system: System): Promise<Cancel> {
+  await ensureFolder(system.disk, LOCK_FOLDER);
+  const unlock = await lockFolder(loadLibc(), LOCK_FOLDER);
+  if (!unlock) throw new Error("another install or uninstall is running. Wait for it.");
+  return unlock;
 }
 
-/** Runs the body of `install` or `uninstall`, as root and alone. A failure is printed and becomes exit code 1. */
+/** Runs the body of `install` or `uninstall`, as root and alone until this process ends. A failure is exit code 1. */
 export async function administer(
   system: System,
   command: string,
-  work: (unlock: () => void) => Promise<number>,
+  work: (unlock: Cancel) => Promise<number>,
 ): Promise<number> {
-  let unlock = (): void => {};
   try {
     if (process.geteuid?.() !== 0) throw new Error(`it needs root. Run: sudo limpet ${command}`);
     if (!Bun.which("systemctl", { PATH: system.env.PATH })) {
       throw new Error("systemctl was not found. Without systemd, have your init system run limpet and restart it.");
     }
-    unlock = await lock();
     // The unprivileged agent must be able to reach what is installed, whatever the operator's umask.
     process.umask(0o022);
     // An SSH session that drops must not leave the work half done.
     process.on("SIGHUP", () => {});
-    for (const stream of [process.stdout, process.stderr]) stream.on("error", () => {});
-    return await work(unlock);
+    return await work(await lock(system));
   } catch (error) {
     const path = error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
     const cause = path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
     system.stderr(`limpet ${command}: ${cause}\n`);
     return 1;
-  } finally {
-    unlock();
   }
 }

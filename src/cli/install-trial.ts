@@ -1,6 +1,6 @@
 /** Judges an upgrade by the agent's own /readyz. */
-import { get } from "node:http";
 import type { Settings } from "../config/settings.ts";
+import { LocalAgent } from "../health/local-agent.ts";
 import { sleep } from "../system/async.ts";
 import type { System } from "../system/system.ts";
 import { mainPid } from "./install-service.ts";
@@ -9,14 +9,10 @@ import { mainPid } from "./install-service.ts";
 const STEADY_MS = 5000;
 const POLL_MS = 250;
 
-export function isReady({ healthzBindAddress: host, healthzPort: port }: Settings): Promise<boolean> {
-  return new Promise((resolve) => {
-    if (port === 0) return resolve(false);
-    get({ host, port, path: "/readyz", agent: false, signal: AbortSignal.timeout(5000) }, (response) => {
-      response.resume();
-      resolve(response.statusCode === 200);
-    }).on("error", () => resolve(false));
-  });
+export async function isReady(settings: Settings): Promise<boolean> {
+  if (settings.healthzPort === 0) return false;
+  const reply = await new LocalAgent(settings).get("/readyz", 5000).catch(() => undefined);
+  return reply?.status === 200;
 }
 
 /** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */

@@ -2,14 +2,13 @@
 import unit from "../../build/limpet.service" with { type: "text" };
 import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
 import { lastUse, parseArguments } from "../config/arguments.ts";
-import { ConfigError, checked } from "../config/config-error.ts";
-import { duration, toggle } from "../config/kinds.ts";
+import { checked } from "../config/config-error.ts";
+import { duration } from "../config/kinds.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings, type Settings } from "../config/settings.ts";
 import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { formatDuration } from "../values/duration.ts";
-import { quote } from "../values/invalid.ts";
 import {
   BINARY,
   copyProgram,
@@ -40,6 +39,7 @@ import {
   systemctl,
 } from "./install-service.ts";
 import { becomesReady, isReady } from "./install-trial.ts";
+import { isOn, refusePositionals } from "./output.ts";
 
 const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start]
 
@@ -73,11 +73,9 @@ export async function runInstall(argv: string[], system: System): Promise<number
     system.stdout(HELP);
     return 0;
   }
-  const [extra] = args.positionals;
-  if (extra !== undefined)
-    throw new ConfigError(quote(extra), "install takes no arguments", "See limpet install --help.");
+  refusePositionals(args);
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
-  const noStart = checked("--no-start", toggle.schema, lastUse(args, "no-start") ?? "false");
+  const noStart = isOn(args, "no-start");
   // Settings that this version refuses end the command here, before anything has changed.
   const settings = await loadSettings(parseArguments([], {}), system);
 
@@ -138,12 +136,6 @@ async function placeFiles({ system, settings, packaged }: Job, isNew: boolean): 
 }
 
 async function restart({ system, settings }: Job): Promise<number> {
-  const hasIdentity = settings.bootstrapKubeconfig !== undefined || (await exists(settings.kubeconfig));
-  if (!hasIdentity) {
-    await systemctl(system, "restart", "--no-block", SERVICE);
-    system.stdout("Next: sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX\n");
-    return 0;
-  }
   try {
     await systemctl(system, "restart", SERVICE);
   } catch {
@@ -152,7 +144,9 @@ async function restart({ system, settings }: Job): Promise<number> {
     );
     return 1;
   }
-  system.stdout("It is running. Next: limpet wait --ready\n");
+  const hasIdentity = settings.bootstrapKubeconfig !== undefined || (await exists(settings.kubeconfig));
+  const join = "sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX";
+  system.stdout(`It is running. Next: ${hasIdentity ? "limpet wait --ready" : join}\n`);
   return 0;
 }
 

@@ -1,13 +1,10 @@
 /** `limpet uninstall`. */
 import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
-import { lastUse, parseArguments } from "../config/arguments.ts";
-import { ConfigError, checked } from "../config/config-error.ts";
-import { toggle } from "../config/kinds.ts";
+import { parseArguments } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
-import { quote } from "../values/invalid.ts";
 import {
   BINARY,
   exists,
@@ -20,6 +17,7 @@ import {
   UNIT,
 } from "./install-files.ts";
 import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "./install-service.ts";
+import { isOn, refusePositionals } from "./output.ts";
 
 const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 
@@ -37,9 +35,8 @@ export async function runUninstall(argv: string[], system: System): Promise<numb
     system.stdout(HELP);
     return 0;
   }
-  const [extra] = args.positionals;
-  if (extra !== undefined) throw new ConfigError(quote(extra), "uninstall takes no arguments", "Did you mean --purge?");
-  const purge = checked("--purge", toggle.schema, lastUse(args, "purge") ?? "false");
+  refusePositionals(args);
+  const purge = isOn(args, "purge");
 
   return administer(system, "uninstall", async () => {
     if (await exists(PACKAGED_UNIT)) {

@@ -1,0 +1,173 @@
+import { beforeAll, describe, expect, test } from "bun:test";
+import { readdir } from "node:fs/promises";
+import { join } from "node:path";
+import { REPOSITORY } from "../../build/compile.ts";
+import { buildDeb } from "../../build/deb.ts";
+import { version } from "../../package.json";
+import { Agent, limpet } from "../support/agent.ts";
+import { nodePath } from "../support/api.ts";
+import { tempDir } from "../support/cleanup.ts";
+import { Cluster, sharedCluster } from "../support/cluster.ts";
+import { libstdcxxForMusl } from "../support/musl.ts";
+import { Network } from "../support/network.ts";
+import { must } from "../support/process.ts";
+import { Renewals } from "../support/renewals.ts";
+import { SystemdBox } from "../support/systemd-box.ts";
+import { DEBIAN_PACKAGES, debianPackages, GO_ARCH, lacksRoot } from "../support/tools.ts";
+
+const RELEASE = join(REPOSITORY, "dist/release");
+const LONG = { timeoutMs: 600_000 };
+const cluster = await sharedCluster();
+
+/** Starts a device with that program, and returns its Node once the Lease has been renewed. */
+async function registers(command, options = {}) {
+  await using agent = await Agent.start(cluster, { command, flags: ["--node-lease-duration-seconds=8"], ...options });
+  await agent.untilReady();
+  using renewals = await Renewals.record(cluster.api, agent.name);
+  await renewals.next(1, { explain: () => agent.log });
+  return await cluster.api.get(nodePath(agent.name));
+}
+
+test("the binary ignores .env and bunfig.toml in its working folder", async () => {
+  const cwd = tempDir("cwd");
+  await Bun.write(join(cwd, "bunfig.toml"), 'preload = ["./preload.js"]\n');
+  await Bun.write(join(cwd, "preload.js"), 'console.log("preloaded"); process.exit(7);');
+  await Bun.write(join(cwd, ".env"), "FROM_DOTENV=yes\n");
+  expect(await limpet(["--version"], { cwd })).toMatchObject({
+    exitCode: 0,
+    stdout: expect.not.stringContaining("preloaded"),
+  });
+
+  // A credential plugin inherits the agent's environment, and so shows it.
+  const exec = {
+    apiVersion: "client.authentication.k8s.io/v1",
+    interactiveMode: "Never",
+    command: "sh",
+    args: ["-c", `env >${cwd}/seen`],
+  };
+  const device = await Agent.prepare(cluster, {
+    cwd,
+    env: { FROM_OUTSIDE: "yes" },
+    kubeconfig: cluster.kubeconfig({ exec }),
+  });
+  await device.run(["--once"]);
+  expect((await Bun.file(join(cwd, "seen")).text()).match(/^FROM_\w+/gm)).toEqual(["FROM_OUTSIDE"]);
+});
+
+describe("npm run release", () => {
+  beforeAll(() => must(["sh", "build/bootstrap.sh", "build/release.ts"], { cwd: REPOSITORY, ...LONG }), LONG.timeoutMs);
+
+  test("makes a binary for each platform and two packages, all listed in SHA256SUMS", async () => {
+    const loaders = {
+      "limpet-linux-arm64": "/lib/ld-linux-aarch64.so.1",
+      "limpet-linux-arm64-musl": "/lib/ld-musl-aarch64.so.1",
+      "limpet-linux-x64": "/lib64/ld-linux-x86-64.so.2",
+      "limpet-linux-x64-musl": "/lib/ld-musl-x86_64.so.1",
+    };
+    const files = [...Object.keys(loaders), `limpet_${version}_amd64.deb`, `limpet_${version}_arm64.deb`];
+    expect((await readdir(RELEASE)).sort()).toEqual(["SHA256SUMS", ...files]);
+    const checked = await must(["sha256sum", "--check", "--strict", "SHA256SUMS"], {
+      cwd: RELEASE,
+      env: { ...process.env, LC_ALL: "C" },
+    });
+    expect(checked).toBe(files.map((file) => `${file}: OK\n`).join(""));
+    for (const [file, loader] of Object.entries(loaders)) {
+      expect(await Bun.file(join(RELEASE, file)).slice(0, 4096).text()).toContain(loader);
+    }
+  });
+
+  describe.skipIf(lacksRoot("the arm64 and musl binaries, and the Debian package"))("as root", () => {
+    test("the arm64 binary keeps a Node Ready on an emulated Cortex-A53", async () => {
+      await debianPackages(...DEBIAN_PACKAGES.release);
+      const emulator = ["qemu-aarch64-static", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"];
+      const node = await registers([...emulator, join(RELEASE, "limpet-linux-arm64")]);
+      expect([node.status.nodeInfo.architecture, node.metadata.labels["kubernetes.io/arch"]]).toEqual([
+        "arm64",
+        "arm64",
+      ]);
+    }, 240_000);
+
+    test("the musl binary keeps a Node Ready", async () => {
+      await debianPackages(...DEBIAN_PACKAGES.release);
+      const musl = join(RELEASE, `limpet-linux-${process.arch}-musl`);
+      const node = await registers([musl], { env: { LD_LIBRARY_PATH: await libstdcxxForMusl(musl) } });
+      expect(node.status.nodeInfo.architecture).toBe(GO_ARCH);
+    });
+
+    test("the Debian package installs, registers a Node, upgrades, and keeps the identity until it is purged", async () => {
+      await using network = await Network.create();
+      await using own = await Cluster.start({ network });
+      await using box = await SystemdBox.start({ network });
+      const newer = await buildDeb(join(RELEASE, `limpet-linux-${process.arch}`), "99.0.0", GO_ARCH, tempDir("deb"));
+      await box.copy(join(RELEASE, `limpet_${version}_${GO_ARCH}.deb`), "/root/limpet.deb");
+      await box.copy(newer, "/root/newer.deb");
+      // The box has the C library, but no record of it.
+      await box.write("/var/lib/dpkg/status", await must(["dpkg-query", "--status", "libc6"]));
+      const ready = () =>
+        box.sh("/usr/bin/limpet wait --ready --timeout=60s; systemctl show --value -p MainPID limpet");
+
+      await box.sh("dpkg --install /root/limpet.deb");
+      await box.must(["/usr/bin/limpet", ...own.joinArgs()]);
+      const first = await ready();
+      await own.api.untilReady(box.name);
+      expect(
+        await box.sh(
+          "dpkg --verify limpet; ls /usr/local/bin/limpet /etc/systemd/system/limpet.service 2>/dev/null || true",
+        ),
+      ).toBe("");
+
+      await box.sh("dpkg --install /root/newer.deb");
+      expect(await ready()).not.toBe(first);
+
+      await box.sh("dpkg --remove limpet");
+      expect(await box.show("limpet", "MainPID")).toBe("0");
+      await box.sh("dpkg --install /root/newer.deb");
+      await ready();
+
+      await box.sh("dpkg --purge limpet");
+      expect(await box.sh("find /etc /var/lib /usr/bin /usr/lib/systemd -name '*limpet*'")).toBe("");
+    }, 240_000);
+  });
+});
+
+describe.skipIf(!Bun.which("npm"))("installed by npm outside the checkout, limpet registers a Node", () => {
+  let source;
+
+  /** A repository of the working tree as it is now, with nothing built or installed. */
+  beforeAll(async () => {
+    source = tempDir("source");
+    await must(["cp", "-r", "src", "build", "package.json", "bun.lock", "tsconfig.json", ".gitignore", source], {
+      cwd: REPOSITORY,
+    });
+    await must(
+      ["sh", "-ec", "git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm test"],
+      { cwd: source },
+    );
+  });
+
+  async function install(spec) {
+    const prefix = tempDir("prefix");
+    await must(["npm", "install", "--global", "--prefix", prefix, spec], { cwd: prefix, ...LONG });
+    // The binary needs neither Node nor Bun.
+    return registers([join(prefix, "bin/limpet")], { cwd: prefix, env: { PATH: "/nonexistent" } });
+  }
+
+  test(
+    "from the npm pack tarball",
+    async () => {
+      const folder = tempDir("pack");
+      await must(["npm", "pack", "--pack-destination", folder], { cwd: source, ...LONG });
+      expect((await install(join(folder, `limpet-${version}.tgz`))).status.nodeInfo.kubeletVersion).toEndWith(version);
+      expect(await readdir(source)).not.toContain("package-lock.json");
+    },
+    LONG.timeoutMs,
+  );
+
+  test(
+    "from a git URL",
+    async () => {
+      expect((await install(`git+file://${source}`)).status.nodeInfo.kubeletVersion).toEndWith(version);
+    },
+    LONG.timeoutMs,
+  );
+});

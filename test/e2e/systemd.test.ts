@@ -1,0 +1,265 @@
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { compile, REPOSITORY } from "../../build/compile.ts";
+import { binary, limpet } from "../support/agent.ts";
+import { CSRS } from "../support/api.ts";
+import { tempDir } from "../support/cleanup.ts";
+import { Cluster } from "../support/cluster.ts";
+import { certificateUser } from "../support/kubeconfig.ts";
+import { Network } from "../support/network.ts";
+import { must } from "../support/process.ts";
+import { SystemdBox } from "../support/systemd-box.ts";
+import { lacksRoot } from "../support/tools.ts";
+import { until } from "../support/wait.ts";
+
+const INSTALLED = "/usr/local/bin/limpet";
+const PREVIOUS = "/usr/local/lib/limpet/previous";
+const CONFIG = "/etc/limpet/config.yaml";
+const NEXT_VERSION = "99.0.0";
+
+test("install and uninstall refuse a mistyped flag, and explain themselves", async () => {
+  expect(await limpet(["uninstall", "--prge"])).toMatchObject({
+    exitCode: 2,
+    stderr: expect.stringContaining("--purge"),
+  });
+  expect(await limpet(["install", "--timeout=soon"])).toMatchObject({
+    exitCode: 2,
+    stderr: expect.stringContaining("--timeout"),
+  });
+  expect(await limpet(["install", "--help"])).toMatchObject({
+    exitCode: 0,
+    stdout: expect.stringContaining("--no-start"),
+  });
+});
+
+// Each test has a device of its own and mostly waits, so they run side by side.
+describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", () => {
+  let network, cluster, next;
+
+  beforeAll(async () => {
+    network = await Network.create();
+    cluster = await Cluster.start({ network });
+    await binary();
+    next = await compile({ outfile: join(tempDir("next"), "limpet"), version: NEXT_VERSION });
+  });
+
+  afterAll(async () => {
+    await cluster?.stop();
+    await network?.stop();
+  });
+
+  async function device(options = {}) {
+    const box = await SystemdBox.start({ network, ...options });
+    await box.copy(await binary(), "/root/limpet");
+    return box;
+  }
+
+  async function succeeds(box, ...command) {
+    const result = await box.run(command, { timeoutMs: 200_000 });
+    if (result.exitCode !== 0)
+      throw new Error(`${command}: ${result.stdout}${result.stderr}${await box.journal("limpet")}`);
+    return result.stdout;
+  }
+
+  async function untilReady(box) {
+    await succeeds(box, INSTALLED, "wait", "--ready", "--timeout=90s");
+    return cluster.api.untilReady(box.name);
+  }
+
+  async function readyDevice(options) {
+    const box = await device(options);
+    if (options?.runtime) await box.write(CONFIG, `containerRuntimeEndpoint: ${box.containerd.endpoint}\n`);
+    await succeeds(box, "/root/limpet", ...cluster.joinArgs());
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+    return box;
+  }
+
+  const mainPid = (box) => box.show("limpet", "MainPID");
+  const runs = async (box, path) =>
+    (await box.run(["cmp", "-s", `/proc/${await mainPid(box)}/exe`, path])).exitCode === 0;
+  const exists = async (box, path) => (await box.run(["test", "-e", path])).exitCode === 0;
+
+  /** Offers the next version, and arranges that it alone starts well but never reaches the cluster. */
+  async function offerBadUpgrade(box) {
+    await box.copy(next, "/root/next");
+    await box.write("/etc/nowhere", cluster.kubeconfig({ token: "x" }, { server: "https://127.0.0.1:1" }));
+    await box.write(
+      "/etc/launch",
+      `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo --kubeconfig=/etc/nowhere)`,
+    );
+    await box.write(
+      "/etc/systemd/system/limpet.service.d/bad.conf",
+      "[Service]\nExecStart=\nExecStart=/bin/sh /etc/launch\n",
+    );
+  }
+
+  test("the unit is valid, and scores 2.5 or less for exposure", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", "install", "--no-start");
+    expect(await box.sh("systemd-analyze verify --recursive-errors=no limpet.service 2>&1")).toBe("");
+    const unit = join(REPOSITORY, "build/limpet.service");
+    const report = await must(["systemd-analyze", "security", "--offline=true", unit]);
+    expect(Number(report.match(/exposure level for limpet.service: ([\d.]+)/)[1])).toBeLessThanOrEqual(2.5);
+    expect(await box.show("limpet", "ActiveState")).toBe("inactive");
+  });
+
+  test("install, then join: Ready without privileges, untouched by a second install, and back after a reboot", async () => {
+    await using box = await device();
+    expect(await succeeds(box, "sh", "-c", "umask 077; /root/limpet install")).toContain("limpet join");
+    await succeeds(box, "limpet", ...cluster.joinArgs());
+    await untilReady(box);
+
+    const pid = await mainPid(box);
+    const status = await box.sh(`cat /proc/${pid}/status`);
+    expect(status).toMatch(/^Uid:\t[1-9]/m);
+    expect(status).toMatch(/^CapBnd:\t0+$/m);
+    await until("a status line", async () => /Ready/.test(await box.show("limpet", "StatusText")));
+    expect(await succeeds(box, "limpet", "--once")).not.toContain("fail");
+
+    expect(await succeeds(box, "/root/limpet", "install")).toContain("already installed");
+    expect([await mainPid(box), await exists(box, PREVIOUS)]).toEqual([pid, false]);
+
+    await box.reboot();
+    await untilReady(box);
+  });
+
+  test("the unprivileged agent rotates a certificate that root stored before the install", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", ...cluster.joinArgs());
+    const current = "/var/lib/limpet/pki/kubelet-client-current.pem";
+    const due = await cluster.ca.issueNode(box.name, {
+      notBefore: new Date(Date.now() - 864e5),
+      notAfter: new Date(Date.now() + 36e5),
+    });
+    await writeFile(box.path(await box.sh(`realpath ${current}`)), due.cert + due.key);
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+    const explain = () => box.journal("limpet");
+    await until("a new certificate", async () => !(await box.sh(`cat ${current}`)).includes(due.cert.trim()), {
+      explain,
+    });
+    expect((await cluster.api.list(CSRS)).map((csr) => csr.spec.username)).toContain(`system:node:${box.name}`);
+  });
+
+  test("it starts with no API server, logs at levels, and ignores Bun's variables", async () => {
+    await using box = await device();
+    const user = certificateUser(await cluster.ca.issueNode(box.name));
+    await box.write("/var/lib/limpet/kubeconfig", cluster.kubeconfig(user, { server: "https://127.0.0.1:1" }));
+    await box.systemctl("set-environment", "BUN_BE_BUN=1");
+    await succeeds(box, "/root/limpet", "install");
+    expect(await box.show("limpet", "ActiveState")).toBe("active");
+    await until("the cause in the status line", async () => /refused/.test(await box.show("limpet", "StatusText")));
+    const warnings = await until("a warning in the journal", () => box.journal("limpet", "--priority=warning"));
+    expect(warnings).toContain("refused");
+    expect(warnings).not.toMatch(/^<\d>/m);
+  });
+
+  test("the watchdog replaces a frozen agent, and leaves a working one alone", async () => {
+    await using frozen = await readyDevice();
+    await using working = await readyDevice();
+    await frozen.systemctl("restart", "limpet");
+    const [frozenPid, workingPid] = [await mainPid(frozen), await mainPid(working)];
+    await frozen.sh(`kill -STOP ${frozenPid}`);
+    await until("a new process", async () => !["0", frozenPid].includes(await mainPid(frozen)), { intervalMs: 1000 });
+    expect(await frozen.journal("limpet")).toContain("Watchdog timeout");
+    await untilReady(frozen);
+    expect(await mainPid(working)).toBe(workingPid);
+  }, 240_000);
+
+  test("bad settings stop an install before it changes anything, and are retried slowly by the service", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    await box.write(CONFIG, "metred: true\n");
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 2,
+      stderr: expect.stringContaining("metered"),
+    });
+    expect(await runs(box, "/root/limpet")).toBe(true);
+
+    await box.run(["systemctl", "restart", "limpet"]);
+    const refusals = async () =>
+      (await box.journal("limpet", "--output=short-monotonic")).match(/(?<=^\[ *)[\d.]+(?=\].*metred)/gm) ?? [];
+    await until("two attempts", async () => (await refusals()).length >= 2, { intervalMs: 1000 });
+    await box.write(CONFIG, "metered: true\n");
+    const [first, second] = await refusals();
+    expect(second - first).toBeGreaterThan(5);
+    await untilReady(box);
+  }, 240_000);
+
+  test("an upgrade keeps the previous binary, which can put itself back", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    expect(await succeeds(box, "/root/next", "install")).toContain("The node is Ready");
+    expect((await untilReady(box)).status.nodeInfo.kubeletVersion).toEndWith(`limpet.${NEXT_VERSION}`);
+    await box.reboot();
+    await untilReady(box);
+    expect(await runs(box, "/root/next")).toBe(true);
+
+    await succeeds(box, PREVIOUS, "install");
+    expect(await runs(box, "/root/limpet")).toBe(true);
+  }, 240_000);
+
+  test("an upgrade that does not bring the node back is undone, even if the SSH session drops", async () => {
+    await using box = await readyDevice();
+    await offerBadUpgrade(box);
+    const install = await box.spawn(["/root/next", "install", "--timeout=10s"]);
+    await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+    install.signal("SIGHUP");
+    expect(await install.exited).toBe(1);
+    expect(install.stderr).toContain(`not Ready with ${NEXT_VERSION}`);
+    await untilReady(box);
+    expect([await runs(box, "/root/limpet"), await exists(box, "/etc/systemd/system/limpet-rollback.service")]).toEqual(
+      [true, false],
+    );
+  }, 240_000);
+
+  test("a power cut during an upgrade boots into the previous binary; a second install meanwhile is refused", async () => {
+    await using box = await readyDevice();
+    await offerBadUpgrade(box);
+    const install = await box.spawn(["/root/next", "install", "--timeout=10m"]);
+    await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("another install"),
+    });
+    await box.reboot();
+    await untilReady(box);
+    expect([await runs(box, "/root/limpet"), await exists(box, "/etc/systemd/system/limpet-rollback.service")]).toEqual(
+      [true, false],
+    );
+  }, 240_000);
+
+  test("uninstall keeps the identity; --purge removes it, but never through a mount", async () => {
+    await using box = await readyDevice();
+    const unprivileged = await box.run([
+      "setpriv",
+      "--reuid=65534",
+      "--regid=65534",
+      "--clear-groups",
+      INSTALLED,
+      "uninstall",
+    ]);
+    expect(unprivileged).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("sudo limpet uninstall") });
+    await succeeds(box, "limpet", "uninstall");
+    expect(
+      await box.sh("find /etc/systemd /usr/local/bin /usr/local/lib/limpet -name '*limpet*' 2>/dev/null || true"),
+    ).toBe("");
+    expect(await mainPid(box)).toBe("0");
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+
+    await box.sh("mkdir /data /var/lib/limpet/volume; touch /data/precious; mount --bind /data /var/lib/limpet/volume");
+    expect(await box.run(["limpet", "uninstall", "--purge"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("mounted"),
+    });
+    await box.sh("umount /var/lib/limpet/volume");
+    await succeeds(box, "limpet", "uninstall", "--purge");
+    expect([await box.sh("find /var/lib /etc -name '*limpet*'"), await exists(box, "/data/precious")]).toEqual([
+      "",
+      true,
+    ]);
+  }, 240_000);
+});
