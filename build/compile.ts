@@ -17,15 +17,17 @@ export interface CompileOptions {
 const FLAGS = [
   "--compile",
   "--minify",
-  "--bytecode",
   "--format=esm",
   "--splitting",
   "--trim-locales=en",
-  "--compile-jit-policy=1000",
   // Without these two, the binary would read .env and run bunfig.toml's preloads from its working folder.
   "--no-compile-autoload-dotenv",
   "--no-compile-autoload-bunfig",
 ];
+
+/** Machine code needs half the private memory of bytecode, but Bun makes it only for the platform that it runs on. */
+const NATIVE_FLAGS = ["--aot"];
+const CROSS_FLAGS = ["--bytecode", "--compile-jit-policy=1000"];
 
 const INPUTS = ["src/**/*", "build/*.{service,conf}", "{package.json,bun.lock,tsconfig.json}"];
 
@@ -39,13 +41,18 @@ async function fingerprint(flags: string[]): Promise<string> {
   return hash.digest("hex");
 }
 
+async function platformFlags(cross: CompileOptions["cross"]): Promise<string[]> {
+  const isOurs = async (runtime: string): Promise<boolean> =>
+    (await Bun.$`cmp --silent ${runtime} ${process.execPath}`.nothrow()).exitCode === 0;
+  if (!cross || (await isOurs(cross.runtime))) return NATIVE_FLAGS;
+  return [...CROSS_FLAGS, `--target=${cross.target}`, `--compile-executable-path=${cross.runtime}`];
+}
+
 /** Returns the executable's path. Does nothing if that file was built from the same sources and options. */
 export async function compile(options: CompileOptions = {}): Promise<string> {
   const outfile = resolve(options.outfile ?? join(REPOSITORY, "dist/limpet"));
-  const flags = [...FLAGS];
+  const flags = [...FLAGS, ...(await platformFlags(options.cross))];
   if (options.version) flags.push("--define", `LIMPET_VERSION=${JSON.stringify(options.version)}`);
-  if (options.cross)
-    flags.push(`--target=${options.cross.target}`, `--compile-executable-path=${options.cross.runtime}`);
 
   const stamp = Bun.file(join(REPOSITORY, "node_modules/.cache/limpet", Bun.hash(outfile).toString(16)));
   const sources = await fingerprint(flags);
