@@ -31,8 +31,8 @@ async function digest(path: string): Promise<string> {
   return hash.digest("hex");
 }
 
-export async function isSameProgram(path: string): Promise<boolean> {
-  return (await orMissing(digest(path))) === (await digest(SELF));
+export async function isSameFile(original: string, path: string): Promise<boolean> {
+  return (await orMissing(digest(path))) === (await digest(original));
 }
 
 /** Replaces `to` whole or not at all, even across a power cut, and without disturbing a process that runs it. */

@@ -83,6 +83,11 @@ async function lock(system: System): Promise<Cancel> {
   return unlock;
 }
 
+export function causeOf(error: unknown): string {
+  const path = error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
+  return path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
+}
+
 /** Runs the body of `install` or `uninstall`, as root and alone until this process ends. A failure is exit code 1. */
 export async function administer(
   system: System,
@@ -100,9 +105,7 @@ export async function administer(
     process.on("SIGHUP", () => {});
     return await work(await lock(system));
   } catch (error) {
-    const path = error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
-    const cause = path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
-    system.stderr(`limpet ${command}: ${cause}\n`);
+    system.stderr(`limpet ${command}: ${causeOf(error)}\n`);
     return 1;
   }
 }

@@ -5,7 +5,6 @@ import { lastUse, parseArguments } from "../config/arguments.ts";
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings, type Settings } from "../config/settings.ts";
-import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { formatDuration } from "../values/duration.ts";
@@ -13,7 +12,7 @@ import {
   BINARY,
   copyProgram,
   exists,
-  isSameProgram,
+  isSameFile,
   PACKAGED_BINARY,
   PACKAGED_UNIT,
   PODS_DROP_IN,
@@ -28,6 +27,7 @@ import {
 import {
   administer,
   armRollback,
+  causeOf,
   disarmRollback,
   enable,
   execute,
@@ -82,7 +82,7 @@ export async function runInstall(argv: string[], system: System): Promise<number
   return administer(system, "install", async (unlock) => {
     if (!Bun.main.startsWith("/$bunfs/")) throw new Error("this is not the compiled binary. Run npm run build first.");
     const packaged = await exists(PACKAGED_UNIT);
-    if (packaged && !(await isSameProgram(PACKAGED_BINARY))) {
+    if (packaged && !(await isSameFile(SELF, PACKAGED_BINARY))) {
       throw new Error("limpet is installed from a package. Upgrade that, or first run: sudo dpkg --remove limpet");
     }
     // Without the drop-in, systemd gives all that is in the state folder to the unprivileged user.
@@ -94,7 +94,7 @@ export async function runInstall(argv: string[], system: System): Promise<number
 async function install(job: Job): Promise<number> {
   const { system, settings } = job;
   const pid = await mainPid(system);
-  const isNew = !job.packaged && !(await isSameProgram(BINARY));
+  const isNew = !job.packaged && !(await isSameFile(SELF, BINARY));
   // After an interrupted upgrade the installed binary is unproven, and the previous one is still the one to keep.
   const interrupted = await exists(ROLLBACK_UNIT);
   const replacesProven = isNew && !interrupted && (await exists(BINARY));
@@ -114,7 +114,7 @@ async function install(job: Job): Promise<number> {
     system.stdout("It will run after a reboot, or after: sudo systemctl restart limpet\n");
     return 0;
   }
-  if (!changed && pid !== 0 && (await isSameProgram(`/proc/${pid}/exe`))) {
+  if (!changed && pid !== 0 && (await isSameFile(SELF, `/proc/${pid}/exe`))) {
     system.stdout("It is running. To apply changed settings: sudo systemctl restart limpet\n");
     return 0;
   }
@@ -171,7 +171,12 @@ async function upgrade(job: Job, isNew: boolean): Promise<number> {
       ? "interrupted before the node was Ready.\n"
       : `the node is not Ready with ${VERSION}:\n${await recentLog(system)}`;
   } catch (error) {
-    failure = `${messageOf(error)}\n`;
+    if (await isSameFile(BINARY, PREVIOUS_BINARY)) {
+      // The binary was never replaced, as on a full disk, so there is nothing to undo.
+      await disarmRollback(system);
+      throw error;
+    }
+    failure = `${causeOf(error)}\n`;
   }
   system.stderr(`limpet install: ${failure}`);
   await rollBack(job);

@@ -81,14 +81,11 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     (await box.run(["cmp", "-s", `/proc/${await mainPid(box)}/exe`, path])).exitCode === 0;
   const exists = async (box, path) => (await box.run(["test", "-e", path])).exitCode === 0;
 
-  /** Offers the next version, and arranges that it alone starts well but never reaches the cluster. */
-  async function offerBadUpgrade(box) {
+  /** Offers the next version, and arranges that it alone gets a flag, by default one that hides the cluster. */
+  async function offerBadUpgrade(box, flag = "--kubeconfig=/etc/nowhere") {
     await box.copy(next, "/root/next");
     await box.write("/etc/nowhere", cluster.kubeconfig({ token: "x" }, { server: "https://127.0.0.1:1" }));
-    await box.write(
-      "/etc/launch",
-      `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo --kubeconfig=/etc/nowhere)`,
-    );
+    await box.write("/etc/launch", `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo ${flag})`);
     await box.write(
       "/etc/systemd/system/limpet.service.d/bad.conf",
       "[Service]\nExecStart=\nExecStart=/bin/sh /etc/launch\n",
@@ -201,18 +198,40 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await runs(box, "/root/limpet")).toBe(true);
   }, 240_000);
 
-  test("an upgrade that does not bring the node back is undone, even if the SSH session drops", async () => {
+  test.each([
+    ["never reaches the cluster is undone, even if the SSH session drops", { signal: "SIGHUP", says: "refused" }],
+    ["cannot even start is undone", { flag: "--crash", says: "unknown flag" }],
+    ["is interrupted by Ctrl-C is undone", { signal: "SIGINT", timeout: "10m", says: "interrupted" }],
+  ])(
+    "an upgrade that %s",
+    async (_, { flag, signal, timeout = "20s", says }) => {
+      await using box = await readyDevice();
+      await offerBadUpgrade(box, flag);
+      const install = await box.spawn(["/root/next", "install", `--timeout=${timeout}`]);
+      await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+      if (signal) install.signal(signal);
+      expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining(says)]);
+      await untilReady(box);
+      expect([
+        await runs(box, "/root/limpet"),
+        await exists(box, "/etc/systemd/system/limpet-rollback.service"),
+      ]).toEqual([true, false]);
+    },
+    240_000,
+  );
+
+  test("an upgrade onto a full disk says so, and leaves the running agent alone", async () => {
     await using box = await readyDevice();
-    await offerBadUpgrade(box);
-    const install = await box.spawn(["/root/next", "install", "--timeout=10s"]);
-    await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
-    install.signal("SIGHUP");
-    expect(await install.exited).toBe(1);
-    expect(install.stderr).toContain(`not Ready with ${NEXT_VERSION}`);
-    await untilReady(box);
-    expect([await runs(box, "/root/limpet"), await exists(box, "/etc/systemd/system/limpet-rollback.service")]).toEqual(
-      [true, false],
-    );
+    await box.copy(next, "/root/next");
+    const room = Bun.file(next).size + 5e6;
+    await box.sh(`mount -t tmpfs -o size=${room},mode=755 tmpfs /usr/local/bin; cp /root/limpet ${INSTALLED}`);
+    const pid = await mainPid(box);
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("the disk is full"),
+    });
+    expect([await mainPid(box), await box.sh("ls -A /usr/local/bin")]).toEqual([pid, "limpet"]);
+    expect(await exists(box, "/etc/systemd/system/limpet-rollback.service")).toBe(false);
   }, 240_000);
 
   test("a power cut during an upgrade boots into the previous binary; a second install meanwhile is refused", async () => {
