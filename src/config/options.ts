@@ -76,6 +76,8 @@ export const OPTION_GROUPS = {
     containerRuntimeEndpoint: optional("container-runtime-endpoint", kinds.unixSocket, "The CRI socket (none: no pods)"),
     staticPodPath: optional("pod-manifest-path", filePath, "Folder or file of static pods"),
     maxPods: option("max-pods", count(1, 10_000), 110, "The most pods that may run (110)"),
+    checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets on disk, for offline reboots (off)"),
+    nodeWaitTimeout: option("node-wait-timeout", duration(SECOND / 10, 24 * HOUR), 60 * SECOND, "When to report that pods wait for the Node (1m)"),
     clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
     clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),
     resolvConf: option("resolv-conf", filePath, "/etc/resolv.conf", "The host's resolver file (/etc/resolv.conf)"),

@@ -53,6 +53,7 @@ export const CATALOGUE = {
     "Give each device its own name (--hostname-override) and its own credential (limpet join).",
   ),
   "runtime-unreachable": error("Check that the container runtime is running, and --container-runtime-endpoint."),
+  "pod-network-not-ready": error("Install a CNI plugin and its configuration, usually in /etc/cni/net.d."),
   "loop-stuck": error("Restart the agent (systemctl restart limpet), and look for a hung disk or mount."),
   "credential-expiring": warning("Replace the credential before then, or let limpet renew it (rotateCertificates)."),
   "exec-plugin-disabled": warning("Remove the token or client certificate from the kubeconfig's user, or remove exec."),
@@ -61,6 +62,13 @@ export const CATALOGUE = {
   "clock-skew": warning("Keep the clock in step: timedatectl set-ntp true"),
   "version-skew": warning("Set kubeletVersion in the config file to the cluster's version."),
   "disk-nearly-full": warning("Free some space, so that a renewed certificate can be stored."),
+  "node-not-in-view": warning("Mend any problem listed before this one, or create the Node if registerNode is off."),
+  "no-runtime-taint": warning("Have an administrator run: kubectl taint node NAME limpet/no-runtime:NoSchedule-"),
+  "manifest-invalid": warning("Correct the file. The pod that it last described keeps running."),
+  "checkpoint-damaged": warning(
+    "Connect the device: that pod starts, and is stored again, once the API server answers.",
+  ),
+  "checkpoint-unwritable": warning("Free some space under --root-dir. Until then the pod may not survive a reboot."),
 } as const satisfies Record<string, Entry>;
 
 export type Code = keyof typeof CATALOGUE;
