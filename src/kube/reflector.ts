@@ -14,6 +14,8 @@ export interface Reflection<T> {
   schema: Schema<T>;
   /** The first list is no older than this version. Without it, the first list may come from a stale cache. */
   notOlderThan?: string;
+  /** Asks for no bookmarks, which are all that an idle watch costs. A dead socket then goes unnoticed for longer. */
+  quiet?: boolean;
   /** A whole list, which replaces everything known. Never called for a list that failed or was cut. */
   onList(items: T[]): void;
   onEvent(type: "ADDED" | "MODIFIED" | "DELETED", item: T): void;
@@ -74,10 +76,12 @@ export async function reflect<T>(
 
   async function watch(scope: AbortSignal, abort: (reason: unknown) => void): Promise<void> {
     const silent = (): void => abort(new WatchSilent());
-    let cancelSilence = clock.after(SILENCE_MS, silent);
-    onAbort(scope, () => cancelSilence());
     const timeoutSeconds = String(Math.floor(MIN_WATCH_SECONDS * (1 + random())));
-    const query = { watch: "1", fieldSelector, resourceVersion: version, allowWatchBookmarks: "true", timeoutSeconds };
+    const silenceMs = SILENCE_MS + (reflection.quiet ? 1000 * Number(timeoutSeconds) : 0);
+    let cancelSilence = clock.after(silenceMs, silent);
+    onAbort(scope, () => cancelSilence());
+    const allowWatchBookmarks = reflection.quiet ? undefined : "true";
+    const query = { watch: "1", fieldSelector, resourceVersion: version, allowWatchBookmarks, timeoutSeconds };
     const response = await api.stream(path, query, scope);
     reflection.onHealth?.(undefined);
     const openedMs = clock.monotonicMs();
@@ -86,7 +90,7 @@ export async function reflect<T>(
       for await (const line of lines(response.body)) {
         scope.throwIfAborted();
         cancelSilence();
-        cancelSilence = clock.after(SILENCE_MS, silent);
+        cancelSilence = clock.after(silenceMs, silent);
         apply(line);
       }
     } finally {
