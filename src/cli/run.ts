@@ -1,6 +1,7 @@
 import type { Arguments } from "../config/arguments.ts";
 import { loadSettings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
+import { refusePods } from "../pods/no-runtime.ts";
 import { settlesWithin } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
@@ -18,7 +19,9 @@ import type { AgentParts, Workloads } from "./workloads.ts";
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
 
-async function startWorkloads(_parts: AgentParts): Promise<Workloads | undefined> {
+async function startWorkloads(parts: AgentParts): Promise<Workloads | undefined> {
+  if (parts.settings.containerRuntimeEndpoint) return (await import("./start-pods.ts")).startPods(parts);
+  parts.loops.start("refuse-pods", (signal) => refusePods({ ...parts, nodeName: parts.settings.nodeName }, signal));
   return undefined;
 }
 

@@ -1,0 +1,86 @@
+import { Backoff } from "../system/backoff.ts";
+import { type Context, IDLE_MS } from "./context.ts";
+import { admit, type Pressure } from "./plan/admission.ts";
+import { Rejections } from "./rejections.ts";
+import type { Pod } from "./spec/pod.ts";
+import type { PodStatus } from "./spec/pod-status.ts";
+
+export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
+
+/** How long a reading of the Node counts as fresh. */
+const FRESH_MS = 5000;
+
+/** Decides on new API pods. None is admitted before the Node is in view, and none is rejected on a stale view of it. */
+export class Admitter {
+  readonly #rejections: Rejections;
+  readonly #backoff: Backoff;
+  /** When each pod was first found not to fit the Node as it was in view. */
+  readonly #doubtedAtMs = new Map<string, number>();
+  #lastRead = { beganAtMs: Number.NEGATIVE_INFINITY, endedAtMs: 0 };
+  #nextReadAtMs = 0;
+
+  constructor(
+    private readonly context: Context,
+    private readonly wake: () => void,
+  ) {
+    this.#rejections = new Rejections(context.events);
+    this.#backoff = new Backoff(context.system.random, 1000, 30_000);
+  }
+
+  decide(pod: Pod, others: Pod[], pressure: Pressure, signal: AbortSignal): Decision {
+    const { view, monitor, allotment, settings, facts, system } = this.context;
+    const { node } = view;
+    if (!node || !monitor.facts) return { kind: "wait", waitMs: IDLE_MS };
+    // These are true of the device even if the Node was made by hand and has not been given them yet.
+    const builtIn = {
+      "kubernetes.io/os": "linux",
+      "kubernetes.io/arch": facts.architecture,
+      "kubernetes.io/hostname": settings.nodeName,
+    };
+    const rejection = admit(pod, {
+      nodeName: settings.nodeName,
+      labels: { ...builtIn, ...node.metadata.labels },
+      taints: node.spec.taints ?? [],
+      allocatable: allotment.allocatable,
+      strictGroups: monitor.facts.strictGroups,
+      pressure,
+      others,
+    });
+    if (!rejection) return { kind: "admit" };
+    const nowMs = system.clock.monotonicMs();
+    if (rejection.restsOnNode && !this.#doubtedAtMs.has(pod.metadata.uid))
+      this.#doubtedAtMs.set(pod.metadata.uid, nowMs);
+    const readSince = this.#lastRead.beganAtMs >= (this.#doubtedAtMs.get(pod.metadata.uid) ?? 0);
+    if (rejection.restsOnNode && !readSince) return this.#readNode(nowMs, signal);
+    const waitMs = this.#rejections.waitMs(pod.metadata, rejection, nowMs);
+    if (waitMs > 0) return { kind: "wait", waitMs };
+    if (rejection.restsOnNode && nowMs - this.#lastRead.endedAtMs > FRESH_MS) return this.#readNode(nowMs, signal);
+    return { kind: "reject", status: this.#rejections.reject(pod.metadata, rejection, nowMs) };
+  }
+
+  /** For a pod that has been decided on, or is gone. */
+  forget(uid: string): void {
+    this.#doubtedAtMs.delete(uid);
+    this.#rejections.forget(uid);
+  }
+
+  #readNode(nowMs: number, signal: AbortSignal): Decision {
+    const { view, system } = this.context;
+    if (nowMs < this.#nextReadAtMs) return { kind: "wait", waitMs: this.#nextReadAtMs - nowMs };
+    this.#nextReadAtMs = Number.POSITIVE_INFINITY;
+    view
+      .refresh(signal)
+      .then(
+        () => {
+          this.#lastRead = { beganAtMs: nowMs, endedAtMs: system.clock.monotonicMs() };
+          this.#nextReadAtMs = 0;
+          this.#backoff.reset();
+        },
+        () => {
+          this.#nextReadAtMs = system.clock.monotonicMs() + this.#backoff.nextMs();
+        },
+      )
+      .finally(this.wake);
+    return { kind: "wait", waitMs: IDLE_MS };
+  }
+}

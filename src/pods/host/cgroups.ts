@@ -1,0 +1,67 @@
+/** The cgroups above containers: one for all pods, one for each class of service, and one for each pod. */
+import * as fs from "node:fs/promises";
+import { basename, join } from "node:path";
+import { orMissing } from "../../system/disk.ts";
+import { CPU_PERIOD_US } from "../spec/resources.ts";
+import { type Cgroup, type CgroupLimits, cgroupPath } from "./host.ts";
+import type { Tool } from "./mounts.ts";
+
+function weightOf(shares: number): number {
+  return 1 + Math.floor(((shares - 2) * 9999) / (2 ** 18 - 2));
+}
+
+export class Cgroups {
+  constructor(
+    private readonly tool: Tool,
+    private readonly root = "/sys/fs/cgroup",
+  ) {}
+
+  isUnified(): Promise<boolean> {
+    return fs.exists(join(this.root, "cgroup.controllers"));
+  }
+
+  async limit(cgroup: Cgroup, { cpuShares, cpuQuotaUs, memoryBytes, pids }: CgroupLimits): Promise<void> {
+    const unified = await this.isUnified();
+    if (cgroup.driver === "systemd") {
+      // systemd would undo a write to the files of a slice.
+      await this.tool([
+        ...["systemctl", "set-property", "--runtime", "--", basename(cgroupPath(cgroup))],
+        unified ? `CPUWeight=${weightOf(cpuShares)}` : `CPUShares=${cpuShares}`,
+        `CPUQuota=${cpuQuotaUs ? `${(100 * cpuQuotaUs) / CPU_PERIOD_US}%` : ""}`,
+        `${unified ? "MemoryMax" : "MemoryLimit"}=${memoryBytes || "infinity"}`,
+        `TasksMax=${pids || "infinity"}`,
+      ]);
+      return;
+    }
+    const files = unified
+      ? { "cpu.weight": weightOf(cpuShares), "cpu.max": cpuQuotaUs || "max", "memory.max": memoryBytes || "max" }
+      : { "cpu.shares": cpuShares, "cpu.cfs_quota_us": cpuQuotaUs || -1, "memory.limit_in_bytes": memoryBytes || -1 };
+    // A kernel may lack one controller, and the others are still worth setting.
+    const writes = Object.entries({ ...files, ...(pids ? { "pids.max": pids } : {}) }).map(async ([name, value]) =>
+      fs.writeFile(await this.#file(cgroup, name), String(value), {
+        flag: fs.constants.O_WRONLY | fs.constants.O_TRUNC,
+      }),
+    );
+    for (const result of await Promise.allSettled(writes)) if (result.status === "rejected") throw result.reason;
+  }
+
+  async countProcesses(cgroup: Cgroup): Promise<number> {
+    return Number((await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"))) ?? 0);
+  }
+
+  async remove(cgroup: Cgroup): Promise<void> {
+    const path = cgroupPath(cgroup);
+    const hierarchies = (await this.isUnified()) ? [""] : await fs.readdir(this.root);
+    if (cgroup.driver === "systemd") {
+      await this.tool(["systemctl", "stop", "--", basename(path)]).catch(() => {});
+      await fs.rm(`/run/systemd/system.control/${basename(path)}.d`, { recursive: true, force: true });
+    }
+    // One that is still busy holds nothing but a name, until the next boot.
+    await Promise.allSettled(hierarchies.map((name) => fs.rmdir(join(this.root, name, path))));
+  }
+
+  async #file(cgroup: Cgroup, name: string): Promise<string> {
+    const hierarchy = (await this.isUnified()) ? "" : name.slice(0, name.indexOf("."));
+    return join(this.root, hierarchy, cgroupPath(cgroup), name);
+  }
+}

@@ -1,0 +1,84 @@
+import type { Cancel } from "../../system/clock.ts";
+
+export interface ProjectedFile {
+  /** Relative to the volume. */
+  path: string;
+  /** Undefined keeps what the volume has under that path, if anything. */
+  data: Buffer | undefined;
+  mode: number;
+  owner?: number | undefined;
+}
+
+export interface VolumeOptions {
+  /** Set for a volume in memory. */
+  memoryBytes: number | undefined;
+  /** The pod's fsGroup. */
+  group: number | undefined;
+}
+
+export type CgroupDriver = "cgroupfs" | "systemd";
+
+export interface Cgroup {
+  driver: CgroupDriver;
+  /** From the top, like ["kubepods", "burstable", "pod1234"]. */
+  names: string[];
+}
+
+/** 0 means no limit. */
+export interface CgroupLimits {
+  cpuShares: number;
+  cpuQuotaUs: number;
+  memoryBytes: number;
+  pids: number;
+}
+
+/** What running pods needs of the device, besides the runtime. A simulation passes its own. */
+export interface Host {
+  /** Leaves a volume that exists as it is. */
+  makeVolume(path: string, options: VolumeOptions): Promise<void>;
+  /** Swaps a volume's files all at once, and writes nothing if they are the same. */
+  project(path: string, files: ProjectedFile[], group: number | undefined): Promise<void>;
+  isProjected(path: string): Promise<boolean>;
+  /** Checks a hostPath volume against its type, and creates it if the type says so. */
+  checkHostPath(path: string, type: string): Promise<void>;
+  /** Mounts a part of a volume at `target`. Throws if that part leads outside the volume. */
+  bindSubPath(volume: string, subPath: string, target: string): Promise<void>;
+
+  makeFolder(path: string): Promise<void>;
+  /** Writes in place, since a container may have the file mounted. */
+  writeFile(path: string, text: string, mode: number): Promise<void>;
+  link(target: string, path: string): Promise<void>;
+  /** Empty if there is no such file. */
+  readTail(path: string, maxBytes: number): Promise<string>;
+  /** Undefined if there is no such file. */
+  sizeOf(path: string): Promise<number | undefined>;
+  /** The disk space under a folder. */
+  usedBytes(path: string, signal: AbortSignal): Promise<number>;
+  /** Empty if there is no such folder. */
+  list(folder: string): Promise<string[]>;
+  rename(from: string, to: string): Promise<void>;
+  /** Unmounts whatever is under the path, then removes it. It never removes through a mount. */
+  remove(path: string): Promise<void>;
+  /** Calls `action` when something in a folder may have changed. It can miss changes, so poll as well. */
+  watch(path: string, action: () => void): Cancel;
+
+  hasUnifiedCgroups(): Promise<boolean>;
+  /** The runtime must have made the cgroup, by putting a sandbox in it or under it. */
+  limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
+  countProcesses(cgroup: Cgroup): Promise<number>;
+  removeCgroup(cgroup: Cgroup): Promise<void>;
+}
+
+/** Under systemd, a slice's name repeats those of its parents. */
+export function cgroupPath({ driver, names }: Cgroup): string {
+  if (driver === "cgroupfs") return `/${names.join("/")}`;
+  const parts = names.map((name) => name.replaceAll("-", "_"));
+  return parts.map((_, at) => `/${parts.slice(0, at + 1).join("-")}.slice`).join("");
+}
+
+/** Refuses a path that could lead out of the folder that it is taken from. */
+export function checkRelative(path: string): void {
+  if (path === "" || path.startsWith("/") || path.includes("\0") || path.split("/").includes("..")) {
+    throw new Error(`the path ${JSON.stringify(path)} must be relative, and must not contain ".."`);
+  }
+}

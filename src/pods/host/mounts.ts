@@ -1,0 +1,130 @@
+/** Volumes and their mounts. They are made in the runtime's mount namespace, and outlive the agent. */
+import * as fs from "node:fs/promises";
+import { basename, dirname, join, relative } from "node:path";
+import { orMissing } from "../../system/disk.ts";
+import { codeOf } from "../../system/errors.ts";
+import { checkRelative, type VolumeOptions } from "./host.ts";
+
+/** Runs a program that must succeed, and gives its output. */
+export type Tool = (argv: string[]) => Promise<string>;
+
+/** The same on x64 and arm64. It opens a thing without reading it, so a pipe or a device cannot block the open. */
+const O_PATH = 0o10000000;
+const { O_DIRECTORY, O_NOFOLLOW, O_RDONLY } = fs.constants;
+
+export async function makeVolume(tool: Tool, path: string, { memoryBytes, group }: VolumeOptions): Promise<void> {
+  const mode = group === undefined ? 0o777 : 0o2777;
+  const existing = await orMissing(fs.stat(path));
+  if (memoryBytes === undefined) {
+    if (existing) return;
+    // Made aside, so that a crash cannot leave a volume that its pod may not write to.
+    const draft = join(dirname(path), `.${basename(path)}`);
+    await fs.mkdir(draft, { recursive: true, mode: 0o750 });
+    if (group !== undefined) await fs.chown(draft, -1, group);
+    await fs.chmod(draft, mode);
+    return fs.rename(draft, path);
+  }
+  if (existing && existing.dev !== (await fs.stat(dirname(path))).dev) return;
+  await fs.mkdir(path, { recursive: true, mode: 0o750 });
+  const options = `size=${memoryBytes},mode=${(mode | 0o1000).toString(8)},gid=${group ?? 0}`;
+  await tool(["mount", "-t", "tmpfs", "-o", options, "tmpfs", path]);
+}
+
+async function mountsUnder(path: string): Promise<string[]> {
+  const table = await fs.readFile("/proc/self/mountinfo", "utf8");
+  return table
+    .split("\n")
+    .map((line) => line.split(" ")[4] ?? "")
+    .map((point) => point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8))))
+    .filter((point) => point === path || point.startsWith(`${path}/`));
+}
+
+export async function removeTree(tool: Tool, given: string): Promise<void> {
+  const found = await orMissing(fs.lstat(given));
+  if (!found) return;
+  // Unlinking a file that is a mount point fails, so the table is needed only then, or for a folder.
+  const unlinked = !found.isDirectory() && (await Promise.allSettled([fs.unlink(given)]))[0].status === "fulfilled";
+  if (unlinked) return;
+  const path = join(await fs.realpath(dirname(given)), basename(given));
+  for (const point of (await mountsUnder(path)).reverse()) await tool(["umount", "-l", point]).catch(() => {});
+  const [left] = await mountsUnder(path);
+  if (left) throw new Error(`cannot unmount ${left}, so ${path} is left in place`);
+  await fs.rm(path, { recursive: true, force: true });
+}
+
+/** The path with its links followed as far as it exists. */
+async function resolveExisting(path: string): Promise<string> {
+  return (await orMissing(fs.realpath(path))) ?? join(await resolveExisting(dirname(path)), basename(path));
+}
+
+/**
+ * Opens a path under `root` a step at a time, following no link and making the folders that are missing. A running
+ * container may swap any part for a link meanwhile, which is why each step starts from the last one's descriptor.
+ */
+async function openBeneath(root: string, steps: string[]): Promise<fs.FileHandle> {
+  let handle = await fs.open(root, O_PATH);
+  try {
+    const mode = (await handle.stat()).mode & 0o7777;
+    for (const step of steps) {
+      const next = `/proc/self/fd/${handle.fd}/${step}`;
+      try {
+        await fs.mkdir(next);
+        const made = await fs.open(next, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+        await made.chmod(mode).finally(() => made.close());
+      } catch (error) {
+        if (codeOf(error) !== "EEXIST") throw error;
+      }
+      const parent = handle;
+      handle = await fs.open(next, O_PATH | O_NOFOLLOW);
+      await parent.close();
+      if ((await handle.stat()).isSymbolicLink()) throw new Error(`"${step}" is a link that leads nowhere safe`);
+    }
+    return handle;
+  } catch (error) {
+    await handle.close();
+    throw error;
+  }
+}
+
+export async function bindSubPath(tool: Tool, volume: string, subPath: string, target: string): Promise<void> {
+  checkRelative(subPath);
+  const root = await fs.realpath(volume);
+  const steps = relative(root, await resolveExisting(join(root, subPath))).split("/");
+  if (steps.includes("..")) throw new Error(`the subPath "${subPath}" leads outside its volume`);
+  const source = await openBeneath(root, steps.filter(Boolean));
+  try {
+    await removeTree(tool, target);
+    await fs.mkdir(dirname(target), { recursive: true, mode: 0o750 });
+    await ((await source.stat()).isDirectory() ? fs.mkdir(target) : fs.writeFile(target, ""));
+    await tool(["mount", "--no-canonicalize", "--bind", `/proc/${process.pid}/fd/${source.fd}`, target]);
+  } finally {
+    await source.close();
+  }
+}
+
+const HOST_PATH_TYPES = {
+  Directory: ["isDirectory", "directory"],
+  File: ["isFile", "file"],
+  Socket: ["isSocket", "socket file"],
+  CharDevice: ["isCharacterDevice", "character device"],
+  BlockDevice: ["isBlockDevice", "block device"],
+} as const;
+
+export async function checkHostPath(path: string, type: string): Promise<void> {
+  if (!path.startsWith("/") || path.split("/").includes("..")) {
+    throw new Error(`the hostPath ${path} must be absolute, and must not contain ".."`);
+  }
+  if (type === "") return;
+  const found = await orMissing(fs.stat(path));
+  if (!found && type.endsWith("OrCreate")) {
+    const isFolder = type === "DirectoryOrCreate";
+    const first = await (isFolder ? fs.mkdir(path, { recursive: true }) : fs.writeFile(path, "", { flag: "a" }));
+    // The agent's own umask is stricter than what containers expect.
+    await fs.chmod(path, isFolder ? 0o755 : 0o644);
+    for (let at = dirname(path); first && at.length >= first.length; at = dirname(at)) await fs.chmod(at, 0o755);
+    return;
+  }
+  const rule = Object.entries(HOST_PATH_TYPES).find(([name]) => name === type.replace("OrCreate", ""))?.[1];
+  if (!rule || !found?.[rule[0]]())
+    throw new Error(`hostPath type check failed: ${path} is not a ${rule?.[1] ?? type}`);
+}

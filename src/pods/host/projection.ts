@@ -1,0 +1,82 @@
+/**
+ * Writes the files of a ConfigMap, Secret or downward API volume so that a reader sees all the old ones or all the new.
+ * The layout is the kubelet's, which programs that watch for changes depend on: `name -> ..data/name`, and
+ * `..data -> ..<date>`. Containers get these volumes read-only, so nothing in them is of a pod's making.
+ */
+import * as fs from "node:fs/promises";
+import { dirname, join, normalize } from "node:path";
+import { orMissing } from "../../system/disk.ts";
+import { checkRelative, type ProjectedFile } from "./host.ts";
+
+const CURRENT = "..data";
+const NEXT = "..data_tmp";
+const SETGID = 0o2000;
+
+type Whole = ProjectedFile & { data: Buffer };
+
+export async function isProjected(volume: string): Promise<boolean> {
+  return (await orMissing(fs.stat(join(volume, CURRENT)))) !== undefined;
+}
+
+async function filesIn(folder: string): Promise<Map<string, Buffer>> {
+  const files = new Map<string, Buffer>();
+  for (const entry of await fs.readdir(folder, { recursive: true, withFileTypes: true })) {
+    const path = join(entry.parentPath, entry.name);
+    if (entry.isFile()) files.set(path.slice(folder.length + 1), await fs.readFile(path));
+  }
+  return files;
+}
+
+async function writeVersion(folder: string, files: Whole[], group: number | undefined): Promise<void> {
+  const made = new Set<string>();
+  async function makeFolder(path: string): Promise<void> {
+    if (made.has(path)) return;
+    if (path !== folder) await makeFolder(dirname(path));
+    await fs.mkdir(path, { recursive: true });
+    if (group !== undefined) await fs.chown(path, -1, group);
+    await fs.chmod(path, group === undefined ? 0o755 : 0o755 | SETGID);
+    made.add(path);
+  }
+  await makeFolder(folder);
+  for (const { path: relative, data, mode, owner } of files) {
+    const path = join(folder, relative);
+    await makeFolder(dirname(path));
+    await fs.writeFile(path, data, { flag: "wx", mode: 0o600 });
+    if (owner !== undefined || group !== undefined) await fs.chown(path, owner ?? -1, group ?? -1);
+    await fs.chmod(path, group === undefined ? mode : mode | 0o440);
+  }
+}
+
+export async function project(volume: string, wanted: ProjectedFile[], group: number | undefined): Promise<void> {
+  let version = await orMissing(fs.readlink(join(volume, CURRENT)));
+  const held = version === undefined ? undefined : await orMissing(filesIn(join(volume, version)));
+  const files = new Map<string, Whole>();
+  for (const file of wanted) {
+    checkRelative(file.path);
+    const path = normalize(file.path);
+    if (path === "." || path.startsWith("..")) throw new Error(`the path "${file.path}" must not start with ".."`);
+    const data = file.data ?? held?.get(path);
+    if (data) files.set(path, { ...file, path, data });
+  }
+  if (held?.size !== files.size || [...files].some(([path, { data }]) => !held.get(path)?.equals(data))) {
+    const folder = await fs.mkdtemp(join(volume, `..${new Date().toISOString().slice(0, 19).replace(/\D/g, "_")}.`));
+    try {
+      await writeVersion(folder, [...files.values()], group);
+    } catch (error) {
+      await fs.rm(folder, { recursive: true, force: true });
+      throw error;
+    }
+    version = folder.slice(volume.length + 1);
+    await fs.rm(join(volume, NEXT), { force: true });
+    await fs.symlink(version, join(volume, NEXT));
+    await fs.rename(join(volume, NEXT), join(volume, CURRENT));
+  }
+  // Done even when nothing changed, to finish what a crash cut short.
+  const visible = new Set([...files.keys()].map((path) => path.split("/")[0] ?? path));
+  const present = await fs.readdir(volume);
+  for (const name of visible) if (!present.includes(name)) await fs.symlink(join(CURRENT, name), join(volume, name));
+  for (const name of present) {
+    if (name !== CURRENT && name !== version && !visible.has(name))
+      await fs.rm(join(volume, name), { recursive: true });
+  }
+}

@@ -1,0 +1,89 @@
+import { watch } from "node:fs";
+import * as fs from "node:fs/promises";
+import { dirname } from "node:path";
+import { withDeadline } from "../../system/async.ts";
+import type { Cancel } from "../../system/clock.ts";
+import { orMissing } from "../../system/disk.ts";
+import type { Outcome } from "../../system/subprocess.ts";
+import type { System } from "../../system/system.ts";
+import { Cgroups } from "./cgroups.ts";
+import type { Host } from "./host.ts";
+import { bindSubPath, checkHostPath, makeVolume, removeTree, type Tool } from "./mounts.ts";
+import { isProjected, project } from "./projection.ts";
+
+const TOOL_TIMEOUT_MS = 60_000;
+
+async function readTail(path: string, maxBytes: number): Promise<string> {
+  const file = await orMissing(fs.open(path, "r"));
+  if (!file) return "";
+  try {
+    const { size } = await file.stat();
+    const buffer = Buffer.alloc(Math.min(size, maxBytes));
+    const { bytesRead } = await file.read(buffer, 0, buffer.length, size - buffer.length);
+    return buffer.toString("utf8", 0, bytesRead);
+  } finally {
+    await file.close();
+  }
+}
+
+function watchPath(path: string, action: () => void): Cancel {
+  try {
+    const watcher = watch(path, action).on("error", () => watcher.close());
+    return (): void => watcher.close();
+  } catch {
+    // It does not exist yet, or the kernel has no watches to spare. The caller polls.
+    return (): void => {};
+  }
+}
+
+async function makeFolder(path: string): Promise<void> {
+  await fs.mkdir(path, { recursive: true, mode: 0o755 });
+}
+
+export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "env">, stopping: AbortSignal): Host {
+  function attempt(argv: string[], parent: AbortSignal, onStderr?: (text: string) => void): Promise<Outcome> {
+    const late = (): Error => new Error(`${argv[0]} did not finish in a minute`);
+    // The agent's own environment would hand the program systemd's notification socket.
+    const command = { argv, env: { PATH: env.PATH ?? "/usr/sbin:/usr/bin:/sbin:/bin" }, maxOutputBytes: 64 << 10 };
+    return withDeadline(clock, TOOL_TIMEOUT_MS, parent, late, (signal) => run(command, signal, onStderr));
+  }
+  const tool: Tool = async (argv) => {
+    let complaint = "";
+    const { exit, stdout } = await attempt(argv, stopping, (text) => {
+      complaint = (complaint + text).slice(0, 1000);
+    });
+    if (exit !== 0) throw new Error(`${argv[0]} failed: ${complaint.trim() || `exit ${exit}`}`);
+    return stdout;
+  };
+  const cgroups = new Cgroups(tool);
+  return {
+    makeVolume: (path, options) => makeVolume(tool, path, options),
+    project,
+    isProjected,
+    checkHostPath,
+    bindSubPath: (volume, subPath, target) => bindSubPath(tool, volume, subPath, target),
+    makeFolder,
+    async writeFile(path: string, text: string, mode: number): Promise<void> {
+      await fs.mkdir(dirname(path), { recursive: true, mode: 0o750 });
+      await fs.writeFile(path, text);
+      await fs.chmod(path, mode);
+    },
+    async link(target: string, path: string): Promise<void> {
+      await makeFolder(dirname(path));
+      await fs.symlink(target, path);
+    },
+    readTail,
+    sizeOf: async (path) => (await orMissing(fs.stat(path)))?.size,
+    // du fails when a file vanishes under it, and still prints the sum.
+    usedBytes: async (path, signal) =>
+      1024 * (Number.parseInt((await attempt(["du", "-sxk", path], signal)).stdout, 10) || 0),
+    list: async (folder) => (await orMissing(fs.readdir(folder))) ?? [],
+    rename: fs.rename,
+    remove: (path) => removeTree(tool, path),
+    watch: watchPath,
+    hasUnifiedCgroups: () => cgroups.isUnified(),
+    limitCgroup: (cgroup, limits) => cgroups.limit(cgroup, limits),
+    countProcesses: (cgroup) => cgroups.countProcesses(cgroup),
+    removeCgroup: (cgroup) => cgroups.remove(cgroup),
+  };
+}

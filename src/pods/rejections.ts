@@ -1,0 +1,56 @@
+import type { EventSink } from "../kube/events.ts";
+import { TokenBucket } from "../system/backoff.ts";
+import { formatDuration } from "../values/duration.ts";
+import { type PodId, subjectOf } from "./pod-api.ts";
+
+type Rejected = PodId & { ownerReferences?: { uid: string }[] | undefined };
+type Why = { reason: string; message: string };
+
+const PER_OWNER = { burst: 5, refillMs: 900_000 };
+const OVERALL = { burst: 100, refillMs: 300_000 };
+const MAX_OWNERS = 256;
+
+/**
+ * Paces rejections. A controller replaces a pod as soon as it has failed, and each round costs data. A pod that is
+ * left Pending is not replaced, so holding back its rejection holds back the whole round.
+ */
+export class Rejections {
+  readonly #byOwner = new Map<string, TokenBucket>();
+  readonly #overall = new TokenBucket(OVERALL.burst, OVERALL.refillMs);
+  readonly #announced = new Set<string>();
+
+  constructor(private readonly events: EventSink) {}
+
+  /** How long the pod's rejection must wait. One that waits is told why, once, in an Event. */
+  waitMs(pod: Rejected, why: Why, nowMs: number): number {
+    const owner = this.#byOwner.get(pod.ownerReferences?.[0]?.uid ?? "");
+    const waitMs = Math.max(owner?.waitMs(nowMs) ?? 0, this.#overall.waitMs(nowMs));
+    if (waitMs > 0 && !this.#announced.has(pod.uid)) {
+      this.#announced.add(pod.uid);
+      const message = `${why.message}. To save data, the pod stays Pending for ${formatDuration(waitMs)} or more`;
+      this.events.record(subjectOf(pod), "Warning", why.reason, message);
+    }
+    return waitMs;
+  }
+
+  /** Counts a rejection, posts its Event, and gives the status that the pod is to have. */
+  reject(pod: Rejected, why: Why, nowMs: number): Why & { phase: string } {
+    const owner = pod.ownerReferences?.[0]?.uid;
+    if (owner) {
+      const bucket = this.#byOwner.get(owner) ?? new TokenBucket(PER_OWNER.burst, PER_OWNER.refillMs);
+      bucket.take(nowMs);
+      this.#byOwner.delete(owner);
+      this.#byOwner.set(owner, bucket);
+      const [oldest = ""] = this.#byOwner.keys();
+      if (this.#byOwner.size > MAX_OWNERS) this.#byOwner.delete(oldest);
+    }
+    this.#overall.take(nowMs);
+    this.forget(pod.uid);
+    this.events.record(subjectOf(pod), "Warning", why.reason, why.message);
+    return { phase: "Failed", reason: why.reason, message: `Pod was rejected: ${why.message}` };
+  }
+
+  forget(uid: string): void {
+    this.#announced.delete(uid);
+  }
+}

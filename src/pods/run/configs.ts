@@ -1,0 +1,114 @@
+/** What the runtime is told of a sandbox and of a container. */
+import { join } from "node:path";
+import type * as cri from "../../cri/messages.ts";
+import { reasonOf } from "../../system/errors.ts";
+import { cgroupPath } from "../host/host.ts";
+import type { Start } from "../plan/planner.ts";
+import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import { type Environment, expand } from "../spec/environment.ts";
+import { hostnameOf, parseResolvConf, resolverOf } from "../spec/naming.ts";
+import type { Pod } from "../spec/pod.ts";
+import * as resources from "../spec/resources.ts";
+import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
+import { CONFIG_SOURCE, hostPorts } from "../spec/traits.ts";
+import type { PodState } from "./pod-state.ts";
+
+/** What a container carries, so that an agent that starts afresh can adopt it. These names must never change. */
+export const ANNOTATION = {
+  image: "limpet/image",
+  crashes: "limpet/crashes",
+  grace: "io.kubernetes.pod.terminationGracePeriod",
+} as const;
+
+function podLabels({ metadata }: Pod): Record<string, string> {
+  const { name, namespace, uid } = metadata;
+  return { "io.kubernetes.pod.name": name, "io.kubernetes.pod.namespace": namespace, [POD_UID_LABEL]: uid };
+}
+
+/** A file of the device's, such as its resolv.conf. */
+export async function readDeviceFile({ context }: PodState, path: string): Promise<string> {
+  try {
+    return (await context.system.disk.read(path, 1 << 20)).toString();
+  } catch (error) {
+    // On a device that boots with no network, resolv.conf may be a link to a file that is not there yet.
+    context.log.warn("cannot read a file for a pod", { file: path, cause: reasonOf(error) });
+    return "";
+  }
+}
+
+export async function sandboxConfig(state: PodState, attempt: number): Promise<cri.SandboxConfig> {
+  const { pod, context, layout, record } = state;
+  const { settings, allotment } = context;
+  const { name, namespace, uid, labels, annotations } = pod.metadata;
+  const device = settings.resolvConf ? parseResolvConf(await readDeviceFile(state, settings.resolvConf)) : undefined;
+  // That one is large, repeats the environment, and would come back with every list of sandboxes.
+  const { "kubectl.kubernetes.io/last-applied-configuration": _, ...passedOn } = annotations;
+  return {
+    metadata: { name, namespace, uid, attempt },
+    hostname: hostnameOf(pod, settings.clusterDomain),
+    logDirectory: layout.logs,
+    dns: resolverOf(pod, settings, device),
+    portMappings: hostPorts(pod),
+    labels: { ...labels, ...podLabels(pod) },
+    annotations: { ...passedOn, [CONFIG_SOURCE]: record.manifest ? "file" : "api" },
+    linux: {
+      cgroupParent: cgroupPath(allotment.cgroupOf(pod)),
+      security: sandboxSecurity(pod),
+      sysctls: sysctlsOf(pod),
+      // A runtime that starts a virtual machine sizes it by these.
+      resources: {
+        cpuPeriod: resources.CPU_PERIOD_US,
+        cpuQuota: resources.cpuQuotaUs(resources.podLimit(pod, "cpu")),
+        cpuShares: resources.cpuShares(resources.podRequest(pod, "cpu")),
+        memoryLimitBytes: resources.podLimit(pod, "memory"),
+      },
+    },
+  };
+}
+
+export function logName(containerName: string, attempt: number): string {
+  return join(containerName, `${attempt}.log`);
+}
+
+export async function containerConfig(
+  { pod, context, observed }: PodState,
+  { container, attempt, crashes }: Start,
+  image: cri.Image,
+  env: Environment,
+): Promise<cri.ContainerConfig> {
+  const { name, targetContainerName } = container;
+  const expandAll = (words: string[] = []): string[] => words.map((word) => expand(word, (key) => env.get(key)));
+  const target = observed.runs.find((run) => run.name === targetContainerName && run.state === "running");
+  if (targetContainerName && !target) throw new Error(`the target container ${targetContainerName} is not running`);
+  return {
+    metadata: { name, attempt },
+    image: { image: image.id, userSpecifiedImage: container.image },
+    command: expandAll(container.command),
+    args: expandAll(container.args),
+    workingDir: container.workingDir,
+    envs: [...env].map(([key, value]) => ({ key, value })),
+    labels: { ...podLabels(pod), "io.kubernetes.container.name": name },
+    annotations: {
+      [ANNOTATION.image]: container.image,
+      [ANNOTATION.crashes]: String(crashes),
+      [ANNOTATION.grace]: String(pod.spec.terminationGracePeriodSeconds),
+      "io.kubernetes.container.restartCount": String(attempt),
+    },
+    logPath: logName(name, attempt),
+    stdin: container.stdin,
+    stdinOnce: container.stdinOnce,
+    tty: container.tty,
+    linux: {
+      security: containerSecurity(pod, container, image, context.settings.rootDir, target?.id),
+      resources: {
+        cpuPeriod: resources.CPU_PERIOD_US,
+        cpuQuota: resources.cpuQuotaUs(resources.limitOf(container, "cpu")),
+        cpuShares: resources.cpuShares(resources.requestOf(container, "cpu")),
+        memoryLimitBytes: resources.limitOf(container, "memory"),
+        oomScoreAdj: resources.oomScoreAdjustment(pod, container, context.allotment.capacity.memoryBytes || 1),
+        // A container that loses one process to the OOM killer is restarted whole.
+        unified: (await context.host.hasUnifiedCgroups()) ? { "memory.oom.group": "1" } : undefined,
+      },
+    },
+  };
+}

@@ -1,0 +1,128 @@
+/** Asks the runtime what it has of one pod. The runtime is the only record of what runs. */
+import { GRPC, hasGrpcStatus } from "../../cri/grpc.ts";
+import type { ReplyOf } from "../../cri/runtime.ts";
+import { neverRan, type Observed, type Run, type Sandbox } from "../plan/situation.ts";
+import { LOST_EXIT_CODE, LOST_REASON } from "../plan/status.ts";
+import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
+import { allContainers } from "../spec/traits.ts";
+import { ANNOTATION } from "./configs.ts";
+import type { PodState } from "./pod-state.ts";
+
+const MAX_MESSAGE_BYTES = 4096;
+const MAX_POD_MESSAGE_BYTES = 12 << 10;
+const LOG_TAIL = { lines: 80, characters: 2048 };
+const LOST = {
+  state: "exited",
+  exitCode: LOST_EXIT_CODE,
+  reason: LOST_REASON,
+  message: "The container could not be located",
+} as const;
+
+/** Undefined if the runtime says that there is no such thing. */
+export function unlessGone<T>(work: Promise<T>): Promise<T | undefined> {
+  return work.catch((error) => {
+    if (hasGrpcStatus(error, GRPC.notFound)) return undefined;
+    throw error;
+  });
+}
+
+/** The text in the end of a log, whose lines are `TIME STREAM F|P TEXT`. */
+function logText(tail: string): string {
+  const entries = [...tail.matchAll(/^\d{4}-\S+ std(?:out|err) ([FP]) (.*)$/gm)].slice(-LOG_TAIL.lines);
+  return entries
+    .map(([, tag, text]) => (tag === "F" ? `${text}\n` : text))
+    .join("")
+    .slice(-LOG_TAIL.characters);
+}
+
+async function terminationMessage(state: PodState, run: Run): Promise<string> {
+  const { host } = state.context;
+  const maxBytes = Math.min(MAX_MESSAGE_BYTES, Math.floor(MAX_POD_MESSAGE_BYTES / allContainers(state.pod).length));
+  const written = await host.readTail(state.layout.terminationFile(run.name, run.attempt), maxBytes);
+  const fallBack = state.containerNamed(run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
+  if (written || !fallBack || run.exitCode === 0) return written;
+  return logText(await host.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
+}
+
+async function runFrom(state: PodState, sandboxId: string, status: ReplyOf<"ContainerStatus">["status"]): Promise<Run> {
+  const { clock } = state.context.system;
+  const { id, metadata, annotations, exitCode, reason, message, imageRef, logPath } = status;
+  const [startedAtMs, finishedAtMs] = [status.startedAt / 1e6, status.finishedAt / 1e6];
+  const agoMs = Math.max(0, clock.wallMs() - (status.state === "exited" ? finishedAtMs : startedAtMs));
+  const run: Run = {
+    ...{ id, ...metadata, sandboxId, state: status.state, startedAtMs, finishedAtMs },
+    ...{ exitCode, reason, message, imageRef, logPath, image: status.image.image },
+    sinceMs: clock.monotonicMs() - agoMs,
+    specImage: annotations[ANNOTATION.image],
+    crashes: Number(annotations[ANNOTATION.crashes]) || 0,
+    graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,
+    lost: false,
+  };
+  if (run.state !== "exited") return run;
+  const own = await terminationMessage(state, run).catch(() => "");
+  return { ...run, message: [message, own].filter(Boolean).join(": ") };
+}
+
+/** What a status says of a run that the runtime has forgotten. */
+function recalled({ name, containerID, restartCount, state, lastState, image, imageID }: ContainerStatus): Run[] {
+  if (!containerID) return [];
+  const ended = state.terminated ?? (state.waiting && lastState.terminated);
+  const ms = (time: string | null | undefined): number => Date.parse(time ?? "") || 0;
+  return [
+    {
+      ...{
+        id: containerID.replace(/^.*:\/\//, ""),
+        name,
+        attempt: restartCount,
+        sandboxId: "",
+        image,
+        imageRef: imageID,
+      },
+      ...LOST,
+      ...(ended && { exitCode: ended.exitCode, reason: ended.reason ?? "", message: ended.message ?? "" }),
+      startedAtMs: ms((ended ?? state.running)?.startedAt),
+      finishedAtMs: ms(ended?.finishedAt),
+      ...{ sinceMs: 0, specImage: undefined, crashes: 0, graceSeconds: undefined, logPath: "", lost: true },
+    },
+  ];
+}
+
+/** A container's last run is never forgotten, or one that had finished would run again. */
+function withLost({ observed, pod }: PodState, found: Run[]): Run[] {
+  const runs = [...found];
+  const supersedes = (run: Run, other: Run): boolean => run.name === other.name && run.attempt >= other.attempt;
+  for (const run of observed.runs) {
+    if (neverRan(run) || runs.some((each) => supersedes(each, run) && !neverRan(each))) continue;
+    runs.push({ ...run, ...(run.state === "exited" ? {} : LOST), lost: true });
+  }
+  for (const status of allStatuses(pod.status)) {
+    if (!runs.some(({ name }) => name === status.name)) runs.push(...recalled(status));
+  }
+  return runs.sort((a, b) => b.attempt - a.attempt);
+}
+
+export async function observe(state: PodState, signal: AbortSignal): Promise<Observed> {
+  const { runtime } = state.context;
+  const filter = { labels: { [POD_UID_LABEL]: state.pod.metadata.uid } };
+  const [{ sandboxes }, { containers }] = await Promise.all([
+    runtime.call("ListPodSandbox", { filter }, signal),
+    runtime.call("ListContainers", { filter }, signal),
+  ]);
+  const sandboxesNow = sandboxes.map(async ({ id, metadata, state: readiness }): Promise<Sandbox> => {
+    const ready = readiness === "ready";
+    const held = state.observed.sandboxes.find((each) => each.id === id && each.ready === ready);
+    if (held || !ready) return held ?? { id, attempt: metadata.attempt, ready, ips: [] };
+    const { network } = (await runtime.call("PodSandboxStatus", { id }, signal)).status;
+    const ips = [network, ...network.additionalIps].map(({ ip }) => ip).filter(Boolean);
+    return { id, attempt: metadata.attempt, ready, ips };
+  });
+  const runsNow = containers.map(async ({ id, sandboxId, state: now }): Promise<Run[]> => {
+    const held = state.observed.runs.find((run) => run.id === id && run.state === now && !run.lost);
+    if (held) return [held];
+    const reply = await unlessGone(runtime.call("ContainerStatus", { id }, signal));
+    return reply ? [await runFrom(state, sandboxId, reply.status)] : [];
+  });
+  const [allSandboxes, runs] = await Promise.all([Promise.all(sandboxesNow), Promise.all(runsNow)]);
+  return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: withLost(state, runs.flat()) };
+}

@@ -1,0 +1,171 @@
+import { runtimeUnreachable, unmetCondition } from "../cri/client.ts";
+import { GRPC, hasGrpcStatus } from "../cri/grpc.ts";
+import { Topic, Wakeup } from "../system/async.ts";
+import { messageOf } from "../system/errors.ts";
+import type { Pulse } from "../system/loops.ts";
+import type { Outside } from "./context.ts";
+import type { CgroupDriver } from "./host/host.ts";
+import { isPathSafe } from "./layout.ts";
+import type { PodId } from "./pod-api.ts";
+import { CONFIG_SOURCE } from "./spec/traits.ts";
+
+export const POD_UID_LABEL = "io.kubernetes.pod.uid";
+
+/** What is learnt each time the runtime comes up. */
+export interface RuntimeFacts {
+  name: string;
+  version: string;
+  cgroupDriver: CgroupDriver;
+  sandboxImage: string | undefined;
+  strictGroups: boolean;
+}
+
+export type RuntimeState =
+  | { kind: "unknown" }
+  | { kind: "down"; message: string; sinceMs: number }
+  | { kind: "up"; networkTrouble: string | undefined };
+
+export interface Tenant extends PodId {
+  isStatic: boolean;
+}
+
+/** With the time that a look takes, a crash is noticed within 2 s. */
+const POLL_MS = 1600;
+const HURRIED_POLL_MS = 200;
+const HURRY_MS = 1500;
+/** Sandboxes and the runtime's own health change rarely, and cost as much to ask for. */
+const FULL_LOOK_MS = 9000;
+const CALL_TIMEOUT_MS = 20_000;
+
+/** Watches the runtime with one cheap call a turn, and tells which pods' containers have changed. */
+export class RuntimeMonitor {
+  /** Published when `state` or the set of tenants changes. */
+  readonly changed = new Topic();
+  readonly podChanged = new Topic<string>();
+  state: RuntimeState = { kind: "unknown" };
+  /** As last learnt, so they outlast an outage. */
+  facts: RuntimeFacts | undefined;
+
+  readonly #wakeup = new Wakeup();
+  #sandboxes = new Map<string, { state: string; tenant: Tenant }>();
+  #containers = new Map<string, { state: string; sandboxId: string }>();
+  #fullLookAtMs = 0;
+  #hurryUntilMs = 0;
+  #podCidr = "";
+
+  constructor(private readonly outside: Outside) {}
+
+  /** The pods that have a sandbox, whether or not anybody wants them. */
+  tenants(): Tenant[] {
+    return [...this.#sandboxes.values()].map(({ tenant }) => tenant);
+  }
+
+  /** Looks more often for a moment, since a container that has just started may be a short one. */
+  hurry(): void {
+    this.#hurryUntilMs = this.outside.system.clock.monotonicMs() + HURRY_MS;
+    this.#wakeup.ring();
+  }
+
+  async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
+    const { system, problems, settings } = this.outside;
+    const { clock } = system;
+    for (;;) {
+      pulse(8 * CALL_TIMEOUT_MS);
+      try {
+        await this.#look(signal);
+      } catch (error) {
+        signal.throwIfAborted();
+        const { problem } = runtimeUnreachable(settings.containerRuntimeEndpoint ?? "", error);
+        const sinceMs = this.state.kind === "down" ? this.state.sinceMs : clock.monotonicMs();
+        this.state = { kind: "down", message: problem.message, sinceMs };
+        problems.report("runtime", problem);
+        this.changed.publish();
+      }
+      await this.#wakeup.wait(clock, clock.monotonicMs() < this.#hurryUntilMs ? HURRIED_POLL_MS : POLL_MS, signal);
+    }
+  }
+
+  async #look(signal: AbortSignal): Promise<void> {
+    const { runtime, system, view } = this.outside;
+    const wasUp = this.state.kind === "up";
+    if (!wasUp) {
+      this.facts = await this.#learnFacts(signal);
+      this.#podCidr = "";
+    }
+    const { containers } = await runtime.call("ListContainers", {}, signal, CALL_TIMEOUT_MS);
+    const touched = new Set<string>();
+    const held = this.#containers;
+    if (containers.length !== held.size || containers.some(({ id, state }) => held.get(id)?.state !== state)) {
+      this.#containers = new Map(containers.map((container) => [container.id, container]));
+      for (const [, { sandboxId }] of differences(held, this.#containers)) touched.add(sandboxId);
+    }
+    const podCidr = view.node?.spec.podCIDRs?.join() ?? "";
+    if (podCidr && podCidr !== this.#podCidr) {
+      this.#podCidr = podCidr;
+      await runtime.call("UpdateRuntimeConfig", { config: { podCidr } }, signal, CALL_TIMEOUT_MS).catch((error) => {
+        if (hasGrpcStatus(error, GRPC.unavailable, GRPC.deadline)) throw error;
+        this.outside.log.warn("the runtime refused the Node's pod CIDR", { podCidr, cause: messageOf(error) });
+      });
+    }
+    const settled = this.state.kind === "up" && !this.state.networkTrouble;
+    if (settled && touched.size === 0 && system.clock.monotonicMs() < this.#fullLookAtMs) return;
+    this.#fullLookAtMs = system.clock.monotonicMs() + FULL_LOOK_MS;
+    await this.#lookFully(touched, signal);
+  }
+
+  async #lookFully(touchedSandboxes: Set<string>, signal: AbortSignal): Promise<void> {
+    const { runtime, problems } = this.outside;
+    const status = await runtime.call("Status", {}, signal, CALL_TIMEOUT_MS);
+    const unmet = unmetCondition(status, "RuntimeReady");
+    if (unmet) throw new Error(`it is not ready: ${unmet}`);
+    const { sandboxes } = await runtime.call("ListPodSandbox", {}, signal, CALL_TIMEOUT_MS);
+    const held = this.#sandboxes;
+    this.#sandboxes = new Map();
+    for (const { id, state, labels, annotations, metadata } of sandboxes) {
+      const { namespace, name, uid } = metadata;
+      // A sandbox without the label is not Kubernetes's, and is left alone.
+      if (labels[POD_UID_LABEL] !== uid || ![namespace, name, uid].every(isPathSafe)) continue;
+      this.#sandboxes.set(id, {
+        state,
+        tenant: { namespace, name, uid, isStatic: annotations[CONFIG_SOURCE] === "file" },
+      });
+    }
+    const moved = differences(held, this.#sandboxes);
+    const networkTrouble = unmetCondition(status, "NetworkReady");
+    const same = this.state.kind === "up" && this.state.networkTrouble === networkTrouble;
+    this.state = { kind: "up", networkTrouble };
+    problems.report("runtime", undefined);
+    if (!same || moved.length > 0) this.changed.publish();
+    const touched = [...touchedSandboxes].flatMap((id) => this.#sandboxes.get(id) ?? []);
+    const uids = [...touched, ...moved.map(([, sandbox]) => sandbox)].map(({ tenant }) => tenant.uid);
+    for (const uid of new Set(uids)) this.podChanged.publish(uid);
+  }
+
+  async #learnFacts(signal: AbortSignal): Promise<RuntimeFacts> {
+    const { runtime, settings } = this.outside;
+    const { runtimeName, runtimeVersion } = await runtime.call("Version", {}, signal, CALL_TIMEOUT_MS);
+    const { info, features } = await runtime.call("Status", { verbose: true }, signal, CALL_TIMEOUT_MS);
+    const told = await runtime.call("RuntimeConfig", {}, signal, CALL_TIMEOUT_MS).catch((error) => {
+      if (!hasGrpcStatus(error, GRPC.unimplemented)) throw error;
+    });
+    // containerd before version 2 tells these only in a dump of its configuration.
+    const dump = info.config ?? "";
+    const guessed =
+      !settings.given.has("cgroupDriver") && dump.includes('"SystemdCgroup":true') ? "systemd" : undefined;
+    return {
+      name: runtimeName,
+      version: runtimeVersion,
+      cgroupDriver: told?.cgroupDriver ?? guessed ?? settings.cgroupDriver,
+      sandboxImage: /"sandboxImage":"([^"]+)"/.exec(dump)?.[1],
+      strictGroups: features.supplementalGroupsPolicy,
+    };
+  }
+}
+
+/** The entries that came, went or changed their state. */
+function differences<T extends { state: string }>(before: Map<string, T>, after: Map<string, T>): [string, T][] {
+  return [
+    ...[...after].filter(([id, { state }]) => before.get(id)?.state !== state),
+    ...[...before].filter(([id]) => !after.has(id)),
+  ];
+}

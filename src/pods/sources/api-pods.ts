@@ -1,0 +1,56 @@
+import * as v from "valibot";
+import { path } from "../../kube/paths.ts";
+import { reflect } from "../../kube/reflector.ts";
+import { Topic } from "../../system/async.ts";
+import type { Outside } from "../context.ts";
+import { type PodId, podsOn } from "../pod-api.ts";
+import { type Pod, PodSchema } from "../spec/pod.ts";
+
+const Uids = v.object({ items: v.nullish(v.array(v.object({ metadata: v.object({ uid: v.string() }) })), []) });
+
+/** The pods that the API server has bound to this Node, mirrors included. */
+export class ApiPods {
+  readonly changed = new Topic();
+  /** Published with the last state of a pod whose deletion the watch has told of. */
+  readonly deleted = new Topic<Pod>();
+  /** Published when the API server can be reached again, or no longer. */
+  readonly linkChanged = new Topic();
+  /** By UID. Undefined until the first list: unknown is not empty. */
+  pods: Map<string, Pod> | undefined;
+  /** Whether the watch is open, which is the best sign of whether any other call would be answered. */
+  link: "unknown" | "up" | "down" = "unknown";
+
+  constructor(private readonly outside: Outside) {}
+
+  run(signal: AbortSignal): Promise<never> {
+    const { api, system, settings } = this.outside;
+    const onList = (items: Pod[]): void => {
+      this.pods = new Map(items.map((pod) => [pod.metadata.uid, pod]));
+      this.#setLink("up");
+      this.changed.publish();
+    };
+    const onEvent = (type: string, pod: Pod): void => {
+      if (type === "DELETED") {
+        this.pods?.delete(pod.metadata.uid);
+        this.deleted.publish(pod);
+      } else this.pods?.set(pod.metadata.uid, pod);
+      this.changed.publish();
+    };
+    const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
+    return reflect(api, system, { ...podsOn(settings.nodeName), schema: PodSchema, onList, onEvent, onHealth }, signal);
+  }
+
+  /** A consistent read. It is a list because a node that asks for a deleted pod by name is told 403, not 404. */
+  async isGone({ namespace, name, uid }: PodId, signal: AbortSignal): Promise<boolean> {
+    const { api, settings } = this.outside;
+    const query = { fieldSelector: `${podsOn(settings.nodeName).fieldSelector},metadata.name=${name}` };
+    const call = { method: "GET", path: path`/api/v1/namespaces/${namespace}/pods`, query } as const;
+    return (await api.call(call, Uids, signal)).items.every(({ metadata }) => metadata.uid !== uid);
+  }
+
+  #setLink(link: "up" | "down"): void {
+    if (link === this.link) return;
+    this.link = link;
+    this.linkChanged.publish();
+  }
+}

@@ -1,0 +1,125 @@
+/** Turns a static pod's file into a pod, with the checks that the API server would otherwise have made. */
+import { createHash } from "node:crypto";
+import * as v from "valibot";
+import { InvalidValue, quote } from "../../values/invalid.ts";
+import { isRecord } from "../../values/json.ts";
+import { isDnsSubdomain } from "../../values/names.ts";
+import { parseYamlDocuments } from "../../values/yaml.ts";
+import { checkRelative } from "../host/host.ts";
+import { refusal } from "../plan/admission.ts";
+import { type Container, type Pod, PodSchema } from "../spec/pod.ts";
+import {
+  allContainers,
+  CONFIG_HASH,
+  CONFIG_SOURCE,
+  environmentReferences,
+  projectionOf,
+  volumeReferences,
+} from "../spec/traits.ts";
+
+/** With keys in order and nulls left out, so that only a change of meaning changes the pod's UID. */
+function canonical(value: unknown): unknown {
+  if (Array.isArray(value)) return value.map(canonical);
+  if (!isRecord(value)) return value;
+  const keys = Object.keys(value).filter((key) => value[key] !== null);
+  return Object.fromEntries(keys.sort().map((key) => [key, canonical(value[key])]));
+}
+
+function need(holds: unknown, field: string, rule: string): void {
+  if (!holds) throw new InvalidValue(`${field}: ${rule}`);
+}
+
+function checkNames(field: string, names: string[]): void {
+  for (const [at, name] of names.entries()) {
+    const isLabel = name.length <= 63 && !name.includes(".") && isDnsSubdomain(name);
+    need(isLabel, field, `${quote(name)} is not a name. Use up to 63 lower-case letters, digits and "-"`);
+    need(names.indexOf(name) === at, field, `the name ${name} stands twice. Keep one`);
+  }
+}
+
+function checkContainer(container: Container, volumes: string[]): void {
+  const field = `the container ${container.name}`;
+  need(container.image.trim(), field, "it has no image. Name one");
+  for (const { name, subPath } of container.volumeMounts ?? []) {
+    need(volumes.includes(name), field, `it mounts ${quote(name)}, which is not in spec.volumes. Add it`);
+    if (subPath) checkRelative(subPath);
+  }
+  const { startupProbe, livenessProbe, readinessProbe, lifecycle } = container;
+  for (const action of [startupProbe, livenessProbe, readinessProbe, lifecycle?.postStart, lifecycle?.preStop]) {
+    const given = action && [action.exec, action.httpGet, action.tcpSocket, action.grpc, action.sleep].filter(Boolean);
+    need(
+      !given || given.length === 1,
+      field,
+      "a probe or hook needs one action. Give exec, httpGet, tcpSocket or grpc",
+    );
+  }
+}
+
+function check(pod: Pod): void {
+  const { metadata, spec } = pod;
+  const volumes = (spec.volumes ?? []).map(({ name }) => name);
+  need(isDnsSubdomain(metadata.name), "metadata.name", 'use lower-case letters, digits, "-" and "."');
+  checkNames("metadata.namespace", [metadata.namespace]);
+  need(spec.containers.length > 0, "spec.containers", "it is empty. List at least one");
+  checkNames("spec.volumes", volumes);
+  checkNames(
+    "spec.containers",
+    allContainers(pod).map(({ name }) => name),
+  );
+  for (const container of allContainers(pod)) checkContainer(container, volumes);
+  const sources = (spec.volumes ?? []).flatMap((volume) => projectionOf(volume)?.sources ?? []);
+  const [reference] = [...volumeReferences(pod), ...environmentReferences(pod)];
+  const fromCluster =
+    (reference && `the ${reference.kind} ${reference.name}`) ||
+    (spec.imagePullSecrets?.length && "imagePullSecrets") ||
+    ((spec.serviceAccountName || spec.serviceAccount || sources.some((it) => it.serviceAccountToken)) &&
+      "a service account");
+  need(!fromCluster, "spec", `a static pod cannot use ${fromCluster}. Use a hostPath volume or a plain value`);
+  const refused = refusal(pod);
+  if (refused) throw new InvalidValue(`${refused.message}. Remove it, or check its spelling`);
+}
+
+/** Throws an error that names the line or the field. */
+export function parseManifest(bytes: Buffer, file: string, nodeName: string): Pod {
+  const documents = parseYamlDocuments(bytes, { scalars: "typed", duplicateKeys: "last-wins" });
+  need(documents.length === 1, "the file", `it holds ${documents.length} documents. Give each Pod a file of its own`);
+  const document = canonical(documents[0]);
+  need(
+    isRecord(document) && document.kind === "Pod" && document.apiVersion === "v1",
+    "kind",
+    "write kind: Pod and apiVersion: v1",
+  );
+  const parsed = v.safeParse(PodSchema, document, { abortEarly: true });
+  if (!parsed.success) {
+    // The library's own message would quote the value, which may be a password.
+    const [issue] = parsed.issues;
+    const fault =
+      issue.input === undefined ? "it is missing. Add it" : "it has a value that Kubernetes does not allow here";
+    throw new InvalidValue(
+      `${v.getDotPath(issue)}: ${fault}${issue.expected && issue.input !== undefined ? `. Expected ${issue.expected}` : ""}`,
+    );
+  }
+  const { metadata, spec } = parsed.output;
+  const uid = createHash("sha256")
+    .update(JSON.stringify([document, nodeName, file]))
+    .digest("hex")
+    .slice(0, 32);
+  const pod: Pod = {
+    metadata: {
+      name: `${metadata.name}-${nodeName}`,
+      namespace: metadata.namespace,
+      uid,
+      resourceVersion: "",
+      labels: metadata.labels,
+      annotations: { ...metadata.annotations, [CONFIG_SOURCE]: "file", [CONFIG_HASH]: uid },
+    },
+    spec: {
+      ...spec,
+      nodeName,
+      tolerations: [{ operator: "Exists", effect: "NoExecute" }, ...(spec.tolerations ?? [])],
+    },
+    status: {},
+  };
+  check(pod);
+  return pod;
+}

@@ -1,0 +1,76 @@
+/** Keeps a mirror in the API server for each static pod, so that it can be seen and its resources are counted. */
+import type { Node } from "../../kube/objects.ts";
+import { path } from "../../kube/paths.ts";
+import { hasStatus } from "../../kube/status-error.ts";
+import { Wakeup } from "../../system/async.ts";
+import { Backoff } from "../../system/backoff.ts";
+import { messageOf } from "../../system/errors.ts";
+import { type Context, IDLE_MS } from "../context.ts";
+import { deletePod } from "../pod-api.ts";
+import type { Pod } from "../spec/pod.ts";
+import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
+import type { StaticPods } from "./static-pods.ts";
+
+/** Long enough for the watch to show what a write did, so that it is not made twice. */
+const ECHO_MS = 5000;
+
+function mirrorOf({ metadata, spec }: Pod, node: Node): unknown {
+  const { name, namespace, labels, annotations, uid } = metadata;
+  const owner = { apiVersion: "v1", kind: "Node", name: node.metadata.name, uid: node.metadata.uid, controller: true };
+  return {
+    metadata: {
+      name,
+      namespace,
+      labels,
+      annotations: { ...annotations, [CONFIG_MIRROR]: uid },
+      ownerReferences: [owner],
+    },
+    spec,
+  };
+}
+
+export async function keepMirrors(context: Context, statics: StaticPods, signal: AbortSignal): Promise<never> {
+  const { api, apiPods, view, system, log } = context;
+  const wakeup = new Wakeup();
+  const tries = new Map<string, { atMs: number; backoff: Backoff }>();
+  for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed])
+    topic.subscribe(wakeup.ring);
+
+  /** The writes that are due, by the UID of the mirror to delete or of the static pod to mirror. */
+  function chores(): Map<string, () => Promise<unknown>> {
+    const due = new Map<string, () => Promise<unknown>>();
+    const { node } = view;
+    if (!node || !apiPods.pods || !statics.pods) return due;
+    const wanted = new Map([...statics.pods.values()].map((pod) => [fullName(pod), pod]));
+    for (const held of apiPods.pods.values()) {
+      const { annotations, uid, deletionTimestamp, deletionGracePeriodSeconds } = held.metadata;
+      const pod = wanted.get(fullName(held));
+      wanted.delete(fullName(held));
+      if (!annotations[CONFIG_MIRROR] || deletionGracePeriodSeconds === 0) continue;
+      const outdated = pod ? annotations[CONFIG_MIRROR] !== pod.metadata.uid : !statics.hasUnknown;
+      if (outdated || deletionTimestamp) due.set(uid, () => deletePod(api, held.metadata, signal));
+    }
+    for (const pod of wanted.values()) {
+      const pods = path`/api/v1/namespaces/${pod.metadata.namespace}/pods`;
+      due.set(pod.metadata.uid, () => api.write({ method: "POST", path: pods, body: mirrorOf(pod, node) }, signal));
+    }
+    return due;
+  }
+
+  for (;;) {
+    const due = apiPods.link === "up" ? chores() : new Map<string, () => Promise<unknown>>();
+    for (const uid of tries.keys()) if (!due.has(uid)) tries.delete(uid);
+    for (const [uid, write] of due) {
+      const attempt = tries.get(uid) ?? { atMs: 0, backoff: new Backoff(system.random, 2 * ECHO_MS, 900_000) };
+      tries.set(uid, attempt);
+      if (attempt.atMs > system.clock.monotonicMs()) continue;
+      await write().catch((error) => {
+        signal.throwIfAborted();
+        if (!hasStatus(error, 409)) log.warn("cannot update a mirror pod", { cause: messageOf(error) });
+      });
+      attempt.atMs = system.clock.monotonicMs() + attempt.backoff.nextMs();
+    }
+    const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - system.clock.monotonicMs()), IDLE_MS);
+    await wakeup.wait(system.clock, nextMs, signal);
+  }
+}

@@ -1,0 +1,138 @@
+import { basename, join } from "node:path";
+import { problem } from "../../problems/problem.ts";
+import { onAbort, sleep, Topic, Wakeup } from "../../system/async.ts";
+import { codeOf, reasonOf } from "../../system/errors.ts";
+import { MAX_FILE_BYTES } from "../../values/yaml.ts";
+import type { Outside } from "../context.ts";
+import type { Pod } from "../spec/pod.ts";
+import { fullName } from "../spec/traits.ts";
+import { parseManifest } from "./manifest.ts";
+
+const POLL_MS = 20_000;
+/** A file that is half written may still parse, and an editor may remove one to replace it. */
+const SETTLE_MS = 1000;
+const MAX_MANIFESTS = 1000;
+
+/** Each file's bytes, or why it cannot be read. */
+type Snapshot = Map<string, Buffer | string>;
+
+/** The pods in `--pod-manifest-path`. A file that stops making sense keeps the pod that it last described. */
+export class StaticPods {
+  readonly changed = new Topic();
+  /** By file. Undefined until the folder has been read. */
+  pods: Map<string, Pod> | undefined;
+  /** Some file is broken, and nothing is known of the pod that it stood for. */
+  hasUnknown = false;
+  #reported: string[] = [];
+
+  constructor(private readonly outside: Outside) {}
+
+  /** `remembered` is what the checkpoint has, by file. */
+  async run(remembered: Map<string, Pod>, signal: AbortSignal): Promise<void> {
+    const { settings, system, host, problems } = this.outside;
+    const path = settings.staticPodPath;
+    if (!path) return this.#apply(new Map(), remembered);
+    const wakeup = new Wakeup();
+    let applied: string | undefined;
+    let seen: string | undefined;
+    let unwatch = (): void => {};
+    onAbort(signal, () => unwatch());
+    for (;;) {
+      // Watched anew each time, since the folder itself may have been made or replaced.
+      unwatch();
+      unwatch = host.watch(path, wakeup.ring);
+      try {
+        const snapshot = await this.#read(path);
+        const fingerprint = [...snapshot].map(([file, content]) => `${file} ${Bun.hash(content)}`).join("\n");
+        problems.report("manifests", undefined);
+        // With nothing remembered there is nothing that a hasty first reading could stop.
+        const trusted = fingerprint === seen || (!this.pods && this.#agrees(snapshot, remembered));
+        seen = fingerprint;
+        if (fingerprint !== applied && !trusted) {
+          await sleep(system.clock, SETTLE_MS, signal);
+          continue;
+        }
+        if (fingerprint !== applied) this.#apply(snapshot, this.pods ?? remembered);
+        applied = fingerprint;
+      } catch (error) {
+        signal.throwIfAborted();
+        problems.report("manifests", problem("manifest-invalid", `cannot read ${path}: ${reasonOf(error)}`));
+        if (!this.pods) {
+          this.pods = remembered;
+          this.hasUnknown = true;
+          this.changed.publish();
+        }
+      }
+      if (await wakeup.wait(system.clock, POLL_MS, signal)) await sleep(system.clock, 50, signal);
+    }
+  }
+
+  async #read(path: string): Promise<Snapshot> {
+    const { disk } = this.outside.system;
+    const files = await disk.list(path).then(
+      (names) =>
+        names
+          .filter((name) => !name.startsWith("."))
+          .sort()
+          .map((name) => join(path, name)),
+      (error) => {
+        if (codeOf(error) === "ENOENT") return [];
+        if (codeOf(error) === "ENOTDIR") return [path];
+        throw error;
+      },
+    );
+    if (files.length > MAX_MANIFESTS) throw new Error(`it has more than the limit of ${MAX_MANIFESTS} files`);
+    const snapshot: Snapshot = new Map();
+    for (const file of files) {
+      try {
+        snapshot.set(file, await disk.read(file, MAX_FILE_BYTES));
+      } catch (error) {
+        if (codeOf(error) !== "EISDIR") snapshot.set(file, reasonOf(error));
+      }
+    }
+    return snapshot;
+  }
+
+  #parse(file: string, content: Buffer | string | undefined): Pod | string {
+    if (!Buffer.isBuffer(content)) return content ?? "it is gone";
+    try {
+      return parseManifest(content, file, this.outside.settings.nodeName);
+    } catch (error) {
+      return reasonOf(error);
+    }
+  }
+
+  #agrees(snapshot: Snapshot, remembered: Map<string, Pod>): boolean {
+    return [...remembered].every(([file, { metadata }]) => {
+      const pod = this.#parse(file, snapshot.get(file));
+      return typeof pod !== "string" && pod.metadata.uid === metadata.uid;
+    });
+  }
+
+  #apply(snapshot: Snapshot, before: Map<string, Pod>): void {
+    const { problems } = this.outside;
+    const pods = new Map<string, Pod>();
+    const faults = new Map<string, string>();
+    const owners = new Map<string, string>();
+    this.hasUnknown = false;
+    // A file that already has its pod goes first, so that a stray copy of it cannot take the name.
+    for (const [file, content] of [...snapshot].sort(([a], [b]) => Number(before.has(b)) - Number(before.has(a)))) {
+      const parsed = this.#parse(file, content);
+      if (typeof parsed === "string") faults.set(file, parsed);
+      const pod = typeof parsed === "string" ? before.get(file) : parsed;
+      const owner = pod && owners.get(fullName(pod));
+      if (!pod) this.hasUnknown = true;
+      else if (owner) faults.set(file, `${basename(owner)} has a pod of the same name. Remove or rename one`);
+      else {
+        pods.set(file, pod);
+        owners.set(fullName(pod), file);
+      }
+    }
+    for (const file of this.#reported) if (!faults.has(file)) problems.report(`manifest ${file}`, undefined);
+    for (const [file, fault] of faults)
+      problems.report(`manifest ${file}`, problem("manifest-invalid", `${file}: ${fault}`));
+    this.#reported = [...faults.keys()];
+    this.pods = pods;
+    this.changed.publish();
+  }
+}

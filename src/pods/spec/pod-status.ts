@@ -1,0 +1,69 @@
+/** The fields of a pod's status that its node writes. */
+import * as v from "valibot";
+import { flag, int, list, text } from "./fields.ts";
+
+const time = v.nullish(v.string());
+const Ips = list(v.object({ ip: v.string() }));
+
+const StateSchema = v.object({
+  waiting: v.optional(v.object({ reason: text, message: text })),
+  running: v.optional(v.object({ startedAt: time })),
+  terminated: v.optional(
+    v.object({
+      exitCode: v.number(),
+      reason: text,
+      message: text,
+      startedAt: time,
+      finishedAt: time,
+      containerID: text,
+    }),
+  ),
+});
+
+const ContainerStatusSchema = v.object({
+  name: v.string(),
+  image: v.string(),
+  imageID: v.string(),
+  containerID: text,
+  ready: v.boolean(),
+  started: flag,
+  restartCount: v.number(),
+  state: v.optional(StateSchema, {}),
+  lastState: v.optional(StateSchema, {}),
+});
+
+const ConditionSchema = v.object({
+  type: v.string(),
+  status: v.string(),
+  reason: text,
+  message: text,
+  lastTransitionTime: time,
+});
+
+export const PodStatusSchema = v.object({
+  phase: text,
+  reason: text,
+  message: text,
+  observedGeneration: int,
+  startTime: time,
+  qosClass: text,
+  hostIP: text,
+  hostIPs: Ips,
+  podIP: text,
+  podIPs: Ips,
+  conditions: list(ConditionSchema),
+  initContainerStatuses: list(ContainerStatusSchema),
+  containerStatuses: list(ContainerStatusSchema),
+  ephemeralContainerStatuses: list(ContainerStatusSchema),
+});
+
+export type PodStatus = v.InferOutput<typeof PodStatusSchema>;
+export type PodCondition = v.InferOutput<typeof ConditionSchema>;
+export type ContainerStatus = v.InferOutput<typeof ContainerStatusSchema>;
+export type ContainerStateStatus = v.InferOutput<typeof StateSchema>;
+
+export function allStatuses(status: PodStatus): ContainerStatus[] {
+  return [status.initContainerStatuses, status.containerStatuses, status.ephemeralContainerStatuses].flatMap(
+    (statuses) => statuses ?? [],
+  );
+}

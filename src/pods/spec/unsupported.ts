@@ -1,0 +1,72 @@
+/** Finds what a pod asks for that limpet cannot honour, so that it is refused and never passed over. */
+import { isRecord } from "../../values/json.ts";
+import { type Container, type Pod, PodSpecSchema } from "./pod.ts";
+import { RESOURCES } from "./resources.ts";
+import { plannedContainers } from "./traits.ts";
+
+/** As much of a valibot schema as says which fields it lists. */
+interface Shape {
+  type: string;
+  entries?: Record<string, Shape>;
+  wrapped?: Shape;
+  item?: Shape;
+}
+
+/** An unknown field that is false or empty asks for nothing. A volume's source always asks for something. */
+function asksForNothing(value: unknown, parent: string): boolean {
+  if (/\.(volumes|sources)\[\d+\]$/.test(parent)) return false;
+  return !value || (typeof value === "object" && Object.keys(value).length === 0);
+}
+
+function* unknownFields(shape: Shape, value: unknown, path: string): Generator<string> {
+  if (shape.wrapped) yield* unknownFields(shape.wrapped, value, path);
+  else if (shape.item && Array.isArray(value)) {
+    for (const [at, item] of value.entries()) yield* unknownFields(shape.item, item, `${path}[${at}]`);
+  } else if (shape.entries && isRecord(value)) {
+    for (const [key, child] of Object.entries(value)) {
+      const known = Object.hasOwn(shape.entries, key) ? shape.entries[key] : undefined;
+      if (known) yield* unknownFields(known, child, `${path}.${key}`);
+      else if (!asksForNothing(child, path)) yield `${path}.${key}`;
+    }
+  }
+}
+
+function* containerFields(container: Container, path: string, isInit: boolean): Generator<string> {
+  const { resources, restartPolicy, securityContext, volumeMounts = [] } = container;
+  if (restartPolicy && !(isInit && restartPolicy === "Always")) yield `${path}.restartPolicy`;
+  if ((securityContext?.procMount ?? "Default") !== "Default") yield `${path}.securityContext.procMount`;
+  for (const kind of ["limits", "requests"] as const) {
+    for (const [name, amount] of Object.entries(resources?.[kind] ?? {})) {
+      if (!RESOURCES.some((known) => known === name) && amount !== "0") yield `${path}.resources.${kind}[${name}]`;
+    }
+  }
+  for (const [at, mount] of volumeMounts.entries()) {
+    if (mount.recursiveReadOnly === "Enabled") yield `${path}.volumeMounts[${at}].recursiveReadOnly`;
+  }
+}
+
+function* fields(pod: Pod): Generator<string> {
+  const { spec, metadata } = pod;
+  yield* unknownFields(PodSpecSchema, spec, "spec");
+  if (spec.hostUsers === false) yield "spec.hostUsers";
+  for (const kind of ["initContainers", "containers", "ephemeralContainers"] as const) {
+    for (const [at, container] of (spec[kind] ?? []).entries()) {
+      yield* containerFields(container, `spec.${kind}[${at}]`, kind === "initContainers");
+    }
+  }
+  for (const [at, { emptyDir }] of (spec.volumes ?? []).entries()) {
+    if (emptyDir?.medium && emptyDir.medium !== "Memory") yield `spec.volumes[${at}].emptyDir.medium`;
+  }
+  // The API server copies this older spelling into the field, but nothing does so for a static pod.
+  for (const { name, securityContext } of plannedContainers(pod)) {
+    const key = `container.apparmor.security.beta.kubernetes.io/${name}`;
+    const hasField = securityContext?.appArmorProfile ?? spec.securityContext?.appArmorProfile;
+    if (metadata.annotations[key] && !hasField) yield `metadata.annotations[${key}]`;
+  }
+}
+
+/** A sentence that names the fields, if there are any. */
+export function unsupportedFields(pod: Pod): string | undefined {
+  const found = [...fields(pod)];
+  return found.length > 0 ? `limpet does not support ${found.slice(0, 10).join(", ")}` : undefined;
+}

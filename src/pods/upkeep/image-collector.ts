@@ -1,0 +1,68 @@
+import type { Image } from "../../cri/messages.ts";
+import { messageOf } from "../../system/errors.ts";
+import { formatBytes } from "../../values/quantity.ts";
+import type { Context } from "../context.ts";
+import { unlessGone } from "../run/observer.ts";
+import { parseImageName } from "../spec/image-name.ts";
+import type { Pod } from "../spec/pod.ts";
+import { allContainers } from "../spec/traits.ts";
+
+/** An image that has just been loaded by hand is probably about to be used. */
+const MIN_UNUSED_MS = 120_000;
+
+/** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
+export class ImageCollector {
+  readonly #unusedSinceMs = new Map<string, number>();
+
+  constructor(
+    private readonly context: Context,
+    private readonly pods: () => Pod[],
+  ) {}
+
+  /** Those unused for longest go first, until `enough` holds. `urgent` spares no image for being new. */
+  async collect(urgent: boolean, enough: () => Promise<boolean>, signal: AbortSignal): Promise<void> {
+    const { runtime, log, system } = this.context;
+    const nowMs = system.clock.monotonicMs();
+    const named = this.#named();
+    const unused = await this.#unused(named, signal);
+    for (const id of this.#unusedSinceMs.keys())
+      if (!unused.some((image) => image.id === id)) this.#unusedSinceMs.delete(id);
+    for (const { id } of unused) if (!this.#unusedSinceMs.has(id)) this.#unusedSinceMs.set(id, nowMs);
+    const since = ({ id }: Image): number => this.#unusedSinceMs.get(id) ?? nowMs;
+    for (const image of unused.sort((a, b) => since(a) - since(b) || b.sizeBytes - a.sizeBytes)) {
+      if ((!urgent && nowMs - since(image) < MIN_UNUSED_MS) || (await enough())) return;
+      // A pod that has arrived meanwhile may need this very image.
+      if (!this.#named().isSubsetOf(named)) return;
+      const fields = { image: image.repoTags[0] ?? image.id, size: formatBytes(image.sizeBytes) };
+      await runtime.call("RemoveImage", { image: { image: image.id } }, signal).then(
+        () => log.info("removed an unused image", fields),
+        (error) => log.warn("cannot remove an unused image", { ...fields, cause: messageOf(error) }),
+      );
+    }
+  }
+
+  #named(): Set<string> {
+    const images = this.pods()
+      .flatMap(allContainers)
+      .map(({ image }) => image);
+    const sandboxImage = this.context.monitor.facts?.sandboxImage;
+    return new Set([...images, sandboxImage ?? ""].flatMap((image) => parseImageName(image)?.reference ?? []));
+  }
+
+  async #unused(named: Set<string>, signal: AbortSignal): Promise<Image[]> {
+    const { runtime } = this.context;
+    const { images } = await runtime.call("ListImages", {}, signal);
+    const references = new Set(named);
+    for (const { id } of (await runtime.call("ListContainers", {}, signal)).containers) {
+      const status = (await unlessGone(runtime.call("ContainerStatus", { id }, signal)))?.status;
+      if (status) references.add(status.imageRef || status.image.image);
+    }
+    const needed = new Set<string | undefined>();
+    for (const image of references)
+      needed.add((await runtime.call("ImageStatus", { image: { image } }, signal)).image?.id);
+    // Not every runtime pins or names its sandbox image, and without it no pod starts.
+    return images.filter(
+      ({ id, pinned, repoTags }) => !needed.has(id) && !pinned && !repoTags.some((tag) => /[/-]pause:/.test(tag)),
+    );
+  }
+}

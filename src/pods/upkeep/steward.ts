@@ -1,0 +1,160 @@
+import { join } from "node:path";
+import { sleep, Topic } from "../../system/async.ts";
+import { messageOf } from "../../system/errors.ts";
+import type { Amount, DiskUsage } from "../../system/machine.ts";
+import { type EvictionSignal, thresholdAmount } from "../../values/threshold.ts";
+import type { Context } from "../context.ts";
+import { podsFolder } from "../layout.ts";
+import type { PodManager } from "../manager.ts";
+import { isTerminal } from "../pod-api.ts";
+import type { StaticPods } from "../sources/static-pods.ts";
+import type { Pod } from "../spec/pod.ts";
+import { enforceDiskLimits, relieve, type Scarce } from "./eviction.ts";
+import { ImageCollector } from "./image-collector.ts";
+import { rotateLog } from "./logs.ts";
+
+const TURN_MS = 10_000;
+/** While a log is growing fast, it is looked at this often. */
+const BUSY_LOG_MS = 1000;
+const SLOW_TURN_MS = 60_000;
+
+/** Keeps pods from using up the device: watches memory and disk, rotates logs, and clears what is left over. */
+export class Steward {
+  /** Published when `imageDiskFull` changes. */
+  readonly changed = new Topic();
+  imageDiskFull = false;
+  readonly #images: ImageCollector;
+  #imageFolder: string | undefined;
+  #imageDisk: DiskUsage | undefined;
+  #slowTurnAtMs = 0;
+
+  constructor(
+    private readonly context: Context,
+    private readonly manager: PodManager,
+    private readonly statics: StaticPods,
+  ) {
+    this.#images = new ImageCollector(context, () => this.#wantedPods());
+  }
+
+  async rotateLogs(signal: AbortSignal): Promise<never> {
+    const { clock } = this.context.system;
+    for (let busyUntilMs = 0; ; ) {
+      await sleep(clock, clock.monotonicMs() < busyUntilMs ? BUSY_LOG_MS : TURN_MS, signal);
+      if (this.context.monitor.state.kind !== "up") continue;
+      for (const run of [...this.manager.workers.values()].flatMap(({ state }) => state.observed.runs)) {
+        if (run.state !== "running" || !run.logPath) continue;
+        const rotated = await this.#tolerating("rotate a log", rotateLog(this.context, run, signal), signal);
+        if (rotated) busyUntilMs = clock.monotonicMs() + TURN_MS;
+      }
+    }
+  }
+
+  async guardResources(signal: AbortSignal): Promise<never> {
+    const { clock } = this.context.system;
+    for (;;) {
+      await this.#tolerating("check memory and disk", this.#turn(signal), signal);
+      await sleep(clock, TURN_MS, signal);
+    }
+  }
+
+  async #turn(signal: AbortSignal): Promise<void> {
+    const { context, manager } = this;
+    const { system, monitor } = context;
+    let scarce = await this.#measure();
+    // Until the manifests have been read, nothing can be said to be unused.
+    if (monitor.state.kind !== "up" || !this.statics.pods) return;
+    const workers = [...manager.workers.values()];
+    // What the last eviction frees is not known until it is over.
+    const evicting = workers.some(({ state, vacated }) => state.record.failure?.reason === "Evicted" && !vacated);
+    if (scarce[0] === "memory" && !evicting) return relieve(context, workers, "memory", signal);
+    if (manager.pressure.disk || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
+      this.#slowTurnAtMs = system.clock.monotonicMs() + SLOW_TURN_MS;
+      await this.#tolerating("clear what pods left behind", this.#sweep(), signal);
+      await this.#tolerating("remove unused images", this.#collectImages(signal), signal);
+      scarce = await this.#measure();
+    }
+    if (scarce[0] && !evicting) await relieve(context, workers, scarce[0], signal);
+    await enforceDiskLimits(context, workers, signal);
+  }
+
+  /** What is below its hard eviction threshold, the most urgent first. */
+  async #measure(): Promise<Scarce[]> {
+    const { system, settings } = this.context;
+    const usage = await system.machine.usage(settings.rootDir);
+    const low = (signal: EvictionSignal, amount: Amount | undefined): boolean =>
+      amount !== undefined && amount.available < thresholdAmount(settings.evictionHard[signal], amount.total);
+    const images = {
+      bytes: low("imagefs.available", this.#imageDisk?.bytes),
+      inodes: low("imagefs.inodesFree", this.#imageDisk?.inodes),
+    };
+    const verdicts: [Scarce, boolean][] = [
+      ["memory", low("memory.available", usage.memoryBytes)],
+      ["ephemeral-storage", images.bytes || low("nodefs.available", usage.disk?.bytes)],
+      ["inodes", images.inodes || low("nodefs.inodesFree", usage.disk?.inodes)],
+      ["pids", low("pid.available", usage.pids)],
+    ];
+    const scarce = verdicts.filter(([, isLow]) => isLow).map(([name]) => name);
+    const disk = scarce.includes("ephemeral-storage") || scarce.includes("inodes");
+    this.manager.pressure = { memory: scarce.includes("memory"), disk, pids: scarce.includes("pids") };
+    if (this.imageDiskFull !== (images.bytes || images.inodes)) {
+      this.imageDiskFull = !this.imageDiskFull;
+      this.changed.publish();
+    }
+    return scarce;
+  }
+
+  async #collectImages(signal: AbortSignal): Promise<void> {
+    const { runtime, system, settings } = this.context;
+    this.#imageFolder ??= (await runtime.call("ImageFsInfo", {}, signal)).filesystems[0]?.mountpoint;
+    const usedPercent = async (): Promise<number> => {
+      this.#imageDisk = (await system.machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
+      await this.#measure();
+      const { available = 1, total = 1 } = this.#imageDisk?.bytes ?? {};
+      return 100 - (100 * available) / total;
+    };
+    const high =
+      (await usedPercent()) >= settings.imageGCHighThresholdPercent && settings.imageGCHighThresholdPercent < 100;
+    // The images of a pod whose entry or manifest cannot be read are unknown, and are kept only by its containers.
+    if (!high && !this.manager.pressure.disk) return;
+    const enough = async (): Promise<boolean> =>
+      ((await usedPercent()) <= settings.imageGCLowThresholdPercent || !high) && !this.manager.pressure.disk;
+    await this.#images.collect(this.manager.pressure.disk, enough, signal);
+  }
+
+  #wantedPods(): Pod[] {
+    const running = [...this.manager.workers.values()]
+      .filter(({ state }) => !state.ending)
+      .map(({ state }) => state.pod);
+    const bound = [...(this.context.apiPods.pods?.values() ?? [])].filter(({ status }) => !isTerminal(status));
+    return [...running, ...bound, ...(this.statics.pods?.values() ?? [])];
+  }
+
+  /** Removes the folders and checkpoint entries of pods that nothing knows of any more. */
+  async #sweep(): Promise<void> {
+    const { host, settings, checkpoint, apiPods, monitor } = this.context;
+    const isLeftOver = (uid: string): boolean =>
+      this.manager.knowsAll &&
+      !this.manager.workers.has(uid) &&
+      !apiPods.pods?.has(uid) &&
+      !monitor.tenants().some((tenant) => tenant.uid === uid) &&
+      ![...(this.statics.pods?.values() ?? [])].some(({ metadata }) => metadata.uid === uid);
+    for (const uid of checkpoint.damaged) if (isLeftOver(uid)) await checkpoint.remove(uid);
+    for (const uid of await host.list(podsFolder(settings))) {
+      if (!isLeftOver(uid)) continue;
+      // Only the logs of a pod that had a folder here are ours to remove.
+      const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
+      for (const name of logs) await host.remove(join(settings.podLogsDir, name));
+      if (isLeftOver(uid)) await host.remove(join(podsFolder(settings), uid));
+    }
+  }
+
+  async #tolerating<T>(what: string, work: Promise<T>, signal: AbortSignal): Promise<T | undefined> {
+    try {
+      return await work;
+    } catch (error) {
+      signal.throwIfAborted();
+      this.context.log.warn(`cannot ${what}`, { cause: messageOf(error) });
+      return undefined;
+    }
+  }
+}

@@ -1,0 +1,116 @@
+/** What others are shown of the pods: the health routes, `limpet status` and the node API. */
+import type { PodView, RunView } from "./lookup.ts";
+import { currentSandbox, type Run, runsOf } from "./plan/situation.ts";
+import { waitingOf } from "./plan/status.ts";
+import { keyOfReference } from "./run/inputs.ts";
+import type { Worker } from "./run/worker.ts";
+import { outageToleranceSeconds } from "./spec/placement.ts";
+import type { Container, Pod } from "./spec/pod.ts";
+import { allStatuses } from "./spec/pod-status.ts";
+import { allContainers, environmentReferences, plannedContainers, volumeReferences } from "./spec/traits.ts";
+
+export interface Summary {
+  namespace: string;
+  name: string;
+  phase: string;
+  ready: boolean;
+  restarts: number;
+  offline: { survives: true } | { survives: false; reason: string };
+  toleratesOutageSeconds: number | null;
+}
+
+/** Why the pod would not start again after a reboot with no network. */
+function offlineObstacle({ state, recorder }: Worker): string | undefined {
+  const { pod, record, context } = state;
+  if (state.ending) return state.finalStatus ? "it has finished" : "it is being stopped";
+  if (pod.spec.restartPolicy === "Never") return "its restartPolicy is Never";
+  for (const reference of [...volumeReferences(pod), ...environmentReferences(pod)]) {
+    const content = record.objects[keyOfReference(reference)];
+    if (reference.kind === "Secret" && content !== null && !context.settings.checkpointSecrets) {
+      return `it needs the Secret ${reference.name}, and checkpointSecrets is off`;
+    }
+    if (!content && !(content === null && reference.optional))
+      return `the ${reference.kind} ${reference.name} has not been read`;
+  }
+  const absent = plannedContainers(pod).find(({ image }) => !record.images.includes(image));
+  if (absent) return `it has not yet run the image ${absent.image}`;
+  if (!record.manifest && !record.services) return "the Services have not been read";
+  return record.manifest || recorder.isCurrent ? undefined : "its checkpoint has not been written";
+}
+
+export function summaryOf(worker: Worker): Summary {
+  const { pod, record } = worker.state;
+  const status = worker.status() ?? {};
+  const reason = offlineObstacle(worker);
+  return {
+    namespace: pod.metadata.namespace,
+    name: pod.metadata.name,
+    phase: status.phase ?? "Unknown",
+    ready: status.conditions?.some((it) => it.type === "Ready" && it.status === "True") ?? false,
+    restarts: allStatuses(status).reduce((sum, { restartCount }) => sum + restartCount, 0),
+    offline: reason ? { survives: false, reason } : { survives: true },
+    toleratesOutageSeconds: record.manifest ? null : outageToleranceSeconds(pod),
+  };
+}
+
+/** For a pod that is bound here and has not been decided on. */
+export function waitingSummary(pod: Pod): Summary {
+  const { namespace, name } = pod.metadata;
+  const offline = { survives: false, reason: "it has not been admitted" } as const;
+  const phase = pod.status.phase ?? "Pending";
+  return {
+    namespace,
+    name,
+    phase,
+    ready: false,
+    restarts: 0,
+    offline,
+    toleratesOutageSeconds: outageToleranceSeconds(pod),
+  };
+}
+
+/** Environment variables and the headers of probes and hooks keep their names only. */
+function withoutValues(containers: Container[] | undefined): unknown {
+  const blank = (key: string, value: unknown): unknown =>
+    (key === "env" || key === "httpHeaders") && Array.isArray(value)
+      ? value.map((it) => ({ ...it, value: undefined }))
+      : value;
+  return containers && JSON.parse(JSON.stringify(containers, blank));
+}
+
+export function redactedPod(worker: Worker): unknown {
+  const { metadata, spec } = worker.state.pod;
+  // That annotation repeats the whole manifest.
+  const { "kubectl.kubernetes.io/last-applied-configuration": _, ...annotations } = metadata.annotations;
+  return {
+    metadata: { ...metadata, annotations },
+    spec: {
+      ...spec,
+      initContainers: withoutValues(spec.initContainers),
+      containers: withoutValues(spec.containers),
+      ephemeralContainers: withoutValues(spec.ephemeralContainers),
+    },
+    status: worker.status() ?? {},
+  };
+}
+
+function runView(run: Run | undefined): RunView | undefined {
+  return run && !run.lost
+    ? { id: run.id, state: run.state, logPath: run.logPath, startedAtMs: run.startedAtMs }
+    : undefined;
+}
+
+export function viewOf({ state }: Worker): PodView {
+  const { namespace, name, uid } = state.pod.metadata;
+  const containers = allContainers(state.pod).map((container) => {
+    const [run, before] = runsOf(state.observed, container.name);
+    const waitingReason = waitingOf(state, container)?.reason;
+    return {
+      name: container.name,
+      current: runView(run),
+      previous: runView(waitingReason ? run : before),
+      waitingReason,
+    };
+  });
+  return { namespace, name, uid, sandboxId: currentSandbox(state.observed)?.id, containers };
+}
