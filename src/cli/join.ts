@@ -5,7 +5,6 @@ import { discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
 import { CLIENT_SIGNER, enrol, RequestEnded } from "../identity/enrolment.ts";
 import { Identity } from "../identity/identity.ts";
 import { parseCertificates } from "../identity/pem.ts";
-import { generateKey } from "../identity/signing-request.ts";
 import { unwritable } from "../identity/store.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
@@ -59,7 +58,7 @@ class Joining {
     );
     this.system.stdout(`Verified ${endpoint.server.host} by the token's signature and the CA's hash.\n`);
 
-    const key = (await store.pendingKey()) ?? generateKey();
+    const key = (await store.pendingKey()) ?? this.system.generateKey();
     await stored(store.setPendingKey(key));
     const api = this.#api({
       endpoint,

@@ -12,7 +12,6 @@ import { type Credential, credentialOf, usableForMs } from "./credential.ts";
 import { CLIENT_SIGNER, enrol, RequestEnded } from "./enrolment.ts";
 import type { Identity } from "./identity.ts";
 import { keyToPem } from "./pem.ts";
-import { generateKey } from "./signing-request.ts";
 import { unwritable } from "./store.ts";
 
 /** A node renews with its own certificate while that works. Otherwise only the bootstrap credential gets it back in. */
@@ -148,7 +147,7 @@ export class Renewal {
     const resumed = this.#keySpent ? undefined : (this.#key ?? (await store.pendingKey()));
     // A crash between storing a pair and removing its pending key leaves a key that has had its certificate.
     const served = resumed && keeper.standing !== "rejected" && inUse?.pair?.keyPem === keyToPem(resumed);
-    this.#key = resumed && !served ? resumed : generateKey();
+    this.#key = resumed && !served ? resumed : this.system.generateKey();
     this.#keySpent = false;
     await store.setPendingKey(this.#key).catch((error: unknown) => {
       this.problems.report("store", unwritable(store.folder, error).problem);

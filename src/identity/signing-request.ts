@@ -1,4 +1,4 @@
-import { createPublicKey, generateKeyPairSync, type KeyObject, sign } from "node:crypto";
+import { createPublicKey, type KeyObject, sign } from "node:crypto";
 import { NODE_USER_PREFIX, NODES_GROUP } from "../values/names.ts";
 import { bitString, element, objectId, sequence, set, utf8 } from "./der.ts";
 import { toPem } from "./pem.ts";
@@ -9,10 +9,6 @@ const OID = {
   ecdsaWithSha256: "1.2.840.10045.4.3.2",
   extensionRequest: "1.2.840.113549.1.9.14",
 };
-
-export function generateKey(): KeyObject {
-  return generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
-}
 
 export function publicKeyDer(key: KeyObject): Buffer {
   return createPublicKey(key).export({ type: "spki", format: "der" });

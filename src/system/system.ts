@@ -1,7 +1,9 @@
+import type { KeyObject } from "node:crypto";
 import { basename } from "node:path";
 import type { Random } from "./backoff.ts";
 import { type Clock, realClock } from "./clock.ts";
 import { type Disk, realDisk } from "./disk.ts";
+import { generateKey } from "./keys.ts";
 import { type Machine, realMachine } from "./machine.ts";
 import { type Run, runProgram } from "./subprocess.ts";
 
@@ -10,6 +12,8 @@ export interface System {
   clock: Clock;
   /** For jitter. Never for keys. */
   random: Random;
+  /** A new P-256 private key. */
+  generateKey(): KeyObject;
   disk: Disk;
   machine: Machine;
   run: Run;
@@ -25,6 +29,7 @@ export function realSystem(): System {
   return {
     clock: realClock(),
     random: Math.random,
+    generateKey,
     disk,
     machine: realMachine(disk),
     run: runProgram,
