@@ -1,0 +1,91 @@
+/** The cluster's credentials. Keys come from the seed and certificates have no real signature, so a run repeats. */
+import { createECDH, createPrivateKey, createPublicKey, type KeyObject } from "node:crypto";
+import { bitString, element, objectId, sequence, set, utf8 } from "../../../src/identity/der.ts";
+import { keyToPem, toPem } from "../../../src/identity/pem.ts";
+import type { Access } from "../../../src/transport/access.ts";
+import { DAY, type Dice, MINUTE, type Time } from "./time.ts";
+
+export interface Grant {
+  user: string;
+  issuedMs: number;
+  expiresMs: number;
+  revoked: boolean;
+}
+
+export function seededKey(dice: Dice): KeyObject {
+  const secret = Buffer.from(Array.from({ length: 32 }, () => dice.between(1, 254)));
+  const curve = createECDH("prime256v1");
+  curve.setPrivateKey(secret);
+  const point = curve.getPublicKey();
+  const [d, x, y] = [secret, point.subarray(1, 33), point.subarray(33)].map((part) => part.toString("base64url"));
+  return createPrivateKey({ format: "jwk", key: { kty: "EC", crv: "P-256", d, x, y } });
+}
+
+function certificate(serial: number, user: string, publicKey: Uint8Array, fromMs: number, toMs: number): string {
+  const name = (text: string): Buffer => sequence(set(sequence(objectId("2.5.4.3"), utf8(text))));
+  const date = (ms: number): Buffer =>
+    element(0x18, Buffer.from(new Date(ms).toISOString().replace(/[-:T]|\.\d+/g, "")));
+  const algorithm = sequence(objectId("1.2.840.10045.4.3.2"));
+  const number = element(0x02, Buffer.from(`1${serial}`));
+  const body = sequence(number, algorithm, name("ca"), sequence(date(fromMs), date(toMs)), name(user), publicKey);
+  return toPem("CERTIFICATE", sequence(body, algorithm, bitString(Buffer.alloc(70))));
+}
+
+export class Authority {
+  readonly ca: string;
+  /** The dates of the API server's own certificate. */
+  readonly serving: { fromMs: number; toMs: number };
+  /** By token, or by certificate in PEM. */
+  readonly grants = new Map<string, Grant>();
+  #serial = 0;
+
+  constructor(
+    private readonly time: Time,
+    private readonly dice: Dice,
+  ) {
+    this.serving = { fromMs: time.dateMs - 30 * DAY, toMs: time.dateMs + 700 * DAY };
+    this.ca = certificate(0, "ca", this.#publicKey(seededKey(dice)), this.serving.fromMs, this.serving.toMs);
+  }
+
+  /** Backdated by five minutes, as by the cluster's signer. */
+  sign(user: string, publicKey: Uint8Array, lifeMs: number, ageMs = 0): string {
+    const grant = this.#grant(user, lifeMs, ageMs);
+    const pem = certificate(++this.#serial, user, publicKey, grant.issuedMs - 5 * MINUTE, grant.expiresMs);
+    this.grants.set(pem, grant);
+    return pem;
+  }
+
+  pair(user: string, lifeMs: number, ageMs = 0): { cert: string; key: string } {
+    const key = seededKey(this.dice);
+    return { cert: this.sign(user, this.#publicKey(key), lifeMs, ageMs), key: keyToPem(key) };
+  }
+
+  token(user: string, lifeMs: number): string {
+    const token = `secret-token-${++this.#serial}`;
+    this.grants.set(token, this.#grant(user, lifeMs, 0));
+    return token;
+  }
+
+  grantOf({ pair, headers }: Pick<Access, "pair" | "headers">): Grant | undefined {
+    return this.grants.get(pair?.certificatePem ?? headers.authorization?.replace("Bearer ", "") ?? "");
+  }
+
+  /** The grant of a file that holds a whole certificate and then a whole key. */
+  grantInFile(text = ""): Grant | undefined {
+    const keyAt = text.indexOf("-----BEGIN PRIVATE KEY-----");
+    return text.endsWith("-----END PRIVATE KEY-----\n") ? this.grants.get(text.slice(0, keyAt)) : undefined;
+  }
+
+  revoke(user: string): void {
+    for (const grant of this.grants.values()) grant.revoked ||= grant.user === user;
+  }
+
+  #grant(user: string, lifeMs: number, ageMs: number): Grant {
+    const issuedMs = Math.floor((this.time.dateMs - ageMs) / 1000) * 1000;
+    return { user, issuedMs, expiresMs: issuedMs + lifeMs, revoked: false };
+  }
+
+  #publicKey(key: KeyObject): Buffer {
+    return createPublicKey(key).export({ type: "spki", format: "der" });
+  }
+}

@@ -1,0 +1,114 @@
+/** A device that runs the real agent, and can lose power, sleep and have its clock set. */
+import { type Agent, type AgentWorld, createAgent } from "../../../src/cli/agent.ts";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
+import { createLog } from "../../../src/system/log.ts";
+import type { Machine } from "../../../src/system/machine.ts";
+import { realSystem, type System } from "../../../src/system/system.ts";
+import { seededKey } from "./authority.ts";
+import type { SimDisk } from "./disk.ts";
+import { type Path, SimNetwork } from "./network.ts";
+import type { Plugin } from "./plugin.ts";
+import { DeviceClock, type Dice, type Time } from "./time.ts";
+
+export interface DeviceParts {
+  name: string;
+  time: Time;
+  dice: Dice;
+  disk: SimDisk;
+  path: Path;
+  plugin: Plugin;
+  flags: string[];
+  startWorkloads: AgentWorld["startWorkloads"];
+  onLog(line: string): void;
+  /** The agent refused to start. */
+  onFailure(error: unknown): void;
+}
+
+const GIB = 2 ** 30;
+
+export class Device {
+  clock: DeviceClock;
+  /** `undefined` while the device is off or starting. */
+  agent: Agent | undefined;
+  /** Asking how full the disk is never returns, as on a dead mount. */
+  mountHung = false;
+  boots = 0;
+  #power: AbortController | undefined;
+
+  constructor(private readonly parts: DeviceParts) {
+    this.clock = new DeviceClock(parts.time, 0);
+  }
+
+  get on(): boolean {
+    return this.#power !== undefined;
+  }
+
+  /** `skewMs` is how far its clock is ahead of the true date. */
+  boot(skewMs = this.clock.skewMs): void {
+    if (this.#power) return;
+    this.#power = new AbortController();
+    this.clock = new DeviceClock(this.parts.time, skewMs);
+    this.boots++;
+    this.#start(this.#power.signal).catch(this.parts.onFailure);
+  }
+
+  cutPower(): void {
+    this.parts.path.wire.killFlows();
+    this.clock.stop();
+    this.#power?.abort(new Error("the power is cut"));
+    this.#power = undefined;
+    this.agent = undefined;
+    this.parts.disk.cutPower();
+  }
+
+  suspend(spanMs: number): void {
+    this.clock.suspend(spanMs);
+    this.parts.path.wire.stall(spanMs);
+  }
+
+  async #start(signal: AbortSignal): Promise<void> {
+    const { dice, disk, path, plugin, flags, startWorkloads, onLog } = this.parts;
+    const { clock } = this;
+    const write = (line: string): unknown => signal.aborted || onLog(line.trimEnd());
+    const system: System = {
+      ...realSystem(),
+      ...{ clock, random: dice.random, env: {}, stdout: write, stderr: write },
+      generateKey: () => seededKey(dice),
+      disk: disk.mount(clock, signal),
+      machine: this.#machine(),
+      run: plugin.runner(clock),
+    };
+    const settings = await loadSettings(parseArguments(flags, SETTING_FLAGS), system);
+    const log = createLog(clock, write, { format: "text", debug: false, journal: true });
+    const network = new SimNetwork(path, clock);
+    const agent = await createAgent({ settings, system, network, log, signal, startWorkloads });
+    if (signal.aborted) return;
+    this.agent = agent;
+    await agent.start();
+  }
+
+  #machine(): Machine {
+    const { name, disk } = this.parts;
+    const facts = {
+      ...{ machineId: "m1", systemUuid: "u1", bootId: `boot-${this.boots}` },
+      ...{ kernelVersion: "6.1.0", osImage: "Simulated Linux", architecture: "arm64", cpus: 4 },
+    };
+    return {
+      hostname: () => name,
+      addresses: () => ["192.0.2.10"],
+      facts: async () => facts,
+      usage: async () => {
+        if (this.mountHung) await new Promise(() => {});
+        return {
+          memoryBytes: { total: GIB, available: GIB / 2 },
+          pids: { total: 32_768, available: 32_000 },
+          disk: {
+            bytes: { total: 8 * GIB, available: disk.full ? 0 : 4 * GIB },
+            inodes: { total: 500_000, available: 400_000 },
+          },
+        };
+      },
+    };
+  }
+}

@@ -1,0 +1,245 @@
+/** Dials, TLS and both HTTP versions over the simulated wire. It stands where src/transport/real-network.ts does. */
+import { ProblemError } from "../../../src/problems/problem.ts";
+import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
+import type { Cancel, Clock } from "../../../src/system/clock.ts";
+import type { Access } from "../../../src/transport/access.ts";
+import { ConnectionReplaced, type Request, type Response } from "../../../src/transport/channel.ts";
+import { lostError, tcpError, tlsError } from "../../../src/transport/dial-errors.ts";
+import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
+import { StreamLimits } from "../../../src/transport/stream-limits.ts";
+import type { ApiServer } from "./api-server.ts";
+import type { Authority } from "./authority.ts";
+import { systemError } from "./disk.ts";
+import { SECOND } from "./time.ts";
+import { Flow, type Wire } from "./wire.ts";
+
+export type Protocol = Connection["protocol"];
+
+export interface Path {
+  wire: Wire;
+  server: ApiServer;
+  authority: Authority;
+  protocol: Protocol;
+  /** Published to make the server send GOAWAY on every HTTP/2 connection. */
+  goAway: Topic;
+}
+
+export const HOST = "cluster.test:6443";
+const ADDRESSES = { localAddress: "192.0.2.10", remoteAddress: "192.0.2.1" };
+
+/** Sizes are rounded, so that the length of a real signature cannot change a run's timing. */
+const sizeOf = (text = ""): number => (text.includes('"signerName"') ? 1500 : text.length);
+
+export class SimNetwork implements Network {
+  constructor(
+    private readonly path: Path,
+    private readonly clock: Clock,
+  ) {}
+
+  traffic(): Traffic {
+    const { bytes, flows } = this.path.wire;
+    return { sentBytes: bytes.up, receivedBytes: bytes.down, openSockets: flows.size };
+  }
+
+  async connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+    const flow = await this.#dial(access, options, signal);
+    return this.path.protocol === "h2" ? this.#http2(flow, access) : this.#http1(flow, access, options);
+  }
+
+  async #dial({ endpoint }: Access, { stepTimeoutMs }: DialOptions, signal: AbortSignal): Promise<Flow> {
+    const { wire, server, authority, protocol } = this.path;
+    signal.throwIfAborted();
+    const flow = new Flow(wire);
+    const late = (): Error => new ProblemError("connection-timeout", `cannot reach ${HOST}: no answer`);
+    const roundTrip = (upBytes: number, downBytes: number, retryMs?: number): Promise<boolean> =>
+      withDeadline(this.clock, stepTimeoutMs, signal, late, () => {
+        const { promise, resolve, reject } = Promise.withResolvers<boolean>();
+        flow.ended.subscribe(() => reject(lostError(HOST)));
+        flow.up.send(upBytes, () => flow.down.send(downBytes, resolve.bind(null, server.up), retryMs), retryMs);
+        return promise;
+      });
+    try {
+      if (!(await roundTrip(0, 0, SECOND))) throw tcpError(HOST, systemError("ECONNREFUSED"));
+      await roundTrip(500, 2000);
+      if (!endpoint.insecure) {
+        const wallMs = this.clock.wallMs();
+        if (endpoint.ca !== authority.ca) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
+        if (wallMs < authority.serving.fromMs) throw tlsError(HOST, systemError("CERT_NOT_YET_VALID"));
+        if (wallMs > authority.serving.toMs) throw tlsError(HOST, systemError("CERT_HAS_EXPIRED"));
+      }
+      // The client's certificate, answered by the server's SETTINGS.
+      if (protocol === "h2") await roundTrip(800, 100);
+      return flow;
+    } catch (error) {
+      flow.close();
+      throw error;
+    }
+  }
+
+  /** One request on a flow. `done` is told, once, the status of a whole reply, or `undefined` for any other end. */
+  #exchange(
+    flow: Flow,
+    access: Access,
+    request: Request,
+    signal: AbortSignal,
+    done: (status: number | undefined) => void,
+  ): Promise<Response> {
+    const head = Promise.withResolvers<Response>();
+    const chunks: Buffer[] = [];
+    const watch = { path: request.path };
+    let status: number | undefined;
+    let end: { error: unknown } | "whole" | undefined;
+    let wake = (): void => {};
+    let stopServing: Cancel | undefined;
+    const undo: Cancel[] = [];
+    const finish = (how: NonNullable<typeof end>): void => {
+      if (end) return;
+      end = how;
+      if (how !== "whole") head.reject(how.error);
+      for (const step of undo) step();
+      stopServing?.();
+      flow.watches.delete(watch);
+      wake();
+      done(how === "whole" ? status : undefined);
+    };
+    async function* body(): AsyncGenerator<Uint8Array> {
+      try {
+        for (;;) {
+          const chunk = chunks.shift();
+          if (chunk) yield chunk;
+          else if (end === "whole") return;
+          else if (end) throw end.error;
+          else await new Promise<void>((resolve) => (wake = resolve));
+        }
+      } finally {
+        finish({ error: lostError(HOST) });
+      }
+    }
+    const down = (bytes: number, arrive: () => void): void => {
+      if (flow.works) flow.down.send(bytes, () => end || arrive());
+    };
+    flow.up.send(100 + sizeOf(request.body), () => {
+      if (!flow.works) return;
+      // A request that the client has given up on may be carried out all the same.
+      stopServing = this.path.server.serve(access, request, {
+        head(code, headers): void {
+          if (request.kind === "watch" && code === 200 && !end) flow.watches.add(watch);
+          down(50, () => {
+            status = code;
+            head.resolve({ status: code, header: (name) => headers[name], body: body() });
+          });
+        },
+        data: (text) =>
+          down(sizeOf(text), () => {
+            chunks.push(Buffer.from(text));
+            wake();
+          }),
+        end: () => down(0, () => finish("whole")),
+        cut: () => flow.reset(),
+      });
+      if (end) stopServing();
+    });
+    undo.push(onAbort(signal, () => finish({ error: signal.reason })));
+    undo.push(flow.ended.subscribe(() => finish({ error: lostError(HOST) })));
+    return head.promise;
+  }
+
+  /** What both protocols share: the limits on streams, and an end that fails every request. */
+  #connection(
+    limits: StreamLimits,
+    closeSockets: () => void,
+    send: (request: Request, signal: AbortSignal, release: Cancel) => Promise<Response>,
+  ): Omit<Connection, "protocol" | "ping"> & { ends: Topic<"goaway" | "closed">; closed: AbortSignal } {
+    const closed = new AbortController();
+    const ends = new Topic<"goaway" | "closed">();
+    return {
+      ...ADDRESSES,
+      ends,
+      closed: closed.signal,
+      onEnd: (listener) => void ends.subscribe(listener),
+      forceClose(reason): void {
+        if (closed.signal.aborted) return;
+        closed.abort(reason);
+        closeSockets();
+        ends.publish("closed");
+      },
+      async send(request, caller): Promise<Response> {
+        const life = new AbortController();
+        const undo = [caller, closed.signal].map((signal) => onAbort(signal, () => life.abort(signal.reason)));
+        const release = (): void => {
+          for (const step of undo) step();
+        };
+        try {
+          undo.push(await limits.take(request, life.signal));
+          life.signal.throwIfAborted();
+          return await send(request, life.signal, release);
+        } catch (error) {
+          release();
+          throw error;
+        }
+      },
+    };
+  }
+
+  #http2(flow: Flow, access: Access): Connection {
+    let streams = 0;
+    let goneAway = false;
+    const goAway = (): void => {
+      if (!goneAway) connection.ends.publish("goaway");
+      goneAway = true;
+      if (streams === 0) flow.reset();
+    };
+    const connection = this.#connection(
+      StreamLimits.sharing(100),
+      () => flow.close(),
+      (request, signal, release) => {
+        if (goneAway) throw new ConnectionReplaced();
+        streams++;
+        return this.#exchange(flow, access, request, signal, (status) => {
+          streams--;
+          release();
+          if (status === 401 || (goneAway && !flow.closed)) goAway();
+        });
+      },
+    );
+    flow.ended.subscribe(this.path.goAway.subscribe(() => flow.down.send(20, goAway)));
+    flow.ended.subscribe(() => connection.forceClose(lostError(HOST)));
+    const ping = (): Promise<void> =>
+      abortable(new Promise<void>((pong) => flow.up.send(17, () => flow.down.send(17, pong))), connection.closed);
+    return { ...connection, protocol: "h2", ping };
+  }
+
+  /** The pool of src/transport/http1-connection.ts: a socket for each watch, and one kept idle. */
+  #http1(first: Flow, access: Access, options: DialOptions): Connection {
+    const pool = new Set<Flow>();
+    const adopt = (flow: Flow): Flow => {
+      pool.add(flow);
+      flow.ended.subscribe(() => pool.delete(flow));
+      return flow;
+    };
+    let idle: Flow | undefined = adopt(first);
+    const checkOut = async (request: Request, signal: AbortSignal): Promise<Flow> => {
+      const kept = request.kind === "watch" || idle?.closed ? undefined : idle;
+      if (kept) idle = undefined;
+      try {
+        return kept ?? adopt(await this.#dial(access, options, signal));
+      } catch (error) {
+        if (pool.size === 0 && !signal.aborted) connection.forceClose(lostError(HOST, error));
+        throw error;
+      }
+    };
+    const connection = this.#connection(
+      new StreamLimits(3, 64),
+      () => [...pool].map((flow) => flow.close()),
+      async (request, signal, release) => {
+        const flow = await checkOut(request, signal);
+        return this.#exchange(flow, access, request, signal, (status) => {
+          if (status && status !== 401 && (!idle || idle.closed)) idle = flow;
+          else flow.close();
+          release();
+        });
+      },
+    );
+    return { ...connection, protocol: "http/1.1", ping: undefined };
+  }
+}

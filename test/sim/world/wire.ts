@@ -1,0 +1,122 @@
+/** The path between the device and the API server, and TCP over it. */
+import { Topic } from "../../../src/system/async.ts";
+import type { Cancel } from "../../../src/system/clock.ts";
+import { MINUTE, SECOND, type Time } from "./time.ts";
+
+const HEADER_BYTES = 80;
+
+export class Wire {
+  roundTripMs = 40;
+  bytesPerSecond = 1_000_000;
+  /** The device's open sockets. */
+  readonly flows = new Set<Flow>();
+  readonly dialled = new Topic();
+  readonly bytes = { up: 0, down: 0 };
+  readonly busyUntilMs = { up: 0, down: 0 };
+  partitions = 0;
+  heldUntilMs = 0;
+
+  constructor(readonly time: Time) {}
+
+  /** A NAT forgets every open flow, and tells neither end. New flows work. */
+  killFlows(): void {
+    for (const flow of this.flows) flow.dead = true;
+  }
+
+  /** A balancer keeps answering PING on every open flow, for a server that answers nothing. */
+  wedgeFlows(): void {
+    for (const flow of this.flows) flow.wedged = true;
+  }
+
+  resetFlows(): void {
+    for (const flow of this.flows) flow.reset();
+  }
+
+  /** Every packet is lost until the returned function is called. TCP sends them again on a doubling timer. */
+  partition(): Cancel {
+    this.partitions++;
+    return (): void => void this.partitions--;
+  }
+
+  /** A radio holds every packet back, and then delivers them all. */
+  stall(spanMs: number): void {
+    this.heldUntilMs = Math.max(this.heldUntilMs, this.time.elapsedMs + spanMs);
+  }
+}
+
+/** One direction of a flow. What is sent arrives in order, or not at all. */
+class Pipe {
+  readonly #unsent: { bytes: number; arrive(): void }[] = [];
+  readonly #inFlight: (() => void)[] = [];
+  #retrying = false;
+
+  constructor(
+    private readonly wire: Wire,
+    private readonly flow: Flow,
+    private readonly way: "up" | "down",
+  ) {}
+
+  send(bytes: number, arrive: () => void, firstRetryMs = 200 + this.wire.roundTripMs): void {
+    this.wire.bytes[this.way] += bytes + HEADER_BYTES;
+    this.#unsent.push({ bytes: bytes + HEADER_BYTES, arrive });
+    if (!this.#retrying) this.#transmit(firstRetryMs);
+  }
+
+  #transmit(retryMs: number): void {
+    const { wire, way } = this;
+    const { time } = wire;
+    if (this.flow.dead || (this.flow.closed && wire.partitions > 0)) return void this.#unsent.splice(0);
+    this.#retrying = wire.partitions > 0;
+    if (this.#retrying) return void time.after(retryMs, () => this.#transmit(Math.min(2 * MINUTE, 2 * retryMs)));
+    for (const { bytes, arrive } of this.#unsent.splice(0)) {
+      wire.busyUntilMs[way] = Math.max(wire.busyUntilMs[way], time.elapsedMs) + (bytes * SECOND) / wire.bytesPerSecond;
+      this.#inFlight.push(arrive);
+      time.after(wire.busyUntilMs[way] - time.elapsedMs + wire.roundTripMs / 2, () => this.#deliver());
+    }
+  }
+
+  #deliver(): void {
+    const heldMs = this.wire.heldUntilMs - this.wire.time.elapsedMs;
+    if (heldMs > 0) return void this.wire.time.after(heldMs, () => this.#deliver());
+    const arrive = this.#inFlight.shift();
+    if (!this.flow.dead && !this.flow.closed) arrive?.();
+  }
+}
+
+/** One TCP connection. */
+export class Flow {
+  readonly up: Pipe;
+  readonly down: Pipe;
+  /** Published when the device's socket closes. */
+  readonly ended = new Topic();
+  dead = false;
+  wedged = false;
+  /** The server has closed its end, and the device may not know yet. */
+  wasReset = false;
+  closed = false;
+  /** The paths of the watches that the server feeds on it. */
+  readonly watches = new Set<{ path: string }>();
+
+  constructor(private readonly wire: Wire) {
+    this.up = new Pipe(wire, this, "up");
+    this.down = new Pipe(wire, this, "down");
+    wire.flows.add(this);
+    wire.dialled.publish();
+  }
+
+  get works(): boolean {
+    return !this.dead && !this.wedged && !this.wasReset;
+  }
+
+  reset(): void {
+    if (!this.wasReset) this.down.send(0, () => this.close());
+    this.wasReset = true;
+  }
+
+  close(): void {
+    if (this.closed) return;
+    this.closed = true;
+    this.wire.flows.delete(this);
+    this.ended.publish();
+  }
+}
