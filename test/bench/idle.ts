@@ -1,0 +1,86 @@
+/** What a node costs while nothing happens. */
+import { join } from "node:path";
+import { must } from "../support/process.ts";
+import { Device, type Rig, wireBytes } from "./device.ts";
+import { median, type Pair, type Report } from "./report.ts";
+import { cpuMs, type Usage, usageOf } from "./usage.ts";
+
+export interface Timing {
+  /** Between the last change and the window. */
+  settleMs: number;
+  windowMs: number;
+}
+
+export interface IdleCost {
+  /** Medians over the window. */
+  anonMib: number;
+  rssMib: number;
+  cpuMsPerMinute: number;
+  /** containerd's, since an agent that polls it moves work there. */
+  runtimeCpuMsPerMinute: number;
+  megabytesPerDay: number;
+  /** Log output included, since a journal would store it. */
+  writtenBytes: number;
+  /** Files and folders of the host's disk that changed, containerd's aside. */
+  changedFiles: number;
+}
+
+const SAMPLES = 20;
+
+export async function idleCost({ host, process }: Device, { settleMs, windowMs }: Timing): Promise<IdleCost> {
+  await Bun.sleep(settleMs);
+  const marker = join(host.dir, "window-opened");
+  await Bun.write(marker, String(Date.now()));
+  const counters = async () => ({
+    wire: await wireBytes(host),
+    ...usageOf(process.pid),
+    runtimeCpuMs: host.runtimeProcess ? cpuMs(host.runtimeProcess.pid) : 0,
+    logged: process.output.length,
+    atMs: performance.now(),
+  });
+  const first = await counters();
+  const samples: Usage[] = [];
+  while (samples.length < SAMPLES) {
+    await Bun.sleep(windowMs / SAMPLES);
+    samples.push(usageOf(process.pid));
+  }
+  const last = await counters();
+  const folders = ["lib", "log"].map((folder) => join(host.dir, folder));
+  const changed = await must(["find", ...folders, "-name", "containerd", "-prune", "-o", "-cnewer", marker, "-print"]);
+  const perMinute = (key: keyof typeof first): number => ((last[key] - first[key]) * 60_000) / (last.atMs - first.atMs);
+  return {
+    anonMib: median(samples.map(({ anonMib }) => anonMib)),
+    rssMib: median(samples.map(({ rssMib }) => rssMib)),
+    cpuMsPerMinute: perMinute("cpuMs"),
+    runtimeCpuMsPerMinute: perMinute("runtimeCpuMs"),
+    megabytesPerDay: (perMinute("wire") * 1440) / 1e6,
+    writtenBytes: last.writtenBytes - first.writtenBytes + last.logged - first.logged,
+    changedFiles: changed.split("\n").length - 1,
+  };
+}
+
+export function pairOf(limpet: IdleCost, kubelet: IdleCost, key: keyof IdleCost): Pair {
+  return { limpet: limpet[key], kubelet: kubelet[key] };
+}
+
+export function reportIdle(report: Report, state: string, ours: IdleCost, peer: IdleCost, maxCpuRatio: number): void {
+  report.compare(`RssAnon, ${state}`, pairOf(ours, peer, "anonMib"), "MiB", 0.4);
+  report.compare(`RSS, ${state}`, pairOf(ours, peer, "rssMib"), "MiB", 0.6);
+  report.compare(`CPU, ${state}`, pairOf(ours, peer, "cpuMsPerMinute"), "ms/min", maxCpuRatio);
+  report.compare(`Bytes on the wire, ${state}`, pairOf(ours, peer, "megabytesPerDay"), "MB/day", 0.5);
+  report.atMost(`Disk and log writes, ${state}`, ours.writtenBytes, "B", 0, peer.writtenBytes);
+  report.atMost(`Files changed, ${state}`, ours.changedFiles, "", 0, peer.changedFiles);
+}
+
+export async function measureIdle(rig: Rig, report: Report, timing: Timing): Promise<void> {
+  await using kubelet = await Device.ready(rig, "kubelet");
+  await using limpet = await Device.ready(rig, "limpet");
+  await using metered = await Device.ready(rig, "limpet", { flags: ["--metered"] });
+  const [peer, ours, frugal] = await Promise.all([
+    idleCost(kubelet, timing),
+    idleCost(limpet, timing),
+    idleCost(metered, timing),
+  ]);
+  reportIdle(report, "idle", ours, peer, 0.1);
+  report.compare("Bytes on the wire, idle, --metered", pairOf(frugal, peer, "megabytesPerDay"), "MB/day", 0.25);
+}

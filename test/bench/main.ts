@@ -1,0 +1,56 @@
+/**
+ * `npm run bench [-- --only idle,dead-flow,start,pods] [--seconds 600] [--repeats 7] [--pods 100]`: limpet beside the
+ * real kubelet. Needs root. `--pods 10` leaves out the step to many pods.
+ */
+import { parseArgs } from "node:util";
+import { measureDeadFlow } from "./dead-flow.ts";
+import { Device, startRig } from "./device.ts";
+import { type IdleCost, measureIdle } from "./idle.ts";
+import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
+import { positive, Report } from "./report.ts";
+import { measureStart } from "./start.ts";
+
+const PARTS = ["idle", "dead-flow", "start", "pods"];
+
+const { values } = parseArgs({
+  options: {
+    only: { type: "string", default: PARTS.join() },
+    seconds: { type: "string", default: "600" },
+    repeats: { type: "string", default: "7" },
+    pods: { type: "string", default: "100" },
+  },
+});
+const wanted = new Set(values.only.split(","));
+if (!wanted.isSubsetOf(new Set(PARTS))) {
+  console.error(`--only takes some of ${PARTS.join()}`);
+  process.exit(2);
+}
+const windowMs = positive("seconds", values.seconds) * 1000;
+const repeats = positive("repeats", values.repeats);
+const manyPods = positive("pods", values.pods);
+const timing = { settleMs: Math.min(45_000, windowMs / 2), windowMs };
+
+const rig = await startRig();
+const report = new Report();
+const part = async (name: string, measure: () => Promise<void>): Promise<void> =>
+  wanted.has(name) ? report.part(name, measure) : undefined;
+
+// What only waits shares one window. What is timed, or loads the machine, comes alone.
+await part("start", () => measureStart(rig, report, repeats));
+let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
+await Promise.all([
+  part("idle", () => measureIdle(rig, report, timing)),
+  part("dead-flow", () => measureDeadFlow(rig, report, repeats)),
+  part("pods", async () => {
+    const devices = await Promise.all([Device.ready(rig, "limpet", { runtime: true }), Device.ready(rig, "kubelet")]);
+    withPods = { devices, few: await measureIdlePods(rig, report, devices, timing) };
+  }),
+]);
+await part("pods", async () => {
+  if (!withPods) return;
+  const { devices, few } = withPods;
+  await measurePodChanges(rig, report, devices, repeats);
+  const brief = { settleMs: Math.min(30_000, timing.settleMs), windowMs: Math.min(60_000, windowMs) };
+  if (manyPods > FEW_PODS) await measureManyPods(rig, report, devices, few, manyPods, brief);
+});
+report.finish();
