@@ -22,7 +22,7 @@ export interface EventSink {
 
 interface Series {
   subject: EventSubject;
-  type: string;
+  type: "Normal" | "Warning";
   reason: string;
   message: string;
   firstMs: number;
@@ -37,11 +37,12 @@ interface Series {
 
 const MAX_SERIES = 128;
 
-/** Posts Events in the background, at a bounded cost: a burst of 60, then one each `refillMs`. */
+/** Posts Events in the background, at a bounded cost: of each type, a burst of 60, then one each `refillMs`. */
 export class EventRecorder implements EventSink {
   readonly #series = new Map<string, Series>();
   readonly #wakeup = new Wakeup();
-  readonly #budget: TokenBucket;
+  /** Apart, so that the routine Events of a rollout cannot hold back a warning. */
+  readonly #budgets: Record<Series["type"], TokenBucket>;
 
   constructor(
     private readonly api: Api,
@@ -50,7 +51,7 @@ export class EventRecorder implements EventSink {
     private readonly nodeName: string,
     private readonly refillMs: number,
   ) {
-    this.#budget = new TokenBucket(60, refillMs);
+    this.#budgets = { Normal: new TokenBucket(60, refillMs), Warning: new TokenBucket(60, refillMs) };
   }
 
   record(subject: EventSubject, type: "Normal" | "Warning", reason: string, text: string): void {
@@ -77,10 +78,12 @@ export class EventRecorder implements EventSink {
     const backoff = new Backoff(random, 5000, 300_000);
     for (;;) {
       const nowMs = clock.monotonicMs();
+      const heldMs = ({ repeats, type }: Series): number =>
+        Math.max(repeats.waitMs(nowMs), this.#budgets[type].waitMs(nowMs));
       const [next] = [...this.#series.values()]
         .filter((series) => series.count > series.sentCount)
-        .sort((a, b) => a.repeats.waitMs(nowMs) - b.repeats.waitMs(nowMs));
-      const waitMs = next ? Math.max(next.repeats.waitMs(nowMs), this.#budget.waitMs(nowMs)) : Number.POSITIVE_INFINITY;
+        .sort((a, b) => heldMs(a) - heldMs(b));
+      const waitMs = next ? heldMs(next) : Number.POSITIVE_INFINITY;
       if (!next || waitMs > 0) {
         await this.#wakeup.wait(clock, Math.ceil(Math.min(waitMs, 3_600_000)), signal);
         continue;
@@ -98,7 +101,7 @@ export class EventRecorder implements EventSink {
       }
       next.sentCount = count;
       next.repeats.take(nowMs);
-      this.#budget.take(nowMs);
+      this.#budgets[next.type].take(nowMs);
     }
   }
 
