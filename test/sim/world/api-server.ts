@@ -43,10 +43,10 @@ export function refusal(code: number, message: string, details?: Json): Reply {
 }
 
 function selector(collection: string, query: URLSearchParams): (path: string, object: Json) => boolean {
-  const [field = "", value] = query.get("fieldSelector")?.split("=") ?? [];
+  const terms = (query.get("fieldSelector")?.split(",") ?? []).map((term) => term.split("="));
   return (path, object) =>
     (path.startsWith(`${collection}/`) || path.replace(/\/namespaces\/[^/]+/, "").startsWith(`${collection}/`)) &&
-    (!field || field.split(".").reduce((inner, key) => inner?.[key], object) === value);
+    terms.every(([field = "", value]) => field.split(".").reduce((inner, key) => inner?.[key], object) === value);
 }
 
 export class ApiServer {

@@ -10,17 +10,17 @@ export interface Change {
 }
 
 /** The lists that a strategic merge patch merges, and by which key. Any other list is replaced. */
-const MERGE_KEYS: Record<string, string> = { conditions: "type", addresses: "type" };
+const MERGE_KEYS: Record<string, string> = { conditions: "type", addresses: "type", podIPs: "ip", hostIPs: "ip" };
 const HISTORY = 200;
 
 export function patched(old: Json, patch: Json, strategic: boolean, field = ""): Json {
   const key = strategic ? MERGE_KEYS[field] : undefined;
   if (key && Array.isArray(patch)) {
     const items = patch.filter((item) => !item.$patch);
-    if (items.length < patch.length || !Array.isArray(old)) return items;
+    if (items.length < patch.length || !Array.isArray(old)) return items.map((item) => patched({}, item, true));
     const twin = (list: Json[], item: Json): Json => list.find((each) => each[key] === item[key]);
     const kept = old.map((item) => patched(item, twin(items, item) ?? {}, true));
-    return [...kept, ...items.filter((item) => !twin(old, item))];
+    return [...kept, ...items.filter((item) => !twin(old, item)).map((item) => patched({}, item, true))];
   }
   if (!isRecord(patch)) return patch;
   const result = isRecord(old) ? { ...old } : {};
