@@ -2,13 +2,17 @@
  * `npm test [-- PATHS and flags of bun test]`. Ends with a plain count, and under CI=true fails if anything was skipped.
  */
 import { join } from "node:path";
+import { binary } from "../test/support/agent.ts";
 import { tempDir } from "../test/support/cleanup.ts";
 import { REPOSITORY } from "./compile.ts";
 import { provision } from "./provision.ts";
 
 const args = process.argv.slice(2);
 
-if (args.length === 0) await provision();
+if (args.length === 0) {
+  await provision();
+  await binary();
+}
 
 const report = join(tempDir("report"), "junit.xml");
 const runner = Bun.spawn(

@@ -87,6 +87,16 @@ describe("npm run release", () => {
       ]);
     }, 240_000);
 
+    test.if(process.arch === "x64")(
+      "the x64 binary keeps a Node Ready on an emulated Atom, which has no AVX",
+      async () => {
+        await debianPackages(...DEBIAN_PACKAGES.release);
+        const node = await registers(["qemu-x86_64-static", "-cpu", "Denverton", join(RELEASE, "limpet-linux-x64")]);
+        expect(node.status.nodeInfo.architecture).toBe("amd64");
+      },
+      240_000,
+    );
+
     test("the musl binary keeps a Node Ready", async () => {
       await debianPackages(...DEBIAN_PACKAGES.release);
       const musl = join(RELEASE, `limpet-linux-${process.arch}-musl`);
