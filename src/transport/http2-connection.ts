@@ -62,6 +62,7 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
       if (stream.rstCode === NGHTTP2_REFUSED_STREAM && goneAway) return new ConnectionReplaced();
       return closedFor ?? lostError(server.host, error);
     };
+    const body = wholeBody(stream, failure);
     const head = Promise.withResolvers<http2.IncomingHttpHeaders>();
     const detach = onAbort(signal, () => {
       head.reject(signal.reason);
@@ -80,7 +81,7 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
     return {
       status: Number(received[":status"]),
       header: (name: string): string | undefined => received[name]?.toString(),
-      body: wholeBody(stream, failure),
+      body,
     };
   }
 
