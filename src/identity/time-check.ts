@@ -1,4 +1,3 @@
-import { CALL_TIMEOUT_MS } from "../kube/api.ts";
 import { hasCode, type ProblemError } from "../problems/problem.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
@@ -6,6 +5,7 @@ import { anonymous, type Endpoint } from "../transport/access.ts";
 import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
 import type { Link } from "../transport/link.ts";
 
+const TIMEOUT_MS = 15_000;
 const ANSWERED_MS = 3_600_000;
 
 /** Asks the verified server for the date, with no credential, for when ours looks expired and may not be sent. */
@@ -26,7 +26,7 @@ export class TimeCheck {
     const { clock } = this.system;
     if (clock.monotonicMs() < this.#nextMs) return;
     try {
-      await this.link.tryOut(anonymous(endpoint), CALL_TIMEOUT_MS, signal, (session, own) =>
+      await this.link.tryOut(anonymous(endpoint), TIMEOUT_MS, signal, (session, own) =>
         session.send(DATE_REQUEST, own),
       );
       this.reset();

@@ -9,11 +9,13 @@ const Review = v.object({
 
 export type UserInfo = v.InferOutput<typeof Review>["status"]["userInfo"];
 
+const TIMEOUT_MS = 15_000;
+
 /** Who the API server takes the credential for. It stores nothing. */
 export async function whoAmI(api: Api, signal: AbortSignal): Promise<UserInfo> {
   const body = { apiVersion: "authentication.k8s.io/v1", kind: "SelfSubjectReview" };
   const path = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-  return (await api.call({ method: "POST", path, body }, Review, signal)).status.userInfo;
+  return (await api.call({ method: "POST", path, body, timeoutMs: TIMEOUT_MS }, Review, signal)).status.userInfo;
 }
 
 /** The problem, if `user` is a node and not this one. */

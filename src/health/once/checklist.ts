@@ -1,6 +1,7 @@
 import { type Problem, ProblemError, problemOf } from "../../problems/problem.ts";
 import { withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
+import { formatDuration } from "../../values/duration.ts";
 
 export interface CheckResult {
   name: string;
@@ -22,8 +23,11 @@ export interface Finding {
 
 export type Check = (signal: AbortSignal) => Promise<Finding>;
 
-/** Leaves room, within the 20 s that `--once` promises, for starting and printing. */
-const BUDGET_MS = 18_000;
+/**
+ * The limit on one check. A failure ends the chain, so a black hole costs this once, while a slow link that keeps
+ * answering gets the time that it needs.
+ */
+export const CHECK_TIMEOUT_MS = 18_000;
 
 export function skip(detail: string): Finding {
   return { detail, skipped: true };
@@ -33,46 +37,35 @@ export function failed(name: string, { code, message, remedy }: Problem, duratio
   return { name, status: "fail", durationMs, problem: { code, message, remedy } };
 }
 
-/** Runs checks under one deadline. After a failure the rest of a chain is skipped, so only the root cause fails. */
+/** Runs and times checks. After a failure the rest of a chain is skipped, so only the root cause fails. */
 export class Checklist {
-  #endMs: number;
-
   constructor(
     private readonly clock: Clock,
     private readonly signal: AbortSignal,
-  ) {
-    this.#endMs = clock.monotonicMs() + BUDGET_MS;
-  }
+  ) {}
 
-  get leftMs(): number {
-    return this.#endMs - this.clock.monotonicMs();
-  }
-
-  /** For time that has a limit of its own, such as a plugin's. */
-  extend(ms: number): void {
-    this.#endMs += ms;
-  }
-
-  async chain(checks: Record<string, Check>, failedBefore?: string): Promise<CheckResult[]> {
+  async chain(checks: Record<string, Check>, failedBefore?: string, timeoutMs?: number): Promise<CheckResult[]> {
     const results: CheckResult[] = [];
     for (const [name, check] of Object.entries(checks)) {
       const cause = failedBefore ?? results.find(({ status }) => status === "fail")?.name;
       results.push(
-        cause ? { name, status: "skipped", durationMs: 0, detail: `needs ${cause}` } : await this.run(name, check),
+        cause
+          ? { name, status: "skipped", durationMs: 0, detail: `needs ${cause}` }
+          : await this.run(name, check, timeoutMs),
       );
     }
     return results;
   }
 
-  async run(name: string, check: Check): Promise<CheckResult> {
+  async run(name: string, check: Check, timeoutMs = CHECK_TIMEOUT_MS): Promise<CheckResult> {
     const startedMs = this.clock.monotonicMs();
     const elapsedMs = (): number => Math.round(this.clock.monotonicMs() - startedMs);
     const late = (): Error =>
-      new ProblemError("connection-timeout", `the ${name} check got no answer in the time left`);
+      new ProblemError("connection-timeout", `the ${name} check got no answer in ${formatDuration(timeoutMs)}`);
     try {
       const { detail, warning, skipped, durationMs } = await withDeadline(
         this.clock,
-        this.leftMs,
+        timeoutMs,
         this.signal,
         late,
         check,

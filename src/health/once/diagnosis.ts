@@ -11,7 +11,7 @@ import { silentLog } from "../../system/log.ts";
 import type { System } from "../../system/system.ts";
 import type { Network } from "../../transport/network.ts";
 import { LocalAgent } from "../local-agent.ts";
-import { type Check, Checklist, type CheckResult, type Finding, raise, skip } from "./checklist.ts";
+import { CHECK_TIMEOUT_MS, type Check, Checklist, type CheckResult, type Finding, raise, skip } from "./checklist.ts";
 import { DialChecks } from "./dial-checks.ts";
 import { IdentityChecks } from "./identity-checks.ts";
 import { NodeChecks } from "./node-checks.ts";
@@ -85,7 +85,6 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   const node = new NodeChecks({
     ...{ settings, clock, observer, write, channel: link, nowMs: identity.time.nowMs },
     cordoned: (await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName)).cordoned,
-    leftMs: () => list.leftMs,
     agentProblems: async () => (agentRunning ? twinsNoticed(settings) : undefined),
   });
   const asNode =
@@ -98,15 +97,12 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       return check(own);
     };
 
-  // A plugin's run has a limit of its own, and only the time that it takes is added.
-  list.extend(2 * settings.execTimeout);
+  // The node's plugin and the bootstrap credential's each have a limit of their own.
   const credential = await list.chain(
     { credential: (own) => who.credential(own) },
     state.status === "fail" ? state.name : undefined,
+    CHECK_TIMEOUT_MS + 2 * settings.execTimeout,
   );
-  const pluginMs = identity.sources.exec || who.bootstrapping ? (credential[0]?.durationMs ?? 0) : 0;
-  list.extend(pluginMs - 2 * settings.execTimeout);
-
   const rest = await list.chain(
     {
       ...dial.checks(() => who.target()),

@@ -25,14 +25,12 @@ export interface NodeCheckParts {
   write: boolean;
   cordoned: boolean;
   nowMs(): number;
-  leftMs(): number;
   /** The problems of the agent that runs on this root folder, or `undefined` if none runs. */
   agentProblems(): Promise<Pick<Problem, "message">[] | undefined>;
 }
 
 const POLL_MS = 500;
-/** Kept back from watching the Lease, for the checks that follow. */
-const RESERVE_MS = 4000;
+const MAX_OBSERVE_MS = 12_000;
 
 /** The API server validates and admits each write in full, and then stores nothing. */
 function dryRun(channel: Channel): Channel {
@@ -85,7 +83,7 @@ export class NodeChecks {
 
   /** A fresh Lease may be what this device left a moment ago, so in doubt it waits to see whether the Lease moves. */
   async #checkNameIsFree({ metadata, status }: Node, signal: AbortSignal): Promise<void> {
-    const { settings, observer, clock, nowMs, leftMs, agentProblems } = this.parts;
+    const { settings, observer, clock, nowMs, agentProblems } = this.parts;
     const inUse = (how: string): ProblemError =>
       new ProblemError("node-name-in-use", `another agent renews the Lease of ${settings.nodeName}: ${how}`);
     const noticed = await agentProblems();
@@ -100,7 +98,7 @@ export class NodeChecks {
     if (machineID && machineID !== observer.facts.machineId)
       throw inUse(`its machine ID is ${machineID}, and this device's is ${observer.facts.machineId}`);
     const endMs =
-      clock.monotonicMs() + Math.min(leaseDurationSeconds * 270 + 1000 - Math.max(0, ageMs), leftMs() - RESERVE_MS);
+      clock.monotonicMs() + Math.min(leaseDurationSeconds * 270 + 1000 - Math.max(0, ageMs), MAX_OBSERVE_MS);
     while (clock.monotonicMs() < endMs) {
       await sleep(clock, POLL_MS, signal);
       if ((await readLease()).renewTime !== renewTime)
