@@ -145,6 +145,8 @@ export function lacksRoot(what: string): boolean {
 
 /** What the tests need from Debian. A full run as root installs all of these first. */
 export const DEBIAN_PACKAGES = {
+  clock: ["libfaketime"],
+  proxies: ["tinyproxy", "microsocks"],
   network: ["iproute2", "nftables"],
   runtime: ["containerd", "runc", "containernetworking-plugins", "busybox-static", "iptables"],
   registry: ["docker-registry"],

@@ -1,0 +1,257 @@
+import { describe, expect, test } from "bun:test";
+import { readdir, rm } from "node:fs/promises";
+import { join } from "node:path";
+import { Agent, binary } from "../support/agent.ts";
+import { CSRS } from "../support/api.ts";
+import { sharedCluster, uniqueName } from "../support/cluster.ts";
+import {
+  FAST,
+  inSeconds,
+  Plugin,
+  printing,
+  replaceFile,
+  untilRenewals,
+  untilRotations,
+  WrongClock,
+} from "../support/device.ts";
+import { createBootstrapToken } from "../support/joining.ts";
+import { certificateUser } from "../support/kubeconfig.ts";
+import { Authority } from "../support/pki.ts";
+import { Child, must, plainEnv } from "../support/process.ts";
+import { Relay } from "../support/relay.ts";
+import { lacksRoot, program } from "../support/tools.ts";
+import { until } from "../support/wait.ts";
+
+const cluster = await sharedCluster();
+const [, secret] = cluster.bootstrapToken.split(".");
+const bare = (options = {}) => Agent.prepare(cluster, { kubeconfig: false, flags: FAST, ...options });
+const requestsOf = async ({ name }) =>
+  (await cluster.api.list(CSRS)).filter(({ metadata }) => metadata.name.includes(name));
+const currentOf = ({ rootDir }) => join(rootDir, "pki/kubelet-client-current.pem");
+const expiredFor = (name) => cluster.nodeKubeconfig(name, { notBefore: inSeconds(-7200), notAfter: inSeconds(-3600) });
+
+async function storedText({ rootDir }) {
+  const files = (await readdir(rootDir, { recursive: true })).filter((file) => file !== "pki").sort();
+  return (await Promise.all(files.map((file) => Bun.file(join(rootDir, file)).text()))).join("\n");
+}
+
+async function withBootstrap(user, options) {
+  const device = await bare(options);
+  const file = await replaceFile(join(device.rootDir, "bootstrap.conf"), cluster.kubeconfig(user));
+  return device.start([`--bootstrap-kubeconfig=${file}`]);
+}
+
+describe.concurrent("limpet join", () => {
+  test("writes a kubeconfig that kubectl can use, keeps no token, and is harmless to repeat", async () => {
+    const device = await bare();
+    const first = await device.run(cluster.joinArgs());
+    expect(first).toMatchObject({ exitCode: 0, stdout: expect.stringMatching(/can stay off until 20\d\d.*\nNext/) });
+    const whoami = await must([await program("kubectl"), `--kubeconfig=${device.kubeconfigFile}`, "auth", "whoami"], {
+      env: plainEnv(),
+    });
+    expect(whoami).toContain(`system:node:${device.name}`);
+    const stored = await storedText(device);
+    expect(stored + first.stdout + first.stderr).not.toContain(secret);
+    const again = await device.run(cluster.joinArgs("expire.0000000000000000"));
+    expect(again).toMatchObject({ exitCode: 0, stdout: expect.stringContaining("already joined") });
+    expect([await storedText(device), (await requestsOf(device)).length]).toEqual([stored, 1]);
+  });
+
+  test("reads the token from a file or from standard input", async () => {
+    const [fromFile, fromStdin] = [await bare(), await bare()];
+    const file = await replaceFile(join(fromFile.rootDir, "token"), `${cluster.bootstrapToken}\r\n`);
+    expect((await fromFile.run(cluster.joinArgs().toSpliced(2, 2, "--token-file", file))).exitCode).toBe(0);
+    expect((await fromStdin.run(cluster.joinArgs("-"), { stdin: `${cluster.bootstrapToken}\n` })).exitCode).toBe(0);
+  });
+
+  test("sends the token nowhere when the CA's hash, the signature or the server's certificate is wrong", async () => {
+    const impostorCa = await Authority.create();
+    const serving = await impostorCa.issue("CN=kube-apiserver", { hosts: ["127.0.0.1"] });
+    await using honest = await Relay.start(cluster, { terminate: "http2" });
+    await using impostor = await Relay.start({ local: cluster.local, ca: cluster.ca, serving }, { terminate: "http2" });
+    const device = await bare();
+    const via = (relay, args) => device.run(args.with(1, `127.0.0.1:${relay.port}`));
+    const mistyped = cluster.bootstrapToken.replace(/.$/, "z");
+    const outcomes = [
+      [await via(honest, cluster.joinArgs().with(5, impostorCa.pin)), `has the hash ${cluster.ca.pin}`],
+      [await via(honest, cluster.joinArgs(mistyped)), "signature of cluster-info does not match"],
+      [await via(impostor, cluster.joinArgs()), "not signed by the trusted CA"],
+    ];
+    for (const [{ exitCode, stderr }, message] of outcomes)
+      expect([exitCode, stderr]).toEqual([1, expect.stringContaining(message)]);
+    const seen = [...honest.balancer.requests, ...impostor.balancer.requests];
+    expect(seen).toHaveLength(3);
+    expect(JSON.stringify([seen, outcomes])).not.toContain(secret.slice(0, -1));
+    expect(await readdir(device.rootDir)).toEqual([]);
+  });
+
+  test("refuses a malformed token, a token without its flag and a missing hash, and repeats no token", async () => {
+    const device = await bare();
+    for (const args of [
+      cluster.joinArgs(`${cluster.bootstrapToken}X`),
+      cluster.joinArgs().toSpliced(2, 1),
+      cluster.joinArgs().slice(0, 4),
+    ]) {
+      const { exitCode, stderr } = await device.run(args);
+      expect([exitCode, stderr.includes(secret)]).toEqual([2, false]);
+    }
+  });
+
+  test("shows how to approve a pending request, and resumes the same one after being killed", async () => {
+    const device = await bare();
+    const command = [
+      await binary(),
+      ...cluster.joinArgs(await createBootstrapToken(cluster.api, { autoApprove: false })),
+      ...device.flags,
+    ];
+    const approval = (child) =>
+      until("the approve command", () => /kubectl (certificate approve \S+)/.exec(child.stdout)?.[1]);
+    const killed = new Child(command);
+    const shown = await approval(killed);
+    await killed.stop();
+    const resumed = new Child(command);
+    expect(await approval(resumed)).toBe(shown);
+    await cluster.kubectl(shown.split(" "));
+    expect([await resumed.exited, (await requestsOf(device)).length]).toEqual([0, 1]);
+  });
+});
+
+describe.concurrent("--bootstrap-kubeconfig", () => {
+  test("gets the first certificate from inside the agent, and is not needed after that", async () => {
+    await using agent = await withBootstrap({ token: cluster.bootstrapToken });
+    await agent.untilReady();
+    await agent.until("the kubeconfig", () => Bun.file(agent.kubeconfigFile).text());
+    await agent.until("one connection", async () => (await agent.status()).connection.openSockets === 1);
+    await agent.stop();
+    await agent.start();
+    await agent.untilReady();
+    expect([(await requestsOf(agent)).length, (await agent.status()).problems]).toEqual([1, []]);
+  });
+
+  test("goes on after a restart, a deleted request and a denied one, with one request at a time", async () => {
+    await using agent = await withBootstrap({ token: await createBootstrapToken(cluster.api, { autoApprove: false }) });
+    const pending = (otherThan) =>
+      agent.until("a pending request", async () => {
+        const name = (await agent.untilProblem("csr-pending")).remedy.split(" ").at(-1);
+        return name !== otherThan && name;
+      });
+    const first = await pending();
+    await agent.stop("SIGKILL");
+    await agent.start([`--bootstrap-kubeconfig=${join(agent.rootDir, "bootstrap.conf")}`]);
+    expect(await pending()).toBe(first);
+    await cluster.api.delete(`${CSRS}/${first}`);
+    const second = await pending(first);
+    await cluster.kubectl(["certificate", "deny", second]);
+    expect((await agent.untilProblem("csr-denied")).message).toContain(`${second} was denied`);
+    await cluster.kubectl(["certificate", "approve", await pending(second)]);
+    await agent.untilReady();
+    expect(await requestsOf(agent)).toHaveLength(2);
+  });
+
+  test("with an exec plugin is the way back in after expiry", async () => {
+    const name = uniqueName();
+    const plugin = await Plugin.create(printing({ token: cluster.bootstrapToken }));
+    await using agent = await withBootstrap(plugin.user(), { name, kubeconfig: await expiredFor(name) });
+    await agent.untilReady();
+    await untilRenewals(agent, 2);
+    expect([(await agent.status()).credential.source, await plugin.runs()]).toEqual(["store", 1]);
+  });
+
+  test("takes over from a certificate that expires, or is rejected, while the agent runs", async () => {
+    const [name, other] = [uniqueName(), uniqueName()];
+    const user = { token: cluster.bootstrapToken };
+    const kubeconfig = await cluster.nodeKubeconfig(name, { notAfter: inSeconds(12) });
+    await using expiring = await withBootstrap(user, {
+      name,
+      kubeconfig,
+      flags: [...FAST, "--rotate-certificates=false"],
+    });
+    const foreign = cluster.kubeconfig(certificateUser(await (await Authority.create()).issueNode(other)));
+    await using rejected = await withBootstrap(user, { name: other, kubeconfig: foreign });
+    for (const agent of [expiring, rejected]) {
+      await untilRotations(agent, 1);
+      await agent.untilReady();
+      expect((await agent.status()).credential.source).toBe("store");
+    }
+  });
+});
+
+describe.concurrent("getting back in", () => {
+  test("with nothing to fall back on it says what is needed, and notices the join", async () => {
+    const name = uniqueName();
+    await using agent = await (await bare({ name, kubeconfig: await expiredFor(name) })).start();
+    expect((await agent.untilProblem("credential-expired")).remedy).toContain("limpet join");
+    expect((await agent.get("/healthz")).text).toBe("ok");
+    expect((await agent.run(cluster.joinArgs())).exitCode).toBe(0);
+    await agent.untilReady();
+    await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
+  });
+
+  test("a store that is lost or damaged, while running or while off, is mended", async () => {
+    await using agent = await bare();
+    await agent.run(cluster.joinArgs());
+    await agent.start();
+    await agent.untilReady();
+    const mended = () =>
+      agent.until("a sound store", async () => {
+        const { credential, problems, ready } = await agent.status();
+        const whole = (await Bun.file(currentOf(agent)).text()).includes("END PRIVATE KEY");
+        return ready && whole && credential.source === "store" && problems.length === 0;
+      });
+    await rm(join(agent.rootDir, "pki"), { recursive: true });
+    await mended();
+    await untilRenewals(agent, 1);
+    await agent.stop();
+    await Bun.write(currentOf(agent), (await Bun.file(currentOf(agent)).text()).slice(0, 300));
+    await agent.start();
+    await mended();
+    expect(agent.log).toContain("problem=credential-invalid");
+    expect(await requestsOf(agent)).toHaveLength(3);
+  });
+});
+
+describe.concurrent.skipIf(lacksRoot("wrong clocks"))("a wrong clock", () => {
+  test.each([
+    ["in 1970", () => WrongClock.in1970(), "behind"],
+    ["years ahead", () => WrongClock.at("+15y"), "ahead of"],
+  ])("%s at boot is reported, costs no credential, and is recovered from once it is set", async (_, wrong, side) => {
+    const clock = await wrong();
+    const joined = await bare();
+    await joined.run(cluster.joinArgs());
+    const stored = await storedText(joined);
+    await using agent = await (await bare({ name: joined.name, rootDir: joined.rootDir, env: clock.env })).start();
+    expect((await agent.untilProblem("clock-wrong")).message).toContain(`${side} the API server's`);
+    expect((await agent.status()).problems).toHaveLength(1);
+    expect(
+      await cluster.audit(agent.name).then((events) => events.filter((e) => e.objectRef?.resource === "nodes")),
+    ).toEqual([]);
+    await clock.set("+0");
+    await agent.untilReady();
+    await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
+    expect(await storedText(agent)).toBe(stored);
+  });
+
+  test("that steps either way while running leaves the renewals in order, by the cluster's time", async () => {
+    const clock = await WrongClock.at("+0");
+    await using agent = await Agent.start(cluster, { flags: FAST, env: clock.env });
+    await agent.untilReady();
+    for (const offset of ["+3y", "-2h"]) {
+      await clock.set(offset);
+      await agent.untilProblem(offset === "+3y" ? "clock-wrong" : "clock-skew");
+      await untilRenewals(agent, 3);
+    }
+    const renewals = (await cluster.audit(agent.name)).filter(
+      (e) => e.objectRef?.resource === "leases" && e.requestObject,
+    );
+    for (const { requestObject, requestReceivedTimestamp } of renewals) {
+      expect(Math.abs(Date.parse(requestObject.spec.renewTime) - Date.parse(requestReceivedTimestamp))).toBeLessThan(
+        30_000,
+      );
+    }
+    expect(await agent.status()).toMatchObject({
+      ready: true,
+      heartbeat: { failures: 0 },
+      credential: { rotations: 0 },
+    });
+  });
+});

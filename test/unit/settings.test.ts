@@ -1,0 +1,127 @@
+import { describe, expect, test } from "bun:test";
+import { parseArguments } from "../../src/config/arguments.ts";
+import { proxyFromEnvironment } from "../../src/config/proxy-settings.ts";
+import { loadSettings, SETTING_FLAGS } from "../../src/config/settings.ts";
+import { describe as explain } from "../../src/problems/problem.ts";
+
+const FILE = "/etc/limpet/config.yaml";
+const KUBELET = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
+
+function load(file, ...flags) {
+  const read = async () =>
+    file === undefined ? Promise.reject(Object.assign(new Error(), { code: "ENOENT" })) : Buffer.from(file);
+  return loadSettings(parseArguments(flags, SETTING_FLAGS), {
+    disk: { read },
+    machine: { hostname: () => "Edge-01\n" },
+    env: {},
+  });
+}
+
+const refusal = (...args) =>
+  load(...args).then(
+    () => "accepted",
+    (error) => explain(error.problem),
+  );
+
+describe("settings", () => {
+  test("have the documented defaults with no file", async () => {
+    expect(await load(undefined)).toMatchObject({
+      nodeName: "edge-01",
+      kubeconfig: "/var/lib/limpet/kubeconfig",
+      certDir: "/var/lib/limpet/pki",
+      healthzBindAddress: "127.0.0.1",
+      healthzPort: 10248,
+      readOnlyPort: 0,
+      heartbeatMs: 10_000,
+      containerRuntimeEndpoint: undefined,
+    });
+  });
+
+  test("come from flags before the file, and from the file before defaults", async () => {
+    const file = "healthzPort: 1\nmetered: yes\nrootDir: state\nnodeLabels: {a: b}";
+    expect(await load(file, "--healthz-port", "2", "--node-labels=c=d", "--node_labels=e=")).toMatchObject({
+      healthzPort: 2,
+      heartbeatMs: 20_000,
+      certDir: "/etc/limpet/state/pki",
+      nodeLabels: { c: "d", e: "" },
+    });
+    expect((await load(file, "--metered=false")).heartbeatMs).toBe(10_000);
+  });
+
+  test("keep a label's value as it was typed", async () => {
+    const { nodeLabels } = await load("nodeLabels:\n  version: 1.10\n  rack: 007\n  wet: no\n  empty:\n");
+    expect(nodeLabels).toEqual({ version: "1.10", rack: "007", wet: "no", empty: "" });
+  });
+
+  test("take taints as objects or as text", async () => {
+    const { registerWithTaints } = await load("registerWithTaints:\n- {key: a, effect: NoSchedule}\n- b=c:NoExecute");
+    expect(registerWithTaints).toEqual([
+      { key: "a", effect: "NoSchedule" },
+      { key: "b", value: "c", effect: "NoExecute" },
+    ]);
+  });
+
+  test.each([
+    ["node-labels: a=b", `${FILE}: node-labels: unknown key. Did you mean nodeLabels?`],
+    ["podManifestPath: /x", "Did you mean staticPodPath?"],
+    ["logging: {fromat: json}", "logging.fromat: unknown key. Did you mean logging.format?"],
+    ["metered: true\nmetered: false", `${FILE}: line 2: the key "metered" stands twice. Keep one.`],
+    ["metered: maybe", `${FILE}: metered: "maybe" is not a boolean. Write true or false.`],
+    ["execTimeout: 20", '"20" is not a duration. Give a number with a unit'],
+    ["nodeLabels: [a]", `${FILE}: nodeLabels: it is not a mapping`],
+    ["nodeLabels: {app.kubernetes.io/component: x}", "may not give itself the label app.kubernetes.io/component"],
+    ["registerWithTaints: [{key: a, effect: Never}]", 'registerWithTaints[0]: "Never" is not a taint effect'],
+    ["systemReserved: {memory: 1GB}", 'systemReserved.memory: "1GB" is not a quantity'],
+    ["evictionHard: {memory.free: 1Mi}", "it is not a signal"],
+    ["hostnameOverride: my_pi", '"my_pi" is not a node name'],
+    ["kind: Config", "This looks like a kubeconfig"],
+    ["a: 1\n---\nb: 2", "several documents"],
+    [
+      `${KUBELET}authentication: {anonymous: {enabled: true}}`,
+      "authentication.anonymous.enabled: it cannot be honoured",
+    ],
+    [`${KUBELET}cpuManagerPolicy: static`, "cpuManagerPolicy: it cannot be honoured"],
+  ])("refuse %j", async (file, message) => expect(await refusal(file)).toContain(message));
+
+  test("from a KubeletConfiguration treat Go's zero as unset, and list the fields that have no effect", async () => {
+    const settings = await load(
+      `${KUBELET}nodeStatusUpdateFrequency: 0s\nsyncFrequency: 1m\ncontainerRuntimeEndpoint: ""\nhealthzPort: 7`,
+    );
+    expect(settings).toMatchObject({ nodeStatusUpdateFrequency: 10_000, healthzPort: 7, ignored: ["syncFrequency"] });
+    expect(settings.containerRuntimeEndpoint).toBeUndefined();
+  });
+});
+
+describe("the proxy from the environment", () => {
+  test.each([
+    ["api.example.com", "", true],
+    ["localhost", "", false],
+    ["127.8.0.1", "", false],
+    ["[::1]", "", false],
+    ["api.example.com", "*", false],
+    ["api.example.com", "other.com, EXAMPLE.com", false],
+    ["example.com", ".example.com", true],
+    ["example.com", "*.example.com", true],
+    ["api.example.com", "*.example.com", false],
+    ["badexample.com", "example.com", true],
+    ["example.com", "example.com:6443", false],
+    ["example.com", "example.com:443", true],
+    ["10.1.2.3", "10.0.0.0/8", false],
+    ["10.1.2.3", "10.0.0.0/99", true],
+    ["example.com", "10.0.0.0/8", true],
+    ["[2001:db8::1]", "2001:db8:0::1", false],
+    ["[2001:db8::1]", "[2001:db8::1]:6443", false],
+  ])("for %s with NO_PROXY=%j is used: %p", (host, NO_PROXY, used) => {
+    const proxy = proxyFromEnvironment(new URL(`https://${host}:6443`), { HTTPS_PROXY: "proxy:3128", NO_PROXY });
+    expect(proxy?.href).toBe(used ? "http://proxy:3128/" : undefined);
+  });
+
+  test("is the upper-case variable first, and never HTTP_PROXY", () => {
+    const chosen = (env) => proxyFromEnvironment(new URL("https://api.example"), env)?.host;
+    expect([
+      chosen({ HTTPS_PROXY: "a", https_proxy: "b" }),
+      chosen({ https_proxy: "b" }),
+      chosen({ HTTP_PROXY: "c" }),
+    ]).toEqual(["a", "b", undefined]);
+  });
+});
