@@ -22,22 +22,13 @@ export interface Disk {
   checkWritable(path: string): Promise<void>;
 }
 
+/** One task for the thread pool, where `fs` takes four: the files that are polled make up much of the idle CPU. */
 async function read(path: string, maxBytes: number): Promise<Buffer> {
-  const file = await fs.open(path, "r");
-  try {
-    // The size that stat gives is no guide for /proc, pipes and devices.
-    const chunks: Buffer[] = [];
-    for (let total = 0; total <= maxBytes; ) {
-      const buffer = Buffer.allocUnsafe(Math.max(8192, total));
-      const { bytesRead } = await file.read(buffer, 0, buffer.length, null);
-      if (bytesRead === 0) return Buffer.concat(chunks);
-      chunks.push(buffer.subarray(0, bytesRead));
-      total += bytesRead;
-    }
-    throw Object.assign(new Error(`it is larger than the limit of ${maxBytes / 1024} KiB`), { code: "EFBIG" });
-  } finally {
-    await file.close();
-  }
+  // The size that stat gives is no guide for /proc, pipes and devices.
+  const head = Bun.file(path).slice(0, maxBytes + 1);
+  const bytes = Buffer.from(await head.arrayBuffer());
+  if (bytes.length <= maxBytes) return bytes;
+  throw Object.assign(new Error(`it is larger than the limit of ${maxBytes / 1024} KiB`), { code: "EFBIG" });
 }
 
 /** What root writes into an unprivileged agent's folder (`sudo limpet join`) must be that agent's to read and replace. */
