@@ -14,6 +14,8 @@ export interface Libc {
   /** Sends one datagram to a unix socket. A leading `@` names an abstract one. */
   sendDatagram(address: string, text: string): boolean;
   tcpCounters(fd: number): TcpCounters | undefined;
+  /** Has the kernel hold back its next acknowledgement for a moment, so that one covers several segments. */
+  delayAck(fd: number): void;
 }
 
 const AF_UNIX = 1;
@@ -22,6 +24,7 @@ const MSG_NOSIGNAL = 0x4000;
 const LOCK_EX_NB = 2 | 4;
 const IPPROTO_TCP = 6;
 const TCP_INFO = 11;
+const TCP_QUICKACK = 12;
 /** Offsets in Linux's `struct tcp_info`. `bytesSent`, which counts retransmissions, came in 4.19. */
 const INFO = { bytesAcked: 120, bytesReceived: 128, segmentsOut: 136, segmentsIn: 140, bytesSent: 200, size: 208 };
 
@@ -33,7 +36,9 @@ function bind(): Libc {
     sendto: { args: ["i32", "ptr", "u64", "i32", "ptr", "u32"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
     getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
+    setsockopt: { args: ["i32", "i32", "i32", "ptr", "u32"], returns: "i32" },
   });
+  const off = Buffer.alloc(4);
   const info = Buffer.alloc(INFO.size);
   const infoSize = Buffer.alloc(4);
   return {
@@ -59,6 +64,7 @@ function bind(): Libc {
         receivedSegments: info.readUInt32LE(INFO.segmentsIn),
       };
     },
+    delayAck: (fd: number): void => void symbols.setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, off, off.length),
   };
 }
 

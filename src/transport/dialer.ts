@@ -20,6 +20,8 @@ export interface Wire {
   localAddress: string;
   remoteAddress: string;
   forceClose(): void;
+  /** Saves a packet on the next reply. */
+  delayAck(): void;
 }
 
 export type Resolve = (host: string) => Promise<string[]>;
@@ -151,7 +153,8 @@ export class Dialer {
         onStep?.("tls", `${secured.getProtocol()}, ${isHttp2 ? "HTTP/2" : "HTTP/1.1"}`);
       }
       stream.once("close", () => this.sockets.forceClose(raw));
-      return { stream, isHttp2, localAddress, remoteAddress: address, forceClose };
+      const delayAck = (): void => this.sockets.delayAck(raw);
+      return { stream, isHttp2, localAddress, remoteAddress: address, forceClose, delayAck };
     } catch (error) {
       forceClose();
       throw error;

@@ -47,6 +47,7 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
 
   async function send(request: Request, signal: AbortSignal): Promise<Response> {
     const release = await limits.take(request, signal);
+    if (request.kind === "heartbeat") wire.delayAck();
     let stream: http2.ClientHttp2Stream;
     const { path, headers } = requestHead(access, request);
     try {

@@ -52,6 +52,12 @@ export class Sockets {
     socket.destroy();
   }
 
+  /** A reply's headers and body come as two segments, and after a quiet spell Linux acknowledges each at once. */
+  delayAck(socket: Socket): void {
+    const fd = this.#open.get(socket)?.fd;
+    if (fd !== undefined && !socket.destroyed) this.libc?.delayAck(fd);
+  }
+
   /** Also takes a reading, without which a socket that the peer closes would lose its count. */
   traffic(): Traffic {
     const total = { sentBytes: this.#sentBytes, receivedBytes: this.#receivedBytes, openSockets: this.#open.size };
