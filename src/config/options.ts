@@ -62,7 +62,7 @@ export const OPTION_GROUPS = {
     metered: option("metered", toggle, false, "A 20 s heartbeat and the least traffic that is safe"),
     nodeLeaseDurationSeconds: optional("node-lease-duration-seconds", count(1, 3600), "Four heartbeats (40; metered 80)"),
     nodeStatusUpdateFrequency: option("node-status-update-frequency", duration(SECOND / 10, HOUR), 10 * SECOND, "How often status is worked out (10s)"),
-    nodeStatusReportFrequency: optional("node-status-report-frequency", duration(SECOND, 24 * HOUR), "How often unchanged status is sent (5m; metered 1h)"),
+    nodeStatusReportFrequency: optional("node-status-report-frequency", duration(SECOND, 24 * HOUR), "How often unchanged status is sent (30m; metered 1h)"),
   },
   "Health and logs": {
     healthzBindAddress: option("healthz-bind-address", address, "127.0.0.1", "Address of the health routes (127.0.0.1)"),

@@ -83,7 +83,7 @@ export async function loadSettings(args: Arguments, system: System): Promise<Set
   const leaseSeconds = values.nodeLeaseDurationSeconds ?? (values.metered ? 80 : 40);
   const version = values.kubeletVersion ?? KUBERNETES_VERSION;
   // As for the kubelet, an update frequency given alone is the report frequency too.
-  const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 300_000;
+  const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 1_800_000;
   // In the kubelet's place the key must lie where `kubeadm reset` removes it, or the next join would reuse it.
   const certParent = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
   const ignoredFlags = [...IGNORED_FLAGS, ...IGNORED_SWITCHES].filter((flag) => args.flags.has(flag));

@@ -76,11 +76,15 @@ export async function measureIdle(rig: Rig, report: Report, timing: Timing): Pro
   await using kubelet = await Device.ready(rig, "kubelet");
   await using limpet = await Device.ready(rig, "limpet");
   await using metered = await Device.ready(rig, "limpet", { flags: ["--metered"] });
-  const [peer, ours, frugal] = await Promise.all([
+  // A window may hold no report of unchanged status at all, so this one shows what such reports cost.
+  await using chatty = await Device.ready(rig, "limpet", { flags: ["--node-status-report-frequency=5m"] });
+  const [peer, ours, frugal, frequent] = await Promise.all([
     idleCost(kubelet, timing),
     idleCost(limpet, timing),
     idleCost(metered, timing),
+    idleCost(chatty, timing),
   ]);
   reportIdle(report, "idle", ours, peer, 0.1);
   report.compare("Bytes on the wire, idle, --metered", pairOf(frugal, peer, "megabytesPerDay"), "MB/day", 0.25);
+  report.compare("Bytes on the wire, idle, status every 5 min", pairOf(frequent, peer, "megabytesPerDay"), "MB/day");
 }
