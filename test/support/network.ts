@@ -76,6 +76,8 @@ export class Network implements Placement {
     });
     await network.sh(`
       echo 0 >/proc/sys/net/ipv4/ip_forward
+      # The bridge and its ports would solicit routers, and that would count as the devices' traffic.
+      echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6 || true
       ip link set lo up
       ip link add br0 address 02:00:00:77:00:01 up type bridge
       ip addr add ${network.address}/24 dev br0`);
