@@ -42,7 +42,7 @@ export function parseBoolean(text: string): boolean {
 export function integer(min: number, max: number): Schema<number> {
   return textAs((text) => {
     if (/^-?\d{1,15}$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
-    throw new InvalidValue(`${quote(text)} is out of range. Give a whole number from ${min} to ${max}`);
+    throw new InvalidValue(`${quote(text)} is not allowed. Give a whole number from ${min} to ${max}`);
   });
 }
 

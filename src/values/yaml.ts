@@ -23,6 +23,13 @@ const MISTAKES: Partial<Record<YAMLError["code"], string>> = {
   BAD_DQ_ESCAPE: "a backslash stands in double quotes. Use single quotes",
 };
 
+/** What comes along when a file is copied from a web page or a chat. */
+const PASTED: [sign: RegExp, mistake: string][] = [
+  [/\u00a0/, "it has a no-break space. Type an ordinary space in its place"],
+  [/^\s*```/, "it is a Markdown fence. Remove the lines with ```"],
+  [/^\s*\/[/*]/, "a comment starts with a slash. Start it with #"],
+];
+
 /** Text as editors save it: UTF-8, or UTF-16 with a byte order mark. */
 export function decodeText(bytes: Buffer): string {
   const mark = bytes.length >= 2 && bytes.length % 2 === 0 ? bytes.readUInt16BE(0) : 0;
@@ -58,11 +65,16 @@ function checkExpansion(root: unknown): void {
   walk(root, 0);
 }
 
-function toValue(document: Document, options: YamlOptions, lineOf: (offset: number) => number): unknown {
+function mistakeIn(line: string, error: YAMLError): string {
+  const pasted = PASTED.find(([sign]) => sign.test(line))?.[1];
+  return pasted ?? MISTAKES[error.code] ?? "this is not valid YAML or JSON. Check its indentation, quotes and commas";
+}
+
+function toValue(document: Document, text: string, options: YamlOptions, lineOf: (offset: number) => number): unknown {
   const [error] = document.errors;
   if (error) {
-    const mistake = MISTAKES[error.code] ?? "this is not valid YAML or JSON. Check its indentation, quotes and commas";
-    throw new InvalidValue(`line ${lineOf(error.pos[0])}: ${mistake}`);
+    const line = lineOf(error.pos[0]);
+    throw new InvalidValue(`line ${line}: ${mistakeIn(text.split("\n")[line - 1] ?? "", error)}`);
   }
   let aliases = 0;
   visit(document, {
@@ -101,7 +113,7 @@ export function parseYamlDocuments(bytes: Buffer, options: YamlOptions): unknown
   const lineCounter = new LineCounter();
   const settings = { lineCounter, prettyErrors: false, uniqueKeys: false, merge: true, logLevel: "silent" } as const;
   const values = parseAllDocuments(text, settings)
-    .map((document) => toValue(document, options, (offset) => lineCounter.linePos(offset).line))
+    .map((document) => toValue(document, text, options, (offset) => lineCounter.linePos(offset).line))
     .filter((value) => value !== null && value !== undefined);
   checkExpansion(values);
   return values;

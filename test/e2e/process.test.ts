@@ -137,7 +137,7 @@ describe.concurrent("bad usage exits 2 and says what to do", () => {
     [["--node-lables=a=b"], '"--node-lables": unknown flag. Did you mean --node-labels?'],
     [["stauts"], "Did you mean limpet status?"],
     [["--healthz-port"], "--healthz-port: it needs a value"],
-    [["--healthz-port=70000"], '--healthz-port: "70000" is out of range. Give a whole number from 0 to 65535.'],
+    [["--healthz-port=70000"], '--healthz-port: "70000" is not allowed. Give a whole number from 0 to 65535.'],
     [["--node-labels=node-role.kubernetes.io/worker="], "may not give itself the label node-role.kubernetes.io/worker"],
     [["--register-with-taints=a=b"], "Write key=value:Effect"],
     [["--config=/nonexistent/limpet.yaml"], "--config: cannot read /nonexistent/limpet.yaml: no such file or folder"],

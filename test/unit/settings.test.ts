@@ -74,6 +74,9 @@ describe("settings", () => {
     ["systemReserved: {memory: 1GB}", 'systemReserved.memory: "1GB" is not a quantity'],
     ["evictionHard: {memory.free: 1Mi}", "it is not a signal"],
     ["hostnameOverride: my_pi", '"my_pi" is not a node name'],
+    ["metered:\u00a0true\nhealthzPort: 1", "line 1: it has a no-break space"],
+    ["```yaml\nmetered: true\n```", "line 1: it is a Markdown fence"],
+    ['// ours\n{"metered": true}', "line 1: a comment starts with a slash"],
     ["kind: Config", "This looks like a kubeconfig"],
     ["a: 1\n---\nb: 2", "several documents"],
     [
