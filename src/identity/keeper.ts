@@ -203,6 +203,7 @@ export class Keeper implements CredentialSource {
   #hold(next: Held): void {
     const before = this.#held?.credential;
     this.#held = next;
+    this.link.redialNow();
     if (before && before.id !== next.credential.id) this.rotated.publish(next.credential);
   }
 

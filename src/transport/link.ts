@@ -7,7 +7,7 @@ import type { Access, CredentialSource } from "./access.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
 import { explainValidity } from "./clock-diagnosis.ts";
 import type { ClusterTime } from "./cluster-time.ts";
-import { OutsideValidity } from "./dial-errors.ts";
+import { lostError, OutsideValidity } from "./dial-errors.ts";
 import type { DialOptions, Network } from "./network.ts";
 import { Session } from "./session.ts";
 
@@ -31,6 +31,16 @@ const STEP_TIMEOUT_MS = 7000;
 const MAX_COSTLY_REDIAL_MS = 60_000;
 /** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
 const STEADY_MS = 10_000;
+/** A request that waited longer for the next dial would time out, and the timeout would hide the real cause. */
+const MAX_GATE_WAIT_MS = 14_000;
+
+/** A pause between dials with one credential. */
+interface Gate {
+  opensMs: number;
+  access: Access;
+  /** The failure that led to it. */
+  cause(): unknown;
+}
 
 /** The agent's one connection to the API server: dialled when needed, paced when failing, and replaced as a whole. */
 export class Link implements Channel {
@@ -44,7 +54,7 @@ export class Link implements Channel {
   readonly #gateOpened = new Wakeup();
   #current: Session | undefined;
   #dialing: Promise<void> | undefined;
-  #gate: { opensMs: number; access: Access } | undefined;
+  #gate: Gate | undefined;
   #lastEnd: { cause: ReconnectCause; address: string } | undefined;
   #timeouts = 0;
 
@@ -65,16 +75,15 @@ export class Link implements Channel {
   /** Runs `attempt` on the current connection. After a 401 it runs once more, if there is another credential. */
   async sendWith(attempt: (session: Session) => Promise<Response>, signal: AbortSignal): Promise<Response> {
     const { credentials } = this.parts;
-    const tryOn = async (session: Session): Promise<Response> => {
+    for (let isReplay = false; ; isReplay = true) {
+      const session = await this.#acquire(signal);
       const response = await attempt(session);
       if (response.status < 300) credentials.accepted?.(session.access);
-      return response;
-    };
-    const session = await this.#acquire(signal);
-    const response = await tryOn(session);
-    if (response.status !== 401) return response;
-    const refusal = await buffered(response);
-    return (await credentials.rejected(session.access, signal)) ? tryOn(await this.#acquire(signal)) : refusal;
+      if (response.status !== 401) return response;
+      const refusal = await buffered(response);
+      // A replay's 401 is told too, or a credential that never worked would pass for one that lasted a while.
+      if (!(await credentials.rejected(session.access, signal)) || isReplay) return refusal;
+    }
   }
 
   /** Dials a connection beside the current one. The caller owes `install` or `close`. */
@@ -161,6 +170,8 @@ export class Link implements Channel {
     for (;;) {
       const access = await this.parts.credentials.current(signal);
       if (this.#current?.access === access) return this.#current;
+      const gate = this.#gate?.access === access ? this.#gate : undefined;
+      if (gate && gate.opensMs - this.parts.system.clock.monotonicMs() > MAX_GATE_WAIT_MS) throw gate.cause();
       this.#dialing ??= this.#dial().finally(() => {
         this.#dialing = undefined;
       });
@@ -187,17 +198,14 @@ export class Link implements Channel {
       if (!this.#current)
         throw new ProblemError("connection-lost", `${access.endpoint.server.host} closed a new connection`);
     } catch (error) {
-      this.#closeGate(
-        access,
-        startedMs,
-        hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed"),
-      );
+      const costly = hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed");
+      this.#closeGate(access, startedMs, costly, () => error);
       throw error;
     }
   }
 
-  #closeGate(access: Access, fromMs: number, costly: boolean): void {
-    this.#gate = { access, opensMs: fromMs + (costly ? this.#costly : this.#cheap).nextMs() };
+  #closeGate(access: Access, fromMs: number, costly: boolean, cause: Gate["cause"]): void {
+    this.#gate = { access, cause, opensMs: fromMs + (costly ? this.#costly : this.#cheap).nextMs() };
   }
 
   #ended(session: Session, how: "goaway" | "closed"): void {
@@ -212,10 +220,13 @@ export class Link implements Channel {
       this.#costly.reset();
     }
     // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
-    this.#closeGate(
-      session.access,
-      nowMs,
-      session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0),
+    const costly = session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0);
+    const { host } = session.access.endpoint.server;
+    // The 401 itself may come after its GOAWAY.
+    this.#closeGate(session.access, nowMs, costly, () =>
+      session.lastStatus === 401
+        ? new ProblemError("credential-rejected", `${host} answered 401: Unauthorized`)
+        : lostError(host),
     );
   }
 
