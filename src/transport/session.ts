@@ -14,6 +14,9 @@ export class Session implements Channel {
   lastHeardMs: number;
   lastStatus = 0;
   readonly #open = new Map<AbortController, Request["kind"]>();
+  /** Calls whose reply has not begun. */
+  readonly #unanswered = new Set<AbortController>();
+  #spareCalls = false;
   #cancelDrain: Cancel | undefined;
 
   constructor(
@@ -38,6 +41,7 @@ export class Session implements Channel {
     const finish = (): void => {
       detach();
       this.#open.delete(own);
+      this.#unanswered.delete(own);
       if (this.#cancelDrain && this.#open.size === 0) this.close();
     };
     detach = onAbort(signal, () => {
@@ -45,8 +49,13 @@ export class Session implements Channel {
       finish();
     });
     const sentMs = this.clock.monotonicMs();
+    const earlier = request.kind === "heartbeat" && !this.connection.ping ? [...this.#unanswered] : [];
+    if (request.kind === "call") this.#unanswered.add(own);
     try {
       const response = await this.connection.send(request, own.signal);
+      this.#unanswered.delete(own);
+      if (request.kind === "call") this.#spareCalls = false;
+      this.#overtook(earlier.filter((call) => this.#unanswered.delete(call)));
       this.lastHeardMs = this.clock.monotonicMs();
       this.lastStatus = response.status;
       this.time.observe(response.header("date"), this.lastHeardMs - sentMs);
@@ -60,17 +69,33 @@ export class Session implements Channel {
   /** Ends the watches now, so that they resume elsewhere, and closes once the calls have finished. */
   retire(): void {
     this.#cancelDrain ??= this.clock.after(DRAIN_MS, () => this.close());
-    for (const [request, kind] of this.#open) {
-      if (kind !== "watch") continue;
-      this.#open.delete(request);
-      request.abort(new ConnectionReplaced());
-    }
+    this.#endWatches();
     if (this.#open.size === 0) this.close();
   }
 
   close(reason: Error = new ConnectionReplaced()): void {
     this.#cancelDrain?.();
     this.connection.forceClose(reason);
+  }
+
+  /**
+   * On HTTP/1.1, a heartbeat that overtakes a call has dialled a socket of its own, and so vouches for no other. The
+   * call is likely stuck on a dead one, and the watches with it. It may only be slow, so its retry is let finish.
+   */
+  #overtook(calls: AbortController[]): void {
+    if (calls.length === 0) return;
+    this.#endWatches();
+    if (this.#spareCalls) return;
+    this.#spareCalls = true;
+    for (const call of calls) call.abort(new ConnectionReplaced());
+  }
+
+  #endWatches(): void {
+    for (const [request, kind] of this.#open) {
+      if (kind !== "watch") continue;
+      this.#open.delete(request);
+      request.abort(new ConnectionReplaced());
+    }
   }
 
   async *#heard(body: AsyncIterable<Uint8Array>, finish: () => void): AsyncGenerator<Uint8Array> {
