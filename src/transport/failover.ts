@@ -8,7 +8,8 @@ import type { Session } from "./session.ts";
 
 export const RENEWAL_TIMEOUT_MS = 10_000;
 const MIN_MARGIN_MS = 1100;
-const MAX_MARGIN_MS = 6000;
+/** HTTP/2 waits its margin twice, for the reply and then for PING. HTTP/1.1 pays a dial each time its one runs out. */
+const MAX_MARGIN_MS = { h2: 6000, "http/1.1": 9500 };
 /** The longest that the old connection is given to come back from a stall that the new one met too. */
 const MAX_STALL_GRACE_MS = 4000;
 /** This many failed renewals each get a new connection; later ones share one for each `SLOW_REDIAL_MS`. */
@@ -85,7 +86,7 @@ export class Failover implements Channel {
       return "renewals-failing";
     }
     const roundTripMs = this.#roundTripsMs.length > 0 ? this.roundTripMs : old.dialMs / 2;
-    const marginMs = Math.min(MAX_MARGIN_MS, MIN_MARGIN_MS + 1.5 * roundTripMs);
+    const marginMs = Math.min(MAX_MARGIN_MS[old.connection.protocol], MIN_MARGIN_MS + 1.5 * roundTripMs);
     if (await settlesWithin(this.clock, marginMs, onOld)) return undefined;
     if (!old.connection.ping) return "unresponsive";
 
