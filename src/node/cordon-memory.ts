@@ -8,6 +8,7 @@ const Stored = v.object({ version: v.literal(1), name: v.string(), cordoned: v.b
 /** Whether the Node was cordoned when last seen. It is on disk because a Node may be deleted while its device is off. */
 export class CordonMemory {
   #writing: Promise<void> = Promise.resolve();
+  #unstored = false;
 
   private constructor(
     private readonly disk: Disk,
@@ -25,12 +26,16 @@ export class CordonMemory {
     return new CordonMemory(disk, path, name, stored?.name === name && stored.cordoned);
   }
 
-  /** Rejects if it could not be stored; it is remembered for this run all the same. */
+  /** Rejects if it could not be stored; it is remembered for this run all the same, and the next call tries again. */
   async remember(cordoned: boolean): Promise<void> {
-    if (cordoned === this.cordoned) return;
+    if (cordoned === this.cordoned && !this.#unstored) return;
+    this.#unstored = false;
     this.cordoned = cordoned;
     const text = `${JSON.stringify({ version: 1, name: this.name, cordoned })}\n`;
     this.#writing = this.#writing.catch(() => {}).then(() => writeDurably(this.disk, this.path, text));
-    await this.#writing;
+    await this.#writing.catch((error: unknown) => {
+      this.#unstored = true;
+      throw error;
+    });
   }
 }
