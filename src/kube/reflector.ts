@@ -1,5 +1,5 @@
 import * as v from "valibot";
-import { ProblemError } from "../problems/problem.ts";
+import { ProblemError, problemOf } from "../problems/problem.ts";
 import { onAbort, scoped } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
@@ -85,7 +85,6 @@ export async function reflect<T>(
     const response = await api.stream(path, query, scope);
     reflection.onHealth?.(undefined);
     const openedMs = clock.monotonicMs();
-    const openedAtVersion = version;
     try {
       for await (const line of lines(response.body)) {
         scope.throwIfAborted();
@@ -97,7 +96,6 @@ export async function reflect<T>(
       if (clock.monotonicMs() - openedMs >= STEADY_WATCH_MS) backoff.reset();
     }
     if (clock.monotonicMs() - openedMs >= SHORT_WATCH_MS) return;
-    if (version === openedAtVersion) listed = false;
     throw new ProblemError("server-error", `watch ${path}: the server ended it at once`);
   }
 
@@ -109,6 +107,8 @@ export async function reflect<T>(
     } catch (error) {
       signal.throwIfAborted();
       if (error instanceof WatchSilent) continue;
+      // A resumed watch would meet the same event that could not be read, or end at once again.
+      if (!(error instanceof StatusError) && problemOf(error).code === "server-error") listed = false;
       if (versionIsUnusable(error)) {
         version = undefined;
         listed = false;
