@@ -94,7 +94,7 @@ export class Renewal {
       this.#retries.reset();
       this.problems.report("renewal", undefined);
       if (gainedTime) this.#futile.reset();
-      else waitMs = this.#futile.nextMs();
+      else waitMs = this.#futileWaitMs();
       if (need === "bootstrap") await this.#store(true);
       await keeper.refresh();
     } catch (error) {
@@ -102,10 +102,17 @@ export class Renewal {
       if (error !== outdated) {
         this.problems.report("renewal", this.#explain(need, error));
         this.#keySpent ||= error instanceof RequestEnded;
-        waitMs = error instanceof RequestEnded ? this.#futile.nextMs() : retryAfterMs(error) + this.#retries.nextMs();
+        waitMs = error instanceof RequestEnded ? this.#futileWaitMs() : retryAfterMs(error) + this.#retries.nextMs();
       }
     }
     this.#notBeforeMs = this.system.clock.monotonicMs() + waitMs;
+  }
+
+  /** Tries close up as the certificate runs out, since an expired one cannot renew itself. */
+  #futileWaitMs(): number {
+    const { keeper, time } = this.identity;
+    const leftMs = keeper.held ? usableForMs(keeper.held.credential, time.nowMs()) : Number.POSITIVE_INFINITY;
+    return Math.min(this.#futile.nextMs(), Math.max(CHECK_EVERY_MS, leftMs / 2));
   }
 
   #explain(need: Need, error: unknown): Problem | undefined {
