@@ -68,6 +68,11 @@ export class CertificateStore {
     await this.disk.symlink(name, link);
     await this.disk.rename(link, this.currentPath);
     await this.disk.sync(this.folder);
+    // A power cut can leave a scratch file, with a key in it, under a dated name that is never written again.
+    for (const file of await this.disk.list(this.folder)) {
+      if (file.startsWith(`.${this.prefix}-`) && file.endsWith(".pem.tmp"))
+        await this.disk.remove(join(this.folder, file));
+    }
     // Saving the same pair twice, as after a crash, must not cost the one before it.
     if (outgoing?.id === next.id) return;
     for (const old of await this.#datedNames()) {
