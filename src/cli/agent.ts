@@ -82,7 +82,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   });
   const changed = new Topic();
 
-  tellStory(identity, node.registrar, facts, events, log);
+  tellStory(identity, node.registrar, facts, events, log, clock);
   const reportIdentity = (): void => {
     problems.reportAll("identity", keeper.problems());
     problems.report("expiry", identity.expiryProblem());

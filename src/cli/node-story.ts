@@ -1,6 +1,8 @@
 import type { Identity } from "../identity/identity.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { Registrar } from "../node/registration.ts";
+import { TokenBucket } from "../system/backoff.ts";
+import type { Clock } from "../system/clock.ts";
 import type { Log } from "../system/log.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { ReconnectCause } from "../transport/link.ts";
@@ -21,6 +23,7 @@ export function tellStory(
   facts: MachineFacts,
   events: EventSink,
   log: Log,
+  clock: Clock,
 ): void {
   const { nodeName, keeper } = identity;
   // kubectl finds a node's own Events by this convention, whatever UID the Node has.
@@ -36,9 +39,11 @@ export function tellStory(
       events.record(subject, "Warning", "Rebooted", `Node ${nodeName} has been rebooted, boot id: ${facts.bootId}`);
     }
   });
+  // A flapping link reconnects all day. `/status` and the Event count every time; the log need not.
+  const warnings = new TokenBucket(10, 60_000);
   keeper.link.reconnected.subscribe((cause) => {
     const routine = cause === "goaway" || cause === "credential-changed";
-    log[routine ? "debug" : "warn"]("reconnected to the API server", { cause });
+    log[routine || !warnings.take(clock.monotonicMs()) ? "debug" : "warn"]("reconnected to the API server", { cause });
     if (!routine)
       events.record(subject, "Warning", "Reconnected", `Reconnected to the API server: ${RECONNECT_CAUSES[cause]}`);
   });
