@@ -68,9 +68,10 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     return cluster.api.untilReady(box.name);
   }
 
-  async function readyDevice(options) {
+  async function readyDevice(options, settings) {
     const box = await device(options);
-    if (options?.runtime) await box.write(CONFIG, `containerRuntimeEndpoint: ${box.containerd.endpoint}\n`);
+    if (options?.runtime)
+      await box.write(CONFIG, JSON.stringify({ containerRuntimeEndpoint: box.containerd.endpoint, ...settings }));
     await succeeds(box, "/root/limpet", ...cluster.joinArgs());
     await succeeds(box, "/root/limpet", "install");
     await untilReady(box);
@@ -283,69 +284,77 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     ]);
   }, 240_000);
 
-  test("with a runtime, a pod sees its volumes, and keeps them and its process through a restart and an upgrade", async () => {
-    await using box = await readyDevice({ runtime: true });
-    const { name } = box;
-    const pods = "/api/v1/namespaces/default/pods";
-    await cluster.api.create("/api/v1/namespaces/default/secrets", {
-      metadata: { name },
-      stringData: { word: "sesame" },
-    });
-    const volumeMounts = [
-      { name: "secret", mountPath: "/secret" },
-      { name: "secret", mountPath: "/word", subPath: "word" },
-      { name: "scratch", mountPath: "/scratch" },
-    ];
-    const command = ["sh", "-c", "echo mine >/scratch/file; exec sleep 3600"];
-    await cluster.api.create(pods, {
-      metadata: { name },
-      spec: {
-        nodeName: name,
-        securityContext: { runAsUser: 1000, fsGroup: 2000 },
-        containers: [{ name: "main", image: BUSYBOX, command, volumeMounts }],
-        volumes: [
-          { name: "secret", secret: { secretName: name, defaultMode: 0o440 } },
-          { name: "scratch", emptyDir: { medium: "Memory" } },
-        ],
-      },
-    });
-    const running = async () =>
-      (await cluster.api.get(`${pods}/${name}`)).status.containerStatuses?.find((each) => each.ready);
-    const id = (await until("the pod to run", running, { explain: () => box.journal("limpet") })).containerID.split(
-      "//",
-    )[1];
-    const read = () =>
-      box.containerd.ctr(
-        "tasks",
-        "exec",
-        `--exec-id=${crypto.randomUUID()}`,
-        id,
-        "cat",
-        "/secret/word",
-        "/word",
-        "/scratch/file",
+  test.each(["cgroupfs", "systemd"])(
+    "with a runtime on %s, a pod keeps its volumes and process through a restart and an upgrade",
+    async (cgroupDriver) => {
+      const settings = { cgroupDriver };
+      await using box = await readyDevice({ runtime: true, systemdCgroup: cgroupDriver === "systemd" }, settings);
+      const { name } = box;
+      const pods = "/api/v1/namespaces/default/pods";
+      await cluster.api.create("/api/v1/namespaces/default/secrets", {
+        metadata: { name },
+        stringData: { word: "sesame" },
+      });
+      const volumeMounts = [
+        { name: "secret", mountPath: "/secret" },
+        { name: "secret", mountPath: "/word", subPath: "word" },
+        { name: "scratch", mountPath: "/scratch" },
+      ];
+      const command = ["sh", "-c", "echo mine >/scratch/file; exec sleep 3600"];
+      await cluster.api.create(pods, {
+        metadata: { name },
+        spec: {
+          nodeName: name,
+          securityContext: { runAsUser: 1000, fsGroup: 2000 },
+          containers: [
+            { name: "main", image: BUSYBOX, command, volumeMounts, resources: { limits: { memory: "32Mi" } } },
+          ],
+          volumes: [
+            { name: "secret", secret: { secretName: name, defaultMode: 0o440 } },
+            { name: "scratch", emptyDir: { medium: "Memory" } },
+          ],
+        },
+      });
+      const running = async () =>
+        (await cluster.api.get(`${pods}/${name}`)).status.containerStatuses?.find((each) => each.ready);
+      const id = (await until("the pod to run", running, { explain: () => box.journal("limpet") })).containerID.split(
+        "//",
+      )[1];
+      const read = () =>
+        box.containerd.ctr(
+          "tasks",
+          "exec",
+          `--exec-id=${crypto.randomUUID()}`,
+          id,
+          "cat",
+          "/secret/word",
+          "/word",
+          "/scratch/file",
+        );
+      expect(await until("the volumes", read)).toBe("sesamesesamemine\n");
+      const tasks = await box.containerd.tasks();
+      expect(await box.journal("limpet", "--priority=warning")).not.toMatch(/permi|denied/i);
+
+      await box.systemctl("restart", "limpet");
+      await untilReady(box);
+      await box.copy(next, "/root/next");
+      await succeeds(box, "/root/next", "install");
+      expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
+
+      await box.write(CONFIG, "");
+      expect(await box.run(["limpet", "install"])).toMatchObject({
+        exitCode: 1,
+        stderr: expect.stringContaining("mounted"),
+      });
+      await cluster.api.delete(`${pods}/${name}`, { gracePeriodSeconds: 1 });
+      await until(
+        "the volumes to be unmounted",
+        async () => !(await box.sh("cat /proc/1/mounts")).includes("/var/lib/limpet/"),
       );
-    expect(await until("the volumes", read)).toBe("sesamesesamemine\n");
-    const tasks = await box.containerd.tasks();
-
-    await box.systemctl("restart", "limpet");
-    await untilReady(box);
-    await box.copy(next, "/root/next");
-    await succeeds(box, "/root/next", "install");
-    expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
-
-    await box.write(CONFIG, "");
-    expect(await box.run(["limpet", "install"])).toMatchObject({
-      exitCode: 1,
-      stderr: expect.stringContaining("mounted"),
-    });
-    await cluster.api.delete(`${pods}/${name}`, { gracePeriodSeconds: 1 });
-    await until(
-      "the volumes to be unmounted",
-      async () => !(await box.sh("cat /proc/1/mounts")).includes("/var/lib/limpet/"),
-    );
-    expect(await succeeds(box, "limpet", "install")).toContain("unprivileged");
-    await untilReady(box);
-    expect(await box.sh(`cat /proc/${await mainPid(box)}/status`)).toMatch(/^Uid:\t[1-9]/m);
-  }, 240_000);
+      expect(await succeeds(box, "limpet", "install")).toContain("unprivileged");
+      await untilReady(box);
+      expect(await box.sh(`cat /proc/${await mainPid(box)}/status`)).toMatch(/^Uid:\t[1-9]/m);
+    },
+    240_000,
+  );
 });
