@@ -87,6 +87,7 @@ export const OPTION_GROUPS = {
     containerLogMaxFiles: option("container-log-max-files", count(2, 1000), 5, "Log files kept for a container (5)"),
     imageGCHighThresholdPercent: option("image-gc-high-threshold", count(0, 100), 85, "Disk use at which unused images go (85)"),
     imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
+    imageMinimumGCAge: option("minimum-image-ttl-duration", duration(0, 24 * 365 * HOUR), 120 * SECOND, "How long an image must be unused first (2m)"),
   },
 } as const;
 

@@ -42,6 +42,8 @@ export interface Plan {
   wakeAtMs: number;
 }
 
+const RELEASE_TRIES = 3;
+
 export const SANDBOX_KEY = "start-sandbox";
 
 export function startKey(containerName: string): string {
@@ -141,11 +143,14 @@ function keepUp(situation: Situation): Timed[] {
     return sentence ? [{ kind: "stop", run, sentence }] : [];
   });
   const dead = observed.sandboxes.filter((each) => each !== sandbox && !alive.some((run) => run.sandboxId === each.id));
-  const clearing = [...stops, ...release(situation, dead)];
+  const releases = release(situation, dead);
+  const clearing = [...stops, ...releases, ...tidy(situation)];
   if (!volumesReady) return clearing;
-  if (sandbox) return [...clearing, ...starts(situation, sandbox), ...tidy(situation)];
-  if (clearing.length > 0) return clearing;
-  return [{ kind: "start-sandbox", attempt: (observed.sandboxes[0]?.attempt ?? -1) + 1 }];
+  if (sandbox) return [...clearing, ...starts(situation, sandbox)];
+  // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
+  const awaited = releases.filter((step) => (situation.setbacks.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES);
+  if (stops.length + awaited.length > 0) return clearing;
+  return [...clearing, { kind: "start-sandbox", attempt: (observed.sandboxes[0]?.attempt ?? -1) + 1 }];
 }
 
 /** `busy` holds the keys of the steps in flight. Starts run one at a time and in order, as pods rely on. */

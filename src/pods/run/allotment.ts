@@ -7,12 +7,15 @@ import type { RuntimeMonitor } from "../runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 
+/** This much of the eviction threshold is kept free by the kernel, however fast a pod grows. The rest is eviction's. */
+const AGENT_ROOM_BYTES = 100 << 20;
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
 
 /** The share of the device that pods get, and the cgroups that hold them to it. */
 export class Allotment {
   capacity: Resources = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pods: 0 };
   allocatable: Resources = this.capacity;
+  #maxMemoryBytes = 0;
   #maxPids = 0;
   /** The CPU requests of burstable pods, by UID. Their class's weight is the sum. */
   readonly #burstable = new Map<string, number>();
@@ -29,6 +32,9 @@ export class Allotment {
     const reservedPids = settings.systemReserved.pids + settings.kubeReserved.pids;
     this.capacity = capacityOf(settings, facts, usage);
     this.allocatable = allocatableOf(settings, this.capacity);
+    const unreserved =
+      this.capacity.memoryBytes - settings.systemReserved.memoryBytes - settings.kubeReserved.memoryBytes;
+    this.#maxMemoryBytes = Math.max(this.allocatable.memoryBytes, unreserved - AGENT_ROOM_BYTES);
     this.#maxPids = reservedPids > 0 && usage.pids ? Math.max(1, usage.pids.total - reservedPids) : 0;
   }
 
@@ -44,11 +50,10 @@ export class Allotment {
     if (qos === "Burstable") this.#burstable.set(pod.metadata.uid, milliCpu);
     const classMilliCpu = qos === "Burstable" ? [...this.#burstable.values()].reduce((sum, each) => sum + each) : 0;
     await Promise.all([
-      // The kernel then keeps both the reserve and the eviction threshold free, however fast a pod grows.
       this.#limitShared([], {
         ...UNLIMITED,
         cpuShares: cpuShares(this.allocatable.milliCpu),
-        memoryBytes: this.allocatable.memoryBytes,
+        memoryBytes: this.#maxMemoryBytes,
         pids: this.#maxPids,
       }),
       qos === "Guaranteed" ||

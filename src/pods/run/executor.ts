@@ -3,9 +3,10 @@ import type { Mount } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { IDLE_MS } from "../context.ts";
 import type { Start, Step } from "../plan/planner.ts";
-import type { Run, Sentence } from "../plan/situation.ts";
+import { type Run, roleOf, type Sentence } from "../plan/situation.ts";
 import { environmentOf } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
+import { unsupportedFields } from "../spec/unsupported.ts";
 import { perform } from "./actions.ts";
 import { containerConfig, logName, readDeviceFile, sandboxConfig } from "./configs.ts";
 import { ensureImage } from "./images.ts";
@@ -28,7 +29,7 @@ function failingAs(reason: string): (error: unknown) => never {
 export class Executor {
   /** The runs whose preStop hook has been called, which must happen once. */
   readonly #warned = new Set<string>();
-  #limitedSandbox: string | undefined;
+  #limited: { key: string; done: Promise<void> } | undefined;
 
   constructor(
     private readonly state: PodState,
@@ -59,11 +60,12 @@ export class Executor {
     }
   }
 
-  /** Sets the limits of the cgroups around a sandbox, once. */
-  async limit(sandboxId: string): Promise<void> {
-    if (this.#limitedSandbox === sandboxId) return;
-    this.#limitedSandbox = sandboxId;
-    await this.state.context.allotment.enforce(this.state.pod);
+  /** Sets the limits of the cgroups around a sandbox, once for each version of the spec. It never fails. */
+  limit(sandboxId: string): Promise<void> {
+    const { pod, context } = this.state;
+    const key = `${sandboxId} ${pod.metadata.generation}`;
+    if (this.#limited?.key !== key) this.#limited = { key, done: context.allotment.enforce(pod) };
+    return this.#limited.done;
   }
 
   /** Removes a stopped pod's containers, sandboxes and logs. */
@@ -120,6 +122,9 @@ export class Executor {
     const { state, inputs } = this;
     const { pod, layout, context } = state;
     const { container, sandbox, attempt } = step;
+    // Admission has seen every container but one that was added for debugging.
+    const unsupported = roleOf(pod, container) === "ephemeral" && unsupportedFields(pod);
+    if (unsupported) throw new Error(unsupported);
     const sandboxNow = await sandboxConfig(state, sandbox.attempt);
     const image = await ensureImage(state, inputs, container, sandboxNow, signal);
     const services = await inputs.services(signal);

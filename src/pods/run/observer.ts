@@ -9,6 +9,7 @@ import { allContainers } from "../spec/traits.ts";
 import { ANNOTATION } from "./configs.ts";
 import type { PodState } from "./pod-state.ts";
 
+const SIGKILLED = 137;
 const MAX_MESSAGE_BYTES = 4096;
 const MAX_POD_MESSAGE_BYTES = 12 << 10;
 const LOG_TAIL = { lines: 80, characters: 2048 };
@@ -119,7 +120,9 @@ export async function observe(state: PodState, signal: AbortSignal): Promise<Obs
   });
   const runsNow = containers.map(async ({ id, sandboxId, state: now }): Promise<Run[]> => {
     const held = state.observed.runs.find((run) => run.id === id && run.state === now && !run.lost);
-    if (held) return [held];
+    // The runtime may hear of an OOM kill a moment after the exit that it caused.
+    const unsure = held?.exitCode === SIGKILLED && held.reason !== "OOMKilled";
+    if (held && !(unsure && state.context.system.clock.monotonicMs() - held.sinceMs < 5000)) return [held];
     const reply = await unlessGone(runtime.call("ContainerStatus", { id }, signal));
     return reply ? [await runFrom(state, sandboxId, reply.status)] : [];
   });

@@ -8,7 +8,7 @@ interface Task {
 }
 
 const PULL_RETRY = { firstMs: 10_000, capMs: 300_000 };
-const OTHER_RETRY = { firstMs: 500, capMs: 60_000 };
+const OTHER_RETRY = { firstMs: 250, capMs: 60_000 };
 
 /** One pod's steps in flight. They run beside its loop, so that a slow one keeps no news from being acted on. */
 export class Tasks {
@@ -62,6 +62,8 @@ export class Tasks {
     // The kubelet flips between the two reasons, and each flip would cost a write to the API server.
     const shown = reason === PULL_FAILED && count > 1 ? "ImagePullBackOff" : reason;
     state.setbacks.set(key, { reason: shown, message, count, retryAtMs });
+    // The API server's authorizer may learn of a new pod a moment after its node does.
+    if (reason === "FailedMount" && count === 1) return;
     // A failure that goes on is told ever more rarely.
     if (before?.message === message && !Number.isInteger(Math.log2(count))) return;
     state.tell("Warning", containerName && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, containerName);

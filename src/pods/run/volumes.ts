@@ -25,7 +25,7 @@ function bytesAt({ text, binary }: Content, key: string): Buffer | undefined {
 export class Volumes {
   /** When `sync` is next needed, though nothing has changed. */
   dueAtMs = 0;
-  /** By volume and path. */
+  /** By volume and path. Their times are in uptime, since a token ages while the device sleeps. */
   readonly #tokens = new Map<string, { data: Buffer; renewAtMs: number }>();
   readonly #following = new Map<string, Cancel>();
   /** What went wrong in this `sync` without keeping the pod from starting. */
@@ -63,7 +63,8 @@ export class Volumes {
     state.volumesReady ||= failures.flat().length === 0;
     const [first] = [...failures.flat(), ...this.#shortfalls];
     if (first) throw new Error(first);
-    this.dueAtMs = Math.min(this.dueAtMs, ...[...this.#tokens.values()].map(({ renewAtMs }) => renewAtMs));
+    const leftMs = Math.min(...[...this.#tokens.values()].map(({ renewAtMs }) => renewAtMs - clock.uptimeMs()));
+    this.dueAtMs = Math.min(this.dueAtMs, clock.monotonicMs() + Math.max(1000, leftMs));
   }
 
   unfollow(): void {
@@ -194,7 +195,7 @@ export class Volumes {
     const { clock, random } = context.system;
     const key = `${volume.name}/${path}`;
     const held = this.#tokens.get(key);
-    const askedAtMs = clock.monotonicMs();
+    const askedAtMs = clock.uptimeMs();
     if (held && askedAtMs < held.renewAtMs) return held.data;
     try {
       if (!this.state.online) throw new Error("the API server does not answer");

@@ -209,11 +209,13 @@ export class Worker {
 
   #take(observed: Observed): void {
     const { state } = this;
-    const known = new Set(state.observed.runs.filter((run) => run.state === "exited").map(({ id }) => id));
+    const known = new Map(
+      state.observed.runs.filter((run) => run.state === "exited").map((run) => [run.id, run.reason]),
+    );
     state.observed = observed;
     for (const run of observed.runs) {
       const container = state.containerNamed(run.name);
-      if (!this.#hasLooked || run.state !== "exited" || known.has(run.id) || !container) continue;
+      if (!this.#hasLooked || run.state !== "exited" || known.get(run.id) === run.reason || !container) continue;
       if (run.reason === "OOMKilled")
         state.tell("Warning", "OOMKilled", `Container ${run.name} ran out of memory`, run.name);
       if (waitingOf(state, container)?.reason !== "CrashLoopBackOff") continue;

@@ -7,12 +7,11 @@ import type { Cancel } from "../../system/clock.ts";
 import type { Outside } from "../context.ts";
 import type { PodId } from "../pod-api.ts";
 import { type Content, type Service, serviceVariables } from "../spec/environment.ts";
-import { flag, int, list, Strings, text } from "../spec/fields.ts";
+import { int, list, Strings, text } from "../spec/fields.ts";
 import type { Reference } from "../spec/traits.ts";
 
 const ObjectSchema = v.object({
   metadata: v.object({ resourceVersion: v.string() }),
-  immutable: flag,
   data: v.nullish(Strings, {}),
   binaryData: v.nullish(Strings, {}),
 });
@@ -152,7 +151,6 @@ export class ClusterObjects {
       watch.content = content;
       watch.settled.publish();
       if (!awaited) for (const listener of watch.listeners) listener();
-      if (object?.immutable) stop.abort("immutable");
     };
     const reflection = {
       path: collection(namespace, reference),

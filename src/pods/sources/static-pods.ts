@@ -85,7 +85,11 @@ export class StaticPods {
     const snapshot: Snapshot = new Map();
     for (const file of files) {
       try {
-        snapshot.set(file, await disk.read(file, MAX_FILE_BYTES));
+        // A pipe has no size either, and reading one would wait for ever.
+        snapshot.set(
+          file,
+          (await this.outside.host.sizeOf(file)) === 0 ? "it is empty" : await disk.read(file, MAX_FILE_BYTES),
+        );
       } catch (error) {
         if (codeOf(error) !== "EISDIR") snapshot.set(file, reasonOf(error));
       }

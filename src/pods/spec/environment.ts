@@ -120,6 +120,8 @@ export async function environmentOf(
       }
     }
   }
+  // The runtime would refuse it too, with an error that shows the value.
+  for (const [name, value] of env) if (value.includes("\0")) throw new Error(`the variable ${name} holds a NUL byte`);
   return env;
 }
 

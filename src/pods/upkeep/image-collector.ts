@@ -7,9 +7,6 @@ import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
 
-/** An image that has just been loaded by hand is probably about to be used. */
-const MIN_UNUSED_MS = 120_000;
-
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
 export class ImageCollector {
   readonly #unusedSinceMs = new Map<string, number>();
@@ -21,7 +18,7 @@ export class ImageCollector {
 
   /** Those unused for longest go first, until `enough` holds. `urgent` spares no image for being new. */
   async collect(urgent: boolean, enough: () => Promise<boolean>, signal: AbortSignal): Promise<void> {
-    const { runtime, log, system } = this.context;
+    const { runtime, log, system, settings } = this.context;
     const nowMs = system.clock.monotonicMs();
     const named = this.#named();
     const unused = await this.#unused(named, signal);
@@ -30,7 +27,7 @@ export class ImageCollector {
     for (const { id } of unused) if (!this.#unusedSinceMs.has(id)) this.#unusedSinceMs.set(id, nowMs);
     const since = ({ id }: Image): number => this.#unusedSinceMs.get(id) ?? nowMs;
     for (const image of unused.sort((a, b) => since(a) - since(b) || b.sizeBytes - a.sizeBytes)) {
-      if ((!urgent && nowMs - since(image) < MIN_UNUSED_MS) || (await enough())) return;
+      if ((!urgent && nowMs - since(image) < settings.imageMinimumGCAge) || (await enough())) return;
       // A pod that has arrived meanwhile may need this very image.
       if (!this.#named().isSubsetOf(named)) return;
       const fields = { image: image.repoTags[0] ?? image.id, size: formatBytes(image.sizeBytes) };
