@@ -1,0 +1,297 @@
+/** One set of manifests on limpet and on the real kubelet: containers must see the same, and statuses say the same. */
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import type { Json } from "../../support/api.ts";
+import { Host } from "../../support/host.ts";
+import { base64 } from "../../support/kubeconfig.ts";
+import { agentOptions, container, isReady, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import { lacksRoot } from "../../support/tools.ts";
+
+const ENVIRONMENT = "env | sort";
+const NAMING = "hostname; cat /etc/hosts; sort /etc/resolv.conf";
+const PRIVILEGES = `id; grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status; cat /proc/self/oom_score_adj
+  touch /probe; awk '{print $2, substr($4, 1, 2)}' /proc/mounts | grep -v thermal_throttle | sort`;
+const FILES = `cd /v; find . | grep -v '/\\.\\.' | sort | while read f; do stat -L -c '%n %F %a %u:%g' $f; done
+  find -L . -type f | grep -v -e '/\\.\\.' -e token -e annotations | sort | xargs tail -v
+  awk '$2 ~ /^.v/ {print $2, $3 == "tmpfs", substr($4, 1, 2)}' /proc/mounts | sort`;
+const LIMITS = `cd /sys/fs/cgroup; cat memory.max cpu.max cpu.weight memory/memory.limit_in_bytes cpu/cpu.shares cpu/cpu.cfs_quota_us 2>/dev/null
+  grep -o 'kubepods.*/pod' /proc/self/cgroup | sort -u; cat /proc/self/oom_score_adj`;
+
+const field = (fieldPath: string): Json => ({ fieldRef: { fieldPath } });
+const resource = (name: string, divisor?: string): Json => ({
+  resourceFieldRef: { containerName: "main", resource: name, divisor },
+});
+const printing = (script: string, fields: Json = {}): Json[] => [
+  container({ command: staying(`{ ${script}\n} 2>&1; echo DONE`), ...fields }),
+];
+const exiting = (script: string, fields: Json = {}): Json[] => [
+  container({ command: ["sh", "-c", script], ...fields }),
+];
+
+const VOLUMES = [
+  { name: "scratch", emptyDir: {} },
+  { name: "memory", emptyDir: { medium: "Memory", sizeLimit: "4Mi" } },
+  { name: "config", configMap: { name: "config" } },
+  {
+    name: "chosen",
+    configMap: {
+      name: "config",
+      defaultMode: 0o400,
+      items: [
+        { key: "a", path: "deep/er/a", mode: 0o755 },
+        { key: "b.c", path: "b" },
+      ],
+    },
+  },
+  { name: "absent", configMap: { name: "absent", optional: true } },
+  { name: "secret", secret: { secretName: "secret", defaultMode: 0o600 } },
+  {
+    name: "down",
+    downwardAPI: {
+      items: [
+        { path: "labels", ...field("metadata.labels") },
+        { path: "note", ...field("metadata.annotations['note']") },
+        { path: "cpu", ...resource("requests.cpu", "1m") },
+      ],
+    },
+  },
+  {
+    name: "all",
+    projected: { sources: [{ secret: { name: "secret" } }, { serviceAccountToken: { path: "token", audience: "x" } }] },
+  },
+];
+const MOUNTS = [
+  ...VOLUMES.map(({ name }) => ({ name, mountPath: `/v/${name}` })),
+  { name: "config", mountPath: "/v/one-file", subPath: "a" },
+  { name: "scratch", mountPath: "/v/part", subPathExpr: "made/$(PART)", readOnly: true },
+];
+const withVolumes = (securityContext: Json): Json => ({
+  securityContext,
+  volumes: VOLUMES,
+  containers: printing(FILES, { volumeMounts: MOUNTS, env: [{ name: "PART", value: "here" }] }),
+});
+
+/** Pods whose output is compared. */
+const SEEING: Record<string, Json> = {
+  environment: {
+    containers: printing(`${ENVIRONMENT}; echo "$0" "$@"`, {
+      args: ["$(PLAIN)", "$$(PLAIN)", "$(NOPE)", "$(WEB_SERVICE_PORT)"],
+      workingDir: "/tmp",
+      resources: { requests: { cpu: "15m" }, limits: { memory: "65M", cpu: "1100m" } },
+      envFrom: [
+        { configMapRef: { name: "config" }, prefix: "C_" },
+        { secretRef: { name: "secret" } },
+        { secretRef: { name: "absent", optional: true } },
+      ],
+      env: [
+        { name: "PLAIN", value: "x" },
+        { name: "EXPANDED", value: "$(PLAIN)-$(LATER)-$$(PLAIN)-$$$(C_a)-$PLAIN-$(-$" },
+        { name: "LATER" },
+        { name: "password", value: "overridden" },
+        { name: "KEY", valueFrom: { configMapKeyRef: { name: "config", key: "b.c" } } },
+        { name: "SECRET", valueFrom: { secretKeyRef: { name: "secret", key: "password" } } },
+        { name: "UNSET", valueFrom: { configMapKeyRef: { name: "config", key: "none", optional: true } } },
+        ...[
+          "metadata.name",
+          "metadata.namespace",
+          "metadata.uid",
+          "metadata.labels['app']",
+          "spec.nodeName",
+          "spec.serviceAccountName",
+          "status.hostIP",
+          "status.podIPs",
+        ].map((path, at) => ({ name: `FIELD_${at}`, valueFrom: field(path) })),
+        { name: "CPU", valueFrom: resource("limits.cpu") },
+        { name: "MEMORY", valueFrom: resource("limits.memory", "1Mi") },
+      ],
+    }),
+  },
+  "no-links": { enableServiceLinks: false, containers: printing(`${ENVIRONMENT}; ${NAMING}; ${PRIVILEGES}`) },
+  named: {
+    hostname: "box",
+    subdomain: "sub",
+    hostAliases: [{ ip: "192.0.2.9", hostnames: ["a.test", "b.test"] }],
+    dnsConfig: { nameservers: ["192.0.2.53"], searches: ["x.test"], options: [{ name: "ndots", value: "2" }] },
+    containers: printing(NAMING),
+  },
+  "host-network": { hostNetwork: true, containers: printing(`${NAMING}; ls /sys/class/net | grep ^eth`) },
+  "own-dns": {
+    dnsPolicy: "None",
+    dnsConfig: { nameservers: ["192.0.2.53"] },
+    shareProcessNamespace: true,
+    containers: printing(`${NAMING}; cat /proc/1/comm`),
+  },
+  volumes: withVolumes({}),
+  "volumes-grouped": withVolumes({ runAsUser: 1000, fsGroup: 2000 }),
+  confined: {
+    securityContext: {
+      ...{
+        runAsUser: 1000,
+        runAsGroup: 3000,
+        supplementalGroups: [4000],
+        runAsNonRoot: true,
+        seccompProfile: { type: "RuntimeDefault" },
+      },
+      sysctls: [{ name: "net.ipv4.ip_local_port_range", value: "2000 3000" }],
+    },
+    containers: printing(`${PRIVILEGES}; cat /proc/sys/net/ipv4/ip_local_port_range`, {
+      securityContext: {
+        runAsUser: 1001,
+        readOnlyRootFilesystem: true,
+        allowPrivilegeEscalation: false,
+        capabilities: { drop: ["ALL"], add: ["NET_BIND_SERVICE"] },
+      },
+    }),
+  },
+  burstable: {
+    containers: printing(LIMITS, {
+      resources: { requests: { cpu: "50m", memory: "20Mi" }, limits: { cpu: "700m", memory: "64Mi" } },
+    }),
+  },
+  guaranteed: { containers: printing(LIMITS, { resources: { limits: { cpu: "300m", memory: "48Mi" } } }) },
+};
+
+const phase = (name: string) => (pod: Json) => pod.status.phase === name;
+const waiting = (reason: string) => (pod: Json) => mainStatus(pod).state.waiting.reason === reason;
+const finished = (name: string) => (pod: Json) =>
+  phase(name)(pod) &&
+  pod.status.conditions.some((it: Json) => it.type === "PodReadyToStartContainers" && it.status === "False");
+const init = (fields: Json): Json[] => [container({ name: "init", ...fields })];
+
+/** Pods whose status is compared, once it has settled. */
+const SAYING: Record<string, [spec: Json, settled: (pod: Json) => unknown]> = {
+  running: [
+    { initContainers: [...init({ command: ["true"] }), container({ name: "side", restartPolicy: "Always" })] },
+    isReady,
+  ],
+  succeeded: [
+    { restartPolicy: "OnFailure", containers: exiting("printf bye >/dev/termination-log") },
+    finished("Succeeded"),
+  ],
+  failed: [
+    {
+      restartPolicy: "Never",
+      containers: exiting("echo one; echo two; exit 3", { terminationMessagePolicy: "FallbackToLogsOnError" }),
+    },
+    finished("Failed"),
+  ],
+  "init-failed": [{ restartPolicy: "Never", initContainers: init({ command: ["false"] }) }, finished("Failed")],
+  initializing: [{ initContainers: init({}) }, (pod) => pod.status.initContainerStatuses[0].state.running],
+  unready: [{ containers: [container({ readinessProbe: { exec: { command: ["false"] } } })] }, phase("Running")],
+  "no-image": [
+    { containers: [container({ image: "localhost/none:1", imagePullPolicy: "Never" })] },
+    waiting("ErrImageNeverPull"),
+  ],
+  "no-key": [
+    {
+      containers: [
+        container({ env: [{ name: "X", valueFrom: { configMapKeyRef: { name: "config", key: "none" } } }] }),
+      ],
+    },
+    waiting("CreateContainerConfigError"),
+  ],
+  "wrong-node": [{ nodeSelector: { site: "elsewhere" } }, phase("Failed")],
+  "wrong-os": [{ os: { name: "windows" } }, phase("Failed")],
+  "too-big": [{ containers: [container({ resources: { requests: { cpu: "9999" } } })] }, phase("Failed")],
+  "unsafe-sysctl": [{ securityContext: { sysctls: [{ name: "net.core.somaxconn", value: "1024" }] } }, phase("Failed")],
+};
+
+function gist({ status }: Json): Json {
+  const state = ({ running, terminated, waiting }: Json = {}): Json =>
+    running ? "running" : terminated ? [terminated.exitCode, terminated.reason, terminated.message] : waiting;
+  const brief = ({ name, ready, started, restartCount, image, imageID, ...rest }: Json): Json => ({
+    ...{ name, ready, started, restartCount, image, imageID },
+    state: state(rest.state),
+    lastState: state(rest.lastState),
+  });
+  return {
+    ...{ phase: status.phase, reason: status.reason, qosClass: status.qosClass, hostIP: status.hostIP },
+    message: status.message?.replace(/used: \d+/, "used: N"),
+    hasStartTime: Boolean(status.startTime),
+    conditions: status.conditions
+      ?.map(({ type, status, reason, message }: Json) => `${type} ${status} ${reason} ${message}`)
+      .sort(),
+    containers: [...(status.initContainerStatuses ?? []), ...(status.containerStatuses ?? [])].map(brief),
+  };
+}
+
+describe.skipIf(lacksRoot("the comparison with the kubelet"))("beside the kubelet", () => {
+  let hosts: Host[] = [];
+  let sites: Site[] = [];
+
+  beforeAll(async () => {
+    const { network, cluster } = await podCluster();
+    const [ours, theirs] = await Promise.all([Host.start({ network }), Host.start({ network })]);
+    hosts = [ours, theirs];
+    const agent = await ours.startAgent(cluster, agentOptions());
+    const kubelet = await theirs.startKubelet(cluster, { config: { clusterDomain: "cluster.local" } });
+    sites = await Promise.all([Site.create(cluster, ours, agent), Site.create(cluster, theirs)]);
+    for (const [at, site] of sites.entries()) {
+      await site.add("configmaps", "config", {
+        data: { a: "1", "b.c": "$(PLAIN)" },
+        binaryData: { raw: base64("bytes") },
+      });
+      await site.add("secrets", "secret", { data: { password: base64("p w") } });
+      const ports = [
+        { name: "web-ui", port: 80 },
+        { name: "dns", port: 53, protocol: "UDP" },
+      ];
+      await site.add("services", "web", { spec: { clusterIP: `10.96.0.${101 + at}`, ports } });
+      await site.add("services", "headless", { spec: { clusterIP: "None", ports } });
+    }
+    await Promise.all([agent.untilReady(), cluster.api.untilReady(theirs.name, () => kubelet.output)]);
+  }, 240_000);
+
+  afterAll(() => Promise.all(hosts.map((host) => host.powerCut())), 60_000);
+
+  /** Replaces what must differ between two devices. */
+  function neutral(text: string, site: Site, { metadata, status }: Json): string {
+    const names = {
+      [site.namespace]: "NAMESPACE",
+      [site.host.name]: "NODE",
+      [metadata.uid]: "UID",
+      [status.hostIP]: "HOST_IP",
+    };
+    return Object.entries(names)
+      .reduce((result, [name, stand]) => result.replaceAll(name, stand), text)
+      .replace(/10\.88\.0\.\d+/g, "POD_IP")
+      .replace(/10\.96\.0\.10[12]/g, "SERVICE_IP");
+  }
+
+  const metadata = { labels: { app: "x", "example.com/tier": "edge" }, annotations: { note: 'a "b"\n\té' } };
+
+  test.concurrent.each(Object.keys(SEEING))("the container of the pod %s sees the same", async (name) => {
+    const [ours, theirs] = await Promise.all(
+      sites.map(async (site) => {
+        const pod = await site.run(name, SEEING[name], metadata);
+        return neutral(await site.untilOutput(name, /DONE/), site, pod);
+      }),
+    );
+    expect(ours).toBe(theirs);
+  });
+
+  test.concurrent.each(Object.entries(SAYING))(
+    "the status of the pod %s says the same",
+    async (name, [spec, settled]) => {
+      await Promise.all(sites.map((site) => site.create(name, spec)));
+      const look = (site: Site): Promise<Json> =>
+        site
+          .untilPod(name, "to settle", settled)
+          .then((pod) => JSON.parse(neutral(JSON.stringify(gist(pod)), site, pod)));
+      let [ours, theirs] = await Promise.all(sites.map(look));
+      // The kubelet may take several writes to get there.
+      for (let tries = 0; tries < 30 && !Bun.deepEquals(ours, theirs); tries++) {
+        await Bun.sleep(500);
+        [ours, theirs] = await Promise.all(sites.map(look));
+      }
+      expect(ours).toEqual(theirs);
+    },
+  );
+
+  test("pods' cgroups have the same limits", async () => {
+    const script = `cd /sys/fs/cgroup; cat kubepods/pod*/memory.max kubepods/pod*/cpu.max kubepods/pod*/cpu.weight \\
+      memory/kubepods/pod*/memory.limit_in_bytes cpu/kubepods/pod*/cpu.shares cpu/kubepods/pod*/cpu.cfs_quota_us 2>/dev/null || true`;
+    const [ours, theirs] = await Promise.all(hosts.map((host) => host.sh(script)));
+    expect(ours).toContain(String(48 << 20));
+    expect(ours).toBe(theirs);
+  });
+});

@@ -1,0 +1,178 @@
+/** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
+import type { AgentParts, Workloads } from "../../../src/cli/workloads.ts";
+import type { Host } from "../../../src/pods/host/host.ts";
+import { Pods } from "../../../src/pods/pods.ts";
+import { condition, type Json } from "../../support/api.ts";
+import { MINUTE } from "../world/time.ts";
+import { NAME, World, type WorldOptions } from "../world/world.ts";
+import { ModelRuntime } from "./model-runtime.ts";
+
+export const PODS = "/api/v1/namespaces/default/pods";
+export const POD_FLAGS = [
+  "--container-runtime-endpoint=/run/model.sock",
+  "--node-labels=site=quay",
+  "--resolv-conf=/etc/resolv.conf",
+];
+
+const isOver = (pod: Json): boolean => /^(Succeeded|Failed)$/.test(pod.status?.phase);
+
+export class Harbour {
+  world!: World;
+  runtime!: ModelRuntime;
+  /** What was last projected into each volume, by its path. */
+  readonly volumes = new Map<string, Record<string, string | undefined>>();
+  /** When each pod's containers were started, by pod name. */
+  readonly starts = new Map<string, number[]>();
+  /** The pods that the agent has cause to stop though they are wanted, by UID. */
+  readonly excused = new Set<string>();
+  #agentOnly = false;
+
+  /** Its Node has been Ready for a minute. */
+  static async ready(options: WorldOptions = {}): Promise<Harbour> {
+    const harbour = Harbour.off(options);
+    harbour.world.device.boot();
+    await harbour.world.until("Ready", () => harbour.world.isReady, 2 * MINUTE);
+    await harbour.world.run(MINUTE);
+    return harbour;
+  }
+
+  static off(options: WorldOptions = {}): Harbour {
+    const harbour = new Harbour();
+    harbour.attach(new World({ ...options, ...harbour.options(options.flags) }));
+    return harbour;
+  }
+
+  options(flags: string[] = []): WorldOptions {
+    return { flags: [...POD_FLAGS, ...flags], startWorkloads: (parts) => this.#startWorkloads(parts) };
+  }
+
+  attach(world: World): void {
+    this.world = world;
+    this.runtime = new ModelRuntime(world.time, () => world.device.clock.wallMs());
+    world.disk.put("/etc/resolv.conf", "nameserver 192.0.2.53\n");
+    let tokens = 0;
+    world.server.subresources.set("token", (_, { spec }) => [201, { spec, status: { token: `token-${++tokens}` } }]);
+    const succeeded = new Set<string>();
+    this.runtime.started.subscribe((container) => {
+      const { uid, metadata, labels } = container;
+      const name = labels["io.kubernetes.pod.name"];
+      const twins = [...this.runtime.containers.values()].filter(
+        (it) => it.uid === uid && it.metadata.name === metadata.name && it !== container,
+      );
+      const spec = this.pod(name)?.spec;
+      world.note(`runtime: ${name}/${metadata.name} starts`);
+      this.starts.set(name, [...(this.starts.get(name) ?? []), world.time.elapsedMs]);
+      if (twins.some(({ state }) => state === "running")) world.fail(`${name}/${metadata.name} runs twice at once`);
+      if (spec?.restartPolicy === "Never" && twins.some(({ startedAt }) => startedAt))
+        world.fail(`${name} runs a second time`);
+      if (succeeded.has(uid)) world.fail(`${name} runs again after it has finished`);
+    });
+    this.runtime.stopped.subscribe((uid) => {
+      const pod = world.server.objects.under(PODS).find(({ metadata }) => metadata.uid === uid);
+      const runsOut = pod?.spec.containers[0].command?.[0] === "exit" && this.runtime.running(uid).length === 0;
+      if (pod && !pod.metadata.deletionTimestamp && !runsOut && !this.excused.has(uid)) {
+        world.fail(`the agent stopped ${pod.metadata.name}, which is wanted`);
+      }
+    });
+    world.server.objects.changed.subscribe(({ path, object }) => {
+      if (path.startsWith(PODS) && isOver(object)) succeeded.add(object.metadata.uid);
+    });
+    world.time.checks.push(() => {
+      const ready = [...this.runtime.sandboxes.values()].filter(({ state }) => state === "ready");
+      if (new Set(ready.map(({ metadata }) => metadata.uid)).size < ready.length) world.fail("a pod has two sandboxes");
+    });
+  }
+
+  pod(name: string): Json {
+    return this.world.server.objects.get(`${PODS}/${name}`);
+  }
+
+  /** `command` is the model runtime's. */
+  create(name: string, spec: Json = {}, command?: string[], metadata: Json = {}): Json {
+    return this.world.server.objects.put(`${PODS}/${name}`, {
+      metadata: { name, namespace: "default", ...metadata },
+      spec: { nodeName: NAME, containers: [{ name: "main", image: "app:1", command }], ...spec },
+      status: { phase: "Pending" },
+    });
+  }
+
+  async run(name: string, spec: Json = {}): Promise<Json> {
+    this.create(name, spec);
+    await this.world.until(`${name} Ready`, () => this.isReady(name), MINUTE);
+    return this.pod(name);
+  }
+
+  delete(name: string): void {
+    const deletionTimestamp = new Date(this.world.time.dateMs).toISOString();
+    this.world.server.objects.patch(`${PODS}/${name}`, {
+      metadata: { deletionTimestamp, deletionGracePeriodSeconds: 30 },
+    });
+  }
+
+  /** As the cluster sees it, and truly. */
+  isReady(name: string): boolean {
+    const pod = this.pod(name);
+    const ids = this.runtime.running(pod?.metadata.uid).map(({ id }) => `model://${id}`);
+    return (
+      condition(pod, "Ready")?.status === "True" &&
+      pod.status.containerStatuses.every((it: Json) => ids.includes(it.containerID))
+    );
+  }
+
+  /** Every pod is Ready or has finished, and the runtime has nothing else. */
+  get isSettled(): boolean {
+    const pods = this.world.server.objects.under(PODS);
+    const settled = (pod: Json): boolean =>
+      pod.spec.containers[0].command ? isOver(pod) : !pod.metadata.deletionTimestamp && this.isReady(pod.metadata.name);
+    const known = ({ metadata }: Json): boolean => pods.some((pod) => pod.metadata.uid === metadata.uid);
+    return pods.every(settled) && [...this.runtime.sandboxes.values()].every(known);
+  }
+
+  /** Containers go on running. Call `world.device.boot()` to start the agent again. */
+  killAgent(): void {
+    this.#agentOnly = true;
+    this.world.device.cutPower();
+    this.#agentOnly = false;
+  }
+
+  async #startWorkloads(parts: AgentParts): Promise<Workloads> {
+    parts.signal.addEventListener("abort", () => {
+      if (this.#agentOnly) return;
+      this.runtime.cutPower();
+      this.volumes.clear();
+    });
+    const pods = new Pods(
+      { ...parts, runtime: this.runtime.client(parts.system.clock), host: this.#host() },
+      parts.signal,
+    );
+    pods.start(parts.loops);
+    return {
+      runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: undefined }) },
+      summaries: () => pods.summaries(),
+      podList: () => pods.podList(),
+    };
+  }
+
+  /** Only volumes' contents are modelled. The real host has tests of its own. */
+  #host(): Host {
+    const nothing = async (): Promise<void> => {};
+    const zero = async (): Promise<number> => 0;
+    return {
+      ...{ makeVolume: nothing, checkHostPath: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
+      ...{ link: nothing, rename: nothing, remove: nothing, limitCgroup: nothing, removeCgroup: nothing },
+      ...{ sizeOf: zero, usedBytes: zero, countProcesses: zero },
+      project: async (path, files) => {
+        const held = this.volumes.get(path);
+        this.volumes.set(
+          path,
+          Object.fromEntries(files.map((file) => [file.path, file.data?.toString() ?? held?.[file.path]])),
+        );
+      },
+      isProjected: async (path) => this.volumes.has(path),
+      readTail: async () => "",
+      list: async () => [],
+      watch: () => () => {},
+      hasUnifiedCgroups: async () => true,
+    };
+  }
+}
