@@ -1,0 +1,131 @@
+import { describe, expect, test } from "bun:test";
+import { mkdir, readdir, readFile, readlink, rm, symlink, writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { Cgroups } from "../../../src/pods/host/cgroups.ts";
+import { cgroupPath, type ProjectedFile } from "../../../src/pods/host/host.ts";
+import { bindSubPath, checkHostPath } from "../../../src/pods/host/mounts.ts";
+import { project } from "../../../src/pods/host/projection.ts";
+import { tempDir } from "../../support/cleanup.ts";
+
+const file = (path: string, text?: string): ProjectedFile => ({
+  path,
+  data: text === undefined ? undefined : Buffer.from(text),
+  mode: 0o644,
+});
+const visible = async (volume: string): Promise<string[]> =>
+  (await readdir(volume)).filter((name) => !name.startsWith("..")).sort();
+
+describe("a projected volume", () => {
+  test("is swapped whole, keeps a file that cannot be had, and is not rewritten for nothing", async () => {
+    const volume = tempDir("volume");
+    await project(volume, [file("old", "1"), file("token", "t")], undefined);
+    await project(volume, [file("a/b", "2"), file("token"), file("never")], undefined);
+    const version = await readlink(join(volume, "..data"));
+    expect((await readdir(volume)).sort()).toEqual([version, "..data", "a", "token"]);
+    expect([await readFile(join(volume, "a/b"), "utf8"), await readFile(join(volume, "token"), "utf8")]).toEqual([
+      "2",
+      "t",
+    ]);
+    await project(volume, [file("a/b", "2"), file("token", "t")], undefined);
+    expect(await readlink(join(volume, "..data"))).toBe(version);
+  });
+
+  test("is mended after a power cut that lost its files", async () => {
+    const volume = tempDir("volume");
+    await project(volume, [file("a", "1")], undefined);
+    await rm(join(volume, await readlink(join(volume, "..data"))), { recursive: true });
+    await symlink("..gone", join(volume, "..data_tmp"));
+    await project(volume, [file("a", "1")], undefined);
+    expect([await readFile(join(volume, "a"), "utf8"), (await readdir(volume)).length]).toEqual(["1", 3]);
+  });
+
+  test.each(["../x", "/x", "a/../../x", "..data", "./..data/x", ".", ""])(
+    "refuses the path %j, and stays as it was",
+    async (path) => {
+      const parent = tempDir("volume");
+      const volume = join(parent, "v");
+      await mkdir(volume);
+      await project(volume, [file("a", "1")], undefined);
+      await expect(project(volume, [file(path, "2")], undefined)).rejects.toThrow('".."');
+      expect([await readdir(parent), await visible(volume)]).toEqual([["v"], ["a"]]);
+    },
+  );
+});
+
+describe("a subPath", () => {
+  async function bind(subPath: string): Promise<string> {
+    const top = tempDir("subpath");
+    const volume = join(top, "volume");
+    for (const folder of ["outside", "volume/real"]) await mkdir(join(top, folder), { recursive: true });
+    const links = { in: "real", up: "..", out: join(top, "outside"), dangling: join(top, "outside/new") };
+    for (const [name, target] of Object.entries(links)) await symlink(target, join(volume, name));
+    let mounted = "";
+    const mount = async (argv: string[]): Promise<string> => {
+      mounted = await readlink(argv.at(-2) ?? "");
+      return "";
+    };
+    try {
+      await bindSubPath(mount, volume, subPath, join(top, "target"));
+      return mounted.replace(/^.*\/volume/, "");
+    } finally {
+      expect(await readdir(join(top, "outside"))).toEqual([]);
+    }
+  }
+
+  test("is made if it is missing, and may pass through a link within its volume", async () => {
+    expect([await bind("new/er"), await bind("in/new"), await bind(".")]).toEqual(["/new/er", "/real/new", ""]);
+  });
+
+  test.each(["../outside", "/outside", "up/outside", "out", "out/new", "dangling", "dangling/new"])(
+    "%s is refused",
+    async (subPath) => {
+      await expect(bind(subPath)).rejects.toThrow(/must be relative|leads/);
+    },
+  );
+});
+
+test("a hostPath is checked against its type, and made only if that says so", async () => {
+  const top = tempDir("hostpath");
+  await expect(checkHostPath(join(top, "a/b"), "Directory")).rejects.toThrow("is not a directory");
+  await checkHostPath(join(top, "a/b"), "DirectoryOrCreate");
+  await checkHostPath(join(top, "a/f"), "FileOrCreate");
+  await expect(checkHostPath(join(top, "a/f"), "DirectoryOrCreate")).rejects.toThrow("is not a directory");
+  expect((await readdir(join(top, "a"))).sort()).toEqual(["b", "f"]);
+});
+
+describe("on cgroup v2, a pod's limits", () => {
+  const names = ["kubepods", "burstable", "poda-b"];
+  const limits = { cpuShares: 1024, cpuQuotaUs: 50_000, memoryBytes: 1 << 20, pids: 0 };
+  async function unified(): Promise<string> {
+    const root = tempDir("cgroup");
+    await writeFile(join(root, "cgroup.controllers"), "");
+    return root;
+  }
+
+  test("go into the files that the kernel has, and a missing controller is an error", async () => {
+    const root = await unified();
+    const folder = join(root, ...names);
+    for (const name of ["cpu.weight", "cpu.max"]) await Bun.write(join(folder, name), "a long old value");
+    await expect(new Cgroups(async () => "", root).limit({ driver: "cgroupfs", names }, limits)).rejects.toThrow(
+      "memory.max",
+    );
+    expect([
+      await readFile(join(folder, "cpu.weight"), "utf8"),
+      await readFile(join(folder, "cpu.max"), "utf8"),
+    ]).toEqual(["39", "50000"]);
+  });
+
+  test("go to systemd as properties of a slice", async () => {
+    const commands: string[] = [];
+    await new Cgroups(async (argv) => String(commands.push(argv.join(" "))), await unified()).limit(
+      { driver: "systemd", names },
+      limits,
+    );
+    expect(cgroupPath({ driver: "systemd", names })).toBe(
+      "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-poda_b.slice",
+    );
+    expect(commands).toEqual([
+      "systemctl set-property --runtime -- kubepods-burstable-poda_b.slice CPUWeight=39 CPUQuota=50% MemoryMax=1048576 TasksMax=infinity",
+    ]);
+  });
+});
