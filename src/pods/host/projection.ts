@@ -72,11 +72,11 @@ export async function project(volume: string, wanted: ProjectedFile[], group: nu
     await fs.rename(join(volume, NEXT), join(volume, CURRENT));
   }
   // Done even when nothing changed, to finish what a crash cut short.
-  const visible = new Set([...files.keys()].map((path) => path.split("/")[0] ?? path));
-  const present = await fs.readdir(volume);
-  for (const name of visible) if (!present.includes(name)) await fs.symlink(join(CURRENT, name), join(volume, name));
-  for (const name of present) {
-    if (name !== CURRENT && name !== version && !visible.has(name))
-      await fs.rm(join(volume, name), { recursive: true });
+  const unlinked = new Set([...files.keys()].map((path) => path.split("/")[0] ?? path));
+  for (const entry of await fs.readdir(volume, { withFileTypes: true })) {
+    const kept =
+      entry.name === CURRENT || entry.name === version || (entry.isSymbolicLink() && unlinked.delete(entry.name));
+    if (!kept) await fs.rm(join(volume, entry.name), { recursive: true });
   }
+  for (const name of unlinked) await fs.symlink(join(CURRENT, name), join(volume, name));
 }

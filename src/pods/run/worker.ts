@@ -197,7 +197,9 @@ export class Worker {
         else if (this.dismissed && tasks.busy.size === 0) attempt("erase", 0, (scope) => this.#erase(executor, scope));
       }
     }
-    if (this.standing === "admitted" && this.#hasLooked && !(this.dismissed && this.vacated)) {
+    // A static pod whose manifest is put back must not be remembered as one that has finished.
+    const forgotten = this.dismissed && (this.vacated || state.record.manifest);
+    if (this.standing === "admitted" && this.#hasLooked && !forgotten) {
       const write = this.recorder.pending(this.status());
       // The problem board tells of a failure, and the pod runs on without its entry.
       if (write) attempt("record", 0, write);

@@ -5,7 +5,8 @@ import { hasStatus } from "../../kube/status-error.ts";
 import { Wakeup } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
-import { type Context, IDLE_MS } from "../context.ts";
+import { formatTime } from "../../values/time.ts";
+import { type Context,, IDLE_MS } from "../context.ts";
 import { deletePod } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
@@ -14,7 +15,7 @@ import type { StaticPods } from "./static-pods.ts";
 /** Long enough for the watch to show what a write did, so that it is not made twice. */
 const ECHO_MS = 5000;
 
-function mirrorOf({ metadata, spec }: Pod, node: Node): unknown {
+function mirrorOf({ metadata, spec }: Pod, node: Node, nowMs: number): unknown {
   const { name, namespace, labels, annotations, uid } = metadata;
   const owner = { apiVersion: "v1", kind: "Node", name: node.metadata.name, uid: node.metadata.uid, controller: true };
   return {
@@ -22,7 +23,7 @@ function mirrorOf({ metadata, spec }: Pod, node: Node): unknown {
       name,
       namespace,
       labels,
-      annotations: { ...annotations, [CONFIG_MIRROR]: uid },
+      annotations: { ...annotations, [CONFIG_MIRROR]: uid, "kubernetes.io/config.seen": formatTime(nowMs) },
       ownerReferences: [owner],
     },
     spec,
@@ -52,7 +53,9 @@ export async function keepMirrors(context: Context, statics: StaticPods, signal:
     }
     for (const pod of wanted.values()) {
       const pods = path`/api/v1/namespaces/${pod.metadata.namespace}/pods`;
-      due.set(pod.metadata.uid, () => api.write({ method: "POST", path: pods, body: mirrorOf(pod, node) }, signal));
+      due.set(pod.metadata.uid, () =>
+        api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, context.nowMs()) }, signal),
+      );
     }
     return due;
   }
