@@ -6,7 +6,7 @@ import { Wakeup } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatTime } from "../../values/time.ts";
-import { type Context,, IDLE_MS } from "../context.ts";
+import { type Context, IDLE_MS } from "../context.ts";
 import { deletePod } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
