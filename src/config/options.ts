@@ -89,6 +89,21 @@ export const OPTION_GROUPS = {
     imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
     imageMinimumGCAge: option("minimum-image-ttl-duration", duration(0, 24 * 365 * HOUR), 120 * SECOND, "How long an image must be unused first (2m)"),
   },
+  "Node API": {
+    enableServer: option("enable-server", toggle, true, "Serve the node API when there is a runtime (on)"),
+    port: option("port", single("PORT", integer(1, 65535)), 10250, "The node API's HTTPS port, at --address (10250)"),
+    enableDebuggingHandlers: option("enable-debugging-handlers", toggle, true, "Serve logs, exec, attach and port-forward (on)"),
+    logsOnly: option("logs-only", toggle, false, "Serve containers' logs and nothing else (off)"),
+    streamingConnectionIdleTimeout: option("streaming-connection-idle-timeout", duration(SECOND, 168 * HOUR), 4 * HOUR, "When a silent exec, attach or port-forward ends (4h)"),
+    tlsCertFile: optional("tls-cert-file", filePath, "The serving certificate and its chain (self-signed)"),
+    tlsPrivateKeyFile: optional("tls-private-key-file", filePath, "The key of that certificate"),
+    serverTLSBootstrap: option("rotate-server-certificates", toggle, false, "Get and renew the serving certificate by CSR (off)"),
+    "authentication.x509.clientCAFile": optional("client-ca-file", filePath, "The CA of callers' certificates (the cluster's)"),
+    "authentication.webhook.enabled": option("authentication-token-webhook", toggle, true, "Accept bearer tokens, by TokenReview (on)"),
+    "authentication.webhook.cacheTTL": option("authentication-token-webhook-cache-ttl", duration(0, HOUR), 120 * SECOND, "How long a token's review is kept (2m)"),
+    "authorization.webhook.cacheAuthorizedTTL": option("authorization-webhook-cache-authorized-ttl", duration(0, HOUR), 300 * SECOND, "How long a permission is kept (5m)"),
+    "authorization.webhook.cacheUnauthorizedTTL": option("authorization-webhook-cache-unauthorized-ttl", duration(0, HOUR), 30 * SECOND, "How long a refusal is kept (30s)"),
+  },
 } as const;
 
 type Intersection<U> = (U extends unknown ? (member: U) => void : never) extends (all: infer I) => void ? I : never;

@@ -55,6 +55,14 @@ function checkTogether(values: Values, where: (key: keyof Values) => string): vo
   if (values.readOnlyPort !== 0 && values.readOnlyPort === values.healthzPort) {
     throw new ConfigError(where("readOnlyPort"), "it is the healthz port too", "Give each a port of its own.");
   }
+  const serves = values.containerRuntimeEndpoint !== undefined && values.enableServer;
+  if (serves && [values.healthzPort, values.readOnlyPort].includes(values.port)) {
+    throw new ConfigError(where("port"), "it is a health port too", "Give each a port of its own.");
+  }
+  if (Boolean(values.tlsCertFile) !== Boolean(values.tlsPrivateKeyFile)) {
+    const given = values.tlsCertFile ? "tlsCertFile" : "tlsPrivateKeyFile";
+    throw new ConfigError(where(given), "it is half of a pair", "Set both tlsCertFile and tlsPrivateKeyFile.");
+  }
   if (values.imageGCLowThresholdPercent > values.imageGCHighThresholdPercent) {
     throw new ConfigError(where("imageGCHighThresholdPercent"), "it is below the low threshold", "Lower that one too.");
   }
