@@ -1,4 +1,4 @@
-/** A disk that keeps only POSIX's promises: what was not synced may be lost at a power cut, in any combination. */
+/** A disk that keeps few promises: what was not synced may be lost at a power cut, in any combination. */
 import { basename, dirname, resolve } from "node:path";
 import { Topic } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";
@@ -135,7 +135,11 @@ export class SimDisk {
   sync(path: string): void {
     const inode = this.#existing(path);
     if (inode.kind === "file") inode.synced = true;
-    const inFolder = (change: Change): boolean => change.some(([each]) => dirname(each) === path);
+    // As on Linux's file systems, syncing a folder commits the making of it too.
+    const inFolder = (change: Change): boolean =>
+      change.some(
+        ([each, made]) => dirname(each) === path || (made?.kind === "folder" && `${path}/`.startsWith(`${each}/`)),
+      );
     for (const change of this.#unsynced.filter(inFolder)) apply(this.#durable, change);
     this.#unsynced = this.#unsynced.filter((change) => !inFolder(change));
   }

@@ -234,7 +234,7 @@ export class SimNetwork implements Network {
       async (request, signal, release) => {
         const flow = await checkOut(request, signal);
         return this.#exchange(flow, access, request, signal, (status) => {
-          if (status && status !== 401 && (!idle || idle.closed)) idle = flow;
+          if (status && (!idle || idle.closed)) idle = flow;
           else flow.close();
           release();
         });

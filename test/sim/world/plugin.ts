@@ -1,26 +1,24 @@
 /** An exec credential plugin. */
-import { sleep } from "../../../src/system/async.ts";
+import { sleep, Topic } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";
 import type { Outcome, Run } from "../../../src/system/subprocess.ts";
 import { formatTime } from "../../../src/values/time.ts";
 import type { Authority, Grant } from "./authority.ts";
 import { systemError } from "./disk.ts";
-import { DAY, type Time } from "./time.ts";
+import { DAY } from "./time.ts";
 
 export const EXEC_API = "client.authentication.k8s.io/v1";
 export const PLUGIN_FAULTS = ["fails", "hangs", "prints junk", "is missing", "repeats itself"] as const;
 
 export class Plugin {
   fault: (typeof PLUGIN_FAULTS)[number] | undefined;
-  /** When each run began. */
-  readonly runs: number[] = [];
+  readonly started = new Topic();
   running = 0;
   /** What it last handed out. */
   latest: Grant | undefined;
   #output = "";
 
   constructor(
-    private readonly time: Time,
     private readonly authority: Authority,
     private readonly user: string,
     private readonly gives: "token" | "certificate",
@@ -30,7 +28,7 @@ export class Plugin {
   runner(clock: Clock): Run {
     return async (_command, signal, onStderr): Promise<Outcome> => {
       const { fault } = this;
-      this.runs.push(this.time.elapsedMs);
+      this.started.publish();
       if (fault === "is missing") throw systemError("ENOENT");
       this.running++;
       await sleep(clock, fault === "hangs" ? DAY : 150, signal).finally(() => this.running--);

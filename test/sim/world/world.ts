@@ -46,6 +46,7 @@ export interface Seen {
   /** When the Lease was written. */
   renewals: number[];
   dials: number[];
+  pluginRuns: number[];
   log: string[];
   /** When the node controller took Ready away. */
   lostReady: number[];
@@ -64,7 +65,7 @@ export class World {
   readonly disk: SimDisk;
   readonly plugin: Plugin;
   readonly device: Device;
-  seen: Seen = { requests: [], renewals: [], dials: [], log: [], lostReady: [] };
+  seen: Seen = { requests: [], renewals: [], dials: [], pluginRuns: [], log: [], lostReady: [] };
   /** Of the whole transcript. Two runs with the same digest did the same things at the same times. */
   digest = 0;
   readonly #tail: string[] = [];
@@ -81,7 +82,7 @@ export class World {
     this.server = server;
     this.signer = new Signer(time, server, authority, lifeMs);
     this.disk = new SimDisk(new Dice(`${seed} disk`));
-    this.plugin = new Plugin(time, authority, USER, credential === "plugin token" ? "token" : "certificate", lifeMs);
+    this.plugin = new Plugin(authority, USER, credential === "plugin token" ? "token" : "certificate", lifeMs);
     this.device = new Device({
       ...{ name: NAME, time, disk: this.disk, plugin: this.plugin, dice: new Dice(`${seed} device`) },
       path: { wire, server, authority, protocol, goAway },
@@ -137,7 +138,14 @@ export class World {
 
   /** Starts a new record of what happens, which keeps the last renewal so that the next gap can be measured. */
   observe(): Seen {
-    this.seen = { requests: [], renewals: this.seen.renewals.slice(-1), dials: [], log: [], lostReady: [] };
+    this.seen = {
+      requests: [],
+      renewals: this.seen.renewals.slice(-1),
+      dials: [],
+      pluginRuns: [],
+      log: [],
+      lostReady: [],
+    };
     return this.seen;
   }
 
@@ -213,6 +221,10 @@ export class World {
     wire.dialled.subscribe(() => {
       this.seen.dials.push(time.elapsedMs);
       this.note("dial");
+    });
+    this.plugin.started.subscribe(() => {
+      this.seen.pluginRuns.push(time.elapsedMs);
+      this.note("the plugin runs");
     });
     this.disk.writing.subscribe((step) => this.note(`disk: ${step}`));
     this.logged.subscribe((line) => {

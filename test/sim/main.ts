@@ -1,0 +1,68 @@
+/** `npm run sim`: many seeds, one seed with its transcript, or one long life. */
+import { parseArgs } from "node:util";
+import { formatDuration } from "../../src/values/duration.ts";
+import { BOUNDS } from "./invariants.ts";
+import { type Outcome, runSchedule } from "./schedule.ts";
+import { DAY } from "./world/time.ts";
+
+const USAGE = `npm run sim                    1000 seeds of half an hour each
+npm run sim -- --seeds 50000   more of them; --from N starts at another
+npm run sim -- --seed 17       one seed, with its transcript
+npm run sim -- --year          one device for a year; --days N for another span, --seed N for another device`;
+
+function usage(): never {
+  console.error(USAGE);
+  process.exit(2);
+}
+
+function readFlags(): Record<string, string | boolean | undefined> {
+  const number = { type: "string" } as const;
+  try {
+    return parseArgs({
+      options: { seed: number, seeds: number, from: number, days: number, year: { type: "boolean" } },
+    }).values;
+  } catch {
+    return usage();
+  }
+}
+
+const flags = readFlags();
+const count = (name: string): number | undefined => {
+  if (flags[name] === undefined) return undefined;
+  return /^[1-9]\d*$/.test(String(flags[name])) ? Number(flags[name]) : usage();
+};
+const days = flags.year ? 365 : count("days");
+const first = count("seed") ?? count("from") ?? 1;
+const seeds = count("seeds") ?? (flags.seed || days ? 1 : 1000);
+const outcomes: Outcome[] = [];
+let shownDays = 0;
+
+for (let seed = first; seed < first + seeds; seed++) {
+  await runSchedule({
+    seed,
+    spanMs: days && days * DAY,
+    options: seeds === 1 && !days ? { onNote: console.log } : {},
+    afterStorm({ time }): void {
+      if (time.elapsedMs < (shownDays + 30) * DAY) return;
+      shownDays += 30;
+      console.log(`day ${shownDays}`);
+    },
+  }).then(
+    (outcome) => outcomes.push(outcome),
+    (error: Error) => {
+      const lines = error.message.split("\n");
+      console.error(seeds === 1 && days ? error.message : `${lines[0]}\n  ${lines.at(-1)}`);
+    },
+  );
+}
+
+const sum = (of: (outcome: Outcome) => number): number => outcomes.reduce((total, each) => total + of(each), 0);
+const most = (of: (outcome: Outcome) => number): number => outcomes.reduce((top, each) => Math.max(top, of(each)), 0);
+console.log(`${outcomes.length} of ${seeds} passed in ${formatDuration(performance.now())}`);
+console.log(`${formatDuration(sum((each) => each.elapsedMs))} simulated, with ${sum((each) => each.storms)} storms`);
+console.log(`slowest return to Ready: ${formatDuration(most((each) => each.slowestReadyMs))}`);
+for (const [what, bound] of Object.entries(BOUNDS)) {
+  console.log(`most ${what}: ${most(({ peaks }) => peaks[what as keyof typeof BOUNDS] ?? 0)} (bound ${bound})`);
+}
+if (seeds === 1) console.log(`digest of the transcript: ${outcomes[0]?.digest.toString(16) ?? "none"}`);
+process.exit(outcomes.length === seeds ? 0 : 1);
