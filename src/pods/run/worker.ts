@@ -78,7 +78,7 @@ export class Worker {
     if (!state.record.manifest) {
       const [before, after] = [state.pod.metadata, object.metadata];
       const relabelled = !Bun.deepEquals([before.labels, before.annotations], [after.labels, after.annotations]);
-      state.record.pod = object;
+      state.record.pod = object.unreadable ? { ...state.pod, metadata: after } : object;
       if (relabelled) this.#volumes.invalidate();
       if (isTerminal(object.status)) state.finalStatus ??= object.status;
       if (state.finalStatus) this.#end();

@@ -4,7 +4,7 @@ import { reflect } from "../../kube/reflector.ts";
 import { Topic } from "../../system/async.ts";
 import type { Outside } from "../context.ts";
 import { type PodId, podsOn } from "../pod-api.ts";
-import { type Pod, PodSchema } from "../spec/pod.ts";
+import { BoundPodSchema, type Pod } from "../spec/pod.ts";
 
 const Uids = v.object({ items: v.nullish(v.array(v.object({ metadata: v.object({ uid: v.string() }) })), []) });
 
@@ -37,7 +37,12 @@ export class ApiPods {
       this.changed.publish();
     };
     const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
-    return reflect(api, system, { ...podsOn(settings.nodeName), schema: PodSchema, onList, onEvent, onHealth }, signal);
+    return reflect(
+      api,
+      system,
+      { ...podsOn(settings.nodeName), schema: BoundPodSchema, onList, onEvent, onHealth },
+      signal,
+    );
   }
 
   /** A consistent read. It is a list because a node that asks for a deleted pod by name is told 403, not 404. */

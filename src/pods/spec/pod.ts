@@ -129,7 +129,7 @@ const VolumeSchema = object({
   configMap: optional(object({ ...KeysSource.entries, defaultMode: Mode })),
   secret: optional(object({ ...keyItems, secretName: named.name, defaultMode: Mode })),
   downwardAPI: optional(object({ ...downwardItems, defaultMode: Mode })),
-  projected: optional(object({ sources: list(ProjectionSchema), defaultMode: Mode })),
+  projected: optional(object({ sources: v.nullish(v.array(ProjectionSchema)), defaultMode: Mode })),
 });
 
 const Requirement = object({ key: string(), operator: string(), values: strings });
@@ -213,7 +213,20 @@ export const PodSchema = v.object({
   }),
   spec: PodSpecSchema,
   status: optional(PodStatusSchema, {}),
+  /** The field that kept the spec from being read, in which case `spec` is an empty stand-in. */
+  unreadable: text,
 });
+
+/** A pod from the API server. One with a value from a newer Kubernetes must not cost the list that it came in. */
+export const BoundPodSchema = v.pipe(
+  v.object({ metadata: v.unknown(), spec: v.unknown(), status: optional(v.unknown()) }),
+  v.transform((object): Pod => {
+    const parsed = v.safeParse(PodSchema, object, { abortEarly: true });
+    if (parsed.success) return parsed.output;
+    const unreadable = (v.getDotPath(parsed.issues[0]) ?? "spec").replace(/\.(\d+)/g, "[$1]");
+    return v.parse(PodSchema, { ...object, spec: { containers: [] }, unreadable });
+  }),
+);
 
 export type Pod = v.InferOutput<typeof PodSchema>;
 export type Container = v.InferOutput<typeof ContainerSchema>;

@@ -47,6 +47,7 @@ function* containerFields(container: Container, path: string, isInit: boolean): 
 
 function* fields(pod: Pod): Generator<string> {
   const { spec, metadata } = pod;
+  if (pod.unreadable) yield `the value of ${pod.unreadable}`;
   yield* unknownFields(PodSpecSchema, spec, "spec");
   if (spec.hostUsers === false) yield "spec.hostUsers";
   for (const kind of ["initContainers", "containers", "ephemeralContainers"] as const) {

@@ -228,3 +228,17 @@ test("the runtime is told the Node's pod CIDR, again after it restarts, and a sh
   expect(await world.time.run(MINUTE, () => !world.isReady)).toBe(false);
   expect(runtime.podCidr).toBe("10.5.0.0/24");
 });
+
+test("a pod with a value from a newer Kubernetes is rejected by name, and costs no other pod anything", async () => {
+  const harbour = await Harbour.ready();
+  const { world } = harbour;
+  await harbour.run("old");
+  world.server.objects.patch(`${PODS}/old`, { spec: { dnsPolicy: "FromTheFuture" } });
+  harbour.create("odd", { containers: [{ name: "main", image: "app:1", imagePullPolicy: "Sometimes" }] });
+  await harbour.run("plain", mounting({ projected: { sources: null } }));
+  await world.run(MINUTE);
+  expect(harbour.pod("odd").status.message).toEndWith(
+    "does not support the value of spec.containers[0].imagePullPolicy",
+  );
+  expect(harbour.isReady("old")).toBe(true);
+});
