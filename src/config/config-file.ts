@@ -31,6 +31,10 @@ function unknownKey(file: string, key: string): ConfigError {
   return new ConfigError(`${file}: ${key.slice(0, 100)}`, "unknown key", remedy);
 }
 
+function shown(value: unknown): string {
+  return quote(typeof value === "string" ? value : JSON.stringify(value ?? undefined) || "");
+}
+
 /** Go writes a field that was never set as its zero, and the kubelet then takes the default. */
 function isGoZero(key: string, value: unknown): boolean {
   return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
@@ -46,10 +50,10 @@ export function parseConfigFile(file: string, bytes: Buffer): ConfigFile {
   if (!isKubelets && (kind !== undefined || apiVersion !== undefined)) {
     const remedy = "Remove kind and apiVersion for limpet's own format, or write kind: KubeletConfiguration.";
     const hint = kind === "Config" ? "This looks like a kubeconfig: pass it with --kubeconfig." : remedy;
-    throw new ConfigError(`${file}: kind`, `${quote(String(kind ?? ""))} is not a kind of config file`, hint);
+    throw new ConfigError(`${file}: kind`, `${shown(kind)} is not a kind of config file`, hint);
   }
   if (isKubelets && apiVersion !== undefined && apiVersion !== KUBELET_API) {
-    throw new ConfigError(`${file}: apiVersion`, `${quote(String(apiVersion))} is not known`, `Write ${KUBELET_API}.`);
+    throw new ConfigError(`${file}: apiVersion`, `${shown(apiVersion)} is not known`, `Write ${KUBELET_API}.`);
   }
 
   const result: ConfigFile = { values: new Map(), ignored: [] };

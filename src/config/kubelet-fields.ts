@@ -15,8 +15,9 @@ export const IGNORED_SWITCHES = ["fail-swap-on"];
 
 const unset = (value: unknown): boolean =>
   value === "" || (typeof value === "object" && value !== null && Object.keys(value).length === 0);
-const off = (value: unknown): boolean => /^(false|no|off)$/i.test(String(value));
-const none = (value: unknown): boolean => unset(value) || /^none$/i.test(String(value));
+const is = (pattern: RegExp, value: unknown): boolean => typeof value === "string" && pattern.test(value);
+const off = (value: unknown): boolean => is(/^(false|no|off)$/i, value);
+const none = (value: unknown): boolean => unset(value) || is(/^none$/i, value);
 
 /** Fields that promise isolation or protection, or change who may call. Each has a test of its harmless values. */
 const UNSAFE_TO_IGNORE: Record<string, [harmless: (value: unknown) => boolean, why: string]> = {
@@ -31,7 +32,7 @@ const UNSAFE_TO_IGNORE: Record<string, [harmless: (value: unknown) => boolean, w
   seccompDefault: [off, "limpet applies only the seccomp profile that a pod names"],
   podPidsLimit: [(limit) => Number(limit) <= 0, "limpet does not limit a pod's processes"],
   tlsCipherSuites: [unset, "limpet's cipher suites are fixed"],
-  tlsMinVersion: [(version) => unset(version) || /^VersionTLS1[012]$/.test(String(version)), "limpet accepts TLS 1.2"],
+  tlsMinVersion: [(version) => unset(version) || is(/^VersionTLS1[012]$/, version), "limpet accepts TLS 1.2"],
   cgroupRoot: [(root) => unset(root) || root === "/", "limpet puts pods under the root cgroup"],
 };
 
