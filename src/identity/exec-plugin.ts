@@ -14,6 +14,8 @@ import { pairOf, parseCertificates, parsePrivateKey } from "./pem.ts";
 
 const MAX_OUTPUT_BYTES = 1 << 20;
 const MAX_STDERR_LENGTH = 1000;
+/** Without its zone, a time would be read in the device's own. */
+const RFC_3339 = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:?\d\d)$/;
 /** These belong to the agent's own unit. A plugin that spoke to systemd with them would be taken for the agent. */
 const UNIT_VARIABLES = { NOTIFY_SOCKET: undefined, WATCHDOG_USEC: undefined, WATCHDOG_PID: undefined };
 
@@ -66,7 +68,7 @@ export function parseExecCredential(stdout: string, exec: ExecEntry): Credential
   const pair = hasPair ? pairOf(parseCertificates(clientCertificateData), parsePrivateKey(clientKeyData)) : undefined;
   const credential = credentialOf("exec", exec.command, pair, token ? checkToken(token.trim()) : undefined);
   if (!expirationTimestamp) return credential;
-  const statedMs = /^\d{4}-\d\d-\d\dT/.test(expirationTimestamp) ? Date.parse(expirationTimestamp) : Number.NaN;
+  const statedMs = RFC_3339.test(expirationTimestamp) ? Date.parse(expirationTimestamp) : Number.NaN;
   if (Number.isNaN(statedMs)) throw new InvalidValue("its expirationTimestamp is not an RFC 3339 time");
   // Go writes a time that was never set as the year 1.
   if (statedMs < 0) return credential;
