@@ -1,0 +1,102 @@
+/** What the property tests of limpet's parsers share. `FUZZ_SEED=7 FUZZ_RUNS=100000` makes any of them a long fuzz. */
+import * as fc from "fast-check";
+
+const SETTINGS = { seed: Number(process.env.FUZZ_SEED ?? 1), numRuns: Number(process.env.FUZZ_RUNS ?? 200) };
+
+export function forAll<T>(input: fc.Arbitrary<T>, check: (value: T) => unknown): Promise<void> {
+  return fc.assert(
+    fc.asyncProperty(input, async (value) => void (await check(value))),
+    SETTINGS,
+  );
+}
+
+/** The result, or the refusal. Any other kind of error is a crash, and is thrown. */
+export function resultOrRefusal<T, E extends Error>(refusal: new (...args: never[]) => E, parse: () => T): T | E {
+  try {
+    return parse();
+  } catch (error) {
+    if (error instanceof refusal) return error;
+    throw error;
+  }
+}
+
+const SYNTAX = [
+  ..."{}[]\",':&*!|>#%@`\\\t\n\r\0 -?=",
+  "<<: ",
+  "---\n",
+  "!!binary ",
+  "!!set ",
+  "&a ",
+  "*a ",
+  "\uFEFF",
+  "null",
+];
+
+/** A sound input with a few spans cut, replaced, repeated or added, or with its end missing. */
+export function damaged(sound: string | Buffer): fc.Arbitrary<Buffer> {
+  const original = Buffer.from(sound);
+  const at = fc.noBias(fc.nat(original.length));
+  const insert = fc.oneof(
+    fc.constantFrom("", ...SYNTAX).map((text) => Buffer.from(text)),
+    fc.uint8Array({ maxLength: 4 }),
+    fc.tuple(at, fc.nat(60)).map(([from, length]) => original.subarray(from, from + length)),
+  );
+  const removed = fc.oneof(
+    { arbitrary: fc.nat(12), weight: 9 },
+    { arbitrary: fc.constant(original.length), weight: 1 },
+  );
+  return fc
+    .array(fc.tuple(at, removed, insert), { minLength: 1, maxLength: 3 })
+    .map((edits) =>
+      edits.reduce(
+        (bytes, [from, length, added]) =>
+          Buffer.concat([bytes.subarray(0, from), added, bytes.subarray(from + length)]),
+        original,
+      ),
+    );
+}
+
+/** A sound document in which one value, at any depth, is replaced by any other. */
+export function misshapen(sound: unknown): fc.Arbitrary<unknown> {
+  const any = fc.oneof(
+    fc.jsonValue({ maxDepth: 2 }),
+    fc.constantFrom("", "__proto__", "constructor", [null], { toString: 1 }, JSON.parse('{"__proto__":{"a":1}}')),
+  );
+  if (typeof sound !== "object" || sound === null) return any;
+  const inner = Object.entries(sound).map(([key, child]) =>
+    misshapen(child).map((value) => Object.assign(Array.isArray(sound) ? [...sound] : { ...sound }, { [key]: value })),
+  );
+  return fc.oneof(any, ...inner, ...inner);
+}
+
+/** Processor time, which a busy machine does not inflate as it does the time of day. */
+export function cpuMs(work: () => unknown): number {
+  const before = process.cpuUsage();
+  work();
+  const { user, system } = process.cpuUsage(before);
+  return (user + system) / 1000;
+}
+
+const laughs = Array.from({ length: 12 }, (_, at) => `a${at + 1}: &a${at + 1} [${Array(9).fill(`*a${at}`)}]`);
+const merges = Array.from({ length: 40 }, (_, at) => `a${at + 1}: &a${at + 1} {<<: [*a${at}, *a${at}], k${at}: x}`);
+
+/** YAML or JSON made to cost a parser time, memory or stack. */
+export const HOSTILE: Record<string, string> = {
+  "an alias bomb": ["a0: &a0 [lol]", ...laughs].join("\n"),
+  "a bomb of empty lists": ["a0: &a0 []", ...laughs].join("\n"),
+  "a merge key bomb": ["a0: &a0 {k: x}", ...merges].join("\n"),
+  "a bomb of empty merges": ["a0: &a0 {}", ...merges.map((line) => line.replace(/, k\d+: x/, ""))].join("\n"),
+  "an alias to itself": "a: &a [*a]",
+  "a merge of itself": "a: &a {<<: *a}",
+  "unclosed brackets": "[".repeat(1_000_000),
+  "deep lists": `${"[".repeat(400_000)}${"]".repeat(400_000)}`,
+  "deep mappings": `${'{"a":'.repeat(150_000)}1${"}".repeat(150_000)}`,
+  "deep block lists": `${"- ".repeat(400_000)}x`,
+  "deep keys": `${"? ".repeat(400_000)}x`,
+  "many keys": Array.from({ length: 90_000 }, (_, at) => `k${at}: 1`).join("\n"),
+  "many documents": "---\na\n".repeat(150_000),
+  "many mistakes": "}".repeat(90_000),
+  "many commas": `[${",".repeat(90_000)}]`,
+  "a long run of spaces": `a: "${" ".repeat(1_000_000)}`,
+  "too many bytes": `a: ${"x".repeat(2 << 20)}`,
+};
