@@ -22,9 +22,11 @@ const answering =
     return server.inject(() => dice.chance(share) && fault(dice));
   };
 
+/** One in three is a SIGKILL, which loses nothing yet. */
 function reboot(world: World, dice: Dice): Cancel {
-  world.note("the power is cut");
-  world.device.cutPower();
+  const how = dice.pick(["cutPower", "cutPower", "kill"] as const);
+  world.note(`FAULT: ${how}`);
+  world.device[how]();
   const cancel = world.time.after(dice.between(1, 20) * SECOND, () => world.device.boot());
   return (): void => {
     cancel();

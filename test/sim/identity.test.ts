@@ -193,6 +193,14 @@ describe("renewal by CSR", () => {
     }
   });
 
+  test("asks a handful of times, not in a loop, when the CA's own end caps every certificate", async () => {
+    const world = await World.ready({ lifeMs: HOUR });
+    const endMs = stored(world).expiresMs;
+    world.time.every(SECOND, () => Object.assign(world.signer, { lifeMs: endMs - world.time.dateMs }));
+    await world.run(2 * HOUR);
+    expect(world.signer.requests.length).toBeWithin(3, 25);
+  });
+
   test("goes ahead on a full disk, and stores the certificate once there is room", async () => {
     const world = await World.ready({ lifeMs: HOUR });
     const before = stored(world);
@@ -224,6 +232,38 @@ describe("getting back in", () => {
     await world.until("Ready", () => world.isReady, 10 * SECOND);
     expect(refused(world)).toEqual([]);
     expect(world.signer.requests).toMatchObject([{ user: "system:bootstrap:abcdef" }]);
+  });
+
+  test("a server that rejects every certificate its signer issues is not sent a pile of requests", async () => {
+    const world = await World.ready({ bootstrap: true });
+    const relent = world.server.inject(({ user }) => user === USER && { status: 401 });
+    await world.run(3 * HOUR);
+    expect(world.problems).toContain("credential-rejected");
+    expect(world.signer.requests.length).toBeWithin(1, 6);
+    expect(world.seen.dials.length).toBeLessThan(3 * 200);
+    expect(world.seen.log.length).toBeLessThan(3 * 40);
+    relent();
+    await world.until("Ready", () => world.isReady, 70 * SECOND);
+  });
+
+  test("a revoked certificate is replaced by way of the bootstrap token, without losing Ready", async () => {
+    const world = await World.ready({ bootstrap: true });
+    world.authority.revoke(USER);
+    await world.run(2 * MINUTE);
+    expect(world.longestGapMs).toBeLessThan(15 * SECOND);
+    expect(world.signer.requests).toHaveLength(1);
+    expect(world.problems).toEqual([]);
+  });
+
+  test("a certificate that runs out in a long outage is replaced when the link returns", async () => {
+    const world = await World.ready({ bootstrap: true, lifeMs: HOUR });
+    const heal = world.wire.partition();
+    await world.run(3 * HOUR);
+    expect(world.seen.dials.length).toBeLessThan(3 * 600);
+    heal();
+    await world.until("Ready", () => world.isReady, 90 * SECOND);
+    expect(refused(world)).toEqual([]);
+    expect(world.signer.requests).toHaveLength(1);
   });
 
   test("with no way back in it keeps running, says so, and notices a new certificate", async () => {

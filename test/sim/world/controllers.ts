@@ -6,8 +6,6 @@ import type { ApiServer } from "./api-server.ts";
 import type { Authority } from "./authority.ts";
 import { HOUR, MINUTE, SECOND, type Time } from "./time.ts";
 
-export const GRACE_MS = 50 * SECOND;
-
 export class NodeController {
   readonly markedUnknown = new Topic();
   #seen: { uid: string; heartbeat: string; renewTime: string | undefined; atMs: number } | undefined;
@@ -16,8 +14,9 @@ export class NodeController {
     private readonly time: Time,
     private readonly server: ApiServer,
     private readonly name: string,
+    private readonly graceMs = 50 * SECOND,
   ) {
-    time.every(5 * SECOND, () => this.#monitor());
+    time.every(graceMs / 10, () => this.#monitor());
   }
 
   #monitor(): void {
@@ -35,7 +34,7 @@ export class NodeController {
       this.#seen = { uid: node.metadata.uid, heartbeat: ready?.lastHeartbeatTime, renewTime: undefined, atMs };
     }
     if (renewTime > remembered) this.#seen = { ...this.#seen, renewTime, atMs };
-    if (atMs - this.#seen.atMs <= GRACE_MS || ready?.status === "Unknown") return;
+    if (atMs - this.#seen.atMs <= this.graceMs || ready?.status === "Unknown") return;
     const conditions = ["MemoryPressure", "DiskPressure", "PIDPressure", "Ready"].map((type) => ({
       ...{ type, status: "Unknown", reason: "NodeStatusUnknown" },
       lastTransitionTime: formatTime(this.time.dateMs),

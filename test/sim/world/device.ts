@@ -55,11 +55,16 @@ export class Device {
 
   cutPower(): void {
     this.parts.path.wire.killFlows();
+    this.kill();
+    this.parts.disk.cutPower();
+  }
+
+  /** SIGKILL. What the agent wrote and did not sync is still there, and still at risk. */
+  kill(): void {
     this.clock.stop();
-    this.#power?.abort(new Error("the power is cut"));
+    this.#power?.abort(new Error("the agent is killed"));
     this.#power = undefined;
     this.agent = undefined;
-    this.parts.disk.cutPower();
   }
 
   suspend(spanMs: number): void {
