@@ -1,8 +1,10 @@
 /** The calls on pods that a node makes whether or not it has a runtime. */
-import type { Api } from "../kube/api.ts";
+import type { Api, Call } from "../kube/api.ts";
 import type { EventSubject } from "../kube/events.ts";
 import { path } from "../kube/paths.ts";
-import { hasStatus, isNotFound } from "../kube/status-error.ts";
+import { resourceVersionOf } from "../kube/protobuf.ts";
+import { isNotFound } from "../kube/status-error.ts";
+import { ProblemError } from "../problems/problem.ts";
 
 export interface PodId {
   namespace: string;
@@ -27,18 +29,25 @@ export function isTerminal(status: { phase?: string | undefined }): boolean {
   return status.phase === "Succeeded" || status.phase === "Failed";
 }
 
-/** The UID makes it fail on another pod of the same name. */
-export function patchStatus(api: Api, pod: PodId, status: unknown, signal: AbortSignal): Promise<Buffer> {
-  const body = { metadata: { uid: pod.uid }, status };
-  return api.write({ method: "PATCH", path: `${podPath(pod)}/status`, patch: "strategic-merge", body }, signal);
+/** Gives the pod's new version. A reply without one is not the API server's, and does not show that it was written. */
+async function write(api: Api, call: Call, signal: AbortSignal): Promise<string> {
+  const version = resourceVersionOf(await api.write(call, signal));
+  if (!version) throw new ProblemError("server-error", `${call.method} ${call.path}: the reply is not a pod`);
+  return version;
 }
 
-/** Removes the object at once. It succeeds if that pod is gone already. */
+/** Gives the pod's new version. The UID makes it fail on another pod of the same name. */
+export function patchStatus(api: Api, pod: PodId, status: unknown, signal: AbortSignal): Promise<string> {
+  const body = { metadata: { uid: pod.uid }, status };
+  return write(api, { method: "PATCH", path: `${podPath(pod)}/status`, patch: "strategic-merge", body }, signal);
+}
+
+/** Removes the object at once. It succeeds if there is none, and fails on another pod of the same name. */
 export async function deletePod(api: Api, pod: PodId, signal: AbortSignal): Promise<void> {
   const body = { gracePeriodSeconds: 0, preconditions: { uid: pod.uid } };
   try {
-    await api.write({ method: "DELETE", path: podPath(pod), body }, signal);
+    await write(api, { method: "DELETE", path: podPath(pod), body }, signal);
   } catch (error) {
-    if (!isNotFound(error) && !hasStatus(error, 409)) throw error;
+    if (!isNotFound(error)) throw error;
   }
 }

@@ -1,4 +1,3 @@
-import { resourceVersionOf } from "../../kube/protobuf.ts";
 import { Wakeup } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -80,10 +79,11 @@ export class Reporter {
     if (inTransit && holdMs > 0) return Math.ceil(holdMs);
     const patch = statusPatch(state.serverStatus, status);
     if (patch) {
-      const reply = await patchStatus(api, target.metadata, patch, signal);
-      this.#written = { version: Number(resourceVersionOf(reply)), atMs: system.clock.monotonicMs() };
-      // If the watch has brought something newer than this write already, that is the truth.
-      if (!(Number(this.#target?.metadata.resourceVersion) > this.#written.version)) this.#assume(status);
+      const version = Number(await patchStatus(api, target.metadata, patch, signal));
+      this.#written = { version, atMs: system.clock.monotonicMs() };
+      // Once the watch has shown the write, that is the truth. But what the server drops must not be sent for ever.
+      const shown = Number(this.#target?.metadata.resourceVersion) >= version;
+      if (!shown || version === Number(target.metadata.resourceVersion)) this.#assume(status);
       return 0;
     }
     const { deletionTimestamp, deletionGracePeriodSeconds } = target.metadata;

@@ -101,7 +101,7 @@ export class Checkpoint {
     } catch (error) {
       const message = `cannot store the checkpoint ${this.#file(uid)}: ${reasonOf(error)}`;
       this.outside.problems.report(`checkpoint ${uid}`, problem("checkpoint-unwritable", message));
-      throw error;
+      throw new Error(message);
     }
     this.#mended(uid);
   }
