@@ -142,6 +142,18 @@ const SEEING: Record<string, Json> = {
       },
     }),
   },
+  privileged: {
+    hostPID: true,
+    hostIPC: true,
+    volumes: [{ name: "log", hostPath: { path: "/var/log", type: "Directory" } }],
+    containers: printing(
+      "grep ^Cap /proc/self/status; cat /proc/1/comm; grep ' /host ' /proc/self/mountinfo | grep -c shared:",
+      {
+        securityContext: { privileged: true },
+        volumeMounts: [{ name: "log", mountPath: "/host", mountPropagation: "Bidirectional" }],
+      },
+    ),
+  },
   burstable: {
     containers: printing(LIMITS, {
       resources: { requests: { cpu: "50m", memory: "20Mi" }, limits: { cpu: "700m", memory: "64Mi" } },

@@ -1,6 +1,7 @@
 /** What ordinary workloads need, on one device. The pods are independent, so the tests run side by side. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { readdir } from "node:fs/promises";
+import { totalmem } from "node:os";
 import type { Agent } from "../../support/agent.ts";
 import { condition, type Json, nodePath } from "../../support/api.ts";
 import type { Cluster } from "../../support/cluster.ts";
@@ -29,7 +30,9 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
     for (const { address } of [registry, stuckRegistry]) await host.containerd.trust(address);
     agent = await host.startAgent(
       cluster,
-      agentOptions({ containerLogMaxSize: "20Ki", containerLogMaxFiles: 3 }, ["--v=4"]),
+      agentOptions({ containerLogMaxSize: "20Ki", containerLogMaxFiles: 3, systemReserved: { memory: "256Mi" } }, [
+        "--v=4",
+      ]),
     );
     await agent.untilReady();
     site = await Site.create(cluster, host, agent);
@@ -278,10 +281,14 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       expect(await host.sh("ls /run/outside")).toBe("");
     });
 
-    test("removing a pod leaves alone what its hostPath subPath had mounted", async () => {
-      const volumeMounts = [{ name: "out", mountPath: "/x", subPath: "data" }];
-      const pod = await site.run("keeper", { volumes: [onHost("keeper")], containers: [container({ volumeMounts })] });
-      await site.exec(pod, "echo precious >/x/file");
+    test("removing a pod leaves alone what its hostPath subPath had mounted, and what its links point to", async () => {
+      const volumeMounts = [
+        { name: "out", mountPath: "/x", subPath: "data" },
+        { name: "v", mountPath: "/v" },
+      ];
+      const volumes = [onHost("keeper"), { name: "v", emptyDir: {} }];
+      const pod = await site.run("keeper", { volumes, containers: [container({ volumeMounts })] });
+      await site.exec(pod, "echo precious >/x/file; ln -s /run/keeper/data /v/link");
       await cluster.api.delete(site.path("pods", "keeper"));
       await site.untilGone("keeper");
       expect(await host.sh("cat /run/keeper/data/file")).toBe("precious");
@@ -420,6 +427,14 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       expect([pod.spec.containers[0].env, pod.status.phase]).toEqual([[{ name: "PASSWORD" }], "Running"]);
       expect(text).not.toContain("hunter2");
     });
+  });
+
+  test("all pods together are kept out of the reserved memory", async () => {
+    await site.run("bounded");
+    const limit = await host.sh(
+      "cd /sys/fs/cgroup; cat kubepods/memory.max memory/kubepods/memory.limit_in_bytes 2>/dev/null || true",
+    );
+    expect(totalmem() - Number(limit)).toBeWithin(256 << 20, 258 << 20);
   });
 
   test("a drain finishes", async () => {
