@@ -31,6 +31,8 @@ const STEP_TIMEOUT_MS = 7000;
 const MAX_COSTLY_REDIAL_MS = 60_000;
 /** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
 const STEADY_MS = 10_000;
+/** A server that stops drops all its nodes in the same instant. Their first dials are spread over up to this long. */
+const MAX_SPREAD_MS = 3500;
 /** A request that waited longer for the next dial would time out, and the timeout would hide the real cause. */
 const MAX_GATE_WAIT_MS = 14_000;
 
@@ -214,16 +216,18 @@ export class Link implements Channel {
     if (session !== this.#current) return;
     this.#current = undefined;
     this.#lastEnd = { cause: how, address: session.connection.remoteAddress };
-    const nowMs = this.parts.system.clock.monotonicMs();
-    if (nowMs - session.openedMs >= STEADY_MS) {
+    const { system, maxRedialMs } = this.parts;
+    let fromMs = system.clock.monotonicMs();
+    if (fromMs - session.openedMs >= STEADY_MS) {
       this.#cheap.reset();
       this.#costly.reset();
+      fromMs += system.random() * Math.min(MAX_SPREAD_MS, maxRedialMs / 2);
     }
     // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
     const costly = session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0);
     const { host } = session.access.endpoint.server;
     // The 401 itself may come after its GOAWAY.
-    this.#closeGate(session.access, nowMs, costly, () =>
+    this.#closeGate(session.access, fromMs, costly, () =>
       session.lastStatus === 401
         ? new ProblemError("credential-rejected", `${host} answered 401: Unauthorized`)
         : lostError(host),
