@@ -40,6 +40,9 @@ async function stall(scene: Scene): Promise<void> {
   const bucket = (device: string, rate: string): string =>
     `tc qdisc replace dev ${device} root tbf rate ${rate} burst 1600 limit 1000000`;
   await shape((device) => bucket(device, "8bit"));
+  // The bucket starts full, and would let a few heartbeats through. This empties it.
+  const spend = `head -c 1400 /dev/zero >/dev/udp/${scene.rig.network.address}/9`;
+  await each(scene, ({ host }) => host.must(["bash", "-c", spend]));
   await scene.last(3, 10);
   await shape((device) => bucket(device, "1gbit"));
   await Bun.sleep(2000);
