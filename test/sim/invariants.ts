@@ -25,12 +25,13 @@ export function storedUntilMs(world: World, image: Image): number {
 }
 
 /** Fails the world as soon as an invariant breaks. The result holds the highest figures seen so far. */
-export function watchInvariants(world: World): Peaks {
+export function watchInvariants(world: World, wider: Peaks = {}): Peaks {
+  const bounds = { ...BOUNDS, ...wider };
   const { time, wire, disk, device, plugin, server, options } = world;
   const peaks: Peaks = {};
   const bound = (what: keyof typeof BOUNDS, count: number): void => {
     peaks[what] = Math.max(peaks[what] ?? 0, count);
-    if (count > BOUNDS[what]) world.fail(`${count} ${what}, over the bound of ${BOUNDS[what]}`);
+    if (count > bounds[what]) world.fail(`${count} ${what}, over the bound of ${bounds[what]}`);
   };
   const rate = (what: keyof typeof BOUNDS): (() => void) => {
     const times: number[] = [];

@@ -19,6 +19,8 @@ export interface Plan {
   faults?: Record<string, Inflict>;
   /** In place of what the seed would choose. */
   options?: WorldOptions;
+  /** In place of the usual bounds, for an agent that has more to do. */
+  bounds?: Peaks;
   /** Called before the device first boots. */
   prepare?(world: World): void;
   /** Called after each storm, once the agent has settled. */
@@ -100,7 +102,7 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
   const long = spanMs >= DAY;
   const dice = new Dice(`${seed} schedule`);
   const world = new World({ ...optionsOf(seed, dice, long), ...plan.options });
-  const peaks = watchInvariants(world);
+  const peaks = watchInvariants(world, plan.bounds);
   const outcome: Outcome = { digest: 0, elapsedMs: 0, storms: 0, faults: {}, slowestReadyMs: 0, peaks };
   world.note(JSON.stringify(world.options));
   plan.prepare?.(world);

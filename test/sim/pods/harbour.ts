@@ -119,11 +119,13 @@ export class Harbour {
     );
   }
 
-  /** Every pod is Ready or has finished, and the runtime has nothing else. */
+  /** Every pod is Ready, has finished or met a full disk, and the runtime has nothing else. */
   get isSettled(): boolean {
     const pods = this.world.server.objects.under(PODS);
     const settled = (pod: Json): boolean =>
-      pod.spec.containers[0].command ? isOver(pod) : !pod.metadata.deletionTimestamp && this.isReady(pod.metadata.name);
+      !pod.metadata.deletionTimestamp &&
+      (/rejected.*DiskPressure/.test(pod.status.message) ||
+        (pod.spec.containers[0].command ? isOver(pod) : this.isReady(pod.metadata.name)));
     const known = ({ metadata }: Json): boolean => pods.some((pod) => pod.metadata.uid === metadata.uid);
     return pods.every(settled) && [...this.runtime.sandboxes.values()].every(known);
   }

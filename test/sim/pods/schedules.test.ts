@@ -1,0 +1,100 @@
+/** Seeded storms, with pods coming and going. Harbour fails a run in which a wanted container is stopped or doubled. */
+import { expect, test } from "bun:test";
+import { FAULTS, type Inflict } from "../faults.ts";
+import { runSchedule } from "../schedule.ts";
+import { type Dice, MINUTE, SECOND } from "../world/time.ts";
+import { Harbour, PODS } from "./harbour.ts";
+
+const MAX_PODS = 4;
+/** Longer than a restart's back-off and a retry's together. */
+const SETTLED_WITHIN_MS = 12 * MINUTE;
+const [FIRST_SEED = 1, LAST_SEED = 12] = process.env.LIMPET_POD_SEEDS?.split("-").map(Number) ?? [];
+
+function podFaults(harbour: Harbour): Record<string, Inflict> {
+  let made = 0;
+  const app = (name: string, more = {}): object => ({ name, image: "app:1", ...more });
+  function churn(dice: Dice): void {
+    const pods = harbour.world.server.objects.under(PODS);
+    if (pods.length >= MAX_PODS || (pods.length > 1 && dice.chance(0.3))) {
+      const { name } = dice.pick(pods).metadata;
+      if (dice.chance(0.5)) harbour.delete(name);
+      else harbour.world.server.objects.delete(`${PODS}/${name}`);
+      return;
+    }
+    const brief = ["exit", "0", String(dice.between(1, 20_000))];
+    const initContainers = [app("init", { command: ["exit", "0", "500"] }), app("side", { restartPolicy: "Always" })];
+    const kinds: [object, string[]?][] = [
+      [{ nodeSelector: { site: "quay" } }],
+      [{ initContainers, containers: [app("main"), app("other")] }],
+      [{ restartPolicy: "Never" }, brief],
+      [{ restartPolicy: "OnFailure" }, brief],
+    ];
+    harbour.create(`pod${made++}`, ...dice.pick(kinds));
+  }
+  /** Any fault comes with pods being made and deleted. */
+  const churning =
+    (inflict: Inflict): Inflict =>
+    (world, dice, spanMs) => {
+      for (let count = 0; count < 2; count++) world.time.after(dice.between(0, spanMs - 1), () => churn(dice));
+      return inflict(world, dice, spanMs);
+    };
+  const own: Record<string, Inflict> = {
+    "a crash": (_, dice) => {
+      const victim = dice.pick(harbour.runtime.running());
+      return victim && void harbour.runtime.exit(victim, 1);
+    },
+    "a runtime that is down": () => {
+      harbour.runtime.up = false;
+      return () => void Object.assign(harbour.runtime, { up: true });
+    },
+    "an agent that is killed as pods start": ({ device, time }, dice) => {
+      const restart = (): void => {
+        if (!device.on) return;
+        harbour.killAgent();
+        device.boot();
+      };
+      return time.every(dice.between(20, 40) * SECOND, () => {
+        churn(dice);
+        time.after(dice.between(0, 900), restart);
+      });
+    },
+    "stale lists": ({ server }, dice) => {
+      const stale = { json: { metadata: { resourceVersion: String(server.objects.version) }, items: [] } };
+      server.stop()();
+      const heal = server.inject(({ path }) => /^\/api\/v1\/pods\?(?!watch)/.test(path) && dice.chance(0.8) && stale);
+      // Only another list can bring back what a false one left out.
+      return () => {
+        heal();
+        server.stop()();
+      };
+    },
+  };
+  // These are picked about as often as all the others together.
+  const often = [1, 2, 3, 4, 5, 6].flatMap((copy) =>
+    Object.entries(own).map(([name, it]) => [`${name} ${copy}`, it] as const),
+  );
+  return Object.fromEntries([...Object.entries(FAULTS), ...often].map(([name, inflict]) => [name, churning(inflict)]));
+}
+
+const seeds = Array.from({ length: LAST_SEED - FIRST_SEED + 1 }, (_, at) => FIRST_SEED + at);
+
+test.each(seeds)(
+  "seed %d: no wanted container is stopped or doubled, and all pods settle after each storm",
+  async (seed) => {
+    const harbour = new Harbour();
+    const { storms } = await runSchedule({
+      seed,
+      options: { ...harbour.options(), protocol: "h2", credential: "joined" },
+      bounds: { timers: 70, "requests a minute": 400, "log lines a minute": 80 },
+      faults: podFaults(harbour),
+      prepare(world) {
+        harbour.attach(world);
+        harbour.create("first");
+      },
+      afterStorm: async (world) => void (await world.until("pods settled", () => harbour.isSettled, SETTLED_WITHIN_MS)),
+    });
+    expect(storms).toBeGreaterThan(0);
+    expect(harbour.starts.size).toBeGreaterThan(0);
+  },
+  120_000,
+);
