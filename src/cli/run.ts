@@ -54,7 +54,7 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     network: realNetwork(system.clock, libc),
   });
   await claimRootFolder(settings.rootDir, system, libc, signal);
-  serveHealth(settings, agent.health, signal);
+  await serveHealth(settings, agent.health, system.clock, signal);
   log.info("limpet started", { version: VERSION, node: settings.nodeName, config: settings.configFile });
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });

@@ -1,17 +1,5 @@
+import { family, type Sample } from "../values/prometheus.ts";
 import type { StatusReport } from "./status-report.ts";
-
-type Sample = [labels: Record<string, string>, value: number | boolean | null];
-
-function family(name: string, help: string, samples: Sample[] | Sample[1]): string {
-  const escaped = (value: string): string => value.replace(/["\\]/g, "\\$&").replace(/\n/g, "\\n");
-  const lines = (Array.isArray(samples) ? samples : [[{}, samples] satisfies Sample])
-    .filter(([, value]) => value !== null)
-    .map(([labels, value]) => {
-      const pairs = Object.entries(labels).map(([key, text]) => `${key}="${escaped(String(text))}"`);
-      return `${name}${pairs.length > 0 ? `{${pairs.join(",")}}` : ""} ${Number(value)}\n`;
-    });
-  return `# HELP ${name} ${help}\n# TYPE ${name} ${name.endsWith("_total") ? "counter" : "gauge"}\n${lines.join("")}`;
-}
 
 function countsBy(label: string, values: string[]): Sample[] {
   return [...new Set(values)].map((value) => [{ [label]: value }, values.filter((other) => other === value).length]);

@@ -1,5 +1,6 @@
 import type { Context } from "hono";
 import { Hono } from "hono/tiny";
+import { METRICS_TYPE } from "../values/prometheus.ts";
 import { renderMetrics } from "./metrics.ts";
 import type { HealthCheck, HealthSource } from "./status-report.ts";
 
@@ -37,7 +38,7 @@ export function healthRoutes(source: HealthSource): Hono {
   app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
   app.get("/metrics", (c) => {
     const text = renderMetrics(source.report(), process.memoryUsage.rss());
-    return c.body(text, 200, { "Content-Type": "text/plain; version=0.0.4; charset=utf-8" });
+    return c.body(text, 200, { "Content-Type": METRICS_TYPE });
   });
   return app;
 }

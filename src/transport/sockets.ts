@@ -18,6 +18,17 @@ function descriptorOf(socket: Socket): number | undefined {
   return typeof fd === "number" && fd >= 0 ? fd : undefined;
 }
 
+/** A reset frees the descriptor even when the send buffer is full; only `destroy` stops a connect in progress. */
+export function resetSocket(socket: Socket): void {
+  if (socket.destroyed) return;
+  try {
+    if (!socket.connecting) socket.resetAndDestroy();
+  } catch {
+    // The peer closed it first.
+  }
+  socket.destroy();
+}
+
 /** Opens every socket to the API server, knows each from its first instant, and counts what they cost. */
 export class Sockets {
   readonly #open = new Map<Socket, Meter>();
@@ -40,16 +51,9 @@ export class Sockets {
     return socket;
   }
 
-  /** A reset frees the descriptor even when the send buffer is full; only `destroy` stops a connect in progress. */
   forceClose(socket: Socket): void {
     this.#forget(socket);
-    if (socket.destroyed) return;
-    try {
-      if (!socket.connecting) socket.resetAndDestroy();
-    } catch {
-      // The peer closed it first.
-    }
-    socket.destroy();
+    resetSocket(socket);
   }
 
   /** A reply's headers and body come as two segments, and after a quiet spell Linux acknowledges each at once. */

@@ -1,0 +1,145 @@
+/** A TCP port that strangers can reach. It bounds the sockets and the time that they can take from the agent. */
+import { createServer, type Server, type Socket } from "node:net";
+import { onAbort } from "../system/async.ts";
+import type { Cancel, Clock } from "../system/clock.ts";
+import { resetSocket } from "./sockets.ts";
+
+export interface ListenOptions {
+  host: string;
+  port: number;
+  maxConnections: number;
+  /** A connection is reset after this long, unless it is given another deadline. */
+  firstDeadlineMs: number;
+}
+
+/** The runtime accepts until the kernel's queue is empty, which under a flood is never, and no timer fires meanwhile. */
+const MAX_ACCEPTING_MS = 250;
+const REST_MS = 250;
+
+/** One accepted connection. Its socket starts paused. */
+export class Visitor {
+  readonly address: string;
+  /** A trusted connection is never closed to make room for another. */
+  trusted = false;
+  readonly #gone = new AbortController();
+  #cancelDeadline: Cancel | undefined;
+
+  constructor(
+    readonly socket: Socket,
+    private readonly clock: Clock,
+  ) {
+    this.address = socket.remoteAddress ?? "";
+    socket.on("error", () => this.drop());
+    socket.once("close", () => this.#forget());
+  }
+
+  /** Aborts when the connection closes. */
+  get signal(): AbortSignal {
+    return this.#gone.signal;
+  }
+
+  /** Replaces the deadline. */
+  expireIn(delayMs: number, action: () => void = () => this.drop()): void {
+    this.clearDeadline();
+    if (!this.signal.aborted) this.#cancelDeadline = this.clock.after(delayMs, action);
+  }
+
+  clearDeadline(): void {
+    this.#cancelDeadline?.();
+  }
+
+  /** Closes at once, whatever is unsent. */
+  drop(): void {
+    resetSocket(this.socket);
+    this.#forget();
+  }
+
+  #forget(): void {
+    this.clearDeadline();
+    this.#gone.abort("the connection closed");
+  }
+}
+
+class Listener {
+  readonly #visitors = new Set<Visitor>();
+  #server: Server | undefined;
+  #acceptingSinceMs: number | undefined;
+
+  constructor(
+    private readonly options: ListenOptions,
+    private readonly clock: Clock,
+    private readonly serve: (visitor: Visitor) => void,
+    private readonly signal: AbortSignal,
+  ) {}
+
+  open(): Promise<void> {
+    const { host, port } = this.options;
+    return new Promise((resolve, reject) => {
+      this.signal.throwIfAborted();
+      this.#server = createServer({ pauseOnConnect: true, allowHalfOpen: true, noDelay: true });
+      this.#server.on("connection", (socket) => this.#accept(socket)).on("error", reject);
+      this.#server.listen({ host, port }, resolve);
+    });
+  }
+
+  close(): void {
+    this.#server?.close();
+    for (const visitor of this.#visitors) visitor.drop();
+  }
+
+  #accept(socket: Socket): void {
+    const visitor = new Visitor(socket, this.clock);
+    if (this.#visitors.size >= this.options.maxConnections) (this.#leastDeserving() ?? visitor).drop();
+    if (!visitor.signal.aborted) {
+      this.#visitors.add(visitor);
+      onAbort(visitor.signal, () => this.#visitors.delete(visitor));
+      visitor.expireIn(this.options.firstDeadlineMs);
+      this.serve(visitor);
+    }
+    this.#yieldIfHogging();
+  }
+
+  /** The oldest stranger from the address that has the most, so that holding sockets open locks nobody out. */
+  #leastDeserving(): Visitor | undefined {
+    const byAddress = new Map<string, { oldest: Visitor; count: number }>();
+    let worst: { oldest: Visitor; count: number } | undefined;
+    for (const visitor of this.#visitors) {
+      if (visitor.trusted) continue;
+      const tally = byAddress.get(visitor.address) ?? { oldest: visitor, count: 0 };
+      if (tally.count++ === 0) byAddress.set(visitor.address, tally);
+      if (tally.count > (worst?.count ?? 0)) worst = tally;
+    }
+    return worst?.oldest;
+  }
+
+  /** Only closing the port ends a run of accepts. Open connections are not affected. */
+  #yieldIfHogging(): void {
+    const nowMs = this.clock.monotonicMs();
+    if (this.#acceptingSinceMs === undefined) {
+      this.#acceptingSinceMs = nowMs;
+      this.clock.after(0, () => {
+        this.#acceptingSinceMs = undefined;
+      });
+    } else if (this.#server && nowMs - this.#acceptingSinceMs > MAX_ACCEPTING_MS) {
+      this.#server.close();
+      this.#server = undefined;
+      this.#reopenSoon();
+    }
+  }
+
+  #reopenSoon(): void {
+    if (!this.signal.aborted) this.clock.after(REST_MS, () => this.open().catch(() => this.#reopenSoon()));
+  }
+}
+
+/** Resolves once the port is open. The port and all its connections close when the signal aborts. */
+export async function listen(
+  options: ListenOptions,
+  clock: Clock,
+  serve: (visitor: Visitor) => void,
+  signal: AbortSignal,
+): Promise<void> {
+  const listener = new Listener(options, clock, serve, signal);
+  await listener.open();
+  onAbort(signal, () => listener.close());
+}
