@@ -3,6 +3,7 @@ import { RuntimeClient } from "../cri/client.ts";
 import { realHost } from "../pods/host/real-host.ts";
 import { Pods } from "../pods/pods.ts";
 import { onAbort } from "../system/async.ts";
+import { startServing } from "./start-serving.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Waits for neither the runtime nor the network. */
@@ -12,8 +13,9 @@ export async function startPods(parts: AgentParts): Promise<Workloads> {
   onAbort(signal, () => runtime.close());
   const pods = new Pods({ ...parts, runtime, host: realHost(system, signal) }, signal);
   pods.start(parts.loops);
+  const nodeApi = await startServing(parts, runtime, pods);
   return {
-    runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: undefined }) },
+    runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: nodeApi.port }) },
     summaries: () => pods.summaries(),
     podList: () => pods.podList(),
   };

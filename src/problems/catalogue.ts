@@ -64,6 +64,8 @@ export const CATALOGUE = {
   "disk-nearly-full": warning("Free some space, so that a renewed certificate can be stored."),
   "node-not-in-view": warning("Mend any problem listed before this one, or create the Node if registerNode is off."),
   "no-runtime-taint": warning("Have an administrator run: kubectl taint node NAME limpet/no-runtime:NoSchedule-"),
+  "node-api-unavailable": warning("Stop what holds the port (a kubelet?), or choose another --port or --address."),
+  "serving-file-invalid": warning("Correct the file. limpet reads it again by itself."),
   "manifest-invalid": warning("Correct the file. The pod that it last described keeps running."),
   "checkpoint-damaged": warning(
     "Connect the device: that pod starts, and is stored again, once the API server answers.",

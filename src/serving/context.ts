@@ -1,0 +1,24 @@
+import type { Settings } from "../config/settings.ts";
+import type { Runtime } from "../cri/runtime.ts";
+import type { Api } from "../kube/api.ts";
+import type { PodLookup } from "../pods/lookup.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import type { Log } from "../system/log.ts";
+import type { Loops } from "../system/loops.ts";
+import type { System } from "../system/system.ts";
+
+/** What the node API is lent by the agent. */
+export interface Context {
+  settings: Settings;
+  system: System;
+  log: Log;
+  loops: Loops;
+  problems: ProblemBoard;
+  api: Api;
+  runtime: Runtime;
+  pods: PodLookup & { podList(): unknown };
+  /** The date by the API server's clock where the device's is known to be wrong. */
+  nowMs(): number;
+  nodeIps(): string[];
+  clusterCa(): string | undefined;
+}

@@ -1,0 +1,34 @@
+import type { Clock } from "../system/clock.ts";
+
+/** Answers that are kept for a while. Past its size, the one stored longest ago goes. */
+export class ReviewCache<T> {
+  readonly #entries = new Map<string, { value: T; untilMs: number }>();
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly size: number,
+    private readonly ttlMs: number,
+  ) {}
+
+  /** Uptime counts suspend, so a permission does not outlive its time in a device's sleep. */
+  get(key: string): T | undefined {
+    const entry = this.#entries.get(key);
+    return entry && this.clock.uptimeMs() < entry.untilMs ? entry.value : undefined;
+  }
+
+  /** Whether there is an answer, even one that is too old to use. */
+  knows(key: string): boolean {
+    return this.#entries.has(key);
+  }
+
+  set(key: string, value: T): void {
+    this.#entries.delete(key);
+    this.#entries.set(key, { value, untilMs: this.clock.uptimeMs() + this.ttlMs });
+    const [oldest] = this.#entries.keys();
+    if (oldest !== undefined && this.#entries.size > this.size) this.#entries.delete(oldest);
+  }
+
+  delete(key: string): void {
+    this.#entries.delete(key);
+  }
+}

@@ -1,0 +1,77 @@
+import { describe, expect, test } from "bun:test";
+import { X509Certificate } from "node:crypto";
+import { stat } from "node:fs/promises";
+import { join } from "node:path";
+import { ask, dial, exchange, servedCertificate } from "../../support/callers.ts";
+import { tempDir } from "../../support/cleanup.ts";
+import { Authority } from "../../support/pki.ts";
+import { admin, ca, startRig } from "./rig.ts";
+
+const DAY_MS = 86_400_000;
+const serialOf = async (rig) => (await servedCertificate(rig.port)).serialNumber;
+
+describe("the self-signed certificate", () => {
+  test("names the Node, and is replaced when an address changes or it nears its end", async () => {
+    using rig = await startRig();
+    const first = await servedCertificate(rig.port);
+    expect([first.subjectAltName, first.verify(first.publicKey)]).toEqual(["DNS:edge, IP Address:127.0.0.1", true]);
+    rig.ips = ["192.0.2.7", "2001:db8::a:7"];
+    rig.clock.skip(1000);
+    const second = await servedCertificate(rig.port);
+    expect(rig.ips.map((ip) => second.checkIP(ip))).toEqual(rig.ips);
+    rig.clock.skip(300 * DAY_MS);
+    expect(await serialOf(rig)).toBe(second.serialNumber);
+    rig.clock.skip(40 * DAY_MS);
+    expect(await serialOf(rig)).not.toBe(second.serialNumber);
+    rig.clock.skip(40 * 365 * DAY_MS);
+    expect((await servedCertificate(rig.port)).validToDate.getTime()).toBeGreaterThan(rig.clock.wallMs());
+  });
+
+  test("outlasts a restart, and is made again if its files are torn", async () => {
+    const folder = tempDir();
+    const serialAfterStart = async () => {
+      using rig = await startRig([`--cert-dir=${folder}`]);
+      return await serialOf(rig);
+    };
+    const serial = await serialAfterStart();
+    expect(await serialAfterStart()).toBe(serial);
+    expect((await stat(join(folder, "kubelet.key"))).mode & 0o777).toBe(0o600);
+    await Bun.write(join(folder, "kubelet.key"), admin.key);
+    expect(await serialAfterStart()).not.toBe(serial);
+  });
+});
+
+describe("certificate files", () => {
+  test("are read again without a restart, and a half-replaced pair changes nothing", async () => {
+    const [cert, key] = ["tls.crt", "tls.key"].map((name) => join(tempDir(), name));
+    const [old, next] = await Promise.all(
+      ["ec", "rsa"].map((keyType) => ca.issue("CN=edge", { hosts: ["edge"], keyType })),
+    );
+    using rig = await startRig([`--tls-cert-file=${cert}`, `--tls-private-key-file=${key}`]);
+    expect(rig.problems.list()[0]?.message).toBe(`cannot use ${cert} (tlsCertFile): no such file or folder`);
+    await expect(dial(rig.port)).rejects.toThrow();
+    const serialWith = async (certificate, privateKey) => {
+      await Promise.all([Bun.write(cert, certificate), Bun.write(key, privateKey)]);
+      rig.clock.skip(1000);
+      return serialOf(rig);
+    };
+    const serial = await serialWith(old.cert, old.key);
+    const open = await dial(rig.port, admin);
+    expect(await serialWith(next.cert, old.key)).toBe(serial);
+    expect(rig.problems.list()[0]?.message).toContain("does not belong to the private key");
+    expect(await serialWith(next.cert, next.key)).toBe(new X509Certificate(next.cert).serialNumber);
+    expect(rig.problems.list()).toEqual([]);
+    expect(await exchange(open, "/healthz")).toStartWith("HTTP/1.1 200");
+  });
+
+  test("for the client CA replace the cluster's, even while they cannot be read", async () => {
+    const [file, other] = [join(tempDir(), "ca.crt"), await Authority.create("other")];
+    const callers = [admin, await other.issue("O=admins, CN=admin")];
+    using rig = await startRig([`--client-ca-file=${file}`]);
+    const statuses = () => Promise.all(callers.map(async (caller) => (await ask(rig.port, "/pods", caller)).status));
+    expect(await statuses()).toEqual([401, 401]);
+    await Bun.write(file, other.cert);
+    rig.clock.skip(1000);
+    expect(await statuses()).toEqual([401, 200]);
+  });
+});
