@@ -1,7 +1,7 @@
 /** The node API's port. The code that speaks TLS and HTTP is loaded when somebody first connects. */
 import { problem } from "../problems/problem.ts";
 import { sleep, Topic } from "../system/async.ts";
-import { codeOf, messageOf, reasonOf } from "../system/errors.ts";
+import { messageOf, reasonOf } from "../system/errors.ts";
 import { listen, type Visitor } from "../transport/listener.ts";
 import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
@@ -47,12 +47,8 @@ export class NodeApi {
     const { settings, system, problems } = this.context;
     const { address, port } = settings;
     const limits = { maxConnections: LIMITS.connections, firstDeadlineMs: LIMITS.requestMs };
-    const on = (host: string): Promise<void> =>
-      listen({ host, port, ...limits }, system.clock, (visitor) => void this.#serve(visitor), this.signal);
     try {
-      // As for the kubelet, 0.0.0.0 means both families, where the kernel has both.
-      if (address !== "0.0.0.0") await on(address);
-      else await on("::").catch((error) => (codeOf(error) === "EADDRINUSE" ? Promise.reject(error) : on(address)));
+      await listen({ host: address, port, ...limits }, system.clock, (it) => void this.#serve(it), this.signal);
     } catch (error) {
       const message = `cannot listen on ${address} port ${port}: ${reasonOf(error)}`;
       problems.report("node api", problem("node-api-unavailable", message));

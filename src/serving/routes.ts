@@ -6,13 +6,9 @@ import { LIMITS } from "./limits.ts";
 import { serveLogs } from "./logs/route.ts";
 import { Refusal } from "./refusal.ts";
 import { resourceMetrics } from "./resource-metrics.ts";
-import { type SessionKind, serveSession } from "./sessions.ts";
+import { isSession, serveSession } from "./sessions.ts";
 
 const GZIP_FROM_BYTES = 512;
-
-function isSession(name: string): name is SessionKind {
-  return name === "exec" || name === "attach" || name === "portForward";
-}
 
 function send({ headers }: Call, response: ServerResponse, type: string, text: string): void {
   const gzip = text.length >= GZIP_FROM_BYTES && /\bgzip\b(?!;)/.test(headers["accept-encoding"] ?? "");
@@ -52,6 +48,7 @@ export class Routes {
       case "metrics/resource":
         return send(call, response, METRICS_TYPE, await resourceMetrics(context, call.visitor.signal));
       case "healthz":
+      case "healthz/syncloop":
         if (context.loops.health().some(({ failure }) => failure)) throw new Refusal(500, "healthz check failed");
         return send(call, response, "text/plain; charset=utf-8", "ok");
       default:

@@ -11,6 +11,7 @@ import { Guard } from "./guard.ts";
 import { LIMITS } from "./limits.ts";
 import { Refusal } from "./refusal.ts";
 import { Routes } from "./routes.ts";
+import { isSession } from "./sessions.ts";
 import type { IssuedCertificate } from "./tls/issued.ts";
 import { type Material, TlsMaterial } from "./tls/material.ts";
 
@@ -69,6 +70,8 @@ export class HttpsServer {
       ...{ cert: pair.certificatePem, key: pair.keyPem, minVersion: "TLSv1.2", ALPNProtocols: ["http/1.1"] },
       // With no CA of our own, the runtime would verify against the public ones.
       ...{ ca: clientCa, requestCert: clientCa !== undefined, rejectUnauthorized: false },
+      // As in Go, an intermediate CA in the file is an anchor without its root.
+      allowPartialTrustChain: true,
     });
     server.on("secureConnection", (socket) => this.#secured(socket, clientCa));
     server.on("tlsClientError", (_, socket) => socket.destroy());
@@ -118,7 +121,9 @@ export class HttpsServer {
     // The guard and the routes read the same parts, which are never decoded or normalised: no name needs that.
     const [, path = "", query] = /^\/([^?]*)(?:\?(.*))?$/.exec(url) ?? [];
     const parts = path.replace(/\/$/, "").split("/");
-    await this.#guard.authorize(user, method, parts[0] ?? "");
+    const [name = ""] = parts;
+    // A WebSocket starts with a GET, and permission to read must not be enough to run commands.
+    await this.#guard.authorize(user, isSession(name) ? "POST" : method, name);
     if (headers["transfer-encoding"] || Number(headers["content-length"]))
       throw new Refusal(413, "no request takes a body");
     visitor.signal.throwIfAborted();

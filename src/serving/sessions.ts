@@ -10,7 +10,7 @@ import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import { Refusal } from "./refusal.ts";
 
-export type SessionKind = "exec" | "attach" | "portForward";
+type SessionKind = "exec" | "attach" | "portForward";
 
 /** Only what negotiates the stream goes on. The caller's credential, above all, does not. */
 const FORWARDED = /^(upgrade|x-stream-protocol-version|sec-websocket-(key|version|protocol))$/;
@@ -20,6 +20,10 @@ interface Upstream {
   reply: IncomingMessage;
   socket: Socket;
   head: Buffer;
+}
+
+export function isSession(name: string): name is SessionKind {
+  return name === "exec" || name === "attach" || name === "portForward";
 }
 
 function portsOf(query: URLSearchParams): number[] {

@@ -2,6 +2,7 @@
 import { createServer, type Server, type Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
 import type { Cancel, Clock } from "../system/clock.ts";
+import { codeOf } from "../system/errors.ts";
 import { resetSocket } from "./sockets.ts";
 
 export interface ListenOptions {
@@ -14,6 +15,8 @@ export interface ListenOptions {
 
 /** The runtime accepts until the kernel's queue is empty, which under a flood is never, and no timer fires meanwhile. */
 const MAX_ACCEPTING_MS = 250;
+/** A long turn with fewer accepts than this is a busy device, not a flood. */
+const MIN_FLOOD_ACCEPTS = 32;
 const REST_MS = 250;
 
 /** One accepted connection. Its socket starts paused. */
@@ -28,7 +31,7 @@ export class Visitor {
     readonly socket: Socket,
     private readonly clock: Clock,
   ) {
-    this.address = socket.remoteAddress ?? "";
+    this.address = socket.remoteAddress?.replace(/^::ffff:/, "") ?? "";
     socket.on("error", () => this.drop());
     socket.once("close", () => this.#forget());
   }
@@ -63,7 +66,8 @@ export class Visitor {
 class Listener {
   readonly #visitors = new Set<Visitor>();
   #server: Server | undefined;
-  #acceptingSinceMs: number | undefined;
+  /** The accepts since a timer last fired. */
+  #run: { sinceMs: number; accepts: number } | undefined;
 
   constructor(
     private readonly options: ListenOptions,
@@ -72,13 +76,21 @@ class Listener {
     private readonly signal: AbortSignal,
   ) {}
 
+  /** As for the kubelet, 0.0.0.0 means both families, where the kernel has both. */
   open(): Promise<void> {
-    const { host, port } = this.options;
+    const { host } = this.options;
+    if (host !== "0.0.0.0") return this.#bind(host);
+    return this.#bind("::").catch((error) =>
+      codeOf(error) === "EADDRINUSE" ? Promise.reject(error) : this.#bind(host),
+    );
+  }
+
+  #bind(host: string): Promise<void> {
     return new Promise((resolve, reject) => {
       this.signal.throwIfAborted();
       this.#server = createServer({ pauseOnConnect: true, allowHalfOpen: true, noDelay: true });
       this.#server.on("connection", (socket) => this.#accept(socket)).on("error", reject);
-      this.#server.listen({ host, port }, resolve);
+      this.#server.listen({ host, port: this.options.port }, resolve);
     });
   }
 
@@ -115,12 +127,13 @@ class Listener {
   /** Only closing the port ends a run of accepts. Open connections are not affected. */
   #yieldIfHogging(): void {
     const nowMs = this.clock.monotonicMs();
-    if (this.#acceptingSinceMs === undefined) {
-      this.#acceptingSinceMs = nowMs;
+    if (!this.#run) {
+      this.#run = { sinceMs: nowMs, accepts: 0 };
       this.clock.after(0, () => {
-        this.#acceptingSinceMs = undefined;
+        this.#run = undefined;
       });
-    } else if (this.#server && nowMs - this.#acceptingSinceMs > MAX_ACCEPTING_MS) {
+    }
+    if (++this.#run.accepts >= MIN_FLOOD_ACCEPTS && nowMs - this.#run.sinceMs > MAX_ACCEPTING_MS && this.#server) {
       this.#server.close();
       this.#server = undefined;
       this.#reopenSoon();

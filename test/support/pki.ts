@@ -44,18 +44,21 @@ export class Authority implements KeyPair {
     private readonly signingKey: CryptoKey,
   ) {}
 
-  /** By default it is valid from a year ago, so that it can issue certificates that have expired. */
+  /** By default it is valid from a year ago, so that it can issue certificates that have expired. A `parent` signs it. */
   static async create(
     name = "kubernetes",
     validity: Pick<CertificateOptions, "notBefore" | "notAfter"> = {},
+    parent?: Authority,
   ): Promise<Authority> {
     const keys = await newKeys();
-    const certificate = await x509.X509CertificateGenerator.createSelfSigned({
-      name: `CN=${name}`,
+    const certificate = await x509.X509CertificateGenerator.create({
+      subject: `CN=${name}`,
+      issuer: parent?.subject ?? `CN=${name}`,
       notBefore: validity.notBefore ?? new Date(Date.now() - YEAR_MS),
       notAfter: validity.notAfter ?? new Date(Date.now() + 10 * YEAR_MS),
       signingAlgorithm: ALGORITHMS.ec,
-      keys,
+      publicKey: keys.publicKey,
+      signingKey: parent?.signingKey ?? keys.privateKey,
       extensions: [
         new x509.BasicConstraintsExtension(true, undefined, true),
         new x509.KeyUsagesExtension(x509.KeyUsageFlags.keyCertSign | x509.KeyUsageFlags.digitalSignature, true),

@@ -46,6 +46,8 @@ export class SelfSignedCertificate {
 }
 
 function isOutdated({ leaf }: Pair, names: string[], nowMs: number): boolean {
+  // limpet and the kubelet name their own HOST@SECONDS. Any other was put there by somebody, and is theirs to replace.
+  if (!/^CN=.*@-?\d+$/.test(leaf.subject ?? "")) return false;
   const inDate = leaf.validFromDate.getTime() <= nowMs && nowMs < leaf.validToDate.getTime() - RENEW_BEFORE_MS;
   return !inDate || !covers(leaf, names);
 }

@@ -1,7 +1,10 @@
 import { describe, expect, test } from "bun:test";
+import { once } from "node:events";
+import { connect } from "node:tls";
 import { LIMITS } from "../../../src/serving/limits.ts";
 import { ReviewCache } from "../../../src/serving/review-cache.ts";
 import { ask, dial, exchange } from "../../support/callers.ts";
+import { Authority } from "../../support/pki.ts";
 import { until } from "../../support/wait.ts";
 import { admin, ca, startRig } from "./rig.ts";
 
@@ -12,6 +15,9 @@ describe("the node API's guard", () => {
   test.each([
     ["GET", "/containerLogs/ns/web/main", "get", ["proxy"]],
     ["POST", "/exec/ns/web/main", "create", ["proxy"]],
+    ["GET", "/exec/ns/web/main", "create", ["proxy"]],
+    ["GET", "/attach/ns/web/main", "create", ["proxy"]],
+    ["GET", "/portForward/ns/web", "create", ["proxy"]],
     ["GET", "/pods/", "get", ["pods", "proxy"]],
     ["GET", "/healthz", "get", ["healthz", "proxy"]],
     ["GET", "/metrics/resource", "get", ["metrics"]],
@@ -87,6 +93,40 @@ describe("the node API's guard", () => {
     clusterCa = guest.cert;
     rig.clock.skip(1000);
     expect(await exchange(second, "/healthz")).toStartWith("HTTP/1.1 401");
+  });
+
+  test("trusts an intermediate CA without its root, and then nothing else of that root", async () => {
+    const [ours, sibling] = [await Authority.create("ours", {}, ca), await Authority.create("sibling", {}, ca)];
+    const chained = async (issuer) => {
+      const { cert, key } = await issuer.issue("O=admins, CN=admin");
+      return { cert: cert + issuer.cert, key };
+    };
+    const callers = [await ours.issue("O=admins, CN=admin"), await chained(ours), await chained(sibling), admin];
+    const statusesWith = async (trusted) => {
+      using rig = await startRig([], { clusterCa: () => trusted.cert });
+      return await Promise.all(callers.map((caller) => statusOf(rig, "/pods", caller)));
+    };
+    expect(await statusesWith(ours)).toEqual([200, 200, 401, 401]);
+    expect(await statusesWith(ca)).toEqual([401, 200, 200, 200]);
+  });
+
+  test.each(["TLSv1.2", "TLSv1.3"])("judges a resumed %s session as it judged the first", async (maxVersion) => {
+    using rig = await startRig();
+    const stranger = await (await Authority.create()).issue("O=admins, CN=admin");
+    for (const [caller, status] of [
+      [stranger, 401],
+      [{}, 401],
+      [admin, 200],
+    ]) {
+      const options = { host: "127.0.0.1", port: rig.port, rejectUnauthorized: false, maxVersion, ...caller };
+      const first = connect(options).on("error", () => {});
+      const ticket = once(first, "session");
+      expect(await exchange(first, "/healthz")).toStartWith(`HTTP/1.1 ${status}`);
+      const second = connect({ ...options, session: (await ticket)[0] }).on("error", () => {});
+      await once(second, "secureConnect");
+      expect(second.isSessionReused()).toBe(true);
+      expect(await exchange(second, "/healthz")).toStartWith(`HTTP/1.1 ${status}`);
+    }
   });
 
   test("forgets the oldest answer when its cache is full", () => {

@@ -27,6 +27,30 @@ describe("the self-signed certificate", () => {
     expect((await servedCertificate(rig.port)).validToDate.getTime()).toBeGreaterThan(rig.clock.wallMs());
   });
 
+  test("that was made with the clock in 1970, or years ahead, is replaced once the clock is set", async () => {
+    for (const wrongMs of [0, Date.now() + 3000 * DAY_MS]) {
+      let nowMs = wrongMs;
+      using rig = await startRig([], { nowMs: () => nowMs });
+      const fitsToday = async () => {
+        const { validFromDate, validToDate } = await servedCertificate(rig.port);
+        return validFromDate < new Date() && new Date() < validToDate;
+      };
+      expect(await fitsToday()).toBe(false);
+      nowMs = Date.now();
+      rig.clock.skip(1000);
+      expect(await fitsToday()).toBe(true);
+    }
+  });
+
+  test("never replaces a pair that somebody else put in its place", async () => {
+    using rig = await startRig();
+    const { cert, key } = await ca.issue("CN=edge.example", { hosts: ["edge.example"] });
+    await Bun.write(join(rig.folder, "pki/kubelet.crt"), cert);
+    await Bun.write(join(rig.folder, "pki/kubelet.key"), key);
+    expect(await serialOf(rig)).toBe(new X509Certificate(cert).serialNumber);
+    expect(await Bun.file(join(rig.folder, "pki/kubelet.key")).text()).toBe(key);
+  });
+
   test("outlasts a restart, and is made again if its files are torn", async () => {
     const folder = tempDir();
     const serialAfterStart = async () => {

@@ -175,22 +175,22 @@ describe("a listener", () => {
     expect(port.visitors).toHaveLength(5);
   });
 
-  test("closes its port for a moment when accepting keeps the timers from firing", async () => {
+  test("closes its port for a moment when many accepts keep the timers from firing, and not for a few slow ones", async () => {
     const timers = [];
     let nowMs = 0;
     const after = (delayMs, action) => {
       if (delayMs < HOUR_MS) timers.push(action);
       return () => {};
     };
-    using port = await start({ monotonicMs: () => nowMs, after }, 10);
-    for (const count of [1, 2]) {
+    using port = await start({ monotonicMs: () => nowMs, after }, 100);
+    for (let count = 1; count <= 32; count++) {
       port.call();
-      await until("the connection", () => port.visitors.length === count);
+      await until("the connection", () => port.visitors.length === count, { intervalMs: 5 });
       nowMs += 1000;
     }
     expect((await once(port.call(), "error"))[0].code).toBe("ECONNREFUSED");
     for (const fire of timers.splice(0)) fire();
-    await until("the port to open again", () => port.call() && port.visitors.length > 2);
+    await until("the port to open again", () => port.call() && port.visitors.length > 32);
     expect(port.visitors[0].signal.aborted).toBe(false);
   });
 });
