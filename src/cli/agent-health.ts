@@ -39,7 +39,7 @@ export class AgentHealth implements HealthSource {
   readonly #reconnects = new Map(Object.keys(RECONNECT_CAUSES).map((cause) => [cause, 0]));
   #lastReconnect: { atMs: number; cause: string } | undefined;
   #rotations = 0;
-  /** Starting up costs as much as many minutes of running, so the projection starts at the second heartbeat. */
+  /** Starting up costs as much as many minutes of running, so the projection starts a heartbeat after the first. */
   #baseline: { atMs: number; bytes: number } | undefined;
 
   constructor(private readonly parts: HealthParts) {
@@ -50,10 +50,11 @@ export class AgentHealth implements HealthSource {
       this.#reconnects.set(cause, (this.#reconnects.get(cause) ?? 0) + 1);
       this.#lastReconnect = { atMs: clock.monotonicMs(), cause };
     });
-    node.heartbeat.renewed.subscribe(() => {
+    const unsubscribe = node.heartbeat.renewed.subscribe(({ gapMs }) => {
+      if (node.heartbeat.renewals === 1 || gapMs < 0.8 * parts.settings.heartbeatMs) return;
       const { sentBytes, receivedBytes } = network.traffic();
-      if (node.heartbeat.renewals === 2)
-        this.#baseline = { atMs: clock.monotonicMs(), bytes: sentBytes + receivedBytes };
+      this.#baseline = { atMs: clock.monotonicMs(), bytes: sentBytes + receivedBytes };
+      unsubscribe();
     });
   }
 

@@ -25,6 +25,8 @@ export interface JoinRequest {
 }
 
 const MAX_STDIN_BYTES = 4096;
+/** A token in the wrong place must not be repeated in an error. */
+const TOKEN_LIKE = /^[a-z0-9]{6}\.[a-z0-9]{16}$/;
 const HOW = "`kubeadm token create --print-join-command` prints it.";
 
 /** One line, so that a token typed at a terminal needs no end-of-file. */
@@ -49,14 +51,14 @@ async function readToken(args: Arguments, system: System): Promise<BootstrapToke
       "it is missing",
       `Give it, or --token-file, or --token - for standard input. ${HOW}`,
     );
+  if (TOKEN_LIKE.test(file)) throw new ConfigError("--token-file", "it was given a token", "Use --token for that.");
   const text = decodeText(await readConfigFile(system.disk, "--token-file", file));
   return at(`--token-file ${file}`, () => parseBootstrapToken(text));
 }
 
 function parseServer(address: string | undefined): URL {
   const url = URL.parse(address?.includes("://") ? address : `https://${address ?? ""}`);
-  const looksLikeToken = /^[a-z0-9]{6}\.[a-z0-9]{16}$/.test(address ?? "");
-  if (url?.protocol === "https:" && !url.username && !looksLikeToken) return url;
+  if (url?.protocol === "https:" && !url.username && !TOKEN_LIKE.test(address ?? "")) return url;
   throw new ConfigError("join", "it needs the API server's address as HOST:PORT", HOW);
 }
 

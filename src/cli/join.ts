@@ -136,17 +136,18 @@ function nextSteps(
   { expiresMs, source }: Credential,
   nowMs: number,
 ): string {
-  const carried = ["config", "root-dir", "cert-dir", "kubeconfig", "hostname-override"].flatMap((flag) => {
-    const value = argsGiven.get(flag)?.at(-1);
-    return value ? [` --${flag}=${/^[\w./-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`}`] : [];
-  });
+  const carried = Object.keys(SETTING_FLAGS).flatMap((flag) =>
+    (argsGiven.get(flag) ?? []).map(
+      (value) => ` --${flag}=${/^[\w./:=,-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`}`,
+    ),
+  );
   const stayOff =
     expiresMs && source !== "exec"
       ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
       : "";
   const start =
     carried.length > 0
-      ? `  limpet${carried.join("")}\nTo run it as a service, put those settings in /etc/limpet/config.yaml and run limpet install.`
+      ? `  limpet${carried.join("")}\nJoining does not store those settings. For a service, put them in /etc/limpet/config.yaml and run limpet install.`
       : "  limpet install\n  limpet wait --ready";
   return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
 }

@@ -56,7 +56,8 @@ async function walk(settings: Settings, system: System, write: boolean, signal: 
 export async function runOnce(args: Arguments, system: System): Promise<number> {
   const json = wantsJson(args);
   const write = isOn(args, "write");
-  const { signal, stop } = untilStopped(1);
+  // An SSH session that drops must not leave a plugin running.
+  const { signal, stop } = untilStopped(1, "SIGHUP");
   const startedMs = system.clock.monotonicMs();
   const elapsedMs = (): number => Math.round(system.clock.monotonicMs() - startedMs);
   let checks: CheckResult[];

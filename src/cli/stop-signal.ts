@@ -5,10 +5,13 @@ const LAST_RESORT_MS = 1500;
  * Aborts on SIGTERM or SIGINT, which also ends any plugin that is running. `stopped` gives the signal's name.
  * If the command is then stuck, on a hung disk say, the process exits with `exitCode` all the same.
  */
-export function untilStopped(exitCode = 0): { signal: AbortSignal; stopped: Promise<string>; stop(): void } {
+export function untilStopped(
+  exitCode = 0,
+  ...alsoBy: string[]
+): { signal: AbortSignal; stopped: Promise<string>; stop(): void } {
   const controller = new AbortController();
   const { promise, resolve } = Promise.withResolvers<string>();
-  for (const name of ["SIGTERM", "SIGINT"]) {
+  for (const name of ["SIGTERM", "SIGINT", ...alsoBy]) {
     process.once(name, () => {
       controller.abort(new Error(`stopped by ${name}`));
       resolve(name);

@@ -69,7 +69,7 @@ function advice(goal: Goal, why: string, waitedMs: number): string {
     "To find out:",
     "  systemctl status limpet",
     "  journalctl -u limpet -n 50 --no-pager",
-    "  limpet --once",
+    "  sudo limpet --once",
     "",
   ].join("\n");
 }

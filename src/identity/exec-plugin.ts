@@ -25,6 +25,11 @@ export interface Plugin {
   info: string;
 }
 
+/** `expiresMs` is the earlier of the end that the plugin states and the certificate's or token's own. */
+export interface Printed extends Credential {
+  ownExpiresMs: number | undefined;
+}
+
 const text = v.nullish(v.string(), "");
 const Reply = v.object({
   apiVersion: text,
@@ -56,7 +61,7 @@ function parseOutput(stdout: string): unknown {
 }
 
 /** No error repeats any of the output. */
-export function parseExecCredential(stdout: string, exec: ExecEntry): Credential {
+export function parseExecCredential(stdout: string, exec: ExecEntry): Printed {
   const output = parseOutput(stdout);
   if (!isRecord(output)) throw new InvalidValue("it is not an ExecCredential in JSON");
   const reply = v.safeParse(Reply, output, { abortEarly: true });
@@ -66,7 +71,8 @@ export function parseExecCredential(stdout: string, exec: ExecEntry): Credential
   const hasPair = Boolean(clientCertificateData || clientKeyData);
   if (!token && !hasPair) throw new InvalidValue("its status has neither a token nor a certificate");
   const pair = hasPair ? pairOf(parseCertificates(clientCertificateData), parsePrivateKey(clientKeyData)) : undefined;
-  const credential = credentialOf("exec", exec.command, pair, token ? checkToken(token.trim()) : undefined);
+  const own = credentialOf("exec", exec.command, pair, token ? checkToken(token.trim()) : undefined);
+  const credential = { ...own, ownExpiresMs: own.expiresMs };
   if (!expirationTimestamp) return credential;
   const statedMs = RFC_3339.test(expirationTimestamp) ? Date.parse(expirationTimestamp) : Number.NaN;
   if (Number.isNaN(statedMs)) throw new InvalidValue("its expirationTimestamp is not an RFC 3339 time");
@@ -81,7 +87,7 @@ export async function runPlugin(
   { exec, info }: Plugin,
   timeoutMs: number,
   signal: AbortSignal,
-): Promise<Credential> {
+): Promise<Printed> {
   let stderr = "";
   const failure = (what: string, remedy?: string): ProblemError => {
     const said = stderr.trim() ? `: ${stderr.trim()}` : "";
@@ -101,7 +107,8 @@ export async function runPlugin(
   ).catch((error: unknown) => {
     if (signal.aborted || error instanceof ProblemError) throw error;
     if (codeOf(error) !== "ENOENT") throw failure(`cannot be run (${reasonOf(error)})`);
-    throw failure("was not found", exec.installHint.trim() || "Install it, or correct exec.command in the kubeconfig.");
+    const remedy = "Install it and the interpreter on its first line, or correct exec.command in the kubeconfig.";
+    throw failure("was not found", exec.installHint.trim() || remedy);
   });
   if (outcome.overflowed) throw failure("printed more than the limit of 1 MiB");
   if (outcome.exit !== 0)

@@ -4,11 +4,13 @@ import type { System } from "../system/system.ts";
 import type { ClusterTime } from "../transport/cluster-time.ts";
 import { formatTime } from "../values/time.ts";
 import { type Credential, usableForMs } from "./credential.ts";
-import { type Plugin, runPlugin } from "./exec-plugin.ts";
+import { type Plugin, type Printed, runPlugin } from "./exec-plugin.ts";
 
 const MIN_GAP_MS = 500;
 /** A credential that is rejected sooner than this after its run was never good, and the next run backs off. */
 const SHORT_LIVED_MS = 10_000;
+/** No plugin hands out a new credential with so little life, so a stated end this near was worked out by a slow clock. */
+const TOO_SOON_MS = 60_000;
 
 /** When to run a plugin, and the last good credential that it gave. The caller owes one `refresh` at a time. */
 export class ExecSource {
@@ -67,7 +69,7 @@ export class ExecSource {
   }
 
   /** The next run is at 60–70% of what is left, so a plugin that repeats itself is asked a handful of times more. */
-  #take(printed: Credential): void {
+  #take(printed: Printed): void {
     const nowMs = this.time.nowMs();
     const credential = this.#onClusterClock(printed, nowMs);
     const leftMs = usableForMs(credential, nowMs);
@@ -81,11 +83,12 @@ export class ExecSource {
     this.refreshAtMs = nowMs + Math.max(repeated ? 2000 : 0, leftMs * (0.6 + this.system.random() / 10));
   }
 
-  /** A plugin on a device whose clock is behind states an end that has long passed, by that same clock. */
-  #onClusterClock(credential: Credential, nowMs: number): Credential {
-    const { expiresMs, notBeforeMs } = credential;
-    const skewMs = this.time.skewMs() ?? 0;
-    const statedLocally = notBeforeMs === undefined && expiresMs !== undefined && skewMs < 0 && expiresMs <= nowMs;
-    return statedLocally ? { ...credential, expiresMs: expiresMs - skewMs } : credential;
+  /** A plugin on a device whose clock is behind states its end by that same clock. The issuer's own end still holds. */
+  #onClusterClock({ ownExpiresMs, ...credential }: Printed, nowMs: number): Credential {
+    const { expiresMs } = credential;
+    const behindMs = -(this.time.skewMs() ?? 0);
+    if (expiresMs === undefined || behindMs <= 0 || expiresMs - nowMs > Math.min(behindMs, TOO_SOON_MS))
+      return credential;
+    return { ...credential, expiresMs: Math.min(expiresMs + behindMs, ownExpiresMs ?? Number.POSITIVE_INFINITY) };
   }
 }

@@ -34,6 +34,7 @@ const NEAR_END = 0.8;
 /** Who this device is to the cluster: its files, its credential, and the link that carries it. */
 export class Identity {
   readonly nodeName: string;
+  readonly metered: boolean;
   readonly time: ClusterTime;
   readonly bootstrap: KubeconfigFile | undefined;
   readonly sources: Sources;
@@ -47,6 +48,7 @@ export class Identity {
     const { settings, system } = parts;
     const { nodeName, bootstrapKubeconfig } = settings;
     this.nodeName = nodeName;
+    this.metered = settings.metered;
     this.time = new ClusterTime(system.clock);
     this.bootstrap = bootstrapKubeconfig
       ? new KubeconfigFile(system, bootstrapKubeconfig, "--bootstrap-kubeconfig")
@@ -56,6 +58,9 @@ export class Identity {
     this.keeper = new Keeper({
       ...this.#keeperParts(this.sources, kubeconfig, parts.signal),
       nodeName,
+      remedy:
+        bootstrapKubeconfig &&
+        `limpet asks for a certificate with ${bootstrapKubeconfig}. If that file is gone, run limpet join.`,
       probe: (api, signal) => api.find(leasePath(nodeName), v.unknown(), signal),
     });
   }
@@ -143,6 +148,7 @@ export class Identity {
     return {
       ...{ system, network, sources, signal, onStep, time: this.time, kubeconfigPath: kubeconfig.path },
       execTimeoutMs: settings.execTimeout,
+      metered: settings.metered,
       pollMs: Math.min(10_000, settings.heartbeatMs),
       maxRedialMs: Math.min(14_000, Math.max(2000, 0.7 * settings.heartbeatMs)),
     };

@@ -20,6 +20,8 @@ export interface KeeperParts extends Omit<LinkParts, "credentials"> {
   kubeconfigPath: string;
   /** Absent for the bootstrap credential. */
   nodeName?: string;
+  /** What to do about a credential that is missing or expired, if not the usual. */
+  remedy?: string | undefined;
   pollMs: number;
   execTimeoutMs: number;
   /** A request that succeeds only with a credential fit to replace the one in use. */
@@ -57,7 +59,7 @@ export class Keeper implements CredentialSource {
 
   constructor(private readonly parts: KeeperParts) {
     this.link = new Link({ ...parts, credentials: this });
-    this.#timeCheck = new TimeCheck(this.link, parts.system);
+    this.#timeCheck = new TimeCheck(this.link, parts.system, parts.metered);
   }
 
   get offer(): Offer {
@@ -77,9 +79,8 @@ export class Keeper implements CredentialSource {
 
   /** Why there is no credential in use. */
   lack(): ProblemError {
-    const { nodeName, kubeconfigPath, time } = this.parts;
     return (
-      this.#timeCheck.wrongClock ?? lackOf(this.#offer, this.#held?.credential, kubeconfigPath, nodeName, time.nowMs())
+      this.#timeCheck.wrongClock ?? lackOf(this.#offer, this.#held?.credential, this.parts, this.parts.time.nowMs())
     );
   }
 

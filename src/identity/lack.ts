@@ -3,30 +3,30 @@ import { ProblemError } from "../problems/problem.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
 import type { Credential } from "./credential.ts";
+import type { KeeperParts } from "./keeper.ts";
 import type { Offer } from "./sources.ts";
 
 /** Says exactly why nothing on offer can be used. */
 export function lackOf(
   { profile, credentials, faults }: Offer,
   lastHeld: Credential | undefined,
-  kubeconfigPath: string,
-  nodeName: string | undefined,
+  { kubeconfigPath, nodeName, remedy }: Pick<KeeperParts, "kubeconfigPath" | "nodeName" | "remedy">,
   nowMs: number,
 ): ProblemError {
   const [fault] = faults;
   if (fault) return fault;
   const best = credentials[0] ?? lastHeld;
-  if (!profile) return new ProblemError("credential-missing", `there is no kubeconfig at ${kubeconfigPath}`);
+  if (!profile) return new ProblemError("credential-missing", `there is no kubeconfig at ${kubeconfigPath}`, remedy);
   if (!best) {
     const { pair, where } = profile.config.user;
     if (pair?.certificate.kind === "file") {
-      return new ProblemError("credential-missing", `there is no certificate at ${pair.certificate.path}`);
+      return new ProblemError("credential-missing", `there is no certificate at ${pair.certificate.path}`, remedy);
     }
     const hasOwnFile = profile.config.file === kubeconfigPath;
     const message = hasOwnFile
       ? `${where} has no certificate, token or exec plugin`
       : "this device has no certificate yet";
-    return new ProblemError("credential-missing", message);
+    return new ProblemError("credential-missing", message, remedy);
   }
   const mismatch = nodeName ? nameMismatch(best.subject, nodeName) : undefined;
   if (mismatch) return mismatch;
@@ -37,5 +37,6 @@ export function lackOf(
   return new ProblemError(
     "credential-expired",
     `the ${what} in ${best.location} expired at ${formatTime(endMs)}${ago}`,
+    remedy,
   );
 }

@@ -4,13 +4,14 @@ import { retryAfterMs } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { type Problem, problem, problemOf } from "../problems/problem.ts";
 import { onAbort, scoped, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { Backoff, handshakeBackoff } from "../system/backoff.ts";
 import type { Log } from "../system/log.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
 import { type Credential, credentialOf, usableForMs } from "./credential.ts";
 import { CLIENT_SIGNER, enrol, RequestEnded } from "./enrolment.ts";
 import type { Identity } from "./identity.ts";
+import type { Profile } from "./kubeconfig-file.ts";
 import { keyToPem } from "./pem.ts";
 import { unwritable } from "./store.ts";
 
@@ -42,7 +43,7 @@ export class Renewal {
     private readonly problems: ProblemBoard,
     private readonly log: Log,
   ) {
-    this.#retries = new Backoff(system.random, 1000, 60_000);
+    this.#retries = handshakeBackoff(system.random, identity.metered);
     this.#futile = new Backoff(system.random, 8000, 3_600_000);
     identity.keeper.changed.subscribe(this.#wakeup.ring);
   }
@@ -94,7 +95,7 @@ export class Renewal {
       this.#retries.reset();
       this.problems.report("renewal", undefined);
       if (gainedTime) this.#futile.reset();
-      else waitMs = this.#futileWaitMs();
+      else waitMs = this.#waitMs(this.#futile);
       if (need === "bootstrap") await this.#store(true);
       await keeper.refresh();
     } catch (error) {
@@ -102,17 +103,17 @@ export class Renewal {
       if (error !== outdated) {
         this.problems.report("renewal", this.#explain(need, error));
         this.#keySpent ||= error instanceof RequestEnded;
-        waitMs = error instanceof RequestEnded ? this.#futileWaitMs() : retryAfterMs(error) + this.#retries.nextMs();
+        waitMs = retryAfterMs(error) + this.#waitMs(error instanceof RequestEnded ? this.#futile : this.#retries);
       }
     }
     this.#notBeforeMs = this.system.clock.monotonicMs() + waitMs;
   }
 
   /** Tries close up as the certificate runs out, since an expired one cannot renew itself. */
-  #futileWaitMs(): number {
+  #waitMs(backoff: Backoff): number {
     const { keeper, time } = this.identity;
     const leftMs = keeper.held ? usableForMs(keeper.held.credential, time.nowMs()) : Number.POSITIVE_INFINITY;
-    return Math.min(this.#futile.nextMs(), Math.max(CHECK_EVERY_MS, leftMs / 2));
+    return Math.min(backoff.nextMs(), Math.max(CHECK_EVERY_MS, leftMs / 2));
   }
 
   #explain(need: Need, error: unknown): Problem | undefined {
@@ -162,26 +163,40 @@ export class Renewal {
     return this.#key;
   }
 
+  /** The bootstrap kubeconfig, if the node's own should be written after it: there is none, or it leads elsewhere. */
+  async #kubeconfigModel(justBootstrapped: boolean): Promise<Profile | undefined> {
+    const { keeper, bootstrap } = this.identity;
+    const { profile, kubeconfigLacking } = keeper.offer;
+    if (!profile) return undefined;
+    if (kubeconfigLacking && profile.config.file === bootstrap?.path) {
+      return justBootstrapped || keeper.held?.credential.source === "store" ? profile : undefined;
+    }
+    // A plugin or a token file is the operator's own arrangement, and may work again.
+    if (!justBootstrapped || profile.config.user.exec || profile.config.user.tokenFile) return undefined;
+    const model = await bootstrap?.profile().catch(() => undefined);
+    const same =
+      model?.endpoint.server.href === profile.endpoint.server.href && model.endpoint.ca === profile.endpoint.ca;
+    return same ? undefined : model;
+  }
+
   /** With nothing else that works, `unproved` stores the certificate at once: the bootstrap token may not last. */
   async #store(unproved = false): Promise<void> {
-    const { keeper, sources, store, kubeconfig, bootstrap, time } = this.identity;
+    const { keeper, sources, store, kubeconfig, time } = this.identity;
     const { issued } = sources;
     const proved = issued && keeper.held?.credential.id === issued.id && keeper.standing === "accepted";
-    const { profile, kubeconfigLacking } = keeper.offer;
     try {
       if (issued && (proved || unproved)) {
         await store.save(issued, time.nowMs(), this.#outgoing);
         this.problems.report("store", undefined);
       }
-      const hasStoredPair = unproved || keeper.held?.credential.source === "store";
-      const wantsKubeconfig = kubeconfigLacking && hasStoredPair && profile && profile.config.file === bootstrap?.path;
-      if (wantsKubeconfig) await kubeconfig.write(profile.endpoint, profile.config.cluster.proxy, store.currentPath);
+      const model = await this.#kubeconfigModel(unproved);
+      if (model) await kubeconfig.write(model.endpoint, model.config.cluster.proxy, store.currentPath);
       if (proved) {
         await store.setPendingKey(undefined);
         this.#key = undefined;
         sources.issued = undefined;
       }
-      if (proved || wantsKubeconfig) await keeper.refresh();
+      if (proved || model) await keeper.refresh();
     } catch (error) {
       this.problems.report("store", unwritable(store.folder, error).problem);
     }

@@ -55,6 +55,7 @@ export class Sources {
         return undefined;
       });
     const read = await noting(kubeconfig.profile());
+    const vanished = node && this.#profile && !read && faults.length === 0;
     this.#profile = read ?? this.#profile;
     const profile = this.#profile ?? (await noting(node?.bootstrap?.profile()));
     const own = this.#profile && (await noting(this.#own(this.#profile, signal)));
@@ -71,7 +72,10 @@ export class Sources {
     const credentials = found
       .filter((credential, at) => found.findIndex(({ id }) => id === credential.id) === at)
       .sort((a, b) => (b.source === "previous" || a.source === "previous" ? 0 : outlived(a) - outlived(b)));
-    return { profile, kubeconfigLacking: !read, credentials, faults, warnings: profile ? warningsOf(profile) : [] };
+    const warnings = profile ? warningsOf(profile) : [];
+    if (vanished)
+      warnings.push(problem("kubeconfig-missing", `${kubeconfig.path} is gone; what it held is still in use`));
+    return { profile, kubeconfigLacking: !read, credentials, faults, warnings };
   }
 
   /** When a CSR should replace the credential, by the cluster's clock. Infinite for one that limpet does not renew. */

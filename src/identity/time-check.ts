@@ -1,5 +1,5 @@
 import { hasCode, type ProblemError } from "../problems/problem.ts";
-import { Backoff } from "../system/backoff.ts";
+import { type Backoff, handshakeBackoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
 import { anonymous, type Endpoint } from "../transport/access.ts";
 import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
@@ -18,8 +18,9 @@ export class TimeCheck {
   constructor(
     private readonly link: Link,
     private readonly system: Pick<System, "clock" | "random">,
+    metered: boolean | undefined,
   ) {
-    this.#backoff = new Backoff(system.random, 1000, 60_000);
+    this.#backoff = handshakeBackoff(system.random, metered);
   }
 
   async run(endpoint: Endpoint, signal: AbortSignal): Promise<void> {

@@ -4,7 +4,7 @@ import { hasStatus, retryAfterMs, StatusError } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { hasCode, problemOf } from "../problems/problem.ts";
 import { sleep, Topic, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { Backoff, LASTING_FAILURES } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import { ConnectionReplaced } from "../transport/channel.ts";
@@ -68,7 +68,9 @@ export class Heartbeat {
       } catch (error) {
         signal.throwIfAborted();
         const routine = error instanceof ConnectionReplaced || error instanceof NodeChanged || hasStatus(error, 409);
-        const answered = hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
+        // A 403 that has come over many new connections is no sign of a wedged server.
+        const barred = hasStatus(error, 403) && error.fromApiServer && refusals.failures >= LASTING_FAILURES;
+        const answered = barred || hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
         if (!routine || failures > 0) {
           this.failures++;
           failover.record(answered ? "throttled" : "failed");

@@ -16,9 +16,19 @@ const UNREACHABLE: Code[] = [
   "connection-timeout",
 ];
 
+/** With no credential of the node's own, only the bootstrap credential can have met these. */
+const BOOTSTRAP_FAILED: Code[] = [
+  ...UNREACHABLE,
+  "tls-failed",
+  "server-untrusted",
+  "server-name-mismatch",
+  "credential-rejected",
+  "forbidden",
+];
+
 /** For a symptom, the root causes that make it not worth showing. */
 const HIDDEN_BY: Partial<Record<Code, Code[]>> = {
-  "credential-missing": ["csr-pending", "csr-denied", "exec-plugin-failed", "credential-invalid"],
+  "credential-missing": [...BOOTSTRAP_FAILED, "csr-pending", "csr-denied", "exec-plugin-failed", "credential-invalid"],
   "credential-expired": ["clock-wrong"],
   "credential-expiring": ["clock-wrong", "credential-expired"],
   "clock-skew": ["clock-wrong"],

@@ -15,7 +15,9 @@ const warning = (remedy: string): Entry => ({ severity: "warning", remedy });
  */
 export const CATALOGUE = {
   "config-invalid": error("Correct the setting. `limpet --help` lists them."),
-  "state-unwritable": error("Make the folder writable by the agent's user, or choose another with --root-dir."),
+  "state-unwritable": error(
+    "Use sudo, or make the folder writable by the agent's user, or choose another with --root-dir.",
+  ),
   "agent-running": error("Stop the other agent (systemctl stop limpet), or give this one its own --root-dir."),
   "clock-wrong": error("Set the clock: timedatectl set-ntp true"),
   "credential-missing": error(
@@ -56,8 +58,12 @@ export const CATALOGUE = {
   "pod-network-not-ready": error("Install a CNI plugin and its configuration, usually in /etc/cni/net.d."),
   "loop-stuck": error("Restart the agent (systemctl restart limpet), and look for a hung disk or mount."),
   "credential-expiring": warning("Replace the credential before then, or let limpet renew it (rotateCertificates)."),
+  "kubeconfig-missing": warning("Put it back, or run `limpet join` again, before the agent next starts."),
+  "not-a-node": warning("Give the device a node's own credential, which is worth less to a thief: limpet join"),
   "exec-plugin-disabled": warning("Remove the token or client certificate from the kubeconfig's user, or remove exec."),
-  "tls-unverified": warning("Remove insecure-skip-tls-verify and give the cluster's CA in certificate-authority."),
+  "tls-unverified": warning(
+    "Use an https:// server without insecure-skip-tls-verify, and give the cluster's CA in certificate-authority.",
+  ),
   "http1-only": warning("Let the balancer pass TLS through, or offer HTTP/2, to use fewer connections and less data."),
   "clock-skew": warning("Keep the clock in step: timedatectl set-ntp true"),
   "version-skew": warning("Set kubeletVersion in the config file to the cluster's version."),

@@ -1,6 +1,9 @@
 /** A number in [0, 1). */
 export type Random = () => number;
 
+/** After this many failures in a row, some ten minutes of them, a cure is not likely to come soon. */
+export const LASTING_FAILURES = 18;
+
 /** Delays that double up to a cap. Each is drawn from the upper half of its range, so that a fleet spreads out. */
 export class Backoff {
   #failures = 0;
@@ -9,6 +12,8 @@ export class Backoff {
     private readonly random: Random,
     private readonly firstMs: number,
     private readonly capMs: number,
+    /** The cap for a failure that lasts. */
+    private readonly lastingCapMs: number = capMs,
   ) {}
 
   get failures(): number {
@@ -16,13 +21,19 @@ export class Backoff {
   }
 
   nextMs(): number {
-    const ceilingMs = Math.min(this.capMs, this.firstMs * 2 ** Math.min(this.#failures++, 30));
+    const capMs = this.#failures < LASTING_FAILURES ? this.capMs : this.lastingCapMs;
+    const ceilingMs = Math.min(capMs, this.firstMs * 2 ** Math.min(this.#failures++, 30));
     return ceilingMs * (0.5 + this.random() / 2);
   }
 
   reset(): void {
     this.#failures = 0;
   }
+}
+
+/** For tries that each cost a whole handshake, which is as much data as five minutes of metered heartbeats. */
+export function handshakeBackoff(random: Random, metered = false): Backoff {
+  return new Backoff(random, 1000, 60_000, metered ? 600_000 : 60_000);
 }
 
 /** Allows `burst` actions at once, then one every `refillMs`. */

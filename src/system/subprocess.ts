@@ -31,7 +31,9 @@ export async function runProgram(
   onStderr?: (text: string) => void,
 ): Promise<Outcome> {
   signal.throwIfAborted();
-  const child = Bun.spawn(command.argv, {
+  const [program = "", ...args] = command.argv;
+  // As in Go, the program is looked for on our own PATH, though `env` may give it another.
+  const child = Bun.spawn([Bun.which(program) ?? program, ...args], {
     env: command.env,
     stdin: "ignore",
     stdout: "pipe",

@@ -164,7 +164,11 @@ export class Dialer {
   #context(access: Access): tls.SecureContext {
     const context =
       this.#contexts.get(access) ??
-      tls.createSecureContext({ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem });
+      tls.createSecureContext({
+        ...{ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem },
+        // A cluster's CA is often an intermediate, and its file then has no root.
+        allowPartialTrustChain: true,
+      });
     this.#contexts.set(access, context);
     return context;
   }

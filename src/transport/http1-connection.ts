@@ -53,12 +53,13 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     for (const listener of listeners) listener("closed");
   }
 
-  async function checkOut(request: Request, signal: AbortSignal): Promise<Pooled> {
+  function takeIdle(request: Request): Pooled | undefined {
     const kept = request.kind === "watch" || idle?.wire.stream.destroyed ? undefined : idle;
-    if (kept) {
-      idle = undefined;
-      return kept;
-    }
+    if (kept) idle = undefined;
+    return kept;
+  }
+
+  async function dialAnother(signal: AbortSignal): Promise<Pooled> {
     try {
       return adopt(await dial(signal));
     } catch (error) {
@@ -68,6 +69,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     }
   }
 
+  /** `done` is called once a reply that began is over. */
   function exchange(pooled: Pooled, request: Request, signal: AbortSignal, done: () => void): Promise<Response> {
     const { promise, resolve, reject } = Promise.withResolvers<Response>();
     const { path, headers } = requestHead(access, request);
@@ -94,7 +96,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
       detach();
       if (reusable && !idle && pool.has(pooled)) idle = pooled;
       else discard(pooled);
-      done();
+      if (incoming) done();
     };
     outgoing.on("error", (error) => {
       reject(failure(error));
@@ -123,7 +125,11 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     };
     try {
       undo.push(await limits.take(request, life.signal));
-      return await exchange(await checkOut(request, life.signal), request, life.signal, done);
+      const kept = takeIdle(request);
+      // A server may close an idle socket just as a request sets out on it, which is no failure.
+      const reply =
+        kept && (await exchange(kept, request, life.signal, done).catch(() => life.signal.throwIfAborted()));
+      return reply || (await exchange(await dialAnother(life.signal), request, life.signal, done));
     } catch (error) {
       done();
       throw error;

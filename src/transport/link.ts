@@ -1,6 +1,6 @@
 import { hasCode, ProblemError } from "../problems/problem.ts";
 import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { Backoff, handshakeBackoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import type { Access, CredentialSource } from "./access.ts";
@@ -21,14 +21,13 @@ export interface LinkParts {
   credentials: CredentialSource;
   /** The longest pause between dials that cost next to nothing, such as refused ones. */
   maxRedialMs: number;
+  metered?: boolean;
   /** Closes the link for good. */
   signal: AbortSignal;
   onStep?: DialOptions["onStep"];
 }
 
 const STEP_TIMEOUT_MS = 7000;
-/** A whole handshake that ends in a refusal costs kilobytes, so those are spaced further apart. */
-const MAX_COSTLY_REDIAL_MS = 60_000;
 /** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
 const STEADY_MS = 10_000;
 /** A server that stops drops all its nodes in the same instant. Their first dials are spread over up to this long. */
@@ -62,7 +61,7 @@ export class Link implements Channel {
 
   constructor(private readonly parts: LinkParts) {
     this.#cheap = new Backoff(parts.system.random, 250, parts.maxRedialMs);
-    this.#costly = new Backoff(parts.system.random, 1000, MAX_COSTLY_REDIAL_MS);
+    this.#costly = handshakeBackoff(parts.system.random, parts.metered);
     onAbort(parts.signal, () => this.#closeAll(new ProblemError("connection-lost", "the agent is stopping")));
   }
 

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { createServer } from "node:tls";
 import { realClock } from "../../src/system/clock.ts";
 import { anonymous } from "../../src/transport/access.ts";
+import { readBody } from "../../src/transport/channel.ts";
 import { realNetwork } from "../../src/transport/real-network.ts";
 import { Agent } from "../support/agent.ts";
 import { tempDir } from "../support/cleanup.ts";
@@ -55,6 +56,26 @@ describe.concurrent("a server's name", () => {
     await reached(network, hanging.port, "127.0.0.2");
     expect(hanging.totalConnections).toBe(1);
   });
+});
+
+test("on HTTP/1.1, a request that crosses the close of an idle socket goes out again on a new one", async () => {
+  const server = createServer(cluster.serving, (socket) => {
+    socket
+      .on("error", () => {})
+      .once("data", () => {
+        socket.write("HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok");
+        socket.once("data", () => socket.destroy());
+      });
+  });
+  const url = new URL(`https://127.0.0.1:${await listen(server.unref())}`);
+  const access = anonymous({ server: url, ca: cluster.ca.cert, insecure: false });
+  const { signal } = new AbortController();
+  const connection = await realNetwork(realClock(), undefined).connect(access, { stepTimeoutMs: 30_000 }, signal);
+  for (let count = 0; count < 6; count++) {
+    const response = await connection.send({ method: "GET", path: "/", headers: {}, kind: "call" }, signal);
+    expect(String(await readBody(response, 10))).toBe("ok");
+  }
+  connection.forceClose(new Error("done"));
 });
 
 describe.concurrent.skipIf(lacksRoot("proxies"))("through a proxy", () => {

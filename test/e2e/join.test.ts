@@ -57,6 +57,12 @@ describe.concurrent("limpet join", () => {
     expect([await storedText(device), (await requestsOf(device)).length]).toEqual([stored, 1]);
   });
 
+  test("says that it stores no setting, and shows how to start the agent with those given", async () => {
+    const { stdout } = await (await bare()).run([...cluster.joinArgs(), "--node-labels=site=quay", "--metered"]);
+    for (const text of [" --node-labels=site=quay", " --metered=true", "does not store"])
+      expect(stdout).toContain(text);
+  });
+
   test("reads the token from a file or from standard input", async () => {
     const [fromFile, fromStdin] = [await bare(), await bare()];
     const file = await replaceFile(join(fromFile.rootDir, "token"), `${cluster.bootstrapToken}\r\n`);
@@ -90,6 +96,7 @@ describe.concurrent("limpet join", () => {
     for (const args of [
       cluster.joinArgs(`${cluster.bootstrapToken}X`),
       cluster.joinArgs().toSpliced(2, 1),
+      cluster.joinArgs().with(2, "--token-file"),
       cluster.joinArgs().slice(0, 4),
     ]) {
       const { exitCode, stderr } = await device.run(args);
@@ -155,6 +162,16 @@ describe.concurrent("--bootstrap-kubeconfig", () => {
     await agent.untilReady();
     await untilRenewals(agent, 2);
     expect([(await agent.status()).credential.source, await plugin.runs()]).toEqual(["store", 1]);
+  });
+
+  test("replaces a kubeconfig that is left from another cluster, and keeps a copy", async () => {
+    const name = uniqueName();
+    const former = await Authority.create();
+    const user = certificateUser(await former.issueNode(name, { notAfter: inSeconds(-60) }));
+    const kubeconfig = cluster.kubeconfig(user, { "certificate-authority-data": btoa(former.cert) });
+    await using agent = await withBootstrap({ token: cluster.bootstrapToken }, { name, kubeconfig });
+    await agent.untilReady();
+    expect(await Bun.file(`${agent.kubeconfigFile}.previous`).text()).toBe(kubeconfig);
   });
 
   test("takes over from a certificate that expires, or is rejected, while the agent runs", async () => {

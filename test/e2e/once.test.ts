@@ -100,6 +100,24 @@ describe.concurrent("on a healthy device, --once", () => {
     expect(await once(await device({ fields: { server: relay.server } }))).toMatchObject({ ok: true });
   });
 
+  test("trusts a CA that is an intermediate, with no root beside it, and not that CA's sibling", async () => {
+    const root = await Authority.create("root");
+    const [ours, sibling] = await Promise.all(["ours", "sibling"].map((name) => Authority.create(name, {}, root)));
+    const serving = await ours.issue("CN=balancer", { hosts: ["127.0.0.1"] });
+    await using relay = await Relay.start({ local: cluster.local, ca: cluster.ca, serving }, { terminate: "http2" });
+    const trusting = ({ cert }) =>
+      device({ fields: { server: relay.server, "certificate-authority-data": base64(cert) } });
+    expect(await once(await trusting(ours))).toMatchObject({ ok: true });
+    await expectRootCause(trusting(sibling), "tls", "server-untrusted", "not signed");
+  });
+
+  test("finds a plugin on its own PATH, though the kubeconfig gives the plugin another", async () => {
+    const { name, tokens } = cluster.takeTokenNode();
+    const plugin = await Plugin.create(printing({ token: tokens[0] }));
+    const user = plugin.user({ command: "plugin", env: [{ name: "PATH", value: "/usr/bin:/bin" }] });
+    expect(await once(await device({ name, user, env: { PATH: plugin.dir } }))).toMatchObject({ ok: true });
+  });
+
   test("really runs the plugin", async () => {
     const { name, tokens } = cluster.takeTokenNode();
     const plugin = await Plugin.create(printing({ token: tokens[0] }));
@@ -233,6 +251,24 @@ describe.concurrent("--once finds the root cause:", () => {
     );
   });
 
+  test("a server written with http://, or with a stray path", async () => {
+    const plain = { server: cluster.server.replace("https:", "http:") };
+    await expectRootCause(device({ fields: plain }), "authentication", "tls-failed", "does not take plain HTTP");
+    const stray = { server: `${cluster.server}/api/v1` };
+    await expectRootCause(
+      device({ fields: stray }),
+      "permissions",
+      "request-refused",
+      "no Kubernetes API under /api/v1",
+    );
+  });
+
+  test("a bootstrap token in the node's kubeconfig", async () => {
+    const { checks, warnings } = await once(await device({ user: { token: cluster.bootstrapToken } }));
+    expect(checks.find(({ status }) => status === "fail").problem.remedy).toContain("--bootstrap-kubeconfig");
+    expect(warnings).toEqual(["not-a-node"]);
+  });
+
   test.each([
     [503, "server-error"],
     [429, "server-throttling"],
@@ -338,6 +374,12 @@ describe.concurrent("--once passes, and warns of", () => {
     await using relay = await Relay.start(cluster, { terminate: "http1" });
     await expectWarning(device({ fields: { server: relay.server } }), "http1-only");
   });
+
+  test("not-a-node", async () =>
+    expectWarning(
+      device({ user: certificateUser(await cluster.ca.issue("O=system:masters, CN=admin")) }),
+      "not-a-node",
+    ));
 
   test("version-skew", () => expectWarning(device({ config: { kubeletVersion: "v1.20.0" } }), "version-skew"));
 

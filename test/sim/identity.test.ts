@@ -5,7 +5,7 @@ import { storedUntilMs } from "./invariants.ts";
 import { systemError, textIn } from "./world/disk.ts";
 import { PLUGIN_FAULTS } from "./world/plugin.ts";
 import { DAY, HOUR, MINUTE, SECOND } from "./world/time.ts";
-import { CURRENT, PKI, USER, World } from "./world/world.ts";
+import { CURRENT, PKI, ROOT, USER, World } from "./world/world.ts";
 
 const refused = (world) => world.seen.requests.filter(({ user, path }) => !user && path !== "/livez");
 const stored = (world) => world.authority.grantInFile(textIn(world.disk.live, CURRENT));
@@ -64,6 +64,21 @@ describe("a plugin", () => {
       await world.until("Ready", () => world.isReady, 85 * SECOND);
     },
   );
+
+  test.each([
+    ["plugin token", HOUR],
+    ["plugin certificate", HOUR],
+    ["plugin certificate", 9.9 * MINUTE],
+  ])("for a %s, that states its end by a clock %d ms behind, works at its usual pace", async (credential, behindMs) => {
+    const world = new World({ credential, lifeMs: 10 * MINUTE });
+    world.plugin.usesDeviceClock = true;
+    world.device.clock.skewMs = -behindMs;
+    world.device.boot();
+    await world.until("Ready", () => world.isReady, 5 * SECOND);
+    await world.run(HOUR);
+    expect([refused(world), world.seen.lostReady]).toEqual([[], []]);
+    expect(world.seen.pluginRuns.length).toBeWithin(8, 14);
+  });
 
   test("runs once after a 401, and the request is replayed", async () => {
     const world = await start();
@@ -264,6 +279,46 @@ describe("getting back in", () => {
     await world.until("Ready", () => world.isReady, 90 * SECOND);
     expect(refused(world)).toEqual([]);
     expect(world.signer.requests).toHaveLength(1);
+  });
+
+  test("a device that cannot bootstrap says why, and not that it lacks a certificate", async () => {
+    const world = new World({ credential: "none", bootstrap: true });
+    world.wire.partition();
+    world.device.boot();
+    await world.run(MINUTE);
+    expect(world.problems).toEqual(["connection-timeout"]);
+  });
+
+  test("a kubeconfig that is deleted is warned of, and what it held stays in use", async () => {
+    const world = await World.ready();
+    const text = textIn(world.disk.live, `${ROOT}/kubeconfig`);
+    world.disk.put(`${ROOT}/kubeconfig`, undefined);
+    await world.run(MINUTE);
+    expect([world.problems, world.status.ready]).toEqual([["kubeconfig-missing"], true]);
+    world.disk.put(`${ROOT}/kubeconfig`, text);
+    await world.until("clear", () => world.problems.length === 0, 11 * SECOND);
+  });
+
+  test.each([
+    ["401", (world) => world.server.inject(() => ({ status: 401 }))],
+    ["403", (world) => world.server.inject(() => ({ status: 403 }))],
+    [
+      "clock in 1970",
+      ({ device, wire, time }) => {
+        device.clock.skewMs = -time.dateMs;
+        wire.resetFlows();
+        return () => Object.assign(device.clock, { skewMs: 0 });
+      },
+    ],
+  ])("on a metered link, a lasting %s costs few handshakes, and its end is noticed", async (_, inflict) => {
+    const world = await World.ready({ flags: ["--metered"] });
+    const heal = inflict(world);
+    await world.run(HOUR);
+    world.observe();
+    await world.run(HOUR);
+    expect(world.seen.dials.length).toBeLessThan(22);
+    heal();
+    await world.untilRenewal(11 * MINUTE);
   });
 
   test("with no way back in it keeps running, says so, and notices a new certificate", async () => {

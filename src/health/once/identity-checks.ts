@@ -8,11 +8,13 @@ import { abortable } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { type Access, anonymous } from "../../transport/access.ts";
 import type { Link } from "../../transport/link.ts";
+import { NODE_USER_PREFIX } from "../../values/names.ts";
 import { formatTime } from "../../values/time.ts";
 import { type Finding, raise, skip } from "./checklist.ts";
 import { checkBootstrapPermissions, checkNodePermissions } from "./permissions.ts";
 
 const EXPIRY_WARNING_MS = 86_400_000;
+const UNKNOWN_USER = "the credential's user";
 
 /** Credential, clock, authentication and permissions: of the node, or of the bootstrap credential while it has none. */
 export class IdentityChecks {
@@ -82,6 +84,11 @@ export class IdentityChecks {
 
   async authentication(): Promise<Finding> {
     const user = await this.#whoAmI().catch((error: unknown) => {
+      const { server } = this.target().access.endpoint;
+      if (server.protocol === "http:" && hasStatus(error, 400) && !error.fromApiServer) {
+        const remedy = `Write the kubeconfig's server as https://${server.host}`;
+        throw new ProblemError("tls-failed", `${server.host} does not take plain HTTP`, remedy);
+      }
       if (!hasStatus(error, 401)) throw error;
       if (!this.#keeper.held) throw this.#keeper.lack();
       const { location, subject, pair } = this.#keeper.held.credential;
@@ -90,15 +97,24 @@ export class IdentityChecks {
     });
     const mismatch = this.bootstrapping ? undefined : nameMismatch(user, this.identity.nodeName);
     if (mismatch) throw mismatch;
-    return { detail: user };
+    if (this.bootstrapping || user === UNKNOWN_USER || user.startsWith(NODE_USER_PREFIX)) return { detail: user };
+    return { detail: user, warning: problem("not-a-node", `the credential is for ${user}, which is no node`) };
   }
 
   async permissions(signal: AbortSignal): Promise<Finding> {
     const { nodeName, sources, keeper } = this.identity;
     const user = await this.#whoAmI();
-    if (this.bootstrapping) return checkBootstrapPermissions(this.api, user, signal);
     const renews = keeper.held !== undefined && Number.isFinite(sources.renewAtMs(keeper.held.credential));
-    return checkNodePermissions(this.api, user, nodeName, renews, signal);
+    try {
+      if (this.bootstrapping) return await checkBootstrapPermissions(this.api, user, signal);
+      return await checkNodePermissions(this.api, user, nodeName, renews, signal);
+    } catch (error) {
+      // Anyone may review their own access, so a refusal of the review itself means that it went astray.
+      const { origin, pathname } = this.target().access.endpoint.server;
+      if (pathname === "/" || !hasStatus(error, 403, 404)) throw error;
+      const remedy = `Unless a proxy needs that path, write the kubeconfig's server as ${origin}`;
+      throw new ProblemError("request-refused", `${origin} has no Kubernetes API under ${pathname}`, remedy);
+    }
   }
 
   /** A cluster that is older than SelfSubjectReview, or forbids it, has still authenticated the request. */
@@ -107,7 +123,7 @@ export class IdentityChecks {
       ({ username }) => username,
       (error: unknown) => {
         if (!hasStatus(error, 403, 404) || !error.fromApiServer) throw error;
-        return this.#keeper.held?.credential.subject ?? "the credential's user";
+        return this.#keeper.held?.credential.subject ?? UNKNOWN_USER;
       },
     );
     return this.#user;

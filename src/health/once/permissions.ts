@@ -58,7 +58,12 @@ export async function checkNodePermissions(
   const [fatal, minor, unapproved] = await Promise.all(
     [vital, useful, approval].map((list) => missing(api, list, signal)),
   );
-  if (fatal) throw new ProblemError("forbidden", `${user} is authenticated, but may not ${fatal}`);
+  if (fatal) {
+    const remedy = user.startsWith("system:bootstrap:")
+      ? "That is a bootstrap token: give its file as --bootstrap-kubeconfig, or use the token with limpet join."
+      : undefined;
+    throw new ProblemError("forbidden", `${user} is authenticated, but may not ${fatal}`, remedy);
+  }
   const detail = "may keep its Node and Lease";
   if (minor) return { detail, warning: problem("forbidden", `${user} may not ${minor}`) };
   return { detail, warning: unapproved ? byHand(user, "selfnodeclient", "system:nodes") : undefined };

@@ -14,6 +14,8 @@ export class Plugin {
   fault: (typeof PLUGIN_FAULTS)[number] | undefined;
   readonly started = new Topic();
   running = 0;
+  /** It states its credential's end as the device's time plus the lifetime. */
+  usesDeviceClock = false;
   /** What it last handed out. */
   latest: Grant | undefined;
   #output = "";
@@ -33,18 +35,20 @@ export class Plugin {
       this.running++;
       await sleep(clock, fault === "hangs" ? DAY : 150, signal).finally(() => this.running--);
       if (fault === "fails") onStderr?.("the vault is sealed");
-      if (!fault) this.#issue();
+      if (!fault) this.#issue(clock);
       const stdout = fault === "prints junk" ? "secret-token-in-junk {" : this.#output;
       return { exit: fault === "fails" ? 1 : 0, stdout, overflowed: false };
     };
   }
 
-  #issue(): void {
+  #issue(clock: Clock): void {
     const { authority, user, lifeMs } = this;
     const pair = this.gives === "certificate" ? authority.pair(user, lifeMs) : undefined;
     const token = pair ? undefined : authority.token(user, lifeMs);
     this.latest = authority.grants.get(pair?.cert ?? token ?? "");
-    const expirationTimestamp = token && formatTime(this.latest?.expiresMs ?? 0);
+    const expirationTimestamp = this.usesDeviceClock
+      ? formatTime(clock.wallMs() + lifeMs)
+      : token && formatTime(this.latest?.expiresMs ?? 0);
     const status = { token, expirationTimestamp, clientCertificateData: pair?.cert, clientKeyData: pair?.key };
     this.#output = JSON.stringify({ apiVersion: EXEC_API, kind: "ExecCredential", status });
   }
