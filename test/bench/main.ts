@@ -1,16 +1,17 @@
 /**
- * `npm run bench [-- --only idle,dead-flow,start,pods] [--seconds 600] [--repeats 7] [--pods 100]`: limpet beside the
+ * `npm run bench [-- --only idle,dead-flow,start,pods,logs] [--seconds 600] [--repeats 7] [--pods 100]`: limpet beside the
  * real kubelet. Needs root. `--pods 10` leaves out the step to many pods.
  */
 import { parseArgs } from "node:util";
 import { measureDeadFlow } from "./dead-flow.ts";
 import { Device, startRig } from "./device.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
+import { measureLogs } from "./logs.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { positive, Report } from "./report.ts";
 import { measureStart } from "./start.ts";
 
-const PARTS = ["idle", "dead-flow", "start", "pods"];
+const PARTS = ["idle", "dead-flow", "start", "pods", "logs"];
 
 const { values } = parseArgs({
   options: {
@@ -37,6 +38,7 @@ const part = async (name: string, measure: () => Promise<void>): Promise<void> =
 
 // What only waits shares one window. What is timed, or loads the machine, comes alone.
 await part("start", () => measureStart(rig, report, repeats));
+await part("logs", () => measureLogs(rig, report));
 let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),
