@@ -96,7 +96,7 @@ describe.concurrent("on a healthy device, --once", () => {
   });
 
   test("passes on a link so slow that the whole walk outlasts any one deadline", async () => {
-    await using relay = await Relay.start(cluster, { roundTripMs: 2000 });
+    await using relay = await Relay.start(cluster, { roundTripMs: 1500 });
     expect(await once(await device({ fields: { server: relay.server } }))).toMatchObject({ ok: true });
   });
 

@@ -70,6 +70,7 @@ describe.concurrent("the health routes", () => {
     await agent.untilReady();
     relay.cut();
     await untilRenewals(agent, 5);
+    await agent.until("a projection", async () => (await agent.status()).bytes.projectedPerMonth);
     const payload = relay.bytes.up + relay.bytes.down;
     const { sent, received, projectedPerMonth } = (await agent.status()).bytes;
     expect(sent + received).toBeGreaterThan(payload);
