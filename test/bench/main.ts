@@ -29,7 +29,8 @@ if (!wanted.isSubsetOf(new Set(PARTS))) {
 const windowMs = positive("seconds", values.seconds) * 1000;
 const repeats = positive("repeats", values.repeats);
 const manyPods = positive("pods", values.pods);
-const timing = { settleMs: Math.min(45_000, windowMs / 2), windowMs };
+// Both agents first tidy up after new pods within a minute.
+const timing = { settleMs: Math.min(75_000, windowMs / 2), windowMs };
 
 const rig = await startRig();
 const report = new Report();

@@ -26,6 +26,9 @@ export class Wire {
     await this.network.sh(`
       ip link del ${this.name} 2>/dev/null || true
       ip link add ${this.name} master br0 up type veth peer name eth0 address ${mac} netns ${pid}
+      # Packets for a host that is gone would be flooded to all the others, and counted as their traffic.
+      bridge link set dev ${this.name} flood off
+      bridge fdb replace ${mac} dev ${this.name} master static
       nsenter --net=/proc/${pid}/ns/net sh -ec '
         echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6 || true
         ip addr add ${this.address}/24 dev eth0; ip link set eth0 up; ip route add default via ${this.network.address}'`);
