@@ -30,6 +30,11 @@ export class Layout {
     this.logs = join(roots.podLogsDir, `${pod.namespace}_${pod.name}_${pod.uid}`.slice(-255));
   }
 
+  /** All that takes disk space of the pod's own. A subPath's mount would show a volume again, or the device's files. */
+  get ownFiles(): string[] {
+    return [this.volume(""), join(this.folder, "containers"), this.hostsFile, this.logs];
+  }
+
   volume(name: string): string {
     return join(this.mounts, "volumes", name);
   }

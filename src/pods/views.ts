@@ -1,4 +1,5 @@
 /** What others are shown of the pods: the health routes, `limpet status` and the node API. */
+import { isRecord } from "../values/json.ts";
 import type { PodView, RunView } from "./lookup.ts";
 import { currentSandbox, type Run, runsOf } from "./plan/situation.ts";
 import { waitingOf } from "./plan/status.ts";
@@ -6,7 +7,7 @@ import { keyOfReference } from "./run/inputs.ts";
 import type { Worker } from "./run/worker.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
-import { allStatuses } from "./spec/pod-status.ts";
+import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
 import { allContainers, environmentReferences, plannedContainers, volumeReferences } from "./spec/traits.ts";
 
 export interface Summary {
@@ -78,6 +79,13 @@ function withoutValues(containers: Container[] | undefined): unknown {
   return containers && JSON.parse(JSON.stringify(containers, blank));
 }
 
+/** A termination message is the container's own text, or the end of its log. */
+function withoutLastWords(status: PodStatus): unknown {
+  const blank = (key: string, value: unknown): unknown =>
+    key === "terminated" && isRecord(value) ? { ...value, message: undefined } : value;
+  return JSON.parse(JSON.stringify(status, blank));
+}
+
 export function redactedPod(worker: Worker): unknown {
   const { metadata, spec } = worker.state.pod;
   // That annotation repeats the whole manifest.
@@ -90,7 +98,7 @@ export function redactedPod(worker: Worker): unknown {
       containers: withoutValues(spec.containers),
       ephemeralContainers: withoutValues(spec.ephemeralContainers),
     },
-    status: worker.status() ?? {},
+    status: withoutLastWords(worker.status() ?? {}),
   };
 }
 

@@ -39,10 +39,12 @@ export interface Host {
   /** Swaps a volume's files all at once, and writes nothing if they are the same. */
   project(path: string, files: ProjectedFile[], group: number | undefined): Promise<void>;
   isProjected(path: string): Promise<boolean>;
+  /** Makes a place in a projected volume at which `source` can be mounted. A later `project` leaves it be. */
+  makeMountPoint(volume: string, path: string, source: string): Promise<void>;
   /** Checks a hostPath volume against its type, and creates it if the type says so. */
   checkHostPath(path: string, type: string): Promise<void>;
-  /** Mounts a part of a volume at `target`. Throws if that part leads outside the volume. */
-  bindSubPath(volume: string, subPath: string, target: string): Promise<void>;
+  /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
+  bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
 
   makeFolder(path: string): Promise<void>;
   /** Writes in place, since a container may have the file mounted. */
@@ -52,8 +54,8 @@ export interface Host {
   readTail(path: string, maxBytes: number): Promise<string>;
   /** Undefined if there is no such file. */
   sizeOf(path: string): Promise<number | undefined>;
-  /** The disk space under a folder. */
-  usedBytes(path: string, signal: AbortSignal): Promise<number>;
+  /** The disk space under the paths that exist, together. */
+  usedBytes(paths: string[], signal: AbortSignal): Promise<number>;
   /** Empty if there is no such folder. */
   list(folder: string): Promise<string[]>;
   rename(from: string, to: string): Promise<void>;

@@ -27,7 +27,9 @@ export async function makeVolume(tool: Tool, path: string, { memoryBytes, group 
   if (existing && existing.dev !== (await fs.stat(dirname(path))).dev) return;
   await fs.mkdir(path, { recursive: true, mode: 0o750 });
   const options = `size=${memoryBytes},mode=${(mode | 0o1000).toString(8)},gid=${group ?? 0}`;
-  await tool(["mount", "-t", "tmpfs", "-o", options, "tmpfs", path]);
+  const mount = (given: string): Promise<string> => tool(["mount", "-t", "tmpfs", "-o", given, "tmpfs", path]);
+  // Swap is a disk too. Kernels before 6.4 refuse the option.
+  await mount(`${options},noswap`).catch(() => mount(options));
 }
 
 async function mountsUnder(path: string): Promise<string[]> {
@@ -86,7 +88,13 @@ async function openBeneath(root: string, steps: string[]): Promise<fs.FileHandle
   }
 }
 
-export async function bindSubPath(tool: Tool, volume: string, subPath: string, target: string): Promise<void> {
+export async function bindSubPath(
+  tool: Tool,
+  volume: string,
+  subPath: string,
+  target: string,
+  twoWay = false,
+): Promise<void> {
   checkRelative(subPath);
   const root = await fs.realpath(volume);
   const steps = relative(root, await resolveExisting(join(root, subPath))).split("/");
@@ -96,7 +104,9 @@ export async function bindSubPath(tool: Tool, volume: string, subPath: string, t
     await removeTree(tool, target);
     await fs.mkdir(dirname(target), { recursive: true, mode: 0o750 });
     await ((await source.stat()).isDirectory() ? fs.mkdir(target) : fs.writeFile(target, ""));
-    await tool(["mount", "--no-canonicalize", "--bind", `/proc/${process.pid}/fd/${source.fd}`, target]);
+    // A disk that the device mounts under the source shows here too, and unmounting it here must not spread back.
+    const oneWay = twoWay ? [] : ["--make-slave"];
+    await tool(["mount", "--no-canonicalize", "--bind", ...oneWay, `/proc/${process.pid}/fd/${source.fd}`, target]);
   } finally {
     await source.close();
   }

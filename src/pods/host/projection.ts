@@ -18,6 +18,20 @@ export async function isProjected(volume: string): Promise<boolean> {
   return (await orMissing(fs.stat(join(volume, CURRENT)))) !== undefined;
 }
 
+export async function makeMountPoint(volume: string, path: string, source: string): Promise<void> {
+  checkRelative(path);
+  if (path.startsWith("..")) throw new Error(`the path "${path}" must not start with ".."`);
+  // The runtime makes a folder of a hostPath that is missing.
+  const isFolder = (await orMissing(fs.stat(source)))?.isDirectory() ?? true;
+  const steps = path.split("/");
+  for (let depth = 1; depth <= steps.length; depth++) {
+    const at = join(volume, ...steps.slice(0, depth));
+    if (await orMissing(fs.lstat(at))) continue;
+    await (isFolder || depth < steps.length ? fs.mkdir(at) : fs.writeFile(at, "", { flag: "wx" }));
+    await fs.chmod(at, 0o755);
+  }
+}
+
 async function filesIn(folder: string): Promise<Map<string, Buffer>> {
   const files = new Map<string, Buffer>();
   for (const entry of await fs.readdir(folder, { recursive: true, withFileTypes: true })) {
@@ -74,8 +88,10 @@ export async function project(volume: string, wanted: ProjectedFile[], group: nu
   // Done even when nothing changed, to finish what a crash cut short.
   const unlinked = new Set([...files.keys()].map((path) => path.split("/")[0] ?? path));
   for (const entry of await fs.readdir(volume, { withFileTypes: true })) {
-    const kept =
-      entry.name === CURRENT || entry.name === version || (entry.isSymbolicLink() && unlinked.delete(entry.name));
+    // Removing a mount point would take the mount from the container.
+    const isMountPoint = !entry.isSymbolicLink() && !entry.name.startsWith("..") && !unlinked.has(entry.name);
+    const isLive = entry.name === CURRENT || entry.name === version;
+    const kept = isLive || isMountPoint || (entry.isSymbolicLink() && unlinked.delete(entry.name));
     if (!kept) await fs.rm(join(volume, entry.name), { recursive: true });
   }
   for (const name of unlinked) await fs.symlink(join(CURRENT, name), join(volume, name));

@@ -9,7 +9,7 @@ import type { System } from "../../system/system.ts";
 import { Cgroups } from "./cgroups.ts";
 import type { Host } from "./host.ts";
 import { bindSubPath, checkHostPath, makeVolume, removeTree, type Tool } from "./mounts.ts";
-import { isProjected, project } from "./projection.ts";
+import { isProjected, makeMountPoint, project } from "./projection.ts";
 
 const TOOL_TIMEOUT_MS = 60_000;
 
@@ -60,8 +60,9 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     makeVolume: (path, options) => makeVolume(tool, path, options),
     project,
     isProjected,
+    makeMountPoint,
     checkHostPath,
-    bindSubPath: (volume, subPath, target) => bindSubPath(tool, volume, subPath, target),
+    bindSubPath: (...args) => bindSubPath(tool, ...args),
     makeFolder,
     async writeFile(path: string, text: string, mode: number): Promise<void> {
       await fs.mkdir(dirname(path), { recursive: true, mode: 0o750 });
@@ -75,8 +76,10 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     readTail,
     sizeOf: async (path) => (await orMissing(fs.stat(path)))?.size,
     // du fails when a file vanishes under it, and still prints the sum.
-    usedBytes: async (path, signal) =>
-      1024 * (Number.parseInt((await attempt(["du", "-sxk", path], signal)).stdout, 10) || 0),
+    async usedBytes(paths: string[], signal: AbortSignal): Promise<number> {
+      const { stdout } = await attempt(["du", "-sxk", ...paths], signal);
+      return stdout.split("\n").reduce((sum, line) => sum + 1024 * (Number.parseInt(line, 10) || 0), 0);
+    },
     list: async (folder) => (await orMissing(fs.readdir(folder))) ?? [],
     rename: fs.rename,
     remove: (path) => removeTree(tool, path),

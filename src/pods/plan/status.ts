@@ -174,7 +174,7 @@ export function statusOf(situation: Situation, now: Circumstances): PodStatus {
     podIP: podIPs?.[0]?.ip,
     podIPs,
     initContainerStatuses: statuses(pod.spec.initContainers),
-    containerStatuses: statuses(pod.spec.containers),
+    containerStatuses: statuses(pod.spec.containers.toSorted((a, b) => (a.name < b.name ? -1 : 1))),
     ephemeralContainerStatuses: statuses(pod.spec.ephemeralContainers),
   };
   return { ...status, conditions: conditionsOf(situation, now, status) };

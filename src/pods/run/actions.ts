@@ -5,6 +5,7 @@ import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { sleep, withDeadline } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
+import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
 import { knockGrpc, knockHttp, knockTcp } from "./knock.ts";
 import type { PodState } from "./pod-state.ts";
@@ -38,13 +39,23 @@ async function execute({ context }: PodState, action: Action, command: string[],
   }
 }
 
+/** As for the kubelet, a probe's command sees the variables that the spec lists, and a hook's sees none. */
+function commandOf({ container, isHook }: Action, words: string[]): string[] {
+  const values = new Map(container.env?.map(({ name, value = "" }) => [name, value]));
+  return isHook ? words : words.map((word) => expand(word, (name) => values.get(name)));
+}
+
 export async function perform(state: PodState, action: Action, signal: AbortSignal): Promise<Result> {
   const { handler, container, timeoutMs } = action;
   const { exec, httpGet, tcpSocket, grpc } = handler;
-  const { clock } = state.context.system;
-  if (exec) return execute(state, action, exec.command, signal);
+  const { clock, machine } = state.context.system;
+  if (exec) return execute(state, action, commandOf(action, exec.command), signal);
   const network = httpGet ?? tcpSocket ?? grpc;
-  const host = (httpGet ?? tcpSocket)?.host || (state.surroundings().podIps[0] ?? "");
+  const named = (httpGet ?? tcpSocket)?.host;
+  const [own = ""] = state.surroundings().podIps;
+  // A modem that drops takes the device's address with it, and that must not pass for a container's failure.
+  const adrift = network && !named && state.pod.spec.hostNetwork && !machine.addresses().includes(own);
+  const host = named || (adrift ? (isIPv6(own) ? "::1" : "127.0.0.1") : own);
   const port =
     container.ports?.find(({ name }) => name && name === network?.port)?.containerPort ?? Number(network?.port);
   if (network && !host) return { kind: "unknown", message: "the pod has no address" };
@@ -63,6 +74,7 @@ export async function perform(state: PodState, action: Action, signal: AbortSign
     return PASSED;
   } catch (error) {
     signal.throwIfAborted();
+    if (adrift) return { kind: "unknown", message: `the device no longer has the address ${own}: ${messageOf(error)}` };
     return { kind: "failed", message: messageOf(error) };
   }
 }

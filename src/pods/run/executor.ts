@@ -1,11 +1,12 @@
 import { basename, dirname, join } from "node:path";
-import type { Mount } from "../../cri/messages.ts";
+import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { IDLE_MS } from "../context.ts";
 import type { Start, Step } from "../plan/planner.ts";
 import { type Run, roleOf, type Sentence } from "../plan/situation.ts";
 import { environmentOf } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
+import type { Container } from "../spec/pod.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
 import { perform } from "./actions.ts";
 import { containerConfig, logName, readDeviceFile, sandboxConfig } from "./configs.ts";
@@ -18,6 +19,15 @@ import type { Volumes } from "./volumes.ts";
 /** A container always gets this long after SIGTERM, however long its preStop hook took. */
 const MIN_GRACE_SECONDS = 2;
 const SANDBOX_TIMEOUT_MS = 240_000;
+/** A container that cannot be made is tried every minute, which must not cost a pull and a list of Services each. */
+const SUPPLIES_KEEP_MS = 600_000;
+
+interface Supplies {
+  image: Image;
+  services: Record<string, string>;
+  specImage: string;
+  untilMs: number;
+}
 
 function failingAs(reason: string): (error: unknown) => never {
   return (error) => {
@@ -29,6 +39,8 @@ function failingAs(reason: string): (error: unknown) => never {
 export class Executor {
   /** The runs whose preStop hook has been called, which must happen once. */
   readonly #warned = new Set<string>();
+  /** By container name, until the container is made. */
+  readonly #supplies = new Map<string, Supplies>();
   #limited: { key: string; done: Promise<void> } | undefined;
 
   constructor(
@@ -126,8 +138,7 @@ export class Executor {
     const unsupported = roleOf(pod, container) === "ephemeral" && unsupportedFields(pod);
     if (unsupported) throw new Error(unsupported);
     const sandboxNow = await sandboxConfig(state, sandbox.attempt);
-    const image = await ensureImage(state, inputs, container, sandboxNow, signal);
-    const services = await inputs.services(signal);
+    const { image, services } = await this.#suppliesFor(container, sandboxNow, signal);
     const env = await environmentOf(pod, container, state.surroundings(), services, (it) => inputs.read(it, signal));
     const config = await containerConfig(state, step, image, env);
     const mounts = await this.volumes.mountsOf(container, env);
@@ -138,11 +149,24 @@ export class Executor {
     const { id } = await context.runtime
       .call("CreateContainer", request, this.stopping)
       .catch(failingAs("CreateContainerError"));
+    this.#supplies.delete(container.name);
     state.tell("Normal", "Created", `Created container: ${container.name}`, container.name);
     // Only log collectors use the link, and the container is not held back for them.
     const log = join(layout.logs, logName(container.name, attempt));
     await context.host.link(log, layout.logLink(container.name, id)).catch(() => {});
     return id;
+  }
+
+  async #suppliesFor(container: Container, sandbox: SandboxConfig, signal: AbortSignal): Promise<Supplies> {
+    const { state, inputs } = this;
+    const { clock } = state.context.system;
+    const held = this.#supplies.get(container.name);
+    if (held?.specImage === container.image && clock.monotonicMs() < held.untilMs) return held;
+    const image = await ensureImage(state, inputs, container, sandbox, signal);
+    const services = await inputs.services(signal);
+    const supplies = { image, services, specImage: container.image, untilMs: clock.monotonicMs() + SUPPLIES_KEEP_MS };
+    this.#supplies.set(container.name, supplies);
+    return supplies;
   }
 
   /** The hosts file, unless the pod mounts its own, and the file for a termination message. */

@@ -10,6 +10,11 @@ interface Task {
 const PULL_RETRY = { firstMs: 10_000, capMs: 300_000 };
 const OTHER_RETRY = { firstMs: 250, capMs: 60_000 };
 
+/** Ids and port numbers differ from one try to the next, and each new text would cost an Event and a status. */
+function gistOf(message: string): string {
+  return message.replace(/[\da-f]{8,}|\d{4,}/g, "");
+}
+
 /** One pod's steps in flight. They run beside its loop, so that a slow one keeps no news from being acted on. */
 export class Tasks {
   readonly #tasks = new Map<string, Task>();
@@ -54,8 +59,8 @@ export class Tasks {
   #setBack(key: string, error: unknown, containerName: string | undefined): void {
     const { state } = this;
     const reason = error instanceof StepError ? error.reason : "FailedSync";
-    const message = messageOf(error);
     const before = state.setbacks.get(key);
+    const message = before && gistOf(before.message) === gistOf(messageOf(error)) ? before.message : messageOf(error);
     const count = (before?.count ?? 0) + 1;
     const { firstMs, capMs } = reason === PULL_FAILED ? PULL_RETRY : OTHER_RETRY;
     const retryAtMs = state.context.system.clock.monotonicMs() + Math.min(capMs, firstMs * 2 ** (count - 1));

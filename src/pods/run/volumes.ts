@@ -1,3 +1,4 @@
+import { relative, resolve } from "node:path";
 import type { Mount } from "../../cri/messages.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -75,7 +76,8 @@ export class Volumes {
 
   async mountsOf(container: Container, env: Environment): Promise<Mount[]> {
     const { pod, layout, context } = this.state;
-    const mounts: Mount[] = [];
+    const mounts: (Mount & { containerPath: string; hostPath: string })[] = [];
+    const projected = new Set<string>();
     for (const [index, mount] of (container.volumeMounts ?? []).entries()) {
       const volume = pod.spec.volumes?.find(({ name }) => name === mount.name);
       if (!volume) throw new Error(`cannot find volume "${mount.name}" to mount into container "${container.name}"`);
@@ -88,7 +90,8 @@ export class Volumes {
       const whole = volume.hostPath?.path ?? layout.volume(volume.name);
       const hostPath = subPath ? layout.subPath(container.name, index) : whole;
       if (subPath) {
-        await context.host.bindSubPath(whole, subPath, hostPath).catch((error) => {
+        const twoWay = mount.mountPropagation === "Bidirectional";
+        await context.host.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
           // An expanded path may hold the value of a Secret.
           const why = mount.subPathExpr ? "" : `: ${messageOf(error)}`;
           throw new Error(
@@ -96,6 +99,7 @@ export class Volumes {
           );
         });
       }
+      if (projectionOf(volume)) projected.add(whole);
       mounts.push({
         containerPath: mount.mountPath.replace(/^\/?/, "/"),
         hostPath,
@@ -103,6 +107,18 @@ export class Volumes {
         seLinuxRelabel: !volume.hostPath,
         propagation: mount.mountPropagation,
       });
+    }
+    // The runtime cannot make a mount point inside a volume that it has mounted read-only.
+    for (const inner of mounts) {
+      const [outer] = mounts
+        .map(({ containerPath, hostPath }) => ({
+          hostPath,
+          path: relative(resolve(containerPath), resolve(inner.containerPath)),
+        }))
+        .filter(({ path }) => path !== "" && !path.startsWith(".."))
+        .sort((a, b) => a.path.length - b.path.length);
+      if (outer && projected.has(outer.hostPath))
+        await context.host.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
     }
     return mounts;
   }

@@ -8,7 +8,7 @@ import { isTerminal } from "../pod-api.ts";
 import type { PodRecord } from "../sources/checkpoint.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
-import { fullName } from "../spec/traits.ts";
+import { allContainers, fullName } from "../spec/traits.ts";
 import { Executor } from "./executor.ts";
 import { Inputs } from "./inputs.ts";
 import { observe } from "./observer.ts";
@@ -78,6 +78,12 @@ export class Worker {
     if (!state.record.manifest) {
       const [before, after] = [state.pod.metadata, object.metadata];
       const relabelled = !Bun.deepEquals([before.labels, before.annotations], [after.labels, after.annotations]);
+      // A mended image name waits neither for the old one's pull nor for its back-off.
+      for (const { name, image } of allContainers(object)) {
+        if (state.containerNamed(name)?.image === image) continue;
+        state.setbacks.delete(startKey(name));
+        this.#tasks.cancel((key) => key === startKey(name));
+      }
       state.record.pod = object.unreadable ? { ...state.pod, metadata: after } : object;
       if (relabelled) this.#volumes.invalidate();
       if (isTerminal(object.status)) state.finalStatus ??= object.status;

@@ -12,9 +12,13 @@ interface Shape {
   item?: Shape;
 }
 
-/** An unknown field that is false or empty asks for nothing. A volume's source always asks for something. */
+/**
+ * An unknown field that is false or empty asks for nothing. But a volume's source always asks for something, and so
+ * does a security setting: `allowPrivilegeEscalation: false` in the wrong place must not be passed over.
+ */
 function asksForNothing(value: unknown, parent: string): boolean {
   if (/\.(volumes|sources)\[\d+\]$/.test(parent)) return false;
+  if (parent.includes(".securityContext") && (value === false || value === 0)) return false;
   return !value || (typeof value === "object" && Object.keys(value).length === 0);
 }
 

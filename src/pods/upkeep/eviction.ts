@@ -52,9 +52,8 @@ async function diskBytes(
   stats: ContainerStats[],
   signal: AbortSignal,
 ): Promise<number> {
-  const { layout } = worker.state;
-  const folders = [await host.usedBytes(layout.folder, signal), await host.usedBytes(layout.logs, signal)];
-  return sum([...folders, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
+  const files = await host.usedBytes(worker.state.layout.ownFiles, signal);
+  return sum([files, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
 }
 
 /** Evicts one pod, if there is one whose going would help. */
@@ -89,7 +88,7 @@ async function excessOf(
   for (const { name, emptyDir } of pod.spec.volumes ?? []) {
     // The size of its mount bounds a volume in memory.
     const limit = emptyDir?.medium ? 0 : amountOf("ephemeral-storage", emptyDir?.sizeLimit);
-    if (limit > 0 && (await host.usedBytes(layout.volume(name), signal)) > limit) {
+    if (limit > 0 && (await host.usedBytes([layout.volume(name)], signal)) > limit) {
       return `Usage of EmptyDir volume "${name}" exceeds the limit "${emptyDir?.sizeLimit}". `;
     }
   }
@@ -101,7 +100,7 @@ async function excessOf(
     const layers = statsOf(worker, await stats()).filter(
       ({ attributes }) => attributes.metadata.name === container.name,
     );
-    const logs = await host.usedBytes(join(layout.logs, container.name), signal);
+    const logs = await host.usedBytes([join(layout.logs, container.name)], signal);
     if (
       sum([logs, ...layers.map(({ writableLayer }) => writableLayer.usedBytes)]) >
       limitOf(container, "ephemeral-storage")

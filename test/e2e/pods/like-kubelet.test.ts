@@ -122,6 +122,30 @@ const SEEING: Record<string, Json> = {
   },
   volumes: withVolumes({}),
   "volumes-grouped": withVolumes({ runAsUser: 1000, fsGroup: 2000 }),
+  nested: {
+    volumes: VOLUMES,
+    containers: printing(
+      `${FILES}; ls /var/run/secrets/* /var/run/secrets/*/*; grep -c 'v/c/tls .*noswap' /proc/mounts`,
+      {
+        volumeMounts: [
+          { name: "config", mountPath: "/v/c" },
+          { name: "secret", mountPath: "/v/c/tls/" },
+          { name: "scratch", mountPath: "/v/c/x/y" },
+          { name: "all", mountPath: "/var/run/secrets" },
+        ],
+      },
+    ),
+  },
+  "expanding-probe": {
+    containers: printing("until cat /tmp/seen 2>/dev/null; do sleep 1; done", {
+      env: [{ name: "USER", value: "app" }],
+      lifecycle: { postStart: { exec: { command: ["sh", "-c", "echo '$(USER)' >/tmp/hook"] } } },
+      readinessProbe: {
+        exec: { command: ["sh", "-c", "echo '$(USER) $(NONE)' | cat - /tmp/hook >/tmp/new; mv /tmp/new /tmp/seen"] },
+        timeoutSeconds: 30,
+      },
+    }),
+  },
   confined: {
     securityContext: {
       ...{
@@ -175,6 +199,7 @@ const SAYING: Record<string, [spec: Json, settled: (pod: Json) => unknown]> = {
     { initContainers: [...init({ command: ["true"] }), container({ name: "side", restartPolicy: "Always" })] },
     isReady,
   ],
+  unsorted: [{ containers: [container({ name: "z" }), container({ name: "a" })] }, isReady],
   succeeded: [
     { restartPolicy: "OnFailure", containers: exiting("printf bye >/dev/termination-log") },
     finished("Succeeded"),

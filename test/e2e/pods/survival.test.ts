@@ -126,6 +126,22 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
   );
 
   test(
+    "on the host's network pass their probes when the device loses its address",
+    async () => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await device(host);
+      const probe = { httpGet: { port: 8080 }, periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1 };
+      const command = staying("touch /tmp/index.html; httpd -f -v -p 8080 -h /tmp &");
+      const probes = { startupProbe: { ...probe, failureThreshold: 60 }, livenessProbe: probe };
+      await site.run("a", { hostNetwork: true, containers: [container({ command, ...probes })] });
+      await host.sh("ip address flush scope global");
+      await agent.until("probes over loopback", async () => (await site.output("a")).split("127.0.0.1").length > 3);
+      expect(await summary(agent, "a")).toMatchObject({ ready: true, restarts: 0 });
+    },
+    STORY_MS,
+  );
+
+  test(
     "start once each, though the agent is killed again and again while it starts them",
     async () => {
       await using host = await Host.start({ network });

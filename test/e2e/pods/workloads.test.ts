@@ -294,6 +294,59 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       expect(await host.sh("cat /run/keeper/data/file")).toBe("precious");
     });
 
+    test("a disk that the device mounts under a subPath is neither charged to the pod nor unmounted with it", async () => {
+      await host.sh("mkdir -p /var/lib/media/data/usb; head -c 3000000 /dev/urandom >/var/lib/media/data/big");
+      const resources = { limits: { "ephemeral-storage": "2Mi" } };
+      const volumeMounts = [{ name: "media", mountPath: "/x", subPath: "data" }];
+      const volumes = [{ name: "media", hostPath: { path: "/var/lib/media" } }];
+      await site.run("frugal", { volumes, containers: [container({ resources, volumeMounts })] });
+      await host.sh("mount -t tmpfs tmpfs /var/lib/media/data/usb; echo precious >/var/lib/media/data/usb/file");
+      // Pods are measured in order of arrival, so this one's eviction shows that the first was passed.
+      await site.create("lavish", {
+        containers: [container({ resources, command: staying("head -c 3000000 /dev/urandom >/v/f"), ...shared("v") })],
+        volumes: [{ name: "v", emptyDir: {} }],
+      });
+      expect((await site.untilPhase("lavish", "Failed")).status.message).toContain("ephemeral local storage");
+      expect(isReady(await site.get("frugal"))).toBe(true);
+      await cluster.api.delete(site.path("pods", "frugal"));
+      await site.untilGone("frugal");
+      expect(await host.sh("cat /var/lib/media/data/usb/file")).toBe("precious");
+    });
+
+    test("a file and a folder that are mounted inside a ConfigMap's volume outlast its updates", async () => {
+      await site.add("configmaps", "outer", { data: { key: "old" } });
+      await site.add("secrets", "inner", { data: { key: base64("-in") } });
+      const volumeMounts = [
+        { name: "outer", mountPath: "/c" },
+        { name: "inner", mountPath: "/c/tls" },
+        { name: "inner", mountPath: "/c/file", subPath: "key" },
+      ];
+      const volumes = [
+        { name: "outer", configMap: { name: "outer" } },
+        { name: "inner", secret: { secretName: "inner" } },
+      ];
+      const pod = await site.run("nesting", { volumes, containers: [container({ volumeMounts })] });
+      await cluster.api.patch(site.path("configmaps", "outer"), { data: { key: null, next: "new" } });
+      await site.until("nesting", "to see the change", () => site.exec(pod, "cat /c/next"));
+      expect(await site.exec(pod, "cd /c; cat next tls/key file")).toBe("new-in-in");
+    });
+
+    test("a preStop hook may be an HTTP request or a sleep", async () => {
+      const server = container({
+        command: staying("httpd -f -vv -h /tmp 2>>/out/order & sleep 1; echo up"),
+        lifecycle: { preStop: { sleep: { seconds: 5 } } },
+        ...shared("out"),
+      });
+      const caller = container({ name: "other", lifecycle: { preStop: { httpGet: { port: 80, path: "/leaving" } } } });
+      await site.run("polite", { volumes: [onHost("polite")], containers: [server, caller] });
+      await site.untilOutput("polite", /up/);
+      const askedAtMs = performance.now();
+      await cluster.api.delete(site.path("pods", "polite"));
+      await site.untilGone("polite");
+      expect(performance.now() - askedAtMs).toBeGreaterThan(5000);
+      expect(await host.sh("cat /run/polite/order")).toContain("url:/leaving");
+    });
+
     test("a host port reaches its pod, and a second pod that wants it is rejected", async () => {
       const ports = [{ containerPort: 80, hostPort: 18080 }];
       await site.run("ported", {
@@ -415,11 +468,13 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       expect(condition(await site.untilReady("gated"), "example.com/open").status).toBe("True");
     });
 
-    test("/pods lists pods without their environment's values", async () => {
+    test("/pods lists pods without their environment's values or their last words", async () => {
+      const env = [{ name: "PASSWORD", value: "hunter2" }];
+      const command = ["sh", "-c", "echo $PASSWORD >/dev/termination-log"];
       const annotations = { "kubectl.kubernetes.io/last-applied-configuration": "hunter2" };
       await site.run(
         "listed",
-        { containers: [container({ env: [{ name: "PASSWORD", value: "hunter2" }] })] },
+        { initContainers: [container({ name: "init", command, env })], containers: [container({ env })] },
         { annotations },
       );
       const { text } = await agent.get("/pods");

@@ -162,7 +162,7 @@ export class Harbour {
     return {
       ...{ makeVolume: nothing, checkHostPath: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
       ...{ link: nothing, rename: nothing, remove: nothing, limitCgroup: nothing, removeCgroup: nothing },
-      ...{ sizeOf: zero, usedBytes: zero, countProcesses: zero },
+      ...{ makeMountPoint: nothing, sizeOf: zero, usedBytes: zero, countProcesses: zero },
       project: async (path, files) => {
         const held = this.volumes.get(path);
         this.volumes.set(

@@ -45,6 +45,10 @@ export class ModelRuntime {
   readonly stopped = new Topic<string>();
   /** By pod name. */
   readonly memoryBytes = new Map<string, number>();
+  /** The images that have been asked for, in order. */
+  readonly pulls: string[] = [];
+  /** Gives the error with which a call is to fail, if it is to. */
+  fault: (method: Method, request: Json) => string | false = () => false;
   calls = 0;
   podCidr = "";
   up = true;
@@ -122,6 +126,9 @@ export class ModelRuntime {
       return `id${++this.#ids}`;
     };
     const { id, config } = request;
+    if (method === "PullImage") this.pulls.push(request.image.image);
+    const fault = this.fault(method, request);
+    if (fault) throw new GrpcError(GRPC.unknown, fault);
     switch (method) {
       case "Version":
         return { runtimeName: "model", runtimeVersion: "1" };

@@ -242,3 +242,43 @@ test("a pod with a value from a newer Kubernetes is rejected by name, and costs 
   );
   expect(harbour.isReady("old")).toBe(true);
 });
+
+const pulling = (image: string, fields: Json = {}): Json => ({
+  containers: [{ name: "main", image, imagePullPolicy: "Always", ...fields }],
+});
+
+test("a container that waits for a Secret does not pull or list Services at each try, and starts once it comes", async () => {
+  const harbour = await Harbour.ready();
+  const { world, runtime } = harbour;
+  const seen = world.observe();
+  harbour.create("early", pulling("app:1", { envFrom: [{ secretRef: { name: "s" } }] }));
+  await world.run(HOUR);
+  expect(runtime.pulls.length).toBeWithin(1, 8);
+  expect(seen.requests.filter(({ path }) => path.includes("/services")).length).toBeWithin(1, 9);
+  world.server.objects.put("/api/v1/namespaces/default/secrets/s", { metadata: { name: "s" } });
+  await world.until("Ready", () => harbour.isReady("early"), 65 * SECOND);
+});
+
+test("a failure whose text differs only by an id costs no new Event or status", async () => {
+  const harbour = await Harbour.ready();
+  const { world, runtime } = harbour;
+  runtime.fault = (method) =>
+    method === "CreateContainer" && `no room for ${Bun.SHA256.hash(`${runtime.calls}`, "hex")}`;
+  harbour.create("cramped");
+  await world.run(10 * MINUTE);
+  const seen = world.observe();
+  await world.run(HOUR);
+  const writes = seen.requests.filter(({ method, path }) => method !== "GET" && /\/(pods|events)/.test(path));
+  expect(writes.filter(({ path }) => !path.includes("/events/"))).toEqual([]);
+  expect(harbour.pod("cramped").status.containerStatuses[0].state.waiting.message).toContain("no room for");
+});
+
+test("a mended image name is tried at once, however long the old one's back-off", async () => {
+  const harbour = await Harbour.ready();
+  const { world, runtime } = harbour;
+  runtime.fault = (method, request) => method === "PullImage" && request.image.image === "typo:1" && "not found";
+  harbour.create("app", pulling("typo:1"));
+  await world.until("a long back-off", () => runtime.pulls.length === 7, HOUR);
+  world.server.objects.patch(`${PODS}/app`, { spec: pulling("app:1") });
+  await world.until("Ready", () => harbour.isReady("app"), 10 * SECOND);
+});

@@ -84,7 +84,8 @@ test.each<[string, Json]>([
   ["spec.containers[0].restartPolicy", main({ restartPolicy: "Never" })],
   ["spec.containers[0].lifecycle.stopSignal", main({ lifecycle: { stopSignal: "SIGUSR1" } })],
   ["spec.containers[0].volumeMounts[0].recursiveReadOnly", main({ volumeMounts: [{ name: "v", mountPath: "/v", recursiveReadOnly: "Enabled" }] })],
-  ["spec.containers[0].securityContext.fromTheFuture", main({ securityContext: { fromTheFuture: true, switchedOff: false } })],
+  ["spec.containers[0].securityContext.fromTheFuture", main({ securityContext: { fromTheFuture: true }, switchedOff: false })],
+  ["spec.securityContext.allowPrivilegeEscalation", { securityContext: { allowPrivilegeEscalation: false } }],
 ])("%s is refused by name", (field, spec) => {
   expect(unsupportedFields(podOf(spec))).toBe(`limpet does not support ${field}`);
 });
