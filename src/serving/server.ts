@@ -139,9 +139,17 @@ export class HttpsServer {
       cause,
       from: visitor.address,
     });
-    const body = `${oneLine(cause)}\n`;
+    const message = oneLine(cause);
+    // A client that upgrades reads a refusal as a Status. Plain text with a colon passes for an empty one, in YAML.
+    const [type, body] =
+      "socket" in outlet
+        ? [
+            "application/json",
+            JSON.stringify({ kind: "Status", apiVersion: "v1", status: "Failure", message, code: status }),
+          ]
+        : ["text/plain; charset=utf-8", `${message}\n`];
     const headers = {
-      "Content-Type": "text/plain; charset=utf-8",
+      "Content-Type": type,
       "X-Content-Type-Options": "nosniff",
       "Content-Length": Buffer.byteLength(body),
       Connection: "close",

@@ -1,14 +1,15 @@
 /** What the node API costs in memory: with a huge log, and with readers that take nothing. */
-import { open, readdir } from "node:fs/promises";
-import { join } from "node:path";
+import { open } from "node:fs/promises";
 import { must, plainEnv } from "../support/process.ts";
-import { Device, fillWithPods, podsOn, type Rig } from "./device.ts";
+import { Device, fillWithPods, PODS, podsOn, type Rig } from "./device.ts";
+import { FEW_PODS } from "./pods.ts";
 import type { Report } from "./report.ts";
-import { usageOf } from "./usage.ts";
+import { cpuMs, usageOf } from "./usage.ts";
 
 const LINE = `${"x".repeat(99)}\n`;
 const LINES_IN_A_MEGABYTE = 1e6 / LINE.length;
 const STALL_SECONDS = 15;
+const SETTLE_MS = 30_000;
 /** Ten times the log, or a reader that stalls, may add this much: the collector's peaks vary. */
 const MAX_GROWTH_MIB = 8;
 
@@ -21,16 +22,20 @@ async function append(path: string, megabytes: number): Promise<void> {
 export async function measureLogs(rig: Rig, report: Report): Promise<void> {
   const { cluster } = rig;
   await using device = await Device.ready(rig, "limpet", { runtime: true, flags: ["--container-log-max-size=4Gi"] });
-  await fillWithPods(cluster, device.name, 1);
+  await fillWithPods(cluster, device.name, FEW_PODS);
   const [{ metadata }] = await podsOn(cluster, device.name);
-  const logs = device.host.path("/var/log/pods");
-  const log = join(logs, ...(await readdir(logs)), "main/0.log");
-  const anonMib = (): number => usageOf(device.process.pid).anonMib;
+  const log = device.host.path(`/var/log/pods/default_${metadata.name}_${metadata.uid}/main/0.log`);
+  const { pid } = device.process;
+  const anonMib = (): number => usageOf(pid).anonMib;
 
   /** Runs kubectl into a reader that first sleeps, and checks that every byte arrives. */
-  async function read(args: string[], bytes: number, stallSeconds = 0): Promise<{ peakMib: number; seconds: number }> {
+  async function read(
+    args: string[],
+    bytes: number,
+    stallSeconds = 0,
+  ): Promise<{ peakMib: number; cpuSeconds: number }> {
     const kubectl = await cluster.kubectlCommand(args);
-    const startedMs = performance.now();
+    const cpuBeforeMs = cpuMs(pid);
     let peakMib = anonMib();
     const sampler = setInterval(() => {
       peakMib = Math.max(peakMib, anonMib());
@@ -38,10 +43,13 @@ export async function measureLogs(rig: Rig, report: Report): Promise<void> {
     const pipeline = ["sh", "-c", `"$@" | (sleep ${stallSeconds}; wc -c)`, "sh", ...kubectl];
     const count = await must(pipeline, { env: plainEnv(), timeoutMs: 600_000 }).finally(() => clearInterval(sampler));
     if (Number(count) !== bytes) throw new Error(`kubectl ${args.join(" ")} gave ${count} bytes, not ${bytes}`);
-    return { peakMib, seconds: (performance.now() - startedMs) / 1000 };
+    return { peakMib, cpuSeconds: (cpuMs(pid) - cpuBeforeMs) / 1000 };
   }
 
-  report.note("RssAnon, 1 pod, before any request", anonMib(), "MiB");
+  await Bun.sleep(SETTLE_MS);
+  report.note(`RssAnon, ${FEW_PODS} pods, before any request`, anonMib(), "MiB");
+  await cluster.api.text(`/api/v1/nodes/${device.name}/proxy/metrics/resource`);
+  report.note("RssAnon after a request for metrics", anonMib(), "MiB");
   await append(log, 100);
   const small = await read(["logs", metadata.name], 1e8);
   report.note("Peak RssAnon, reading a 100 MB log", small.peakMib, "MiB");
@@ -50,14 +58,15 @@ export async function measureLogs(rig: Rig, report: Report): Promise<void> {
   report.atMost(`Peak RssAnon, a log's reader stalls for ${STALL_SECONDS} s`, stalled.peakMib, "MiB", limitMib);
 
   await append(log, 900);
-  const large = await read(["logs", metadata.name], 1e9);
+  // `kubectl logs` writes each line by itself, which would take minutes.
+  const large = await read(["get", `--raw=${PODS}/${metadata.name}/log`], 1e9);
   report.atMost("Peak RssAnon, reading a 1 GB log", large.peakMib, "MiB", limitMib);
-  report.note("Reading a 1 GB log", large.seconds, "s");
+  report.note("CPU, reading a 1 GB log", large.cpuSeconds, "s");
   const tail = await read(["logs", metadata.name, "--tail=10"], 10 * LINE.length);
-  report.note("Its last 10 lines", tail.seconds, "s");
+  report.note("CPU, reading its last 10 lines", tail.cpuSeconds * 1000, "ms");
 
   const exec = await read(["exec", metadata.name, "--", "head", "-c", "300000000", "/dev/zero"], 3e8, STALL_SECONDS);
   report.atMost(`Peak RssAnon, 300 MB from exec, stalled for ${STALL_SECONDS} s`, exec.peakMib, "MiB", limitMib);
-  await Bun.sleep(30_000);
-  report.note("RssAnon 30 s later", anonMib(), "MiB");
+  await Bun.sleep(SETTLE_MS);
+  report.note(`RssAnon ${SETTLE_MS / 1000} s later`, anonMib(), "MiB");
 }

@@ -65,6 +65,29 @@ describe("the health port", () => {
   ])("answers %s", async (_, pieces, expected) => {
     expect(await answerTo(...pieces)).toMatch(expected);
   });
+
+  test("serves a client that would keep its connection, as Prometheus does", async () => {
+    const headers = {
+      accept: "application/openmetrics-text;version=1.0.0,text/plain;q=0.5",
+      "accept-encoding": "gzip",
+    };
+    for (const _ of ["first", "again"]) {
+      const { text } = await agent.get("/metrics", { headers, keepalive: true });
+      expect(text).toContain("\nlimpet_healthy 1\n");
+    }
+  });
+
+  test("can be on IPv6, and the read-only port on every address is on both families", async () => {
+    const readOnly = await freePort();
+    await using other = await Agent.start(cluster, {
+      flags: ["--healthz-bind-address=::1", `--read-only-port=${readOnly}`],
+    });
+    expect((await other.run(["wait", "--ready", "--timeout=60s"])).exitCode).toBe(0);
+    expect((await other.run(["status"])).stdout).toContain(other.name);
+    for (const at of [`[::1]:${other.healthPort}`, `[::1]:${readOnly}`, `127.0.0.1:${readOnly}`]) {
+      expect(await (await fetch(`http://${at}/healthz`)).text()).toBe("ok");
+    }
+  });
 });
 
 test("a flood on both ports costs no heartbeat, locks nobody out, and leaves no socket", async () => {
@@ -99,6 +122,7 @@ test("a flood on both ports costs no heartbeat, locks nobody out, and leaves no 
     mostFiles = Math.max(mostFiles, openFiles());
   }
   expect((await ask(port, "/healthz", admin)).text).toBe("ok");
+  expect((await agent.run(["status"])).stdout).toContain(agent.name);
   expect(mostFiles).toBeGreaterThan(before + 100);
   expect(mostFiles).toBeLessThanOrEqual(before + HEALTH_LIMITS.maxConnections + LIMITS.connections + SLACK);
 

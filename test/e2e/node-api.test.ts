@@ -1,5 +1,5 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
-import { createHash, randomBytes, X509Certificate } from "node:crypto";
+import { randomBytes, X509Certificate } from "node:crypto";
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import type { Agent } from "../support/agent.ts";
@@ -8,10 +8,11 @@ import { type Asking, ask, servedCertificate } from "../support/callers.ts";
 import { tempDir } from "../support/cleanup.ts";
 import { type Cluster, uniqueName } from "../support/cluster.ts";
 import { Host } from "../support/host.ts";
+import { BUSYBOX } from "../support/images.ts";
 import { Authority } from "../support/pki.ts";
 import { agentOptions, container, mainStatus, podCluster, Site, staying } from "../support/pods.ts";
 import { freePort } from "../support/ports.ts";
-import { Child, must, plainEnv } from "../support/process.ts";
+import { Child, plainEnv, run } from "../support/process.ts";
 import { lacksRoot } from "../support/tools.ts";
 
 const PORT = 10333;
@@ -23,13 +24,25 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
   let site: Site;
   let port: number;
   let publicCa: Authority;
+  let manifests: string;
 
   const inSite = (args: string[]) => [`--namespace=${site.namespace}`, ...args];
   const kubectl = (...args: string[]) => cluster.kubectl(inSite(args));
   const background = async (...args: string[]) =>
     new Child(await cluster.kubectlCommand(inSite(args)), { env: plainEnv() });
   const statusOf = async (path: string, asking: Asking = {}) => (await ask(port, path, asking)).status;
-  const openFiles = async () => (await readdir(`/proc/${agent.process.pid}/fd`)).length;
+  const advertisedPort = async () =>
+    (await cluster.api.get(nodePath(host.name))).status.daemonEndpoints.kubeletEndpoint.Port;
+  const requests = async () =>
+    (await cluster.api.list(CSRS)).filter(({ spec }) => spec.username === `system:node:${host.name}`);
+  /** The agent's connections to the runtime's streaming server, and its open logs. */
+  const held = async () => ({
+    sessions:
+      (await host.sh("ss -Htnp dst 127.0.0.1")).match(
+        new RegExp(`^\\S+ +\\d+ +\\d+ +(?!\\S+:(${PORT}|${agent.healthPort}) )\\S+ .*"limpet"`, "gm"),
+      )?.length ?? 0,
+    logs: (await run(["ls", "-l", `/proc/${agent.process.pid}/fd`])).stdout.match(/\.log/g)?.length ?? 0,
+  });
   const print = (pod: string, script: string) => kubectl("exec", pod, "--", "sh", "-c", `(${script}) >/proc/1/fd/1`);
 
   async function restart(...flags: string[]) {
@@ -57,9 +70,11 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     publicCa = await Authority.create("public");
     const env = { NODE_EXTRA_CA_CERTS: join(tempDir(), "public.crt") };
     await Bun.write(env.NODE_EXTRA_CA_CERTS, publicCa.cert);
+    manifests = tempDir("manifests");
     const config = {
       containerLogMaxSize: "100Ki",
       containerLogMaxFiles: 20,
+      staticPodPath: manifests,
       authorization: { webhook: { cacheUnauthorizedTTL: "0s" } },
     };
     agent = await host.startAgent(cluster, { ...agentOptions(config, [`--port=${PORT}`]), env });
@@ -75,8 +90,11 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     await host?.powerCut();
   });
 
-  test("is advertised in the Node's status", async () => {
-    expect((await cluster.api.get(nodePath(host.name))).status.daemonEndpoints.kubeletEndpoint.Port).toBe(PORT);
+  test("is advertised in the Node's status, and stores nothing until it is called", async () => {
+    expect(await advertisedPort()).toBe(PORT);
+    expect(await Bun.file(join(agent.rootDir, "pki/kubelet.key")).exists()).toBe(false);
+    expect(await statusOf("/pods")).toBe(401);
+    expect(await Bun.file(join(agent.rootDir, "pki/kubelet.key")).exists()).toBe(true);
   });
 
   test("gives kubectl logs each of its options", async () => {
@@ -116,6 +134,14 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     expect(await kubectl("logs", "talker")).toBe("");
   });
 
+  test("answers one request after another on the API server's kept connections", async () => {
+    const path = `${site.path("pods", "talker")}/log?previous=true`;
+    const caller = async () => {
+      for (let round = 0; round < 30; round++) expect(await cluster.api.text(path)).toHaveLength(150_012);
+    };
+    await Promise.all([caller(), caller(), caller()]);
+  });
+
   test("says why a container has no log", async () => {
     await site.create("stuck", { containers: [container({ image: "localhost/none:1", imagePullPolicy: "Never" })] });
     await site.untilWaiting("stuck", "ErrImageNeverPull");
@@ -125,56 +151,110 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     expect((await cluster.tryKubectl(inSite(["logs", "web", "-p"]))).stderr).toContain("previous terminated container");
   });
 
-  test.each(["true", "false"])("runs kubectl exec with stdin and an exit code (WebSockets %s)", async (webSockets) => {
-    const args = inSite(["exec", "-i", "web", "--", "sh", "-c", "cat; echo 'a&b=c +%20' >&2; exit 7"]);
-    const env = plainEnv({ KUBECTL_REMOTE_COMMAND_WEBSOCKETS: webSockets });
-    const { exitCode, stdout, stderr } = await cluster.tryKubectl(args, { stdin: "in", env });
-    expect([exitCode, stdout, stderr]).toEqual([7, "in", expect.stringContaining("a&b=c +%20\n")]);
-  });
-
-  test("gives kubectl exec -t a terminal of the caller's size", async () => {
-    const command = await cluster.kubectlCommand(
-      inSite(["exec", "-it", "web", "--", "sh", "-c", "until stty size | grep '33 111'; do sleep 0.1; done; tty"]),
-    );
-    const output: Buffer[] = [];
-    const terminal = { cols: 111, rows: 33, data: (_, bytes) => void output.push(Buffer.from(bytes)) };
-    const child = Bun.spawn(command, { env: plainEnv(), terminal, timeout: 60_000 });
-    expect(await child.exited).toBe(0);
-    await agent.until("the terminal's name", () => /33 111\s+\/dev\/pts\/\d/.test(output.join("")));
-    child.terminal?.close();
-  });
-
-  test("copies a large file both ways with kubectl cp", async () => {
-    const folder = tempDir();
-    const bytes = randomBytes(20 << 20);
-    await Bun.write(join(folder, "out"), bytes);
-    await kubectl("cp", join(folder, "out"), "web:/tmp/file");
-    await kubectl("cp", "web:/tmp/file", join(folder, "back"));
-    expect(await must(["sha256sum", join(folder, "back")])).toStartWith(
-      createHash("sha256").update(bytes).digest("hex"),
-    );
-  });
-
-  test("attaches to a container's input and output", async () => {
-    await site.run("echo", {
-      containers: [container({ command: ["sh", "-c", "read a; echo got $a"], stdin: true, stdinOnce: true })],
+  test("has the logs of init containers, of crashing and finished pods, and of static ones", async () => {
+    const saying = (name: string, rest = "") => container({ name, command: ["sh", "-c", `echo ${name}; ${rest}`] });
+    const spec = { containers: [saying("fixed", "exec sleep 3600")], terminationGracePeriodSeconds: 1 };
+    const metadata = { name: "static", namespace: site.namespace };
+    await Bun.write(join(manifests, "pod.json"), JSON.stringify({ apiVersion: "v1", kind: "Pod", metadata, spec }));
+    await site.create("job", {
+      restartPolicy: "Never",
+      initContainers: [saying("first")],
+      containers: [saying("done")],
     });
-    expect(await cluster.kubectl(inSite(["attach", "-i", "echo"]), { stdin: "it\n" })).toContain("got it\n");
+    await site.create("crashing", { containers: [saying("oops", "exit 1")] });
+    await site.untilPhase("job", "Succeeded");
+    expect(await kubectl("logs", "job", "-c", "first")).toBe("first\n");
+    expect(await kubectl("logs", "-f", "job")).toBe("done\n");
+    await site.untilWaiting("crashing", "CrashLoopBackOff");
+    for (const previous of [false, true])
+      expect(await kubectl("logs", "crashing", `--previous=${previous}`)).toBe("oops\n");
+    const mirror = `static-${host.name}`;
+    await site.untilReady(mirror);
+    expect(await kubectl("logs", mirror)).toBe("fixed\n");
+    expect(await kubectl("exec", mirror, "--", "echo", "inside")).toBe("inside\n");
   });
 
-  test("forwards a port, and keeps nothing open for clients that are killed", async () => {
-    const before = await openFiles();
-    const local = await freePort();
+  test("reaches a container that kubectl debug adds", async () => {
+    const adding = ["debug", "talker", "-c", "extra", "--profile=general", `--image=${BUSYBOX}`];
+    await kubectl(...adding, "--", ...staying("echo added"));
+    await agent.until("its log", async () => (await kubectl("logs", "talker", "-c", "extra")) === "added\n");
+    expect(await kubectl("exec", "talker", "-c", "extra", "--", "echo", "inside")).toBe("inside\n");
+  });
+
+  describe.each(["WebSocket", "SPDY"])("with kubectl over %s", (protocol) => {
+    const webSockets = String(protocol === "WebSocket");
+    const env = plainEnv({
+      KUBECTL_REMOTE_COMMAND_WEBSOCKETS: webSockets,
+      KUBECTL_PORT_FORWARD_WEBSOCKETS: webSockets,
+    });
+    const start = async (...args: string[]) => new Child(await cluster.kubectlCommand(inSite(args)), { env });
+
+    test("runs exec with stdin and an exit code", async () => {
+      const args = inSite(["exec", "-i", "web", "--", "sh", "-c", "cat; echo 'a&b=c +%20' >&2; exit 7"]);
+      const { exitCode, stdout, stderr } = await cluster.tryKubectl(args, { stdin: "in", env });
+      expect([exitCode, stdout, stderr]).toEqual([7, "in", expect.stringContaining("a&b=c +%20\n")]);
+      const missing = await cluster.tryKubectl(inSite(["exec", "web", "--", "no-such-program"]), { env });
+      expect([missing.exitCode, missing.stderr]).toEqual([1, expect.stringContaining("executable file not found")]);
+    });
+
+    test("gives exec -t a terminal of the caller's size", async () => {
+      const command = await cluster.kubectlCommand(
+        inSite(["exec", "-it", "web", "--", "sh", "-c", "until stty size | grep '33 111'; do sleep 0.1; done; tty"]),
+      );
+      const output: Buffer[] = [];
+      const terminal = { cols: 111, rows: 33, data: (_, bytes) => void output.push(Buffer.from(bytes)) };
+      const child = Bun.spawn(command, { env, terminal, timeout: 60_000 });
+      expect(await child.exited).toBe(0);
+      await agent.until("the terminal's name", () => /33 111\s+\/dev\/pts\/\d/.test(output.join("")));
+      child.terminal?.close();
+    });
+
+    test("copies a large file both ways", async () => {
+      const folder = tempDir();
+      const bytes = randomBytes(20 << 20);
+      await Bun.write(join(folder, "out"), bytes);
+      await cluster.kubectl(inSite(["cp", join(folder, "out"), "web:/tmp/www/file"]), { env });
+      await cluster.kubectl(inSite(["cp", "web:/tmp/www/file", join(folder, "back")]), { env });
+      expect(bytes.equals(await Bun.file(join(folder, "back")).bytes())).toBe(true);
+    });
+
+    test("attaches to a container's input and output", async () => {
+      const name = `echo-${protocol.toLowerCase()}`;
+      await site.run(name, {
+        containers: [container({ command: ["sh", "-c", "read a; echo got $a"], stdin: true, stdinOnce: true })],
+      });
+      expect(await cluster.kubectl(inSite(["attach", "-i", name]), { stdin: "it\n", env })).toContain("got it\n");
+    });
+
+    test("forwards a port, and keeps nothing open for clients that are killed", async () => {
+      const local = await freePort();
+      const clients = await Promise.all([
+        start("port-forward", "--address=127.0.0.1", "web", `${local}:8080`),
+        start("exec", "web", "--", "sh", "-c", "echo up; sleep 3600"),
+        start("logs", "-f", "web"),
+      ]);
+      await agent.until("each client to start", () => clients.every(({ stdout }) => stdout));
+      const page = async () => (await fetch(`http://127.0.0.1:${local}/`)).text();
+      expect(await Promise.all([page(), page(), page()])).toEqual(Array(3).fill("served\n"));
+      expect(await held()).toEqual({ sessions: 2, logs: 1 });
+      await Promise.all(clients.map((client) => client.stop()));
+      await agent.until("their sockets and files to close", async () =>
+        Bun.deepEquals(await held(), { sessions: 0, logs: 0 }),
+      );
+    });
+  });
+
+  test("has TCP look for a caller whose link died without a word", async () => {
     const clients = await Promise.all([
-      background("port-forward", "--address=127.0.0.1", "web", `${local}:8080`),
-      background("exec", "web", "--", "sh", "-c", "echo up; sleep 3600"),
       background("logs", "-f", "web"),
+      background("exec", "web", "--", "sh", "-c", "echo up; sleep 3600"),
     ]);
     await agent.until("each client to start", () => clients.every(({ stdout }) => stdout));
-    expect(await (await fetch(`http://127.0.0.1:${local}/`)).text()).toBe("served\n");
-    expect(await openFiles()).toBeGreaterThan(before);
+    await agent.until("a keep-alive timer on each connection", async () => {
+      const sockets = (await host.sh(`ss -Htno state established sport :${PORT}`)).split("\n");
+      return sockets.length >= 2 && sockets.every((line) => /keepalive,1min/.test(line));
+    });
     await Promise.all(clients.map((client) => client.stop()));
-    await agent.until("their sockets and files to close", async () => (await openFiles()) <= before);
   });
 
   test("serves the pods, and figures in the form that metrics-server reads", async () => {
@@ -236,15 +316,13 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     expect(await statusOf("/pods", viewer)).toBe(200);
     expect(await statusOf("/metrics/resource", viewer)).toBe(403);
     const exec = `/exec/${site.namespace}/web/main?command=id&output=1`;
-    expect(await statusOf(exec, { ...viewer, method: "POST", upgrade: true })).toBe(403);
+    for (const method of ["POST", "GET"]) expect(await statusOf(exec, { ...viewer, method, upgrade: true })).toBe(403);
   });
 
   test("gets its certificate by CSR, serves logs meanwhile, and keeps it over a restart", async () => {
     await restart("--rotate-server-certificates");
     await agent.untilProblem("csr-pending");
     await agent.until("logs", () => kubectl("logs", "web"));
-    const requests = async () =>
-      (await cluster.api.list(CSRS)).filter(({ spec }) => spec.username === `system:node:${host.name}`);
     const [csr] = await requests();
     expect(csr.spec.signerName).toBe("kubernetes.io/kubelet-serving");
     await cluster.kubectl(["certificate", "approve", csr.metadata.name]);
@@ -261,16 +339,83 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     expect(await requests()).toHaveLength(1);
   });
 
+  test("renews its certificate while it runs, outlives its expiry, and resumes a pending request", async () => {
+    const brief = await cluster.ca.issueNode(host.name, {
+      hosts: [host.name, host.wire.address],
+      notAfter: new Date(Date.now() + 12_000),
+    });
+    await Bun.write(join(agent.rootDir, "pki/kubelet-server-current.pem"), brief.cert + brief.key);
+    const { fingerprint256 } = new X509Certificate(brief.cert);
+    await restart("--rotate-server-certificates");
+    expect((await servedCertificate(port)).fingerprint256).toBe(fingerprint256);
+    await agent.untilProblem("csr-pending");
+    await agent.until("the expiry", async () => (await servedCertificate(port)).fingerprint256 !== fingerprint256);
+    expect(await kubectl("logs", "web", "--limit-bytes=1")).toBe("1");
+
+    await agent.stop("SIGKILL");
+    await agent.start(["--rotate-server-certificates"]);
+    await agent.untilProblem("csr-pending");
+    const pending = (await requests()).filter(({ status }) => !status.certificate);
+    expect(pending).toHaveLength(1);
+    await cluster.kubectl(["certificate", "approve", pending[0].metadata.name]);
+    const { publicKey } = new X509Certificate(cluster.ca.cert);
+    await agent.until("the renewed certificate", async () => (await servedCertificate(port)).verify(publicKey));
+  });
+
+  test("serves a certificate from files, and takes its successor under an open stream", async () => {
+    const [cert, key] = [join(tempDir(), "tls.crt"), join(tempDir(), "tls.key")];
+    const replace = async () => {
+      const pair = await cluster.ca.issue("CN=device", { hosts: [host.wire.address] });
+      await Promise.all([Bun.write(cert, pair.cert), Bun.write(key, pair.key)]);
+      return new X509Certificate(pair.cert).fingerprint256;
+    };
+    const first = await replace();
+    await restart(`--tls-cert-file=${cert}`, `--tls-private-key-file=${key}`);
+    expect((await servedCertificate(port)).fingerprint256).toBe(first);
+    await agent.until("logs", () => kubectl("logs", "web"));
+    const follower = await background("logs", "-f", "web");
+    await agent.until("kubectl to follow", () => follower.stdout);
+    const second = await replace();
+    await agent.until("the new certificate", async () => (await servedCertificate(port)).fingerprint256 === second);
+    await print("web", "echo rotated");
+    await agent.until("the next line", () => follower.stdout.endsWith("rotated\n"));
+    await follower.stop();
+  });
+
+  test("still has a finished pod's log after those restarts, and every log while the runtime is down", async () => {
+    expect(await kubectl("logs", "job")).toBe("done\n");
+    await host.stopRuntime();
+    try {
+      expect(await kubectl("logs", "web", "--limit-bytes=1")).toBe("1");
+      for (const webSockets of ["true", "false"]) {
+        const env = plainEnv({ KUBECTL_REMOTE_COMMAND_WEBSOCKETS: webSockets });
+        const { stderr } = await cluster.tryKubectl(inSite(["exec", "web", "--", "true"]), { env });
+        expect(stderr).toContain("the container runtime: ");
+      }
+    } finally {
+      await host.startRuntime();
+    }
+    await agent.until("exec", () => kubectl("exec", "web", "--", "echo", "back"));
+  });
+
+  test("is advertised again by a Node that was deleted", async () => {
+    const { metadata } = await cluster.api.get(nodePath(host.name));
+    await cluster.api.delete(nodePath(host.name));
+    await agent.until(
+      "a new Node",
+      async () => (await cluster.api.get(nodePath(host.name))).metadata.uid !== metadata.uid,
+    );
+    await agent.until("the port", async () => (await advertisedPort()) === PORT);
+    expect(await kubectl("logs", "web", "--limit-bytes=1")).toBe("1");
+  });
+
   test("can be left with logs alone, or turned off", async () => {
     await restart("--logs-only");
     await agent.until("logs", () => kubectl("logs", "web"));
     expect((await cluster.tryKubectl(inSite(["exec", "web", "--", "true"]))).stderr).toContain("serves only logs");
 
     await restart("--enable-server=false");
-    await agent.until(
-      "the port to be withdrawn",
-      async () => (await cluster.api.get(nodePath(host.name))).status.daemonEndpoints.kubeletEndpoint.Port === 0,
-    );
+    await agent.until("the port to be withdrawn", async () => (await advertisedPort()) === 0);
     await expect(ask(port, "/pods")).rejects.toThrow();
   });
 });

@@ -300,7 +300,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
         { name: "secret", mountPath: "/word", subPath: "word" },
         { name: "scratch", mountPath: "/scratch" },
       ];
-      const command = ["sh", "-c", "echo mine >/scratch/file; exec sleep 3600"];
+      const command = ["sh", "-c", "echo mine >/scratch/file; echo up; exec sleep 3600"];
       await cluster.api.create(pods, {
         metadata: { name },
         spec: {
@@ -333,6 +333,11 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
         );
       expect(await until("the volumes", read)).toBe("sesamesesamemine\n");
       const tasks = await box.containerd.tasks();
+      expect(await cluster.kubectl(["logs", name])).toBe("up\n");
+      expect(await cluster.kubectl(["exec", name, "--", "cat", "/word"])).toBe("sesame");
+      expect(await cluster.api.text(`/api/v1/nodes/${name}/proxy/metrics/resource`)).toContain(
+        "resource_scrape_error 0",
+      );
       expect(await box.journal("limpet", "--priority=warning")).not.toMatch(/permi|denied/i);
 
       await box.systemctl("restart", "limpet");

@@ -54,7 +54,7 @@ describe("a session", () => {
     using rig = await startRig();
     rig.runtimeRefuses = true;
     const socket = await dial(rig.port, admin);
-    expect(await exchange(socket, EXEC, UPGRADE)).toMatch(/^HTTP\/1.1 502 .*refused the stream with 403: no\n$/s);
+    expect(await exchange(socket, EXEC, UPGRADE)).toMatch(/^HTTP\/1.1 502 .*refused the stream with 403: no"/s);
     await untilClosed(socket);
   });
 
