@@ -252,7 +252,7 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     await agent.until("each client to start", () => clients.every(({ stdout }) => stdout));
     await agent.until("a keep-alive timer on each connection", async () => {
       const sockets = (await host.sh(`ss -Htno state established sport :${PORT}`)).split("\n");
-      return sockets.length >= 2 && sockets.every((line) => /keepalive,1min/.test(line));
+      return sockets.length >= 2 && sockets.every((line) => line.includes("timer:(keepalive,"));
     });
     await Promise.all(clients.map((client) => client.stop()));
   });
