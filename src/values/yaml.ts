@@ -84,6 +84,8 @@ function toValue(document: Document, text: string, options: YamlOptions, lineOf:
     Scalar(_, node): void {
       const typed = typeof node.value === "number" || typeof node.value === "boolean";
       if (typed && options.scalars === "text") node.value = node.source;
+      // Kubernetes reads YAML 1.1, in which a file mode such as 0400 is octal.
+      else if (typed && /^0[0-7]+$/.test(node.source ?? "")) node.value = Number.parseInt(node.source ?? "", 8);
     },
     Map(_, node): void {
       const seen = new Set<string>();

@@ -55,6 +55,28 @@ function checkContainer(container: Container, volumes: string[]): void {
   }
 }
 
+const MAX_PORT = 65_535;
+const NUMBERED = /^(\w*[pP]ort|\w+Seconds|seconds|\w+Threshold|runAs(User|Group)|fsGroup|supplementalGroups)$/;
+
+/** Out of range, a period would spin and a user's number could wrap round to root's. */
+function checkNumbers(value: unknown, field: string, key: string): void {
+  if (Array.isArray(value)) for (const [at, item] of value.entries()) checkNumbers(item, `${field}[${at}]`, key);
+  else if (isRecord(value))
+    for (const [name, item] of Object.entries(value)) checkNumbers(item, `${field}.${name}`, name);
+  else if (typeof value === "number" && NUMBERED.test(key) && key !== "tolerationSeconds") {
+    const max = /port$/i.test(key) ? MAX_PORT : 2 ** 31 - 1;
+    need(value >= 0 && value <= max, field, `${value} is out of range. Use a number from 0 to ${max}`);
+  }
+}
+
+/** The library's own message would quote the value, which may be a password. */
+function faultOf({ input, type, expected, message }: v.BaseIssue<unknown>): string {
+  if (input === undefined) return "it is missing. Add it";
+  const isOurs = type === "custom" || type === "check" || type === "max_value";
+  const wanted = isOurs ? message : `Expected ${type === "string" ? "text. Quote it" : (expected ?? `an ${type}`)}`;
+  return `it has a value that Kubernetes does not allow here. ${wanted}`;
+}
+
 function check(pod: Pod): void {
   const { metadata, spec } = pod;
   const volumes = (spec.volumes ?? []).map(({ name }) => name);
@@ -62,6 +84,7 @@ function check(pod: Pod): void {
   checkNames("metadata.namespace", [metadata.namespace]);
   need(spec.containers.length > 0, "spec.containers", "it is empty. List at least one");
   checkNames("spec.volumes", volumes);
+  checkNumbers(spec, "spec", "");
   checkNames(
     "spec.containers",
     allContainers(pod).map(({ name }) => name),
@@ -91,13 +114,8 @@ export function parseManifest(bytes: Buffer, file: string, nodeName: string): Po
   );
   const parsed = v.safeParse(PodSchema, document, { abortEarly: true });
   if (!parsed.success) {
-    // The library's own message would quote the value, which may be a password.
     const [issue] = parsed.issues;
-    const fault =
-      issue.input === undefined ? "it is missing. Add it" : "it has a value that Kubernetes does not allow here";
-    throw new InvalidValue(
-      `${v.getDotPath(issue)}: ${fault}${issue.expected && issue.input !== undefined ? `. Expected ${issue.expected}` : ""}`,
-    );
+    throw new InvalidValue(`${v.getDotPath(issue)}: ${faultOf(issue)}`);
   }
   const { metadata, spec } = parsed.output;
   const uid = createHash("sha256")

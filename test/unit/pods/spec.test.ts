@@ -176,6 +176,18 @@ describe("a manifest", () => {
     expect(parse(main({ args: ["x"] })).metadata.uid).not.toBe(metadata.uid);
   });
 
+  test("has the same UID in every release, or an upgrade would restart its pod", () => {
+    expect(parse({ containers: [{ name: "a", image: "app:1" }] }).metadata.uid).toBe(
+      "fe0d189defb04bf25214001ddb870357",
+    );
+  });
+
+  test("gives a mode with a leading zero in octal", () => {
+    const spec = "{containers: [{name: a, image: b}], volumes: [{name: v, downwardAPI: {defaultMode: 0400}}]}";
+    const yaml = `{apiVersion: v1, kind: Pod, metadata: {name: p}, spec: ${spec}}`;
+    expect(parseManifest(Buffer.from(yaml), "/m/p.yaml", "n").spec.volumes?.[0].downwardAPI?.defaultMode).toBe(0o400);
+  });
+
   // biome-ignore format: a mistake a line
   test.each<[RegExp, Json, Json]>([
     [/kind: Pod/, main({}), { kind: "Deployment" }],
@@ -187,6 +199,11 @@ describe("a manifest", () => {
     [/not in spec\.volumes/, main({ volumeMounts: [{ name: "v", mountPath: "/v" }] }), {}],
     [/must be relative/, { ...main({ volumeMounts: [{ name: "v", mountPath: "/v", subPath: "../x" }] }), volumes: [{ name: "v" }] }, {}],
     [/cannot use the Secret s/, main({ envFrom: [{ secretRef: { name: "s" } }] }), {}],
+    [/limits\.memory: .*such as 100m or 64Mi/, main({ resources: { limits: { memory: "64MB" } } }), {}],
+    [/metadata\.labels: .*values are all text/, main({}), { metadata: { name: "p", labels: { version: 1 } } }],
+    [/ports\[0\]\.hostPort: 70000 is out of range/, main({ ports: [{ containerPort: 80, hostPort: 70000 }] }), {}],
+    [/periodSeconds: -1 is out of range/, main({ livenessProbe: { tcpSocket: { port: 1 }, periodSeconds: -1 } }), {}],
+    [/runAsUser: 4294967296 is out of range/, main({ securityContext: { runAsUser: 2 ** 32 } }), {}],
     [/needs one action/, main({ livenessProbe: {} }), {}],
   ])("is refused with %s", (message, spec, rest) => {
     expect(() => parse(spec, rest)).toThrow(message);
