@@ -46,7 +46,10 @@ export class HttpsServer {
     this.#material = new TlsMaterial(context, issued);
     this.#guard = new Guard(context, stopping);
     this.#routes = new Routes(context);
-    this.#http.on("request", (request, response) => void this.#handle(request, { response }));
+    // Left alone, the server would itself answer a request that has an Expect header, ahead of the guard.
+    for (const event of ["request", "checkContinue", "checkExpectation"] as const) {
+      this.#http.on(event, (request, response) => void this.#handle(request, { response }));
+    }
     this.#http.on("upgrade", (request, socket, head) => void this.#handle(request, { socket, head }));
   }
 

@@ -90,6 +90,16 @@ describe("the node API's port", () => {
     expect(ear.text).toBe("");
   });
 
+  test.each(["100-continue", "anything"])(
+    "answers a stranger who expects %s with 401, and closes",
+    async (expected) => {
+      using rig = await startRig();
+      const socket = await dial(rig.port);
+      expect(await exchange(socket, "/pods", `Expect: ${expected}\r\n`)).toStartWith("HTTP/1.1 401");
+      await untilClosed(socket);
+    },
+  );
+
   test("closes a connection that is slow to ask or idle, and not one that follows a quiet log", async () => {
     using rig = await startRig();
     const [slow, idle, follower] = await Promise.all([0, 1, 2].map(() => dial(rig.port, admin)));
