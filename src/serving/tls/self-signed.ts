@@ -25,9 +25,10 @@ export class SelfSignedCertificate {
   async current(): Promise<Pair> {
     const { system, log } = this.context;
     const [names, nowMs] = [servingNames(this.context), this.context.nowMs()];
-    // A pair that is missing, or torn by a power cut between its two files, is simply made again.
-    this.#pair ??= await this.#load().catch(() => undefined);
-    if (this.#pair && !isOutdated(this.#pair, names, nowMs)) return this.#pair;
+    // Somebody may have put their own pair there. One that is missing, or torn by a power cut, is simply made again.
+    const stored = await this.#load().catch(() => undefined);
+    this.#pair = [stored, this.#pair].find((pair) => pair && !isOutdated(pair, names, nowMs));
+    if (this.#pair) return this.#pair;
     const pair = selfSign(system.generateKey(), names, nowMs - DAY_MS, nowMs + LIFE_MS);
     this.#pair = pair;
     try {

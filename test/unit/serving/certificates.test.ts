@@ -42,13 +42,33 @@ describe("the self-signed certificate", () => {
     }
   });
 
-  test("never replaces a pair that somebody else put in its place", async () => {
+  test.each(["before", "after"])(
+    "never replaces a pair that somebody put in its place %s it was made",
+    async (when) => {
+      using rig = await startRig();
+      if (when === "after") await serialOf(rig);
+      const { cert, key } = await ca.issue("CN=edge.example", { hosts: ["edge.example"] });
+      await Bun.write(join(rig.folder, "pki/kubelet.crt"), cert);
+      await Bun.write(join(rig.folder, "pki/kubelet.key"), key);
+      rig.ips = ["192.0.2.7"];
+      rig.clock.skip(1000);
+      expect(await serialOf(rig)).toBe(new X509Certificate(cert).serialNumber);
+      expect(await Bun.file(join(rig.folder, "pki/kubelet.key")).text()).toBe(key);
+    },
+  );
+
+  test("gives way to a pair of somebody's own, and to its successor, without a restart", async () => {
     using rig = await startRig();
-    const { cert, key } = await ca.issue("CN=edge.example", { hosts: ["edge.example"] });
-    await Bun.write(join(rig.folder, "pki/kubelet.crt"), cert);
-    await Bun.write(join(rig.folder, "pki/kubelet.key"), key);
-    expect(await serialOf(rig)).toBe(new X509Certificate(cert).serialNumber);
-    expect(await Bun.file(join(rig.folder, "pki/kubelet.key")).text()).toBe(key);
+    await serialOf(rig);
+    for (const _ of ["first", "renewed"]) {
+      const { cert, key } = await ca.issue("CN=edge.example", { hosts: ["edge.example"] });
+      await Bun.write(join(rig.folder, "pki/kubelet.key"), key);
+      rig.clock.skip(1000);
+      await serialOf(rig);
+      await Bun.write(join(rig.folder, "pki/kubelet.crt"), cert);
+      rig.clock.skip(1000);
+      expect(await serialOf(rig)).toBe(new X509Certificate(cert).serialNumber);
+    }
   });
 
   test("outlasts a restart, and is made again if its files are torn", async () => {
