@@ -12,7 +12,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   const sockets = new Sockets(libc);
   const dialer = new Dialer(clock, sockets, resolve);
 
-  async function connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+  async function open(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
     const { stepTimeoutMs, avoid } = options;
     try {
@@ -29,6 +29,12 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
       wire.forceClose();
       throw error;
     }
+  }
+
+  /** A socket that the peer closes takes the kernel's count with it, so that is read after every call. */
+  async function connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+    const connection = await open(access, options, signal);
+    return { ...connection, send: (request, own) => connection.send(request, own).finally(() => sockets.read()) };
   }
 
   return { connect, traffic: (): Traffic => sockets.traffic() };

@@ -62,11 +62,15 @@ export class Sockets {
     if (fd !== undefined && !socket.destroyed) this.libc?.delayAck(fd);
   }
 
-  /** Also takes a reading, without which a socket that the peer closes would lose its count. */
+  /** Takes the kernel's present count of every socket. */
+  read(): void {
+    for (const [socket, meter] of this.#open) this.#read(socket, meter);
+  }
+
   traffic(): Traffic {
+    this.read();
     const total = { sentBytes: this.#sentBytes, receivedBytes: this.#receivedBytes, openSockets: this.#open.size };
-    for (const [socket, meter] of this.#open) {
-      this.#read(socket, meter);
+    for (const meter of this.#open.values()) {
       total.sentBytes += meter.sentBytes;
       total.receivedBytes += meter.receivedBytes;
     }

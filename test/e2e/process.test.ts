@@ -8,6 +8,7 @@ import { FAST, replaceFile, untilRenewals } from "../support/device.ts";
 import { freePort } from "../support/ports.ts";
 import { must } from "../support/process.ts";
 import { Relay } from "../support/relay.ts";
+import { Renewals } from "../support/renewals.ts";
 import { lacksRoot } from "../support/tools.ts";
 
 const cluster = await sharedCluster();
@@ -67,14 +68,16 @@ describe.concurrent("the health routes", () => {
   test("count the bytes that cross the wire", async () => {
     await using relay = await Relay.start(cluster);
     await using agent = await Agent.start(cluster, { server: relay.server, flags: FAST });
-    await agent.untilReady();
-    relay.cut();
-    await untilRenewals(agent, 5);
-    await agent.until("a projection", async () => (await agent.status()).bytes.projectedPerMonth);
-    const payload = relay.bytes.up + relay.bytes.down;
+    // Nobody asks the agent anything before the reset, after which the kernel has no count to give.
+    using renewals = await Renewals.record(cluster.api, agent.name);
+    await renewals.next(8);
+    await relay.refuse();
+    await agent.untilLogged("connection-refused");
     const { sent, received, projectedPerMonth } = (await agent.status()).bytes;
-    expect(sent + received).toBeGreaterThan(payload);
-    expect(sent + received).toBeLessThan(2 * payload);
+    const headerBytes = 8 * 2 * 52;
+    expect(sent).toBeGreaterThan(relay.bytes.up + headerBytes);
+    expect(received).toBeGreaterThan(relay.bytes.down);
+    expect(sent + received).toBeLessThan(2 * (relay.bytes.up + relay.bytes.down));
     expect(projectedPerMonth).toBeGreaterThan(30 * 86_400 * 100);
   });
 });
