@@ -207,7 +207,8 @@ test("GOAWAY moves the heartbeat and the watch to a new connection, and nothing 
     expect(world.isWatching()).toBe(true);
   }
   expect(world.seen.dials).toHaveLength(20);
-  expect(world.longestGapMs).toBeLessThan(11 * SECOND);
+  // A renewal may wait for the dial, which a fleet spreads over 3.5 s.
+  expect(world.longestGapMs).toBeLessThan(14.5 * SECOND);
   expect(world.seen.log).toEqual([]);
 });
 
