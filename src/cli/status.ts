@@ -74,7 +74,7 @@ function podRows({ pods }: StatusReport): string[][] {
     : [];
 }
 
-export function renderStatus(report: StatusReport, paint: Paint): string {
+function renderStatus(report: StatusReport, paint: Paint): string {
   const table = (rows: string[][]): string =>
     aligned(rows)
       .map((row) => `${row.join("  ")}\n`)

@@ -31,7 +31,7 @@ class Memo<T> {
   }
 }
 
-export function isMissingFile(error: unknown): boolean {
+function isMissingFile(error: unknown): boolean {
   return error instanceof ConfigError && codeOf(error.cause) === "ENOENT";
 }
 

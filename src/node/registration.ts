@@ -34,7 +34,7 @@ function hostnameLabel(name: string): Record<string, string> {
   return { "kubernetes.io/hostname": name.slice(0, 63).replace(/[-.]+$/, "") };
 }
 
-export function creationCall(settings: Settings, observed: Observation, cordoned: boolean, nowMs: number): Call {
+function creationCall(settings: Settings, observed: Observation, cordoned: boolean, nowMs: number): Call {
   const { nodeName, registerWithTaints: given } = settings;
   const hasTaint = given.some(({ key, effect }) => key === NO_RUNTIME_TAINT.key && effect === NO_RUNTIME_TAINT.effect);
   const body = {
@@ -54,7 +54,7 @@ export function creationCall(settings: Settings, observed: Observation, cordoned
 }
 
 /** What adopting a Node changes, if anything. Its other labels, its taints and its cordon are the administrator's. */
-export function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Node): Call | undefined {
+function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Node): Call | undefined {
   const wanted = { ...hostnameLabel(settings.nodeName), ...metadata.labels, ...factLabels(settings, facts) };
   const labels = Object.entries(wanted).filter(([key, value]) => metadata.labels[key] !== value);
   const instance = instanceId(settings, facts);

@@ -6,7 +6,7 @@ import { buffered, type Channel, type Request, type Response } from "./channel.t
 import type { Link, ReconnectCause } from "./link.ts";
 import type { Session } from "./session.ts";
 
-export const RENEWAL_TIMEOUT_MS = 10_000;
+const RENEWAL_TIMEOUT_MS = 10_000;
 const MIN_MARGIN_MS = 1100;
 /** HTTP/2 waits its margin twice, for the reply and then for PING. HTTP/1.1 pays a dial each time its one runs out. */
 const MAX_MARGIN_MS = { h2: 6000, "http/1.1": 9500 };

@@ -14,7 +14,7 @@ export function parseJson(text: string): unknown {
   return value;
 }
 
-export function checkNesting(value: unknown, depth = 0): void {
+function checkNesting(value: unknown, depth = 0): void {
   if (typeof value !== "object" || value === null) return;
   if (depth >= MAX_NESTING) throw new InvalidValue(`it nests deeper than the limit of ${MAX_NESTING} levels`);
   for (const child of Object.values(value)) checkNesting(child, depth + 1);

@@ -14,7 +14,7 @@ const NODE_MAY_SET = [
   /(^|\.)(node|kubelet)\.kubernetes\.io\//,
 ];
 
-export function isLabelValue(value: string): boolean {
+function isLabelValue(value: string): boolean {
   return value === "" || WORD.test(value);
 }
 

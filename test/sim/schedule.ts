@@ -6,7 +6,7 @@ import { DAY, Dice, HOUR, MINUTE, SECOND } from "./world/time.ts";
 import { World, type WorldOptions } from "./world/world.ts";
 
 /** From the end of the last fault until the Node is Ready and its Lease renewed. */
-export const READY_WITHIN_MS = 90 * SECOND;
+const READY_WITHIN_MS = 90 * SECOND;
 /** The same, until the watch is back too and the spare sockets are gone. */
 export const SETTLED_WITHIN_MS = 4 * MINUTE;
 /** Short enough that a credential which is replaced on time outlasts any one storm. */

@@ -9,20 +9,14 @@ export const RBAC = "/apis/rbac.authorization.k8s.io/v1";
 export const CLUSTER_INFO = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 
 /** The default group of `createBootstrapToken`, whose first certificate requests are approved automatically. */
-export const APPROVED_GROUP = "system:bootstrappers:kubeadm:default-node-token";
+const APPROVED_GROUP = "system:bootstrappers:kubeadm:default-node-token";
 
 function binding(name: string, roleKind: string, role: string, subject: Json): Json {
   return { metadata: { name }, roleRef: { kind: roleKind, name: role }, subjects: [subject] };
 }
 
 /** Lets `subject` read one ConfigMap, which it also creates. */
-export async function publishConfigMap(
-  api: Api,
-  namespace: string,
-  name: string,
-  data: Json,
-  subject: Json,
-): Promise<void> {
+async function publishConfigMap(api: Api, namespace: string, name: string, data: Json, subject: Json): Promise<void> {
   await api.create(`/api/v1/namespaces/${namespace}/configmaps`, { metadata: { name }, data });
   const rules = [{ apiGroups: [""], resources: ["configmaps"], resourceNames: [name], verbs: ["get"] }];
   await api.create(`${RBAC}/namespaces/${namespace}/roles`, { metadata: { name }, rules });
