@@ -148,7 +148,12 @@ function keepUp(situation: Situation): Timed[] {
   if (!volumesReady) return clearing;
   if (sandbox) return [...clearing, ...starts(situation, sandbox)];
   // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
-  const awaited = releases.filter((step) => (situation.setbacks.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES);
+  // But if it failed the last sandbox too, each try would leave another that cannot be removed.
+  const [newest] = observed.sandboxes;
+  const failed = newest && !observed.runs.some((run) => run.sandboxId === newest.id) ? newest.id : undefined;
+  const awaited = releases.filter(
+    (step) => ("id" in step && step.id === failed) || (situation.setbacks.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES,
+  );
   if (stops.length + awaited.length > 0) return clearing;
   return [...clearing, { kind: "start-sandbox", attempt: (observed.sandboxes[0]?.attempt ?? -1) + 1 }];
 }

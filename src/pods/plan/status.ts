@@ -52,16 +52,18 @@ function stateOf(run: Run, runtimeName: string): ContainerStateStatus {
 
 /** Why a container that has exited, or has never run, is not running. */
 export function waitingOf(situation: Situation, container: Container): ContainerStateStatus["waiting"] {
-  const { pod, observed, ending, setbacks } = situation;
+  const { pod, observed, ending, setbacks, condemned } = situation;
   const [run] = runsOf(observed, container.name);
   if (run && (run.state !== "exited" || ending)) return undefined;
   const setback = setbacks.get(startKey(container.name));
-  const seconds = run && restarts(situation, container, run) ? restartDelayMs(observed, container, run) / 1000 : 0;
+  const again = run && restarts(situation, container, run);
+  const seconds = again ? restartDelayMs(observed, container, run) / 1000 : 0;
   // A program that cannot be started leaves a run that has exited, and is from then on a crash like any other.
-  if (setback && !(setback.reason === "RunContainerError" && seconds > 0))
-    return { reason: setback.reason, message: setback.message };
+  const crashed = setback?.reason === "RunContainerError" && run && (!again || seconds > 0);
+  if (setback && !crashed) return { reason: setback.reason, message: setback.message };
   if (!run) return { reason: pod.spec.initContainers?.length ? "PodInitializing" : "ContainerCreating" };
-  if (seconds === 0) return undefined;
+  // Once told of an exit that the restart policy makes final, the API server refuses any status that shows a new run.
+  if (seconds === 0) return again && condemned.has(run.id) ? { reason: "ContainerCreating" } : undefined;
   const { name, namespace, uid } = pod.metadata;
   const delay = seconds < 60 ? `${seconds}s` : `${Math.floor(seconds / 60)}m${seconds % 60}s`;
   const message = `back-off ${delay} restarting failed container=${container.name} pod=${name}_${namespace}(${uid})`;

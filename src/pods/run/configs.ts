@@ -6,7 +6,7 @@ import { cgroupPath } from "../host/host.ts";
 import type { Start } from "../plan/planner.ts";
 import { POD_UID_LABEL } from "../runtime-monitor.ts";
 import { type Environment, expand } from "../spec/environment.ts";
-import { hostnameOf, parseResolvConf, resolverOf } from "../spec/naming.ts";
+import { hostnameOf, parseResolvConf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
 import * as resources from "../spec/resources.ts";
 import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
@@ -36,18 +36,26 @@ export async function readDeviceFile({ context }: PodState, path: string): Promi
   }
 }
 
+/** A sandbox keeps its resolver for life, and one made at boot may come before the network has named any server. */
+async function deviceResolver(state: PodState): Promise<Resolver | undefined> {
+  const { record, context } = state;
+  if (!context.settings.resolvConf) return undefined;
+  const now = parseResolvConf(await readDeviceFile(state, context.settings.resolvConf));
+  if (now.servers.length > 0) record.resolver = now;
+  return record.resolver ?? now;
+}
+
 export async function sandboxConfig(state: PodState, attempt: number): Promise<cri.SandboxConfig> {
   const { pod, context, layout, record } = state;
   const { settings, allotment } = context;
   const { name, namespace, uid, labels, annotations } = pod.metadata;
-  const device = settings.resolvConf ? parseResolvConf(await readDeviceFile(state, settings.resolvConf)) : undefined;
   // That one is large, repeats the environment, and would come back with every list of sandboxes.
   const { "kubectl.kubernetes.io/last-applied-configuration": _, ...passedOn } = annotations;
   return {
     metadata: { name, namespace, uid, attempt },
     hostname: hostnameOf(pod, settings.clusterDomain),
     logDirectory: layout.logs,
-    dns: resolverOf(pod, settings, device),
+    dns: resolverOf(pod, settings, await deviceResolver(state)),
     portMappings: hostPorts(pod),
     labels: { ...labels, ...podLabels(pod) },
     annotations: { ...passedOn, [CONFIG_SOURCE]: record.manifest ? "file" : "api" },

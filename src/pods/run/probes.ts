@@ -84,11 +84,19 @@ export class Probes {
       if (result.kind !== "unknown") {
         streak = passing === (result.kind === "passed") ? streak + 1 : 1;
         passing = result.kind === "passed";
-        if (streak >= (passing ? probe.successThreshold || 1 : probe.failureThreshold || 3))
+        const decided = streak >= (passing ? probe.successThreshold || 1 : probe.failureThreshold || 3);
+        if (decided && (passing || kind === "Readiness" || (await this.#stillRuns(run, signal))))
           this.#conclude(kind, probe, run, passing);
       }
       await sleep(clock, beganMs + (eager ? EAGER_MS : periodMs) - clock.monotonicMs(), signal);
     }
+  }
+
+  /** A container that has just finished fails its probes too, and must not be restarted for that. */
+  async #stillRuns({ id }: Run, signal: AbortSignal): Promise<boolean> {
+    const reply = await this.state.context.runtime.call("ContainerStatus", { id }, signal).catch(() => undefined);
+    signal.throwIfAborted();
+    return reply?.status.state === "running";
   }
 
   #conclude(kind: Kind, probe: Probe, run: Run, passing: boolean): void {

@@ -63,6 +63,7 @@ export class Recorder {
       images: record.images,
       started: record.started,
       hostIps: record.hostIps,
+      resolver: record.resolver,
       objects: Object.fromEntries(kept.sort(([a], [b]) => (a < b ? -1 : 1))),
       services: record.services,
       runtimeHandler: record.runtimeHandler,

@@ -50,6 +50,7 @@ export class Worker {
   #stale = true;
   #hasLooked = false;
   #erased = false;
+  #shedding = false;
   #lastStatus: PodStatus = {};
 
   constructor(
@@ -117,6 +118,16 @@ export class Worker {
   dismiss(): void {
     this.dismissed = true;
     this.#end();
+  }
+
+  /** Has a finished pod give up its containers and logs. Says whether that is news, and so will free some space. */
+  shed(): boolean {
+    // Until its end is stored, only its containers show that it must not run again.
+    const remembered = this.standing !== "admitted" || this.recorder.isCurrent;
+    if (this.#shedding || !this.vacated || !remembered || this.state.observed.sandboxes.length === 0) return false;
+    this.#shedding = true;
+    this.state.touch();
+    return true;
   }
 
   status(): PodStatus | undefined {
@@ -201,6 +212,8 @@ export class Worker {
         state.finalStatus ??= this.status();
         if (!this.vacated && !tasks.busy.has("volumes")) attempt("vacate", 0, (scope) => this.#vacate(executor, scope));
         else if (this.dismissed && tasks.busy.size === 0) attempt("erase", 0, (scope) => this.#erase(executor, scope));
+        else if (this.#shedding && state.observed.sandboxes.length > 0)
+          attempt("shed", 0, (scope) => executor.purge(scope));
       }
     }
     // A static pod whose manifest is put back must not be remembered as one that has finished.

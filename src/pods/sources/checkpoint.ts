@@ -26,6 +26,8 @@ const RecordSchema = v.object({
   /** The runs that have passed their startup probe. */
   started: strings,
   hostIps: strings,
+  /** The device's resolv.conf, as it was when it last named a server. */
+  resolver: v.optional(v.object({ servers: strings, searches: strings, options: strings })),
   /** By "Kind/name". Null for an optional one that does not exist. */
   objects: v.optional(v.record(v.string(), v.nullable(v.object({ text: Strings, binary: Strings }))), {}),
   services: v.optional(Strings),

@@ -56,11 +56,16 @@ async function diskBytes(
   return sum([files, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
 }
 
-/** Evicts one pod, if there is one whose going would help. */
-export async function relieve(context: Context, workers: Worker[], scarce: Scarce, signal: AbortSignal): Promise<void> {
+/** Evicts one pod, if there is one whose going would help. Says whether there was. */
+export async function relieve(
+  context: Context,
+  workers: Worker[],
+  scarce: Scarce,
+  signal: AbortSignal,
+): Promise<boolean> {
   const { runtime, host, allotment } = context;
   const eligible = evictable(workers);
-  if (eligible.length === 0) return;
+  if (eligible.length === 0) return false;
   const { stats } = await runtime.call("ListContainerStats", {}, signal);
   const candidates: (Candidate & { worker: Worker })[] = [];
   for (const worker of eligible) {
@@ -72,9 +77,10 @@ export async function relieve(context: Context, workers: Worker[], scarce: Scarc
     candidates.push({ worker, priority: pod.spec.priority ?? 0, used, requested });
   }
   const victim = firstToEvict(candidates, scarce);
-  if (!victim) return;
+  if (!victim) return false;
   const amount = scarce === "pids" ? `${victim.used} processes` : formatBytes(victim.used);
   victim.worker.fail({ reason: "Evicted", message: `${NODE_LOW}${scarce}. The pod was using ${amount}.` }, 0);
+  return true;
 }
 
 async function excessOf(

@@ -66,14 +66,17 @@ export class Steward {
     const workers = [...manager.workers.values()];
     // What the last eviction frees is not known until it is over.
     const evicting = workers.some(({ state, vacated }) => state.record.failure?.reason === "Evicted" && !vacated);
-    if (scarce[0] === "memory" && !evicting) return relieve(context, workers, "memory", signal);
+    if (scarce[0] === "memory" && !evicting && (await relieve(context, workers, "memory", signal))) return;
     if (manager.pressure.disk || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
       this.#slowTurnAtMs = system.clock.monotonicMs() + SLOW_TURN_MS;
       await this.#tolerating("clear what pods left behind", this.#sweep(), signal);
       await this.#tolerating("remove unused images", this.#collectImages(signal), signal);
       scarce = await this.#measure();
     }
-    if (scarce[0] && !evicting) await relieve(context, workers, scarce[0], signal);
+    // What finished pods hold goes before any pod that runs.
+    const shedding = manager.pressure.disk && workers.filter((worker) => worker.shed()).length > 0;
+    const next = scarce.find((name) => name !== "memory");
+    if (next && !evicting && !shedding) await relieve(context, workers, next, signal);
     await enforceDiskLimits(context, workers, signal);
   }
 

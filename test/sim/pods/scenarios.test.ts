@@ -282,3 +282,19 @@ test("a mended image name is tried at once, however long the old one's back-off"
   world.server.objects.patch(`${PODS}/app`, { spec: pulling("app:1") });
   await world.until("Ready", () => harbour.isReady("app"), 10 * SECOND);
 });
+
+test("a full disk is still relieved while memory is short and no eviction would help that", async () => {
+  const harbour = await Harbour.ready({ flags: ["--eviction-hard=memory.available<600Mi,nodefs.available<10%"] });
+  const { world, runtime } = harbour;
+  const job = { name: "main", image: "app:1", command: ["exit", "0", "100"], resources: { requests: { cpu: "1m" } } };
+  harbour.create("done", { restartPolicy: "OnFailure", containers: [job] });
+  await world.run(MINUTE);
+  expect([harbour.pod("done").status.phase, runtime.containers.size]).toEqual(["Succeeded", 1]);
+  world.disk.full = true;
+  await world.until("its container removed", () => runtime.containers.size + runtime.sandboxes.size === 0, MINUTE);
+  harbour.killAgent();
+  world.wire.partition();
+  world.device.boot();
+  await world.run(MINUTE);
+  expect(harbour.starts.get("done")).toHaveLength(1);
+});

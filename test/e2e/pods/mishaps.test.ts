@@ -1,0 +1,228 @@
+/** What goes wrong inside pods and around them, and the features that few pods use. */
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { join } from "node:path";
+import type { Agent } from "../../support/agent.ts";
+import type { Json } from "../../support/api.ts";
+import type { Cluster } from "../../support/cluster.ts";
+import { Host } from "../../support/host.ts";
+import type { Network } from "../../support/network.ts";
+import { agentOptions, container, isReady, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import { lacksRoot, program } from "../../support/tools.ts";
+
+const STORY_MS = 300_000;
+const SCRATCH = { volumes: [{ name: "v", emptyDir: {} }] };
+const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
+const QUICK = { periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1 };
+
+describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
+  let network: Network;
+  let cluster: Cluster;
+
+  beforeAll(async () => {
+    ({ network, cluster } = await podCluster());
+  }, 240_000);
+
+  async function device(host: Host, config: Json = {}): Promise<{ agent: Agent; site: Site }> {
+    const agent = await host.startAgent(cluster, agentOptions(config));
+    await agent.untilReady();
+    return { agent, site: await Site.create(cluster, host, agent) };
+  }
+
+  describe("on one device", () => {
+    let host: Host;
+    let agent: Agent;
+    let site: Site;
+
+    beforeAll(async () => {
+      host = await Host.start({ network });
+      ({ agent, site } = await device(host));
+    }, 240_000);
+
+    afterAll(() => host?.[Symbol.asyncDispose](), 60_000);
+
+    const untilRestarted = (name: string): Promise<Json> =>
+      site.untilPod(name, "to be reported as restarted", (it) => isReady(it) && mainStatus(it).restartCount === 1);
+
+    test.concurrent("a Job's container that a probe stops, and that exits with 0, is shown running again", async () => {
+      const livenessProbe = { exec: { command: ["test", "!", "-e", "/tmp/sick"] }, ...QUICK };
+      const pod = await site.run("sick", { restartPolicy: "OnFailure", containers: [container({ livenessProbe })] });
+      await site.exec(pod, "touch /tmp/sick").catch(() => {});
+      expect(mainStatus(await untilRestarted("sick")).lastState.terminated.exitCode).toBe(0);
+    });
+
+    test.concurrent("so is one that may not restart, after its image is changed", async () => {
+      await host.containerd.importImage("localhost/next:2", { files: { version: "2" } });
+      await site.run("reimaged", { restartPolicy: "Never" });
+      await cluster.kubectl(["-n", site.namespace, "set", "image", "pod/reimaged", "main=localhost/next:2"]);
+      expect(mainStatus(await untilRestarted("reimaged")).image).toBe("localhost/next:2");
+    });
+
+    test.concurrent("a debug container whose program is missing is shown as ended, which kubectl waits for", async () => {
+      await site.run("debugged");
+      const debug = ["debug", "debugged", "--profile=baseline", "--image=localhost/busybox:1", "--", "bash"];
+      await cluster.kubectl(["-n", site.namespace, ...debug]);
+      const ended = (pod: Json): Json => pod.status.ephemeralContainerStatuses[0].state.terminated;
+      expect(ended(await site.untilPod("debugged", "to report it", ended)).reason).toBe("StartError");
+    });
+
+    test.concurrent.each<[string, Json, RegExp]>([
+      ["hook", { lifecycle: { postStart: { exec: { command: ["test", "-e", "/v/again"] } } } }, /^FailedPostStartHook/],
+      ["probe", { startupProbe: { exec: { command: ["test", "-e", "/v/again"] }, ...QUICK } }, /failed startup probe/],
+    ])("a container is restarted when the %s of its start fails", async (name, fields, event) => {
+      const preStop = { exec: { command: ["touch", "/v/again"] } };
+      const lifecycle = { ...fields.lifecycle, preStop };
+      await site.create(name, { ...SCRATCH, containers: [container({ ...IN_SCRATCH, ...fields, lifecycle })] });
+      await untilRestarted(name);
+      expect(await site.untilEvent(name, event)).toMatch(event);
+    });
+
+    test.concurrent("a gRPC probe follows a real server's health service", async () => {
+      const url = "http://0.0.0.0:2379";
+      const server = container({
+        command: ["/etcd", "--data-dir=/tmp/data", `--listen-client-urls=${url}`, `--advertise-client-urls=${url}`],
+        volumeMounts: [{ name: "etcd", mountPath: "/etcd", readOnly: true }],
+        readinessProbe: { grpc: { port: 2379 }, ...QUICK },
+      });
+      const other = container({ name: "other", readinessProbe: { grpc: { port: 2379, service: "none" }, ...QUICK } });
+      const volumes = [{ name: "etcd", hostPath: { path: await program("etcd"), type: "File" } }];
+      await site.create("grpc", { volumes, containers: [server, other] });
+      await site.untilEvent("grpc", /Readiness probe failed: unknown service/);
+      const pod = await site.untilPod("grpc", "to serve", (it) => mainStatus(it).ready);
+      expect(pod.status.containerStatuses[1].ready).toBe(false);
+    });
+
+    test.concurrent("the API server takes a pod's token for that pod's", async () => {
+      const pod = await site.run("known");
+      const token = await site.exec(pod, "cat /var/run/secrets/kubernetes.io/serviceaccount/token");
+      const { status } = await cluster.api.create("/apis/authentication.k8s.io/v1/tokenreviews", { spec: { token } });
+      expect(status.user.extra["authentication.kubernetes.io/pod-uid"]).toEqual([pod.metadata.uid]);
+      expect(await host.sh(`find ${agent.rootDir} -xdev -type f | xargs grep -lF ${token} || true`)).toBe("");
+    });
+
+    test.concurrent("a RuntimeClass chooses the runtime's handler", async () => {
+      for (const handler of ["runc", "absent"]) {
+        const name = `${site.namespace}-${handler}`;
+        await cluster.api.create("/apis/node.k8s.io/v1/runtimeclasses", { metadata: { name }, handler });
+        await site.until(handler, "to be accepted", () => site.create(handler, { runtimeClassName: name }));
+      }
+      await site.untilReady("runc");
+      expect(await site.untilEvent("absent", /^FailedCreatePodSandBox/)).toContain('no runtime for "absent"');
+    });
+
+    test.concurrent("a seccomp profile from the device is applied", async () => {
+      const syscalls = [{ names: ["mkdir", "mkdirat"], action: "SCMP_ACT_ERRNO" }];
+      await Bun.write(
+        join(agent.rootDir, "seccomp/a.json"),
+        JSON.stringify({ defaultAction: "SCMP_ACT_ALLOW", syscalls }),
+      );
+      await site.run("confined", {
+        securityContext: { seccompProfile: { type: "Localhost", localhostProfile: "a.json" } },
+        containers: [container({ command: staying("mkdir /tmp/a 2>&1") })],
+      });
+      expect(await site.untilOutput("confined", /\n/)).toContain("Operation not permitted");
+    });
+  });
+
+  test.concurrent(
+    "that finish while the runtime is away are not run again for the probes that they then fail",
+    async () => {
+      await using host = await Host.start({ network });
+      const agent = await host.startAgent(cluster, agentOptions({}, ["--v=4"]));
+      await agent.untilReady();
+      const site = await Site.create(cluster, host, agent);
+      const probe = { tcpSocket: { port: 80 }, ...QUICK };
+      const job = container({
+        command: ["sh", "-c", "httpd -h /tmp; until test -e /v/end; do sleep 0.2; done; echo ran >>/v/count"],
+        readinessProbe: probe,
+        livenessProbe: { ...probe, failureThreshold: 3 },
+        ...IN_SCRATCH,
+      });
+      const volumes = [{ name: "v", hostPath: { path: "/run/job", type: "DirectoryOrCreate" } }];
+      await site.run("job", { restartPolicy: "OnFailure", volumes, containers: [job] });
+      await host.stopRuntime();
+      await agent.untilProblem("runtime-unreachable");
+      const failures = (): number => agent.log.split("reason=Unhealthy").length;
+      const before = failures();
+      await host.sh("touch /run/job/end");
+      await agent.until("its probes to fail", () => failures() >= before + 10);
+      await host.startRuntime();
+      await site.untilPhase("job", "Succeeded");
+      expect(await host.sh("cat /run/job/count")).toBe("ran");
+    },
+    STORY_MS,
+  );
+
+  test.concurrent(
+    "that boot before the network has named a DNS server get the one that they had",
+    async () => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await device(host);
+      const containers = [container({ command: staying("cat /etc/resolv.conf; echo DONE") })];
+      await site.run("a", { hostNetwork: true, containers });
+      await agent.until("a to be stored", async () => (await agent.status()).pods[0].offline.survives);
+      await host.wire.cut();
+      await host.reboot();
+      await host.sh(": >/etc/resolv.conf");
+      await agent.start();
+      expect(await site.untilOutput("a", /DONE/, "main", 1)).toBe("nameserver 127.0.0.1\nDONE\n");
+    },
+    STORY_MS,
+  );
+
+  test.concurrent(
+    "that have finished give up their disk space before one that runs is evicted",
+    async () => {
+      await using host = await Host.start({ network });
+      await host.sh("mount -t tmpfs -o size=40m tmpfs /var/log");
+      const options = agentOptions({ evictionHard: { "nodefs.available": "20Mi" }, containerLogMaxSize: "30Mi" });
+      const agent = await host.startAgent(cluster, {
+        ...options,
+        flags: ["--root-dir=/var/log/limpet", `--kubeconfig=${join(host.dir, "lib/limpet/kubeconfig")}`],
+      });
+      await agent.untilReady();
+      const site = await Site.create(cluster, host, agent);
+      const filling = (mebibytes: number): string => `head -c ${mebibytes}m /dev/zero | tr '\\0' x`;
+      await site.create("done", {
+        restartPolicy: "OnFailure",
+        containers: [container({ command: ["sh", "-c", filling(15)] })],
+      });
+      const { status } = await site.untilPhase("done", "Succeeded");
+      await site.run("busy", {
+        ...SCRATCH,
+        containers: [container({ command: staying(`${filling(8)} >/v/f`), ...IN_SCRATCH })],
+      });
+      await site.until("done", "to lose its logs", async () => !(await host.sh("ls /var/log/pods")).includes("_done_"));
+      expect(isReady(await site.get("busy"))).toBe(true);
+      expect((await site.get("done")).status).toEqual(status);
+    },
+    STORY_MS,
+  );
+
+  test.concurrent(
+    "lose unused images past the disk's threshold, and the largest is evicted when memory is short",
+    async () => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await device(host);
+      const command = staying("x=$(head -c 9000000 /dev/zero | tr '\\0' x); echo full");
+      await Promise.all([site.run("large", { containers: [container({ command })] }), site.run("small")]);
+      await site.untilOutput("large", /full/);
+      await host.containerd.importImage("localhost/unused:1", { files: { name: "unused" } });
+      const images = async (): Promise<string[] | undefined> =>
+        (await host.containerd.ctr("images", "list", "-q")).match(/localhost\/\w+/g)?.sort();
+      await agent.stop();
+      await agent.start([
+        "--image-gc-high-threshold=0",
+        "--image-gc-low-threshold=0",
+        "--minimum-image-ttl-duration=0s",
+      ]);
+      await agent.untilLogged("removed an unused image");
+      expect(await images()).toEqual(["localhost/busybox", "localhost/pause"]);
+
+      await agent.stop();
+      await agent.start(["--eviction-hard=memory.available<99.999%"]);
+      expect((await site.untilPhase("large", "Failed")).status.message).toContain("low on resource: memory");
+      expect(agent.log.match(/pod=\S+ reason=Evicted/)?.[0]).toContain("/large ");
+    },
+    STORY_MS,
+  );
+});
