@@ -1,10 +1,11 @@
 import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
+import { messageOf } from "../../system/errors.ts";
 import { IDLE_MS } from "../context.ts";
 import type { Start, Step } from "../plan/planner.ts";
 import { type Run, roleOf, type Sentence } from "../plan/situation.ts";
-import { environmentOf } from "../spec/environment.ts";
+import { environmentOf, startFailure } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
 import type { Container } from "../spec/pod.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
@@ -117,7 +118,9 @@ export class Executor {
     signal.throwIfAborted();
     if (handler) state.hooking.add(id);
     try {
-      await runtime.call("StartContainer", { id }, this.stopping).catch(failingAs("RunContainerError"));
+      await runtime.call("StartContainer", { id }, this.stopping).catch((error) => {
+        throw new StepError("RunContainerError", startFailure(container, messageOf(error)));
+      });
       state.tell("Normal", "Started", `Started container ${container.name}`, container.name);
       monitor.hurry();
       if (!handler) return;

@@ -4,6 +4,7 @@ import type { ReplyOf } from "../../cri/runtime.ts";
 import { neverRan, type Observed, type Run, type Sandbox } from "../plan/situation.ts";
 import { LOST_EXIT_CODE, LOST_REASON } from "../plan/status.ts";
 import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
 import { allContainers } from "../spec/traits.ts";
 import { ANNOTATION } from "./configs.ts";
@@ -61,6 +62,9 @@ async function runFrom(state: PodState, sandboxId: string, status: ReplyOf<"Cont
     lost: false,
   };
   if (run.state !== "exited") return run;
+  const container = state.containerNamed(run.name);
+  if (container && reason === "StartError" && !neverRan(run))
+    return { ...run, message: startFailure(container, message) };
   const own = await terminationMessage(state, run).catch(() => "");
   return { ...run, message: [message, own].filter(Boolean).join(": ") };
 }

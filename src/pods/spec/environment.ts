@@ -31,6 +31,15 @@ export function expand(text: string, lookUp: (name: string) => string | undefine
   return head + text.slice(end).replaceAll("$$", () => "$");
 }
 
+/** Why a container could not be started. The runtime's words quote its program, which may hold a Secret's value. */
+export function startFailure({ command = [], args = [], env = [], envFrom = [] }: Container, words: string): string {
+  const [program = ""] = [...command, ...args];
+  const hasSecret = envFrom.some((it) => it.secretRef) || env.some((it) => it.valueFrom?.secretKeyRef);
+  return hasSecret && program.includes("$(")
+    ? "cannot start the program. Check the first word of the command: it may hold a Secret, so the cause is not shown"
+    : words;
+}
+
 const ESCAPES: Record<string, string> = {
   "\x07": "a",
   "\b": "b",

@@ -2,7 +2,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import type { Agent } from "../../support/agent.ts";
-import type { Json } from "../../support/api.ts";
+import { type Json, nodePath } from "../../support/api.ts";
 import type { Cluster } from "../../support/cluster.ts";
 import { Host } from "../../support/host.ts";
 import type { Network } from "../../support/network.ts";
@@ -85,7 +85,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
       });
       const other = container({ name: "other", readinessProbe: { grpc: { port: 2379, service: "none" }, ...QUICK } });
       const volumes = [{ name: "etcd", hostPath: { path: await program("etcd"), type: "File" } }];
-      await site.create("grpc", { volumes, containers: [server, other] });
+      await site.create("grpc", { dnsPolicy: "Default", volumes, containers: [server, other] });
       await site.untilEvent("grpc", /Readiness probe failed: unknown service/);
       const pod = await site.untilPod("grpc", "to serve", (it) => mainStatus(it).ready);
       expect(pod.status.containerStatuses[1].ready).toBe(false);
@@ -97,6 +97,27 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
       const { status } = await cluster.api.create("/apis/authentication.k8s.io/v1/tokenreviews", { spec: { token } });
       expect(status.user.extra["authentication.kubernetes.io/pod-uid"]).toEqual([pod.metadata.uid]);
       expect(await host.sh(`find ${agent.rootDir} -xdev -type f | xargs grep -lF ${token} || true`)).toBe("");
+    });
+
+    test.concurrent("a Secret in the name of a program that is missing is neither shown nor stored", async () => {
+      await site.add("secrets", "s", { stringData: { KEY: "hunter2" } });
+      const unsplit = container({ envFrom: [{ secretRef: { name: "s" } }], command: ["tool --password $(KEY)"] });
+      await site.create("unsplit", { restartPolicy: "Never", containers: [unsplit] });
+      const { status, metadata } = await site.untilPhase("unsplit", "Failed");
+      const entry = await site.until("unsplit", "to be stored", async () => {
+        const text = await Bun.file(join(agent.rootDir, `checkpoint/${metadata.uid}.json`)).text();
+        return text.includes("StartError") && text;
+      });
+      expect(JSON.stringify([status, entry, agent.log, await site.events("unsplit")])).not.toContain("hunter2");
+      expect(status.containerStatuses[0].state.terminated.message).toContain("first word of the command");
+    });
+
+    test.concurrent("containerd is told the Node's pod CIDR", async () => {
+      await cluster.api.patch(nodePath(host.name), { spec: { podCIDR: "10.5.0.0/24", podCIDRs: ["10.5.0.0/24"] } });
+      // It says this only when it is given one.
+      const told = (): boolean | undefined =>
+        host.runtimeProcess?.output.includes("No cni config template is specified");
+      expect(await agent.until("containerd to hear of it", told)).toBe(true);
     });
 
     test.concurrent("a RuntimeClass chooses the runtime's handler", async () => {
@@ -148,6 +169,20 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
       await host.startRuntime();
       await site.untilPhase("job", "Succeeded");
       expect(await host.sh("cat /run/job/count")).toBe("ran");
+    },
+    STORY_MS,
+  );
+
+  test.concurrent(
+    "from manifests run on a device that has never joined a cluster",
+    async () => {
+      await using host = await Host.start({ network });
+      const staticPodPath = join(host.dir, "lib/manifests");
+      const pod = { apiVersion: "v1", kind: "Pod", metadata: { name: "a" }, spec: { containers: [container()] } };
+      await Bun.write(join(staticPodPath, "a.json"), JSON.stringify(pod));
+      const agent = await host.startAgent(undefined, agentOptions({ staticPodPath }));
+      await agent.until("a to run", async () => (await agent.status()).pods[0].ready);
+      expect((await host.containerd.tasks()).size).toBe(2);
     },
     STORY_MS,
   );
