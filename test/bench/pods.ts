@@ -64,15 +64,23 @@ export async function measurePodChanges(
   report.compare("Pod created to Running", medians, "ms", 0.8);
 }
 
+/** limpet paces its Events, so those of many new pods trickle out for minutes. */
+async function untilEventsEnd({ cluster }: Rig): Promise<void> {
+  const count = async (): Promise<number> => (await cluster.api.list("/api/v1/namespaces/default/events")).length;
+  for (let before = -1, now = await count(); now > before; [before, now] = [now, await count()])
+    await Bun.sleep(30_000);
+}
+
 export async function measureManyPods(
-  { cluster }: Rig,
+  rig: Rig,
   report: Report,
   devices: Both<Device>,
   few: Both<IdleCost>,
   count: number,
   timing: Timing,
 ): Promise<void> {
-  await Promise.all(devices.map(({ name }) => fillWithPods(cluster, name, count)));
+  await Promise.all(devices.map(({ name }) => fillWithPods(rig.cluster, name, count)));
+  await untilEventsEnd(rig);
   const [ours, peer] = await Promise.all([idleCost(devices[0], timing), idleCost(devices[1], timing)]);
   for (const [measure, key, unit] of [
     ["RssAnon", "anonMib", "MiB"],
