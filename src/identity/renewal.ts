@@ -185,10 +185,8 @@ export class Renewal {
     const { issued } = sources;
     const proved = issued && keeper.held?.credential.id === issued.id && keeper.standing === "accepted";
     try {
-      if (issued && (proved || unproved)) {
-        await store.save(issued, time.nowMs(), this.#outgoing);
-        this.problems.report("store", undefined);
-      }
+      const isDue = issued && (proved || unproved);
+      if (isDue) await store.save(issued, time.nowMs(), this.#outgoing);
       const model = await this.#kubeconfigModel(unproved);
       if (model) await kubeconfig.write(model.endpoint, model.config.cluster.proxy, store.currentPath);
       if (proved) {
@@ -196,6 +194,8 @@ export class Renewal {
         this.#key = undefined;
         sources.issued = undefined;
       }
+      // With nothing left to write, an earlier failure no longer matters.
+      if (isDue || !(issued || this.#need())) this.problems.report("store", undefined);
       if (proved || model) await keeper.refresh();
     } catch (error) {
       this.problems.report("store", unwritable(store.folder, error).problem);

@@ -229,6 +229,17 @@ describe("renewal by CSR", () => {
     await world.until("stored", () => stored(world).expiresMs > world.time.dateMs, MINUTE);
     await world.until("clear", () => world.problems.length === 0, MINUTE);
   });
+
+  test("leaves no problem behind if it is called off after its key could not be stored", async () => {
+    const world = await World.ready({ lifeMs: HOUR });
+    world.signer.policy = "ignore";
+    world.disk.full = true;
+    await world.until("a failed write", () => world.problems.includes("state-unwritable"), HOUR);
+    world.disk.full = false;
+    world.storePair(HOUR);
+    await world.until("clear", () => world.problems.length === 0, 2 * MINUTE);
+    expect(world.status.credential.rotations).toBe(1);
+  });
 });
 
 describe("getting back in", () => {
