@@ -3,7 +3,7 @@ import { createServer as createHttpServer, type IncomingMessage, STATUS_CODES } 
 import type { Duplex } from "node:stream";
 import { createServer as createTlsServer, type PeerCertificate, type Server, type TLSSocket } from "node:tls";
 import { onAbort, Slots } from "../system/async.ts";
-import { messageOf, oneLine } from "../system/errors.ts";
+import { codeOf, messageOf, oneLine } from "../system/errors.ts";
 import type { Visitor } from "../transport/listener.ts";
 import type { Call, Outlet } from "./call.ts";
 import type { Context } from "./context.ts";
@@ -51,6 +51,7 @@ export class HttpsServer {
       this.#http.on(event, (request, response) => void this.#handle(request, { response }));
     }
     this.#http.on("upgrade", (request, socket, head) => void this.#handle(request, { socket, head }));
+    this.#http.on("clientError", (error, socket) => this.#unreadable(error, socket));
   }
 
   async accept(visitor: Visitor): Promise<void> {
@@ -131,6 +132,15 @@ export class HttpsServer {
       throw new Refusal(413, "no request takes a body");
     visitor.signal.throwIfAborted();
     return { method, parts, query: new URLSearchParams(query), headers, user: user.username, visitor };
+  }
+
+  /** The command of an exec is part of its URL, so an honest caller can pass the limit on headers. */
+  #unreadable(error: Error, socket: Duplex): void {
+    const connection = this.#connections.get(socket);
+    if (!connection || socket.writableEnded) return;
+    if (connection.busy || codeOf(error) !== "HPE_HEADER_OVERFLOW") return void connection.visitor.drop();
+    const message = `the request's URL and headers are over ${LIMITS.headerBytes >> 10} KiB. Send a long command on stdin`;
+    this.#refuse(new Refusal(431, message), { socket, head: Buffer.alloc(0) }, connection.visitor);
   }
 
   /** Every refusal ends its connection. */

@@ -8,6 +8,7 @@ import { quote } from "../values/invalid.ts";
 import { type Call, findContainer, findPod, isOn, type Upgrade } from "./call.ts";
 import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
+import { delayPingsWhileBehind } from "./pings.ts";
 import { Refusal } from "./refusal.ts";
 
 type SessionKind = "exec" | "attach" | "portForward";
@@ -118,6 +119,7 @@ function splice({ system, settings }: Context, { visitor }: Call, caller: Upgrad
   caller.socket.write(`HTTP/1.1 101 Switching Protocols\r\n${lines.join("")}\r\n`);
   if (upstream.head.length > 0) caller.socket.write(upstream.head);
   if (caller.head.length > 0) upstream.socket.write(caller.head);
+  delayPingsWhileBehind(clock, caller.socket, upstream.socket);
   caller.socket.pipe(upstream.socket).pipe(caller.socket);
   upstream.socket.once("close", () => {
     // Closing with input unread would reset the connection, and lose the end of the output.

@@ -197,6 +197,11 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
       expect([missing.exitCode, missing.stderr]).toEqual([1, expect.stringContaining("executable file not found")]);
     });
 
+    test("says why a very long command is refused", async () => {
+      const { stderr } = await cluster.tryKubectl(inSite(["exec", "web", "--", "echo", "x".repeat(40_000)]), { env });
+      expect(stderr).toContain("over 16 KiB. Send a long command on stdin");
+    });
+
     test("gives exec -t a terminal of the caller's size", async () => {
       const command = await cluster.kubectlCommand(
         inSite(["exec", "-it", "web", "--", "sh", "-c", "until stty size | grep '33 111'; do sleep 0.1; done; tty"]),
@@ -242,6 +247,18 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
         Bun.deepEquals(await held(), { sessions: 0, logs: 0 }),
       );
     });
+  });
+
+  test("brings all of a command's output over a link so slow that the command ends long before", async () => {
+    await host.sh("tc qdisc add dev eth0 root tbf rate 4mbit burst 16kb latency 200ms");
+    try {
+      for (const stdin of [false, true]) {
+        const output = await kubectl("exec", `--stdin=${stdin}`, "web", "--", "head", "-c", "6000000", "/dev/zero");
+        expect(output.length).toBe(6_000_000);
+      }
+    } finally {
+      await host.sh("tc qdisc del dev eth0 root");
+    }
   });
 
   test("has TCP look for a caller whose link died without a word", async () => {

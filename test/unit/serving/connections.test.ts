@@ -50,6 +50,36 @@ describe("a session", () => {
     expect(ear.text).toEndWith("late bye");
   });
 
+  test("whose output lags keeps a ping from the runtime until it has caught up, and never keeps input", async () => {
+    using rig = await startRig();
+    const socket = await dial(rig.port, admin);
+    await exchange(socket, EXEC, UPGRADE);
+    const upstream = rig.upgrades[0].socket.unpipe();
+    let arrived = "";
+    upstream.resume().on("data", (chunk) => {
+      arrived += chunk.toString("latin1");
+    });
+    socket.pause();
+    upstream.write(Buffer.alloc(32 << 20));
+    await until("the output to start", () => socket.readableLength > 0);
+    const ping = "\x80\x03\0\x06\0\0\0\x04\0\0\0\x01";
+    const sendPing = async () => {
+      for (const piece of [ping.slice(0, 2), ping.slice(2)]) {
+        await ask(rig.port, "/healthz", admin);
+        socket.write(piece, "latin1");
+      }
+      await ask(rig.port, "/healthz", admin);
+    };
+    await sendPing();
+    expect(arrived).toBe("");
+    socket.write("^C");
+    await until("the input", () => arrived === `${ping}^C`);
+    await sendPing();
+    expect(arrived).toBe(`${ping}^C`);
+    socket.resume();
+    await until("the second ping", () => arrived === `${ping}^C${ping}`);
+  });
+
   test("that the runtime refuses ends the connection", async () => {
     using rig = await startRig();
     rig.runtimeRefuses = true;
