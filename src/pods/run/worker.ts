@@ -24,6 +24,8 @@ const RESYNC_MS = 600_000;
 const RETRY_MS = 2000;
 /** The date may be stepped, so a deadline by it is checked at least this often. */
 const DATE_CHECK_MS = 30_000;
+/** An evicted pod that has not stopped by now gives up its files all the same. */
+const EVICTION_OVERDUE_MS = 10_000;
 const DEADLINE = {
   reason: "DeadlineExceeded",
   message: "Pod was active on the node longer than the specified deadline",
@@ -51,6 +53,7 @@ export class Worker {
   #hasLooked = false;
   #erased = false;
   #shedding = false;
+  #emptied = false;
   #lastStatus: PodStatus = {};
 
   constructor(
@@ -69,7 +72,13 @@ export class Worker {
     this.#probes = new Probes(state);
     this.#reporter = new Reporter(state, this);
     state.ending = standing !== "admitted" || state.finalStatus !== undefined || record.failure !== undefined;
+    if (record.failure?.reason === "Evicted") this.#end(0);
     this.#heedDeletion();
+  }
+
+  /** When it was evicted, or when this agent found it so. */
+  get evictedAtMs(): number | undefined {
+    return this.state.record.failure?.reason === "Evicted" ? this.state.killAtMs : undefined;
   }
 
   /** Takes the API server's latest copy of the pod, or of a static pod's mirror. Undefined if it has none in view. */
@@ -214,6 +223,10 @@ export class Worker {
         else if (this.dismissed && tasks.busy.size === 0) attempt("erase", 0, (scope) => this.#erase(executor, scope));
         else if (this.#shedding && state.observed.sandboxes.length > 0)
           attempt("shed", 0, (scope) => executor.purge(scope));
+      } else if (this.evictedAtMs !== undefined && !tasks.busy.has("volumes")) {
+        // The network plugin may be failing, and on a full disk the runtime cannot even record a container's exit.
+        if (!this.#emptied || state.observed.runs.some((run) => run.state === "exited" && !run.lost))
+          attempt("vacate", this.evictedAtMs + EVICTION_OVERDUE_MS, (scope) => this.#empty(executor, scope));
       }
     }
     // A static pod whose manifest is put back must not be remembered as one that has finished.
@@ -294,13 +307,22 @@ export class Worker {
     await stocked;
   }
 
+  /** Frees what can be freed of a pod that has not stopped. */
+  async #empty(executor: Executor, signal: AbortSignal): Promise<void> {
+    const { layout, observed } = this.state;
+    this.#volumes.unfollow();
+    for (const folder of [layout.mounts, layout.logs]) await this.context.host.remove(folder);
+    for (const run of observed.runs) if (run.state === "exited") await executor.run({ kind: "remove", run }, signal);
+    this.#emptied = true;
+  }
+
   async #vacate(executor: Executor, signal: AbortSignal): Promise<void> {
     const { state, context } = this;
     this.#volumes.unfollow();
     await context.host.remove(state.layout.mounts);
     if (state.observed.sandboxes.length > 0) await context.allotment.release(state.pod, this.standing !== "stray");
     // It was evicted for what it took up, its logs and its containers' own files included.
-    if (state.record.failure?.reason === "Evicted") await executor.purge(signal);
+    if (this.evictedAtMs !== undefined) await executor.purge(signal);
     this.vacated = true;
     this.onVacated();
   }

@@ -17,6 +17,8 @@ const TURN_MS = 10_000;
 /** While a log is growing fast, it is looked at this often. */
 const BUSY_LOG_MS = 1000;
 const SLOW_TURN_MS = 60_000;
+/** An eviction that takes longer than this holds back no other. */
+const EVICTION_WAIT_MS = 30_000;
 
 /** Keeps pods from using up the device: watches memory and disk, rotates logs, and clears what is left over. */
 export class Steward {
@@ -65,7 +67,10 @@ export class Steward {
     if (monitor.state.kind !== "up" || !this.statics.pods) return;
     const workers = [...manager.workers.values()];
     // What the last eviction frees is not known until it is over.
-    const evicting = workers.some(({ state, vacated }) => state.record.failure?.reason === "Evicted" && !vacated);
+    const evicting = workers.some(
+      ({ evictedAtMs, vacated }) =>
+        evictedAtMs !== undefined && !vacated && system.clock.monotonicMs() < evictedAtMs + EVICTION_WAIT_MS,
+    );
     if (scarce[0] === "memory" && !evicting && (await relieve(context, workers, "memory", signal))) return;
     if (manager.pressure.disk || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
       this.#slowTurnAtMs = system.clock.monotonicMs() + SLOW_TURN_MS;

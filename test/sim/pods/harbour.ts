@@ -15,6 +15,7 @@ export const POD_FLAGS = [
 ];
 
 const isOver = (pod: Json): boolean => /^(Succeeded|Failed)$/.test(pod.status?.phase);
+const isUnder = (folder: string, path: string): boolean => `${path}/`.startsWith(`${folder}/`);
 
 export class Harbour {
   world!: World;
@@ -25,6 +26,10 @@ export class Harbour {
   readonly starts = new Map<string, number[]>();
   /** The pods that the agent has cause to stop though they are wanted, by UID. */
   readonly excused = new Set<string>();
+  /** What files take up, by a path that they are in or under. */
+  readonly fileBytes = new Map<string, number>();
+  /** By pod UID. */
+  readonly processes = new Map<string, number>();
   #agentOnly = false;
 
   /** Its Node has been Ready for a minute. */
@@ -155,14 +160,22 @@ export class Harbour {
     };
   }
 
-  /** Only volumes' contents are modelled. The real host has tests of its own. */
+  /** Only volumes' contents and what pods use up are modelled. The real host has tests of its own. */
   #host(): Host {
     const nothing = async (): Promise<void> => {};
     const zero = async (): Promise<number> => 0;
     return {
       ...{ makeVolume: nothing, checkHostPath: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
-      ...{ link: nothing, rename: nothing, remove: nothing, limitCgroup: nothing, removeCgroup: nothing },
-      ...{ makeMountPoint: nothing, sizeOf: zero, usedBytes: zero, countProcesses: zero },
+      ...{ link: nothing, rename: nothing, limitCgroup: nothing, removeCgroup: nothing },
+      ...{ makeMountPoint: nothing, sizeOf: zero },
+      remove: async (folder) => {
+        for (const path of this.fileBytes.keys()) if (isUnder(folder, path)) this.fileBytes.delete(path);
+      },
+      usedBytes: async (folders) =>
+        [...this.fileBytes]
+          .filter(([path]) => folders.some((folder) => isUnder(folder, path)))
+          .reduce((sum, [, bytes]) => sum + bytes, 0),
+      countProcesses: async ({ names }) => this.processes.get(names.at(-1)?.slice("pod".length) ?? "") ?? 0,
       project: async (path, files) => {
         const held = this.volumes.get(path);
         this.volumes.set(

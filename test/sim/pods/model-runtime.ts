@@ -45,6 +45,8 @@ export class ModelRuntime {
   readonly stopped = new Topic<string>();
   /** By pod name. */
   readonly memoryBytes = new Map<string, number>();
+  /** The size of each container's own files, by container name. */
+  readonly layerBytes = new Map<string, number>();
   /** The images that have been asked for, in order. */
   readonly pulls: string[] = [];
   /** Gives the error with which a call is to fail, if it is to. */
@@ -155,7 +157,13 @@ export class ModelRuntime {
       case "ListContainerStats": {
         const bytes = ({ labels }: ModelContainer): number =>
           this.memoryBytes.get(labels["io.kubernetes.pod.name"]) ?? 0;
-        return { stats: this.running().map((it) => ({ attributes: it, memory: { workingSetBytes: bytes(it) } })) };
+        return {
+          stats: this.running().map((it) => ({
+            attributes: it,
+            memory: { workingSetBytes: bytes(it) },
+            writableLayer: { usedBytes: this.layerBytes.get(it.metadata.name) },
+          })),
+        };
       }
       case "RunPodSandbox": {
         const made = reserve([...sandboxes.values()].some(({ metadata }) => Bun.deepEquals(metadata, config.metadata)));

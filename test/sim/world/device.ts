@@ -33,6 +33,8 @@ export class Device {
   agent: Agent | undefined;
   /** Asking how full the disk is never returns, as on a dead mount. */
   mountHung = false;
+  freePids = 32_000;
+  freeInodes = 400_000;
   boots = 0;
   #power: AbortController | undefined;
 
@@ -107,10 +109,10 @@ export class Device {
         if (this.mountHung) await new Promise(() => {});
         return {
           memoryBytes: { total: GIB, available: GIB / 2 },
-          pids: { total: 32_768, available: 32_000 },
+          pids: { total: 32_768, available: this.freePids },
           disk: {
             bytes: { total: 8 * GIB, available: disk.full ? 0 : 4 * GIB },
-            inodes: { total: 500_000, available: 400_000 },
+            inodes: { total: 500_000, available: this.freeInodes },
           },
         };
       },

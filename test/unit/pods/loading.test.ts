@@ -1,0 +1,26 @@
+import { expect, test } from "bun:test";
+import { dirname, join } from "node:path";
+import { REPOSITORY } from "../../../build/compile.ts";
+
+const WORKLOAD_CODE = /^src\/(pods|cri|serving)\//;
+/** The only ways in. The first is taken when a runtime is set, and the second when `--once` checks one. */
+const GATES = ["src/cli/run.ts > src/cli/start-pods.ts", "src/cli/once.ts > src/cri/client.ts"];
+
+/** The workload code that src/main.ts leads to by any import, static or dynamic, but for the dynamic ones named. */
+async function reachable(closed: string[]): Promise<string[]> {
+  const transpiler = new Bun.Transpiler({ loader: "ts" });
+  const files = new Set(["src/main.ts"]);
+  for (const file of files) {
+    for (const { kind, path } of transpiler.scanImports(await Bun.file(join(REPOSITORY, file)).text())) {
+      const target = join(dirname(file), path);
+      const isClosed = kind === "dynamic-import" && closed.includes(`${file} > ${target}`);
+      if (/^\..*\.ts$/.test(path) && !isClosed) files.add(target);
+    }
+  }
+  return [...files].filter((file) => WORKLOAD_CODE.test(file)).sort();
+}
+
+test("without a runtime, the only code for pods that can be loaded is what turns them away", async () => {
+  expect(await reachable(GATES)).toEqual(["src/pods/no-runtime.ts", "src/pods/pod-api.ts", "src/pods/rejections.ts"]);
+  expect(await reachable([])).toContain("src/serving/server.ts");
+});
