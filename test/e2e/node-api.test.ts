@@ -274,6 +274,29 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     await Promise.all(clients.map((client) => client.stop()));
   });
 
+  test("frees a session and a log whose link died while they were sending", async () => {
+    const ticking = ["sh", "-c", "while echo tick; do sleep 0.2; done"];
+    await site.run("ticker", { containers: [container({ command: ticking })], terminationGracePeriodSeconds: 1 });
+    const clients = await Promise.all([
+      background("logs", "-f", "ticker"),
+      background("exec", "web", "--", ...ticking),
+    ]);
+    await agent.until("each client to start", () => clients.every(({ stdout }) => stdout));
+    // The kernel would go on resending for a quarter of an hour.
+    const retries = "/proc/sys/net/ipv4/tcp_retries2";
+    const usual = await host.sh(`cat ${retries}; echo 3 >${retries}`);
+    try {
+      await host.wire.filter(`tcp sport ${PORT} drop`);
+      await agent.until("their sockets and files to close", async () =>
+        Bun.deepEquals(await held(), { sessions: 0, logs: 0 }),
+      );
+    } finally {
+      await host.wire.heal();
+      await host.sh(`echo ${usual} >${retries}`);
+      await Promise.all(clients.map((client) => client.stop()));
+    }
+  });
+
   test("serves the pods, and figures in the form that metrics-server reads", async () => {
     const { items } = await cluster.api.get(`${nodePath(host.name)}/proxy/pods`);
     expect(items.map((pod) => pod.metadata.name)).toContain("web");
@@ -334,6 +357,18 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     expect(await statusOf("/metrics/resource", viewer)).toBe(403);
     const exec = `/exec/${site.namespace}/web/main?command=id&output=1`;
     for (const method of ["POST", "GET"]) expect(await statusOf(exec, { ...viewer, method, upgrade: true })).toBe(403);
+  });
+
+  test("refuses even an administrator while it cannot ask the API server", async () => {
+    const admin = await cluster.ca.issue("O=system:masters, CN=not-seen-before");
+    const token = { token: (await kubectl("create", "token", "default", "--duration=2h")).trim() };
+    await host.wire.filter(`tcp dport ${cluster.port} drop`);
+    try {
+      expect(await Promise.all([statusOf("/pods", admin), statusOf("/pods", token)])).toEqual([403, 401]);
+    } finally {
+      await host.wire.heal();
+    }
+    await agent.until("the refusal to end", async () => (await statusOf("/pods", admin)) === 200);
   });
 
   test("gets its certificate by CSR, serves logs meanwhile, and keeps it over a restart", async () => {
