@@ -17,6 +17,8 @@ export class Session implements Channel {
   /** Calls whose reply has not begun. */
   readonly #unanswered = new Set<AbortController>();
   #spareCalls = false;
+  /** On HTTP/1.1 its socket went with it, so the next one's answer says nothing of the watches' sockets. */
+  #lostHeartbeat = false;
   #cancelDrain: Cancel | undefined;
 
   constructor(
@@ -49,18 +51,22 @@ export class Session implements Channel {
       finish();
     });
     const sentMs = this.clock.monotonicMs();
-    const earlier = request.kind === "heartbeat" && !this.connection.ping ? [...this.#unanswered] : [];
+    const isPooledHeartbeat = request.kind === "heartbeat" && !this.connection.ping;
+    const earlier = isPooledHeartbeat ? [...this.#unanswered] : [];
     if (request.kind === "call") this.#unanswered.add(own);
     try {
       const response = await this.connection.send(request, own.signal);
       this.#unanswered.delete(own);
       if (request.kind === "call") this.#spareCalls = false;
       this.#overtook(earlier.filter((call) => this.#unanswered.delete(call)));
+      if (isPooledHeartbeat && this.#lostHeartbeat) this.#endWatches();
+      if (isPooledHeartbeat) this.#lostHeartbeat = false;
       this.lastHeardMs = this.clock.monotonicMs();
       this.lastStatus = response.status;
       this.time.observe(response.header("date"), this.lastHeardMs - sentMs);
       return { ...response, body: this.#heard(response.body, finish) };
     } catch (error) {
+      this.#lostHeartbeat ||= isPooledHeartbeat;
       finish();
       throw error;
     }

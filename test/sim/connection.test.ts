@@ -235,6 +235,18 @@ test("on HTTP/1.1 the watch is back within 15 s though a call, not the heartbeat
   expect(world.longestGapMs).toBeLessThan(11 * SECOND);
 });
 
+test("on HTTP/1.1 the watch is back soon after a partition that killed the flows, however long it was", async () => {
+  for (let seconds = 1; seconds <= 40; seconds++) {
+    const world = await World.ready({ protocol: "http/1.1", roundTripMs: 600 });
+    await world.untilRenewal();
+    world.wire.killFlows();
+    const heal = world.wire.partition();
+    await world.run(seconds * SECOND);
+    heal();
+    await world.until(`watching after ${seconds} s`, () => world.isWatching(), 25 * SECOND);
+  }
+});
+
 test("on HTTP/1.1 a call that is slower than the heartbeat's period still gets through", async () => {
   const world = await World.ready({ protocol: "http/1.1" });
   world.server.inject(({ path }) => path.endsWith("/status") && { delayMs: 25 * SECOND });
