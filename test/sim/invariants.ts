@@ -45,7 +45,10 @@ export function watchInvariants(world: World, wider: Peaks = {}): Peaks {
   wire.dialled.subscribe(rate("dials a minute"));
   world.logged.subscribe(rate("log lines a minute"));
   plugin.started.subscribe(rate("plugin runs a minute"));
-  server.arrived.subscribe(({ expired }) => expired && world.fail("a request carried an expired credential"));
+  wire.sent.subscribe((access) => {
+    const expiresMs = world.authority.grantOf(access)?.expiresMs ?? Number.POSITIVE_INFINITY;
+    if (expiresMs < time.dateMs) world.fail("a request was sent with an expired credential");
+  });
   world.logged.subscribe((line) => line.includes("node-name-in-use") && world.fail("it took itself for a twin"));
 
   let safeUntilMs = 0;

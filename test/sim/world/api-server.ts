@@ -28,8 +28,6 @@ export type Fault =
 export interface Arrival extends Request {
   atMs: number;
   user: string | undefined;
-  /** It carried a credential that had run out. */
-  expired: boolean;
 }
 
 export const NODES = "/api/v1/nodes";
@@ -83,9 +81,8 @@ export class ApiServer {
   /** Returns what to call if the client goes away. */
   serve(access: Pick<Access, "pair" | "headers">, request: Request, sink: Sink): Cancel {
     const grant = this.authority.grantOf(access);
-    const expired = grant !== undefined && grant.expiresMs < this.time.dateMs;
-    const user = grant && !expired && !grant.revoked ? grant.user : undefined;
-    const arrival = { ...request, atMs: this.time.elapsedMs, user, expired };
+    const user = grant && grant.expiresMs >= this.time.dateMs && !grant.revoked ? grant.user : undefined;
+    const arrival = { ...request, atMs: this.time.elapsedMs, user };
     this.arrived.publish(arrival);
     const fault = [...this.#faults].map((each) => each(arrival)).find(Boolean) || undefined;
     const head = (status: number, more = {}): void =>

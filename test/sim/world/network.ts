@@ -118,6 +118,7 @@ export class SimNetwork implements Network {
     const down = (bytes: number, arrive: () => void): void => {
       if (flow.works) flow.down.send(bytes, () => end || arrive());
     };
+    this.path.wire.sent.publish(access);
     flow.up.send(100 + sizeOf(request.body), () => {
       if (!flow.works) return;
       // A request that the client has given up on may be carried out all the same.

@@ -1,6 +1,7 @@
 /** The path between the device and the API server, and TCP over it. */
 import { Topic } from "../../../src/system/async.ts";
 import type { Cancel } from "../../../src/system/clock.ts";
+import type { Access } from "../../../src/transport/access.ts";
 import { MINUTE, SECOND, type Time } from "./time.ts";
 
 const HEADER_BYTES = 80;
@@ -11,6 +12,8 @@ export class Wire {
   /** The device's open sockets. */
   readonly flows = new Set<Flow>();
   readonly dialled = new Topic();
+  /** Published as a request sets out, with its credential. */
+  readonly sent = new Topic<Access>();
   readonly bytes = { up: 0, down: 0 };
   readonly busyUntilMs = { up: 0, down: 0 };
   partitions = 0;
