@@ -97,6 +97,20 @@ function containerStatus(situation: Situation, now: Circumstances, container: Co
   };
 }
 
+/**
+ * An init container runs again in a new sandbox, but under OnFailure the API server refuses any status in which one that
+ * succeeded is no longer terminated. So it is shown as it was until it ends again.
+ */
+function initStatus(situation: Situation, now: Circumstances, container: Container): ContainerStatus {
+  const status = containerStatus(situation, now, container);
+  if (situation.pod.spec.restartPolicy !== "OnFailure" || isSidecar(container) || status.state.terminated)
+    return status;
+  const held = now.earlier[0]?.initContainerStatuses?.find(({ name }) => name === container.name);
+  if (held?.state.terminated?.exitCode !== 0) return status;
+  // Once it has been shown to fail, any state may follow.
+  return status.lastState.terminated?.exitCode ? { ...status, state: status.lastState, lastState: {} } : held;
+}
+
 function phaseOf({ pod, observed }: Situation, { stopped, failure }: Circumstances): string {
   const runs = pod.spec.containers.map(({ name }) => runsOf(observed, name)[0]);
   if (!stopped) return runs.every(Boolean) ? "Running" : "Pending";
@@ -159,8 +173,8 @@ export function podIpsOf({ pod, observed }: Situation, hostIps: string[]): strin
 
 export function statusOf(situation: Situation, now: Circumstances): PodStatus {
   const { pod } = situation;
-  const statuses = (containers: Container[] | undefined): ContainerStatus[] | undefined =>
-    containers?.length ? containers.map((container) => containerStatus(situation, now, container)) : undefined;
+  const statuses = (containers: Container[] | undefined, of = containerStatus): ContainerStatus[] | undefined =>
+    containers?.length ? containers.map((container) => of(situation, now, container)) : undefined;
   const listed = (ips: string[]): PodStatus["podIPs"] => (ips.length > 0 ? ips.map((ip) => ({ ip })) : undefined);
   const podIPs =
     listed(podIpsOf(situation, now.hostIps)) ??
@@ -175,7 +189,7 @@ export function statusOf(situation: Situation, now: Circumstances): PodStatus {
     hostIPs: listed(now.hostIps),
     podIP: podIPs?.[0]?.ip,
     podIPs,
-    initContainerStatuses: statuses(pod.spec.initContainers),
+    initContainerStatuses: statuses(pod.spec.initContainers, initStatus),
     containerStatuses: statuses(pod.spec.containers.toSorted((a, b) => (a.name < b.name ? -1 : 1))),
     ephemeralContainerStatuses: statuses(pod.spec.ephemeralContainers),
   };

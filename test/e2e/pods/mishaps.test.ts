@@ -205,6 +205,35 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
   );
 
   test.concurrent(
+    "of a Job are shown as not ready while their init container runs again after a reboot, and as it fails",
+    async () => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await device(host);
+      const script = "until test -e /v/code; do sleep 0.2; done; exit $(cat /v/code)";
+      const exitWith = (code: number): Promise<string> =>
+        host.sh(`mkdir -p /run/job; echo ${code} >/run/job/next; mv /run/job/next /run/job/code`);
+      await exitWith(0);
+      await site.run("job", {
+        restartPolicy: "OnFailure",
+        volumes: [{ name: "v", hostPath: { path: "/run/job", type: "DirectoryOrCreate" } }],
+        initContainers: [container({ name: "init", command: ["sh", "-c", `echo up; ${script}`], ...IN_SCRATCH })],
+      });
+      await host.reboot();
+      await host.wire.cut();
+      await agent.start();
+      await site.untilOutput("job", /up/, "init", 1);
+      await host.wire.heal();
+      const down = await site.untilPod("job", "to be shown as down", (it) => mainStatus(it).state.terminated);
+      expect(isReady(down)).toBe(false);
+      await exitWith(7);
+      await site.untilPod("job", "to show the failure", (it) => it.status.initContainerStatuses[0].state.waiting);
+      await exitWith(0);
+      await site.untilPod("job", "to run again", (it) => isReady(it) && mainStatus(it).restartCount === 1);
+    },
+    STORY_MS,
+  );
+
+  test.concurrent(
     "that have finished give up their disk space before one that runs is evicted",
     async () => {
       await using host = await Host.start({ network });
