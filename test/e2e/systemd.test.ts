@@ -285,7 +285,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
   }, 240_000);
 
   test.each(["cgroupfs", "systemd"])(
-    "with a runtime on %s, a pod keeps its volumes and process through a restart and an upgrade",
+    "with a runtime on %s, a pod keeps its volumes and process through a restart and upgrades, online and offline",
     async (cgroupDriver) => {
       const settings = { cgroupDriver };
       await using box = await readyDevice({ runtime: true, systemdCgroup: cgroupDriver === "systemd" }, settings);
@@ -345,6 +345,19 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       await box.copy(next, "/root/next");
       await succeeds(box, "/root/next", "install");
       expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
+
+      await box.wire.cut();
+      // An agent that has not noticed the cut yet is Ready, and the install would then be undone for losing that.
+      await box.systemctl("restart", "limpet");
+      await succeeds(box, PREVIOUS, "install");
+      expect(await runs(box, "/root/limpet")).toBe(true);
+      const adopted = async () =>
+        JSON.parse((await box.run(["limpet", "status", "--output=json"])).stdout).pods[0].ready;
+      await until("the pod to be adopted", adopted, { explain: () => box.journal("limpet") });
+      expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
+      await box.wire.heal();
+      await untilReady(box);
+      expect(await box.containerd.tasks()).toEqual(tasks);
 
       await box.write(CONFIG, "");
       expect(await box.run(["limpet", "install"])).toMatchObject({
