@@ -48,7 +48,7 @@ export interface Host {
 
   makeFolder(path: string): Promise<void>;
   /** Writes in place, since a container may have the file mounted. */
-  writeFile(path: string, text: string, mode: number): Promise<void>;
+  writeFile(path: string, data: string | Uint8Array, mode: number): Promise<void>;
   link(target: string, path: string): Promise<void>;
   /** Empty if there is no such file. */
   readTail(path: string, maxBytes: number): Promise<string>;

@@ -64,9 +64,9 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     checkHostPath,
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     makeFolder,
-    async writeFile(path: string, text: string, mode: number): Promise<void> {
+    async writeFile(path: string, data: string | Uint8Array, mode: number): Promise<void> {
       await fs.mkdir(dirname(path), { recursive: true, mode: 0o750 });
-      await fs.writeFile(path, text);
+      await fs.writeFile(path, data);
       await fs.chmod(path, mode);
     },
     async link(target: string, path: string): Promise<void> {

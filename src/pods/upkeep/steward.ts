@@ -12,6 +12,7 @@ import type { Pod } from "../spec/pod.ts";
 import { enforceDiskLimits, relieve, type Scarce } from "./eviction.ts";
 import { ImageCollector } from "./image-collector.ts";
 import { rotateLog } from "./logs.ts";
+import { Reserve } from "./reserve.ts";
 
 const TURN_MS = 10_000;
 /** While a log is growing fast, it is looked at this often. */
@@ -26,6 +27,7 @@ export class Steward {
   readonly changed = new Topic();
   imageDiskFull = false;
   readonly #images: ImageCollector;
+  readonly #reserve: Reserve;
   #imageFolder: string | undefined;
   #imageDisk: DiskUsage | undefined;
   #slowTurnAtMs = 0;
@@ -36,6 +38,7 @@ export class Steward {
     private readonly statics: StaticPods,
   ) {
     this.#images = new ImageCollector(context, () => this.#wantedPods());
+    this.#reserve = new Reserve(context);
   }
 
   async rotateLogs(signal: AbortSignal): Promise<never> {
@@ -63,6 +66,7 @@ export class Steward {
     const { context, manager } = this;
     const { system, monitor } = context;
     let scarce = await this.#measure();
+    if (!manager.pressure.disk) await this.#tolerating("reserve disk space", this.#reserve.hold(), signal);
     // Until the manifests have been read, nothing can be said to be unused.
     if (monitor.state.kind !== "up" || !this.statics.pods) return;
     const workers = [...manager.workers.values()];
@@ -71,6 +75,8 @@ export class Steward {
       ({ evictedAtMs, vacated }) =>
         evictedAtMs !== undefined && !vacated && system.clock.monotonicMs() < evictedAtMs + EVICTION_WAIT_MS,
     );
+    // The pod was killed a turn ago, so it cannot take this room too.
+    if (evicting && manager.pressure.disk) await this.#tolerating("free disk space", this.#reserve.release(), signal);
     if (scarce[0] === "memory" && !evicting && (await relieve(context, workers, "memory", signal))) return;
     if (manager.pressure.disk || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
       this.#slowTurnAtMs = system.clock.monotonicMs() + SLOW_TURN_MS;

@@ -5,9 +5,12 @@ import { agentOptions, container, mainStatus, podCluster, Site, staying } from "
 import { Renewals } from "../../support/renewals.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
-test.skipIf(lacksRoot("a disk that a pod fills"))(
-  "a pod that fills the disk of the agent and the runtime to the last byte is evicted, and nothing else is lost",
-  async () => {
+test.skipIf(lacksRoot("a disk that a pod fills")).concurrent.each([
+  ["an emptyDir", "/v/f"],
+  ["its container's own files", "/f"],
+])(
+  "a pod that fills the agent's and the runtime's disk to the last byte with %s is evicted, and nothing else is lost",
+  async (_, file) => {
     const { network, cluster } = await podCluster();
     await using host = await Host.start({ network });
     await host.stopRuntime("SIGTERM");
@@ -20,7 +23,7 @@ test.skipIf(lacksRoot("a disk that a pod fills"))(
     await agent.untilReady();
     const site = await Site.create(cluster, host, agent);
     const bystander = await site.run("bystander");
-    const command = staying("until test -e /v/go; do sleep 0.1; done; while :; do cat /dev/zero >>/v/f; done 2>&-");
+    const command = staying(`until test -e /v/go; do sleep 0.1; done; while :; do cat /dev/zero >>${file}; done 2>&-`);
     const filler = await site.run("filler", {
       volumes: [{ name: "v", emptyDir: {} }],
       containers: [container({ command, volumeMounts: [{ name: "v", mountPath: "/v" }] })],
@@ -28,10 +31,11 @@ test.skipIf(lacksRoot("a disk that a pod fills"))(
     using renewals = await Renewals.record(cluster.api, agent.name);
     await host.sh(`touch /var/lib/limpet/pods/${filler.metadata.uid}/mounts/volumes/v/go`);
 
-    const { status } = await site.untilPhase("filler", "Failed");
+    const { status } = await site.untilPhase("filler", "Failed", 120_000);
     expect(status.message).toContain("low on resource: ephemeral-storage");
     const entry = host.path(`/var/lib/limpet/checkpoint/${filler.metadata.uid}.json`);
     await site.until("filler", "to be stored as evicted", async () => /"Failed"/.test(await Bun.file(entry).text()));
+    await agent.until("the reserve to be made again", () => Bun.file(host.path("/var/lib/limpet/reserve")).exists());
     await renewals.next();
     expect(mainStatus(await site.get("bystander"))).toEqual(mainStatus(bystander));
   },
