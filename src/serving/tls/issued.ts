@@ -21,6 +21,8 @@ export class IssuedCertificate {
   #held: { credential: Credential; renewAtMs: number; covers(names: string[]): boolean } | undefined;
   /** The key of the request that is under way. */
   #key: KeyObject | undefined;
+  /** In use, and not yet on disk. */
+  #unsaved: Credential | undefined;
 
   constructor(private readonly context: Context) {
     this.#store = new CertificateStore(context.system.disk, context.settings.certDir, "kubelet-server");
@@ -57,6 +59,8 @@ export class IssuedCertificate {
         if (error instanceof RequestEnded) this.#key = undefined;
         waitMs = error instanceof RequestEnded ? futile.nextMs() : retryAfterMs(error) + retries.nextMs();
       }
+      const unsaved = this.#unsaved;
+      if (unsaved) await this.#write(() => this.#save(unsaved));
       await sleep(clock, waitMs, signal);
     }
   }
@@ -79,20 +83,11 @@ export class IssuedCertificate {
   }
 
   async #obtain(parent: AbortSignal): Promise<void> {
-    const { api, system, settings, log, problems } = this.context;
+    const { api, system, settings, log } = this.context;
     const store = this.#store;
-    // A full disk must not cost the certificate.
-    const storing = async (work: Promise<void>): Promise<void> =>
-      problems.report(
-        "serving store",
-        await work.then(
-          () => undefined,
-          (error) => unwritable(store.folder, error).problem,
-        ),
-      );
     const key = this.#key ?? system.generateKey();
     this.#key = key;
-    await storing(store.setPendingKey(key));
+    await this.#write(() => store.setPendingKey(key));
     const names = servingNames(this.context);
     const via = `serving ${names}`;
     const enrolment = {
@@ -116,6 +111,21 @@ export class IssuedCertificate {
     this.#hold(issued);
     this.#key = undefined;
     log.info("serving certificate issued", { names: names.join(), expires: formatTime(issued.expiresMs ?? 0) });
-    await storing(store.save(issued, this.context.nowMs()).then(() => store.setPendingKey(undefined)));
+    this.#unsaved = issued;
+  }
+
+  async #save(issued: Credential): Promise<void> {
+    await this.#store.save(issued, this.context.nowMs());
+    await this.#store.setPendingKey(this.#key);
+    this.#unsaved = undefined;
+  }
+
+  /** A full disk must not cost the certificate. */
+  async #write(work: () => Promise<void>): Promise<void> {
+    const failure = await work().then(
+      () => undefined,
+      (error: unknown) => unwritable(this.#store.folder, error).problem,
+    );
+    this.context.problems.report("serving store", failure);
   }
 }

@@ -1,10 +1,12 @@
 import { describe, expect, test } from "bun:test";
-import { X509Certificate } from "node:crypto";
-import { stat } from "node:fs/promises";
+import { createPrivateKey, X509Certificate } from "node:crypto";
+import { rm, stat } from "node:fs/promises";
 import { join } from "node:path";
+import { realSystem } from "../../../src/system/system.ts";
 import { ask, dial, exchange, servedCertificate } from "../../support/callers.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { Authority } from "../../support/pki.ts";
+import { until } from "../../support/wait.ts";
 import { admin, ca, startRig } from "./rig.ts";
 
 const DAY_MS = 86_400_000;
@@ -118,4 +120,21 @@ describe("certificate files", () => {
     rig.clock.skip(1000);
     expect(await statuses()).toEqual([401, 200]);
   });
+});
+
+test("a signed certificate that cannot be stored is served, and stored once that is possible", async () => {
+  const { cert, key } = await ca.issue("O=system:nodes, CN=system:node:edge", { hosts: ["edge", "127.0.0.1"] });
+  const status = { certificate: btoa(cert), conditions: [{ type: "Approved", status: "True" }] };
+  const blocked = join(tempDir(), "pki");
+  await Bun.write(blocked, "a file in the folder's place");
+  using rig = await startRig(["--rotate-server-certificates", `--cert-dir=${blocked}`], {
+    api: { call: async () => ({ metadata: {}, status }) },
+    system: { ...realSystem(), generateKey: () => createPrivateKey(key) },
+  });
+  await until("a certificate", () => rig.logged.some((line) => line.includes("serving certificate issued")));
+  expect(await serialOf(rig)).toBe(new X509Certificate(cert).serialNumber);
+  expect(rig.problems.list()).toMatchObject([{ code: "state-unwritable" }]);
+  await rm(blocked);
+  await until("the problem to go", () => rig.problems.list().length === 0);
+  expect(await Bun.file(join(blocked, "kubelet-server-current.pem")).text()).toContain(cert.trim());
 });
