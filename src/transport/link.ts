@@ -200,13 +200,15 @@ export class Link implements Channel {
         throw new ProblemError("connection-lost", `${access.endpoint.server.host} closed a new connection`);
     } catch (error) {
       const costly = hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed");
-      this.#closeGate(access, startedMs, costly, () => error);
+      // A server that is down has refused its whole fleet, which short pauses would bring back all at once.
+      const spreadMs = hasCode(error, "connection-refused") && this.#lastEnd ? this.parts.maxRedialMs : 0;
+      this.#closeGate(access, startedMs, costly, () => error, spreadMs && spreadMs * system.random());
       throw error;
     }
   }
 
-  #closeGate(access: Access, fromMs: number, costly: boolean, cause: Gate["cause"]): void {
-    this.#gate = { access, cause, opensMs: fromMs + (costly ? this.#costly : this.#cheap).nextMs() };
+  #closeGate(access: Access, fromMs: number, costly: boolean, cause: Gate["cause"], minMs = 0): void {
+    this.#gate = { access, cause, opensMs: fromMs + Math.max(minMs, (costly ? this.#costly : this.#cheap).nextMs()) };
   }
 
   #ended(session: Session, how: "goaway" | "closed"): void {
