@@ -31,7 +31,7 @@ const STEP_TIMEOUT_MS = 7000;
 /** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
 const STEADY_MS = 10_000;
 /** A server that stops drops all its nodes in the same instant. Their first dials are spread over up to this long. */
-const MAX_SPREAD_MS = 3500;
+const MAX_SPREAD_MS = 7000;
 /** A request that waited longer for the next dial would time out, and the timeout would hide the real cause. */
 const MAX_GATE_WAIT_MS = 14_000;
 
@@ -222,7 +222,9 @@ export class Link implements Channel {
     if (fromMs - session.openedMs >= STEADY_MS) {
       this.#cheap.reset();
       this.#costly.reset();
-      fromMs += system.random() * Math.min(MAX_SPREAD_MS, maxRedialMs / 2);
+      // A waiting call may be a renewal that met a NAT's reset, and a GOAWAY often goes to one node alone.
+      const share = how === "closed" && session.idle ? 1 : 0.5;
+      fromMs += system.random() * share * Math.min(MAX_SPREAD_MS, maxRedialMs);
     }
     // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
     const costly = session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0);

@@ -36,6 +36,11 @@ export class Session implements Channel {
     });
   }
 
+  /** Whether nothing but watches is open. */
+  get idle(): boolean {
+    return [...this.#open.values()].every((kind) => kind === "watch");
+  }
+
   async send(request: Request, signal: AbortSignal): Promise<Response> {
     const own = new AbortController();
     this.#open.set(own, request.kind);

@@ -212,6 +212,20 @@ test("GOAWAY moves the heartbeat and the watch to a new connection, and nothing 
   expect(world.seen.log).toEqual([]);
 });
 
+test("nodes whose idle connections close in the same instant dial again over several seconds", async () => {
+  const dialsBySecond = Array(8).fill(0);
+  for (let seed = 1; seed <= 100; seed++) {
+    const world = await World.ready({ seed });
+    await world.run(MINUTE + seed * 100);
+    const closedMs = world.time.elapsedMs;
+    world.wire.resetFlows();
+    await world.run(8 * SECOND);
+    dialsBySecond[Math.floor((world.seen.dials.at(-1) - closedMs) / SECOND)]++;
+  }
+  expect(dialsBySecond.reduce((sum, count) => sum + count)).toBe(100);
+  expect(Math.max(...dialsBySecond)).toBeLessThan(24);
+});
+
 test("on HTTP/1.1 a watch whose own socket dies is resumed, though the heartbeat never fails", async () => {
   const world = await World.ready({ protocol: "http/1.1" });
   [...world.wire.flows].find((flow) => flow.watches.size > 0).dead = true;
