@@ -16,3 +16,21 @@ test("every setting stands in the configuration page, by flag and by key", async
   const missing = [...OPTIONS].filter(([key, { flag }]) => !page.includes(`| \`--${flag}\` | \`${key}\` |`));
   expect(missing.map(([key]) => key)).toEqual([]);
 });
+
+test("every link between pages leads to a file, and to a heading in it", async () => {
+  const anchor = (heading) =>
+    heading
+      .toLowerCase()
+      .replace(/[^\w -]/g, "")
+      .replaceAll(" ", "-");
+  const links = [];
+  for (const page of ["README.md", ...new Bun.Glob("docs/*.md").scanSync(root)]) {
+    for (const [, file, heading] of (await read(page)).matchAll(/\]\((?!https?:)([^)#]*)#?([^)]*)\)/g)) {
+      const text = await read(file ? join(page, "..", file) : page).catch(() => undefined);
+      const headings = [...(text ?? "").matchAll(/^#+ (.*)$/gm)].map(([, title]) => anchor(title));
+      links.push({ page, file, heading, leads: text !== undefined && (!heading || headings.includes(heading)) });
+    }
+  }
+  expect(links).not.toBeEmpty();
+  expect(links.filter(({ leads }) => !leads)).toEqual([]);
+});
