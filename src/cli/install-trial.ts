@@ -11,8 +11,7 @@ const POLL_MS = 250;
 
 export async function isReady(settings: Settings): Promise<boolean> {
   if (settings.healthzPort === 0) return false;
-  const reply = await new LocalAgent(settings).get("/readyz", 5000).catch(() => undefined);
-  return reply?.status === 200;
+  return new LocalAgent(settings).passes("/readyz", 5000).catch(() => false);
 }
 
 /** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */

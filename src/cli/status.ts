@@ -1,7 +1,7 @@
 import { parseArguments } from "../config/arguments.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
-import type { StatusReport } from "../health/status-report.ts";
+import { awaited, type StatusReport } from "../health/status-report.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
@@ -83,9 +83,8 @@ function renderStatus(report: StatusReport, paint: Paint): string {
     ({ code, severity, message, remedy, since }) =>
       `${paint(severity === "error" ? "red" : "yellow", oneLine(code))} since ${oneLine(since)}\n  ${oneLine(message)}\n  ${oneLine(remedy)}\n`,
   );
-  return [table(summary(report)), table(podRows(report)), problems.join("") || "No problems.\n"]
-    .filter(Boolean)
-    .join("\n");
+  const verdict = report.ready ? "No problems.\n" : `Not Ready: ${awaited(report)}.\n`;
+  return [table(summary(report)), table(podRows(report)), problems.join("") || verdict].filter(Boolean).join("\n");
 }
 
 /** `limpet status`: what the running agent knows. It fails only if no agent answers. */

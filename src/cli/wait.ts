@@ -3,6 +3,7 @@ import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
+import { awaited } from "../health/status-report.ts";
 import { sleep } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
@@ -42,16 +43,11 @@ async function unmet(
   ];
   for (const [goal, route] of ready ? [...routes, ["Ready", "/readyz"] as const] : routes) {
     try {
-      const { status, body } = await agent.get(route, timeoutMs());
-      if (status === 200) continue;
-      const failing = [...body.matchAll(/^\[-\]([\w-]+)/gm)].map(([, name]) => name).join(", ");
-      const first = (await agent.status(timeoutMs()).catch(() => undefined))?.report.problems[0];
-      return {
-        goal,
-        why: first
-          ? `${first.code}: ${first.message}. ${first.remedy}`
-          : `${route} answers ${status}${failing && ` (${failing})`}`,
-      };
+      if (await agent.passes(route, timeoutMs())) continue;
+      const report = (await agent.status(timeoutMs()).catch(() => undefined))?.report;
+      const first = report?.problems[0];
+      if (first) return { goal, why: `${first.code}: ${first.message}. ${first.remedy}` };
+      return { goal, why: report && goal === "Ready" ? awaited(report) : `${route} does not answer ok` };
     } catch (error) {
       return { goal: "healthy", why: messageOf(error) };
     }

@@ -20,8 +20,30 @@ export class LocalAgent {
     this.url = `http://${host.includes(":") ? `[${host}]` : host}:${healthzPort}`;
   }
 
+  /** Whether a health route passes. Throws if no agent answers. */
+  async passes(route: string, timeoutMs: number): Promise<boolean> {
+    const { status, body } = await this.#get(route, timeoutMs);
+    if (status === 200 && body.trim() !== "ok") throw this.#stranger();
+    return status === 200;
+  }
+
+  /** `raw` keeps the fields that a newer agent has added. */
+  async status(timeoutMs: number): Promise<{ report: StatusReport; raw: unknown }> {
+    const { body } = await this.#get("/status", timeoutMs);
+    try {
+      const raw = parseJson(body);
+      return { report: v.parse(StatusReportSchema, raw), raw };
+    } catch {
+      throw this.#stranger();
+    }
+  }
+
+  #stranger(): Error {
+    return new Error(`what answers at ${this.url} is not limpet`);
+  }
+
   /** Not `fetch`, which would send a loopback request to `HTTP_PROXY`. */
-  get(route: string, timeoutMs: number): Promise<{ status: number; body: string }> {
+  #get(route: string, timeoutMs: number): Promise<{ status: number; body: string }> {
     return new Promise((resolve, reject) => {
       const signal = AbortSignal.timeout(Math.max(1, Math.ceil(timeoutMs)));
       const fail = (error: unknown): void =>
@@ -35,16 +57,5 @@ export class LocalAgent {
         response.on("error", fail).on("end", () => resolve({ status: response.statusCode ?? 0, body }));
       }).on("error", fail);
     });
-  }
-
-  /** `raw` keeps the fields that a newer agent has added. */
-  async status(timeoutMs: number): Promise<{ report: StatusReport; raw: unknown }> {
-    const { body } = await this.get("/status", timeoutMs);
-    try {
-      const raw = parseJson(body);
-      return { report: v.parse(StatusReportSchema, raw), raw };
-    } catch {
-      throw new Error(`what answers at ${this.url} is not limpet`);
-    }
   }
 }

@@ -59,6 +59,14 @@ export const StatusReportSchema = v.object({
 
 export type StatusReport = v.InferOutput<typeof StatusReportSchema>;
 
+/** Why an agent is not Ready although nothing has failed: a first attempt is still under way. */
+export function awaited({ credential, connection, node }: StatusReport): string {
+  if (!credential.valid) return "it is waiting for its credential";
+  if (!connection.connected) return "it is connecting to the API server";
+  if (!node.registered) return "it is registering the Node";
+  return node.ready ? "it is renewing the Lease" : "it is waiting for the Node to be reported Ready";
+}
+
 export interface HealthCheck {
   name: string;
   failure: string | undefined;

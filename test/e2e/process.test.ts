@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { Agent, binary, limpet } from "../support/agent.ts";
 import { tempDir } from "../support/cleanup.ts";
 import { sharedCluster } from "../support/cluster.ts";
-import { FAST, replaceFile, untilRenewals } from "../support/device.ts";
+import { FAST, Plugin, replaceFile, untilRenewals } from "../support/device.ts";
 import { freePort } from "../support/ports.ts";
 import { must } from "../support/process.ts";
 import { Relay } from "../support/relay.ts";
@@ -194,6 +194,24 @@ describe.concurrent("limpet wait and limpet status", () => {
     for (const text of ["connection refused", "Likely causes", "systemctl status limpet", "journalctl -u limpet"])
       expect(stderr).toContain(text);
     expect((await device.run(["status"])).exitCode).toBe(1);
+  });
+
+  test("wait does not take a web server that answers 200 to everything for the agent", async () => {
+    const device = await Agent.prepare(undefined);
+    const fetch = () => new Response("<html>Welcome</html>");
+    await using _server = Bun.serve({ hostname: "127.0.0.1", port: device.healthPort, fetch });
+    const { exitCode, stderr } = await device.run(["wait", "--ready", "--timeout=1s"]);
+    expect([exitCode, stderr]).toEqual([1, expect.stringContaining(`:${device.healthPort} is not limpet`)]);
+  });
+
+  test("status and wait say what is awaited while a plugin's first run hangs", async () => {
+    const plugin = await Plugin.create("sleep 600");
+    const kubeconfig = cluster.kubeconfig(plugin.user());
+    await using agent = await Agent.start(cluster, { kubeconfig, flags: ["--exec-timeout=5m"] });
+    await agent.until("the plugin to run", () => plugin.runs());
+    expect((await agent.run(["status"])).stdout).toEndWith("Not Ready: it is waiting for its credential.\n");
+    expect((await agent.run(["wait", "--ready", "--timeout=2s"])).stderr).toContain("waiting for its credential");
+    await agent.stop();
   });
 
   test("a healthy agent without a cluster passes wait, and fails wait --ready with its own problem", async () => {
