@@ -8,7 +8,7 @@ import { type Arguments, type FlagSpec, lastUse } from "./arguments.ts";
 import { at, ConfigError, readConfigFile } from "./config-error.ts";
 import { type ConfigFile, parseConfigFile, parseValue } from "./config-file.ts";
 import { IGNORED_FLAGS, IGNORED_SWITCHES } from "./kubelet-fields.ts";
-import { OPTIONS, type Values } from "./options.ts";
+import { OPTIONS, type Option, type Values } from "./options.ts";
 
 export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
 
@@ -36,9 +36,21 @@ export const SETTING_FLAGS: FlagSpec = Object.fromEntries([
   ...IGNORED_SWITCHES.map((flag) => [flag, "switch"]),
 ]);
 
+/** An empty flag is usually a script's unset variable, which must not select the device's real state or every address. */
+function emptyFlag(flag: string): ConfigError {
+  return new ConfigError(`--${flag}`, "it is empty", "Give a value, or leave the flag out for the default.");
+}
+
+/** Whether "none" is a value of this setting, as in a drop-in that takes back an earlier flag. */
+function mayBeEmpty({ flag, kind, fallback }: Option<unknown>): boolean {
+  if (flag === "kubeconfig" || flag === "cert-dir") return false;
+  return flag === "resolv-conf" || kind.fromFlags !== undefined || fallback === undefined || fallback === "";
+}
+
 async function loadFile(args: Arguments, system: System): Promise<(ConfigFile & { path: string }) | undefined> {
   const named = lastUse(args, "config");
-  const path = resolve(named || DEFAULT_CONFIG_FILE);
+  if (named === "") throw emptyFlag("config");
+  const path = resolve(named ?? DEFAULT_CONFIG_FILE);
   try {
     return { path, ...parseConfigFile(path, await readConfigFile(system.disk, "--config", path)) };
   } catch (error) {
@@ -75,6 +87,7 @@ export async function loadSettings(args: Arguments, system: System): Promise<Set
   for (const [key, option] of OPTIONS) {
     const uses = args.flags.get(option.flag);
     if (!uses) continue;
+    if (uses.at(-1) === "" && !mayBeEmpty(option)) throw emptyFlag(option.flag);
     const where = `--${option.flag}`;
     const value = at(where, () => option.kind.fromFlags?.(uses) ?? uses.at(-1));
     given.set(key, parseValue(where, option, value, "."));

@@ -48,6 +48,28 @@ describe("settings", () => {
     expect((await load(file, "--metered=false")).heartbeatMs).toBe(10_000);
   });
 
+  test.each(["root-dir", "cert-dir", "kubeconfig", "config", "pod-logs-dir", "address", "healthz-port"])(
+    "refuse an empty --%s, and do not take the default for it",
+    async (flag) => {
+      for (const words of [[`--${flag}=`], [`--${flag}`, ""]]) {
+        expect(await refusal("rootDir: /srv/limpet", ...words)).toContain(`--${flag}: it is empty. Give a value`);
+      }
+    },
+  );
+
+  test("are taken back by an empty flag where there may be none", async () => {
+    const file = "bootstrapKubeconfig: a\nstaticPodPath: b\nhostnameOverride: c\nclusterDomain: d\nnodeIP: 192.0.2.7";
+    const flags = ["bootstrap-kubeconfig", "pod-manifest-path", "hostname-override", "cluster-domain", "node-ip"];
+    expect(await load(file, "--resolv-conf=", ...flags.map((flag) => `--${flag}=`))).toMatchObject({
+      bootstrapKubeconfig: undefined,
+      staticPodPath: undefined,
+      nodeName: "edge-01",
+      clusterDomain: "",
+      nodeIP: [],
+      resolvConf: "",
+    });
+  });
+
   test("keep a label's value as it was typed", async () => {
     const { nodeLabels } = await load("nodeLabels:\n  version: 1.10\n  rack: 007\n  wet: no\n  empty:\n");
     expect(nodeLabels).toEqual({ version: "1.10", rack: "007", wet: "no", empty: "" });
