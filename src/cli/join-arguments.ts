@@ -2,7 +2,7 @@ import { type Arguments, lastUse } from "../config/arguments.ts";
 import { at, ConfigError, checked, readConfigFile } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { proxyFromEnvironment } from "../config/proxy-settings.ts";
-import { type BootstrapToken, parseBootstrapToken, parsePin } from "../identity/discovery.ts";
+import { BOOTSTRAP_TOKEN, type BootstrapToken, parseBootstrapToken, parsePin } from "../identity/discovery.ts";
 import type { System } from "../system/system.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { decodeText } from "../values/yaml.ts";
@@ -25,8 +25,6 @@ export interface JoinRequest {
 }
 
 const MAX_STDIN_BYTES = 4096;
-/** A token in the wrong place must not be repeated in an error. */
-const TOKEN_LIKE = /^[a-z0-9]{6}\.[a-z0-9]{16}$/;
 const HOW = "`kubeadm token create --print-join-command` prints it.";
 
 /** One line, so that a token typed at a terminal needs no end-of-file. */
@@ -51,14 +49,16 @@ async function readToken(args: Arguments, system: System): Promise<BootstrapToke
       "it is missing",
       `Give it, or --token-file, or --token - for standard input. ${HOW}`,
     );
-  if (TOKEN_LIKE.test(file)) throw new ConfigError("--token-file", "it was given a token", "Use --token for that.");
+  // A token in the wrong place must not be repeated in an error.
+  if (BOOTSTRAP_TOKEN.test(file))
+    throw new ConfigError("--token-file", "it was given a token", "Use --token for that.");
   const text = decodeText(await readConfigFile(system.disk, "--token-file", file));
   return at(`--token-file ${file}`, () => parseBootstrapToken(text));
 }
 
 function parseServer(address: string | undefined): URL {
   const url = URL.parse(address?.includes("://") ? address : `https://${address ?? ""}`);
-  if (url?.protocol === "https:" && !url.username && !TOKEN_LIKE.test(address ?? "")) return url;
+  if (url?.protocol === "https:" && !url.username && !BOOTSTRAP_TOKEN.test(address ?? "")) return url;
   throw new ConfigError("join", "it needs the API server's address as HOST:PORT", HOW);
 }
 

@@ -21,8 +21,10 @@ export class NotSignedYet extends ProblemError {}
 const CLUSTER_INFO = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 const ConfigMap = v.object({ data: v.optional(v.record(v.string(), v.string()), {}) });
 
+export const BOOTSTRAP_TOKEN = /^([a-z0-9]{6})\.([a-z0-9]{16})$/;
+
 export function parseBootstrapToken(text: string): BootstrapToken {
-  const [, id, secret] = /^([a-z0-9]{6})\.([a-z0-9]{16})$/.exec(text.trim()) ?? [];
+  const [, id, secret] = BOOTSTRAP_TOKEN.exec(text.trim()) ?? [];
   if (id && secret) return { id, secret };
   throw new InvalidValue("it is not a bootstrap token. One has 6 lower-case letters or digits, a dot, and 16 more");
 }
