@@ -10,7 +10,7 @@ import { type Cluster, uniqueName } from "../support/cluster.ts";
 import { Host } from "../support/host.ts";
 import { BUSYBOX } from "../support/images.ts";
 import { Authority } from "../support/pki.ts";
-import { agentOptions, container, mainStatus, podCluster, Site, staying } from "../support/pods.ts";
+import { agentOptions, container, mainStatus, podCluster, type Site, startSite, staying } from "../support/pods.ts";
 import { freePort } from "../support/ports.ts";
 import { Child, plainEnv, run } from "../support/process.ts";
 import { lacksRoot } from "../support/tools.ts";
@@ -77,9 +77,7 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
       staticPodPath: manifests,
       authorization: { webhook: { cacheUnauthorizedTTL: "0s" } },
     };
-    agent = await host.startAgent(cluster, { ...agentOptions(config, [`--port=${PORT}`]), env });
-    await agent.untilReady();
-    site = await Site.create(cluster, host, agent);
+    ({ agent, site } = await startSite(cluster, host, { ...agentOptions(config, [`--port=${PORT}`]), env }));
     port = await host.expose(PORT);
     const web = "mkdir /tmp/www; echo served >/tmp/www/index.html; httpd -p 8080 -h /tmp/www; seq 3";
     await Promise.all([site.run("web", { containers: [container({ command: staying(web) })] }), site.run("talker")]);

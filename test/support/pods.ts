@@ -160,3 +160,14 @@ export class Site {
 export const isReady = (pod: Json): boolean => condition(pod, "Ready")?.status === "True";
 export const mainStatus = (pod: Json): Json => pod.status.containerStatuses[0];
 export const containerId = (pod: Json): string => mainStatus(pod).containerID.replace(/^.*:\/\//, "");
+
+/** Starts an agent on the host, waits until it is Ready, and gives it a site. */
+export async function startSite(
+  cluster: Cluster,
+  host: Host,
+  options = agentOptions(),
+): Promise<{ agent: Agent; site: Site }> {
+  const agent = await host.startAgent(cluster, options);
+  await agent.untilReady();
+  return { agent, site: await Site.create(cluster, host, agent) };
+}

@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { join } from "node:path";
 import { Host } from "../../support/host.ts";
-import { agentOptions, container, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import { agentOptions, container, mainStatus, podCluster, startSite, staying } from "../../support/pods.ts";
 import { Renewals } from "../../support/renewals.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
@@ -16,12 +16,10 @@ test.skipIf(lacksRoot("a disk that a pod fills")).concurrent.each([
     await host.stopRuntime("SIGTERM");
     await host.sh(`mount -t tmpfs -o size=64m tmpfs /var/lib; cp -a ${host.dir}/lib/containerd /var/lib`);
     await host.startRuntime();
-    const agent = await host.startAgent(cluster, {
+    const { agent, site } = await startSite(cluster, host, {
       ...agentOptions({ evictionHard: { "nodefs.available": "10%" } }),
       flags: ["--root-dir=/var/lib/limpet", `--kubeconfig=${join(host.dir, "lib/limpet/kubeconfig")}`],
     });
-    await agent.untilReady();
-    const site = await Site.create(cluster, host, agent);
     const bystander = await site.run("bystander");
     const command = staying(`until test -e /v/go; do sleep 0.1; done; while :; do cat /dev/zero >>${file}; done 2>&-`);
     const filler = await site.run("filler", {

@@ -6,7 +6,16 @@ import { type Json, nodePath } from "../../support/api.ts";
 import type { Cluster } from "../../support/cluster.ts";
 import { Host } from "../../support/host.ts";
 import type { Network } from "../../support/network.ts";
-import { agentOptions, container, isReady, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  isReady,
+  mainStatus,
+  podCluster,
+  type Site,
+  startSite,
+  staying,
+} from "../../support/pods.ts";
 import { lacksRoot, program } from "../../support/tools.ts";
 
 const STORY_MS = 300_000;
@@ -22,12 +31,6 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
     ({ network, cluster } = await podCluster());
   }, 240_000);
 
-  async function device(host: Host, config: Json = {}): Promise<{ agent: Agent; site: Site }> {
-    const agent = await host.startAgent(cluster, agentOptions(config));
-    await agent.untilReady();
-    return { agent, site: await Site.create(cluster, host, agent) };
-  }
-
   describe("on one device", () => {
     let host: Host;
     let agent: Agent;
@@ -35,7 +38,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
 
     beforeAll(async () => {
       host = await Host.start({ network });
-      ({ agent, site } = await device(host));
+      ({ agent, site } = await startSite(cluster, host));
     }, 240_000);
 
     afterAll(() => host?.[Symbol.asyncDispose](), 60_000);
@@ -148,9 +151,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
     "that finish while the runtime is away are not run again for the probes that they then fail",
     async () => {
       await using host = await Host.start({ network });
-      const agent = await host.startAgent(cluster, agentOptions({}, ["--v=4"]));
-      await agent.untilReady();
-      const site = await Site.create(cluster, host, agent);
+      const { agent, site } = await startSite(cluster, host, agentOptions({}, ["--v=4"]));
       const probe = { tcpSocket: { port: 80 }, ...QUICK };
       const job = container({
         command: ["sh", "-c", "httpd -h /tmp; until test -e /v/end; do sleep 0.2; done; echo ran >>/v/count"],
@@ -191,7 +192,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
     "that boot before the network has named a DNS server get the one that they had",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       const containers = [container({ command: staying("cat /etc/resolv.conf; echo DONE") })];
       await site.run("a", { hostNetwork: true, containers });
       await agent.until("a to be stored", async () => (await agent.status()).pods[0].offline.survives);
@@ -208,7 +209,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
     "of a Job are shown as not ready while their init container runs again after a reboot, and as it fails",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       const script = "until test -e /v/code; do sleep 0.2; done; exit $(cat /v/code)";
       const exitWith = (code: number): Promise<string> =>
         host.sh(`mkdir -p /run/job; echo ${code} >/run/job/next; mv /run/job/next /run/job/code`);
@@ -239,12 +240,10 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
       await using host = await Host.start({ network });
       await host.sh("mount -t tmpfs -o size=40m tmpfs /var/log");
       const options = agentOptions({ evictionHard: { "nodefs.available": "20Mi" }, containerLogMaxSize: "30Mi" });
-      const agent = await host.startAgent(cluster, {
+      const { site } = await startSite(cluster, host, {
         ...options,
         flags: ["--root-dir=/var/log/limpet", `--kubeconfig=${join(host.dir, "lib/limpet/kubeconfig")}`],
       });
-      await agent.untilReady();
-      const site = await Site.create(cluster, host, agent);
       const filling = (mebibytes: number): string => `head -c ${mebibytes}m /dev/zero | tr '\\0' x`;
       await site.create("done", {
         restartPolicy: "OnFailure",
@@ -266,7 +265,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
     "lose unused images past the disk's threshold, and the largest is evicted when memory is short",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       const command = staying("x=$(head -c 9000000 /dev/zero | tr '\\0' x); echo full");
       await Promise.all([site.run("large", { containers: [container({ command })] }), site.run("small")]);
       await site.untilOutput("large", /full/);

@@ -18,6 +18,7 @@ import {
   podCluster,
   ROOMY,
   Site,
+  startSite,
   staying,
 } from "../../support/pods.ts";
 import { Registry } from "../../support/registry.ts";
@@ -63,17 +64,11 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
     ({ network, cluster } = await podCluster());
   }, 240_000);
 
-  async function device(host: Host, config: Json = {}): Promise<{ agent: Agent; site: Site }> {
-    const agent = await host.startAgent(cluster, agentOptions(config));
-    await agent.untilReady();
-    return { agent, site: await Site.create(cluster, host, agent) };
-  }
-
   test(
     "are untouched by the agent's death, online or offline, and by the runtime's",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       await site.add("secrets", "s", { data: { key: base64(SECRET) } });
       // The startup probe passes only once, so running it again would kill the container.
       const probe = (command: string[]): Json => ({
@@ -129,7 +124,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
     "on the host's network pass their probes when the device loses its address",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       const probe = { httpGet: { port: 8080 }, periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1 };
       const command = staying("touch /tmp/index.html; httpd -f -v -p 8080 -h /tmp &");
       const probes = { startupProbe: { ...probe, failureThreshold: 60 }, livenessProbe: probe };
@@ -145,7 +140,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
     "start once each, though the agent is killed again and again while it starts them",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       const names = ["a", "b", "c", "d"];
       for (const [at, name] of names.entries()) {
         await site.create(name);
@@ -172,7 +167,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
       await using host = await Host.start({ network });
       await using registry = await Registry.start(network);
       await host.containerd.trust(registry.address);
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       await site.add("configmaps", "c", { data: { key: "old" } });
       await site.add("secrets", "s", { data: { key: base64(SECRET) } });
       const [app, , damaged] = await Promise.all([
@@ -249,7 +244,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
     "with Secrets come back too when those may be stored, and an idle node writes nothing",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host, { checkpointSecrets: true });
+      const { agent, site } = await startSite(cluster, host, agentOptions({ checkpointSecrets: true }));
       await site.add("secrets", "s", { data: { key: base64(SECRET) } });
       const { metadata } = await site.run(
         "a",
@@ -359,7 +354,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
     "keep their images when the disk is short, while the one that fills it is evicted",
     async () => {
       await using host = await Host.start({ network });
-      const { agent, site } = await device(host);
+      const { agent, site } = await startSite(cluster, host);
       for (const name of ["unused", "wanted"])
         await host.containerd.importImage(`localhost/${name}:1`, { files: { name } });
       await site.run(

@@ -7,7 +7,16 @@ import { condition, type Json, nodePath } from "../../support/api.ts";
 import type { Cluster } from "../../support/cluster.ts";
 import { Host } from "../../support/host.ts";
 import { base64 } from "../../support/kubeconfig.ts";
-import { agentOptions, container, isReady, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  isReady,
+  mainStatus,
+  podCluster,
+  type Site,
+  startSite,
+  staying,
+} from "../../support/pods.ts";
 import { Registry } from "../../support/registry.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
@@ -28,14 +37,13 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       Registry.start(lab.network),
     ]);
     for (const { address } of [registry, stuckRegistry]) await host.containerd.trust(address);
-    agent = await host.startAgent(
+    ({ agent, site } = await startSite(
       cluster,
+      host,
       agentOptions({ containerLogMaxSize: "20Ki", containerLogMaxFiles: 3, systemReserved: { memory: "256Mi" } }, [
         "--v=4",
       ]),
-    );
-    await agent.untilReady();
-    site = await Site.create(cluster, host, agent);
+    ));
   }, 240_000);
 
   afterAll(async () => {
