@@ -8,7 +8,7 @@ export interface Pressure {
 }
 
 /** A file system that does not count inodes gives a total of zero. */
-function isShort(amount: Amount | undefined, threshold: Threshold | undefined): boolean {
+export function isShort(amount: Amount | undefined, threshold: Threshold | undefined): boolean {
   return amount !== undefined && amount.total > 0 && amount.available < thresholdAmount(threshold, amount.total);
 }
 

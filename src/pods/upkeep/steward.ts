@@ -1,8 +1,9 @@
 import { join } from "node:path";
+import { isShort } from "../../node/pressure.ts";
 import { sleep, Topic } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Amount, DiskUsage } from "../../system/machine.ts";
-import { type EvictionSignal, thresholdAmount } from "../../values/threshold.ts";
+import type { EvictionSignal } from "../../values/threshold.ts";
 import type { Context } from "../context.ts";
 import { podsFolder } from "../layout.ts";
 import type { PodManager } from "../manager.ts";
@@ -96,7 +97,7 @@ export class Steward {
     const { system, settings } = this.context;
     const usage = await system.machine.usage(settings.rootDir);
     const low = (signal: EvictionSignal, amount: Amount | undefined): boolean =>
-      amount !== undefined && amount.available < thresholdAmount(settings.evictionHard[signal], amount.total);
+      isShort(amount, settings.evictionHard[signal]);
     const images = {
       bytes: low("imagefs.available", this.#imageDisk?.bytes),
       inodes: low("imagefs.inodesFree", this.#imageDisk?.inodes),
@@ -128,13 +129,13 @@ export class Steward {
     };
     const high =
       (await usedPercent()) >= settings.imageGCHighThresholdPercent && settings.imageGCHighThresholdPercent < 100;
-    // The images of a pod whose entry or manifest cannot be read are unknown, and are kept only by its containers.
     if (!high && !this.manager.pressure.disk) return;
     const enough = async (): Promise<boolean> =>
       ((await usedPercent()) <= settings.imageGCLowThresholdPercent || !high) && !this.manager.pressure.disk;
     await this.#images.collect(this.manager.pressure.disk, enough, signal);
   }
 
+  /** The images of a pod whose entry or manifest cannot be read are unknown, and are kept only by its containers. */
   #wantedPods(): Pod[] {
     const running = [...this.manager.workers.values()]
       .filter(({ state }) => !state.ending)
