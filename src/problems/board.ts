@@ -43,6 +43,7 @@ const REMINDER_MS = 600_000;
 export class ProblemBoard {
   readonly changed = new Topic();
   readonly #bySource = new Map<string, ActiveProblem>();
+  /** Oldest first. */
   readonly #loggedAtMs = new Map<string, number>();
   readonly #announced = new Set<Code>();
 
@@ -54,7 +55,8 @@ export class ProblemBoard {
   /** Sets the one problem that `source` has, or clears it. */
   report(source: string, problem: Problem | undefined): void {
     const old = this.#bySource.get(source);
-    if (!problem && !old) return;
+    // Some sources report only once, so reminders of their problems ride on the reports of others.
+    if (!problem && !old && !this.#isReminderDue()) return;
     if (problem) {
       const sinceMonotonicMs = old?.code === problem.code ? old.sinceMonotonicMs : this.clock.monotonicMs();
       this.#bySource.set(source, { ...problem, sinceMonotonicMs });
@@ -83,6 +85,11 @@ export class ProblemBoard {
       )
       .filter((entry) => !HIDDEN_BY[entry.code]?.some((cause) => codes.has(cause)))
       .sort((a, b) => rank(a) - rank(b));
+  }
+
+  #isReminderDue(): boolean {
+    const [oldestMs] = this.#loggedAtMs.values();
+    return oldestMs !== undefined && this.clock.monotonicMs() - oldestMs >= REMINDER_MS;
   }
 
   #logChanges(): void {

@@ -47,4 +47,11 @@ describe("the problem board", () => {
     }
     expect(lines).toHaveLength(12);
   });
+
+  test("logs a lasting problem every 10 minutes, though its source reported it only once", () => {
+    const { board, lines, clock } = logged();
+    board.report("manifest", problem("manifest-invalid", "web.yaml: it is empty"));
+    for (; clock.nowMs < 3_600_000; clock.nowMs += 10_000) board.report("heartbeat", undefined);
+    expect(lines).toHaveLength(6);
+  });
 });
