@@ -59,7 +59,11 @@ async function loadFile(args: Arguments, system: System): Promise<(ConfigFile & 
   }
 }
 
-function checkTogether(values: Values, where: (key: keyof Values) => string): void {
+function checkTogether(
+  values: Values,
+  given: ReadonlyMap<string, unknown>,
+  where: (key: keyof Values) => string,
+): void {
   const families = values.nodeIP.map((ip) => isIP(ip));
   if (new Set(families).size < families.length) {
     throw new ConfigError(where("nodeIP"), "it has two addresses of one family", "Give one, or one IPv4 and one IPv6.");
@@ -72,11 +76,22 @@ function checkTogether(values: Values, where: (key: keyof Values) => string): vo
     throw new ConfigError(where("port"), "it is a health port too", "Give each a port of its own.");
   }
   if (Boolean(values.tlsCertFile) !== Boolean(values.tlsPrivateKeyFile)) {
-    const given = values.tlsCertFile ? "tlsCertFile" : "tlsPrivateKeyFile";
-    throw new ConfigError(where(given), "it is half of a pair", "Set both tlsCertFile and tlsPrivateKeyFile.");
+    const half = values.tlsCertFile ? "tlsCertFile" : "tlsPrivateKeyFile";
+    throw new ConfigError(where(half), "it is half of a pair", "Set both tlsCertFile and tlsPrivateKeyFile.");
   }
-  if (values.imageGCLowThresholdPercent > values.imageGCHighThresholdPercent) {
-    throw new ConfigError(where("imageGCHighThresholdPercent"), "it is below the low threshold", "Lower that one too.");
+  const { imageGCLowThresholdPercent: low, imageGCHighThresholdPercent: high } = values;
+  if (low > high) {
+    throw given.has("imageGCHighThresholdPercent")
+      ? new ConfigError(
+          where("imageGCHighThresholdPercent"),
+          `${high} is below the low threshold of ${low}`,
+          "Lower that one too.",
+        )
+      : new ConfigError(
+          where("imageGCLowThresholdPercent"),
+          `${low} is above the high threshold of ${high}`,
+          "Raise that one too.",
+        );
   }
 }
 
@@ -96,7 +111,7 @@ export async function loadSettings(args: Arguments, system: System): Promise<Set
   const values = Object.fromEntries(
     [...OPTIONS].map(([key, option]) => [key, given.get(key) ?? option.fallback]),
   ) as Values;
-  checkTogether(values, (key) => {
+  checkTogether(values, given, (key) => {
     const flag = OPTIONS.get(key)?.flag ?? key;
     return args.flags.has(flag) || !file ? `--${flag}` : `${file.path}: ${key}`;
   });

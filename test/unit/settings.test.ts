@@ -99,6 +99,8 @@ describe("settings", () => {
     ["metered:\u00a0true\nhealthzPort: 1", "line 1: it has a no-break space"],
     ["```yaml\nmetered: true\n```", "line 1: it is a Markdown fence"],
     ['// ours\n{"metered": true}', "line 1: a comment starts with a slash"],
+    ["imageGCLowThresholdPercent: 90", "imageGCLowThresholdPercent: 90 is above the high threshold of 85. Raise"],
+    ["imageGCHighThresholdPercent: 70", "imageGCHighThresholdPercent: 70 is below the low threshold of 80. Lower"],
     ["kind: Config", "This looks like a kubeconfig"],
     ["a: 1\n---\nb: 2", "several documents"],
     [
