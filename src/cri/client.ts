@@ -1,3 +1,4 @@
+import { CATALOGUE } from "../problems/catalogue.ts";
 import { ProblemError } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
@@ -49,10 +50,10 @@ export function unmetCondition(reply: ReplyOf<"Status">, type: "RuntimeReady" | 
   return condition.status ? undefined : `${type}=false reason:${condition.reason} message:${condition.message}`;
 }
 
-export function runtimeUnreachable(socketPath: string, error: unknown): ProblemError {
+export function runtimeUnreachable(socketPath: string, error: unknown, usualRemedy?: string): ProblemError {
   const remedy = hasGrpcStatus(error, GRPC.unimplemented)
     ? 'Use a runtime that serves CRI v1. For containerd, take "cri" out of disabled_plugins in its config.toml.'
-    : undefined;
+    : usualRemedy;
   const message = `cannot use the container runtime at ${socketPath}: ${messageOf(error)}`;
   return new ProblemError("runtime-unreachable", message, remedy);
 }
@@ -65,12 +66,16 @@ export async function checkRuntime(socketPath: string, clock: Clock, signal: Abo
   try {
     const { runtimeName, runtimeVersion } = await client.call("Version", {}, signal, CHECK_TIMEOUT_MS);
     const status = await client.call("Status", {}, signal, CHECK_TIMEOUT_MS);
-    const unmet = unmetCondition(status, "RuntimeReady") ?? unmetCondition(status, "NetworkReady");
+    const unmet = unmetCondition(status, "RuntimeReady");
     if (unmet) throw new Error(`it is not ready: ${unmet}`);
+    const noNetwork = unmetCondition(status, "NetworkReady");
+    if (noNetwork) {
+      throw runtimeUnreachable(socketPath, `it is not ready: ${noNetwork}`, CATALOGUE["pod-network-not-ready"].remedy);
+    }
     return `${runtimeName}://${runtimeVersion}`;
   } catch (error) {
     signal.throwIfAborted();
-    throw runtimeUnreachable(socketPath, error);
+    throw error instanceof ProblemError ? error : runtimeUnreachable(socketPath, error);
   } finally {
     client.close();
   }

@@ -149,6 +149,9 @@ describe("the client", () => {
     expect(await checkRuntime(socket, realClock(), signal)).toBe("model://1");
     answer = serving(false);
     await expect(checkRuntime(socket, realClock(), signal)).rejects.toMatchObject(failure(/no CNI/));
+    await expect(checkRuntime(socket, realClock(), signal)).rejects.toMatchObject({
+      problem: { remedy: expect.stringContaining("Install a CNI plugin") },
+    });
     await expect(checkRuntime(`${socket}.none`, realClock(), signal)).rejects.toMatchObject(
       failure(/\.none: no such file/),
     );
