@@ -1,7 +1,11 @@
 /** What the property tests of limpet's parsers share. `FUZZ_SEED=7 FUZZ_RUNS=100000` makes any of them a long fuzz. */
+import { expect } from "bun:test";
 import * as fc from "fast-check";
 
 const SETTINGS = { seed: Number(process.env.FUZZ_SEED ?? 1), numRuns: Number(process.env.FUZZ_RUNS ?? 200) };
+const QUICK_MS = 5000;
+
+type Refusal<E> = new (...args: never[]) => E;
 
 export function forAll<T>(input: fc.Arbitrary<T>, check: (value: T) => unknown): Promise<void> {
   return fc.assert(
@@ -11,7 +15,7 @@ export function forAll<T>(input: fc.Arbitrary<T>, check: (value: T) => unknown):
 }
 
 /** The result, or the refusal. Any other kind of error is a crash, and is thrown. */
-export function resultOrRefusal<T, E extends Error>(refusal: new (...args: never[]) => E, parse: () => T): T | E {
+export function resultOrRefusal<T, E extends Error>(refusal: Refusal<E>, parse: () => T): T | E {
   try {
     return parse();
   } catch (error) {
@@ -69,34 +73,44 @@ export function misshapen(sound: unknown): fc.Arbitrary<unknown> {
   return fc.oneof(any, ...inner, ...inner);
 }
 
-/** Processor time, which a busy machine does not inflate as it does the time of day. */
-export function cpuMs(work: () => unknown): number {
+/** `parse` must throw a `refusal` that gives `reason`. It is timed in processor time, which a busy machine leaves alone. */
+export function expectQuickRefusal(refusal: Refusal<Error>, parse: () => unknown, reason: string | RegExp = ""): void {
   const before = process.cpuUsage();
-  work();
+  const result = resultOrRefusal(refusal, parse);
   const { user, system } = process.cpuUsage(before);
-  return (user + system) / 1000;
+  expect(result instanceof refusal).toBe(true);
+  expect((result as Error).message).toMatch(reason);
+  expect((user + system) / 1000).toBeLessThan(QUICK_MS);
 }
 
 const laughs = Array.from({ length: 12 }, (_, at) => `a${at + 1}: &a${at + 1} [${Array(9).fill(`*a${at}`)}]`);
 const merges = Array.from({ length: 40 }, (_, at) => `a${at + 1}: &a${at + 1} {<<: [*a${at}, *a${at}], k${at}: x}`);
 
-/** YAML or JSON made to cost a parser time, memory or stack. */
-export const HOSTILE: Record<string, string> = {
-  "an alias bomb": ["a0: &a0 [lol]", ...laughs].join("\n"),
-  "a bomb of empty lists": ["a0: &a0 []", ...laughs].join("\n"),
-  "a merge key bomb": ["a0: &a0 {k: x}", ...merges].join("\n"),
-  "a bomb of empty merges": ["a0: &a0 {}", ...merges.map((line) => line.replace(/, k\d+: x/, ""))].join("\n"),
-  "an alias to itself": "a: &a [*a]",
-  "a merge of itself": "a: &a {<<: *a}",
-  "unclosed brackets": "[".repeat(1_000_000),
-  "deep lists": `${"[".repeat(400_000)}${"]".repeat(400_000)}`,
-  "deep mappings": `${'{"a":'.repeat(150_000)}1${"}".repeat(150_000)}`,
-  "deep block lists": `${"- ".repeat(400_000)}x`,
-  "deep keys": `${"? ".repeat(400_000)}x`,
-  "many keys": Array.from({ length: 90_000 }, (_, at) => `k${at}: 1`).join("\n"),
-  "many documents": "---\na\n".repeat(150_000),
-  "many mistakes": "}".repeat(90_000),
-  "many commas": `[${",".repeat(90_000)}]`,
-  "a long run of spaces": `a: "${" ".repeat(1_000_000)}`,
-  "too many bytes": `a: ${"x".repeat(2 << 20)}`,
+const [TOO_FAR, TOO_DEEP, TOO_LONG, INVALID] = ["expand too far", "64 levels", "100000 tokens", "not valid YAML"];
+
+/**
+ * YAML or JSON made to cost a parser time, memory or stack. A schema would refuse any of these, so only the reason
+ * shows that a limit is at work.
+ */
+export const HOSTILE: Record<string, [text: string, reason: string]> = {
+  "an alias bomb": [["a0: &a0 [lol]", ...laughs].join("\n"), TOO_FAR],
+  "a bomb of empty lists": [["a0: &a0 []", ...laughs].join("\n"), "100000 values"],
+  "a merge key bomb": [["a0: &a0 {k: x}", ...merges].join("\n"), TOO_FAR],
+  "a bomb of empty merges": [
+    ["a0: &a0 {}", ...merges.map((line) => line.replace(/, k\d+: x/, ""))].join("\n"),
+    TOO_FAR,
+  ],
+  "an alias to itself": ["a: &a [*a]", TOO_DEEP],
+  "a merge of itself": ["a: &a {<<: *a}", TOO_FAR],
+  "unclosed brackets": ["[".repeat(1_000_000), TOO_DEEP],
+  "deep lists": [`${"[".repeat(400_000)}${"]".repeat(400_000)}`, TOO_DEEP],
+  "deep mappings": [`${'{"a":'.repeat(150_000)}1${"}".repeat(150_000)}`, TOO_DEEP],
+  "deep block lists": [`${"- ".repeat(400_000)}x`, TOO_DEEP],
+  "deep keys": [`${"? ".repeat(400_000)}x`, TOO_DEEP],
+  "many keys": [Array.from({ length: 90_000 }, (_, at) => `k${at}: 1`).join("\n"), TOO_LONG],
+  "many documents": ["---\na\n".repeat(150_000), TOO_LONG],
+  "many mistakes": ["}".repeat(90_000), INVALID],
+  "many commas": [`[${",".repeat(90_000)}]`, INVALID],
+  "a long run of spaces": [`a: "${" ".repeat(1_000_000)}`, "a closing quote"],
+  "too many bytes": [`a: ${"x".repeat(2 << 20)}`, "1 MiB"],
 };

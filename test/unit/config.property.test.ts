@@ -7,7 +7,7 @@ import { parseConfigFile } from "../../src/config/config-file.ts";
 import { parseKubeconfig } from "../../src/config/kubeconfig.ts";
 import { OPTIONS } from "../../src/config/options.ts";
 import { loadSettings, SETTING_FLAGS } from "../../src/config/settings.ts";
-import { cpuMs, damaged, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
+import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
 
 const FILE = "/etc/limpet/file.yaml";
 const SECRET = "hunter2hunter2";
@@ -143,8 +143,8 @@ test("any value of any flag is taken, or refused by the flag's name", () => {
 });
 
 test.each(Object.keys(HOSTILE))("a file of %s is refused quickly", (name) => {
+  const [text, reason] = HOSTILE[name];
   for (const parse of [parseConfigFile, parseKubeconfig]) {
-    const refuse = () => expect(() => parse(FILE, Buffer.from(HOSTILE[name]))).toThrow(ConfigError);
-    expect(cpuMs(refuse)).toBeLessThan(5000);
+    expectQuickRefusal(ConfigError, () => parse(FILE, Buffer.from(text)), reason);
   }
 });

@@ -10,7 +10,7 @@ import { nodeSigningRequest, publicKeyDer } from "../../src/identity/signing-req
 import { generateKey } from "../../src/system/keys.ts";
 import { InvalidValue } from "../../src/values/invalid.ts";
 import { formatTime } from "../../src/values/time.ts";
-import { cpuMs, damaged, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
+import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
 import { Authority } from "../support/pki.ts";
 
 const ca = await Authority.create();
@@ -74,9 +74,8 @@ describe("plugin output", () => {
   });
 
   test.each(Object.keys(HOSTILE))("of %s is refused quickly", (name) => {
-    expect(cpuMs(() => expect(() => parseExecCredential(HOSTILE[name], exec)).toThrow(InvalidValue))).toBeLessThan(
-      5000,
-    );
+    const [text, reason] = HOSTILE[name];
+    expectQuickRefusal(InvalidValue, () => parseExecCredential(text, exec), reason);
   });
 });
 
@@ -129,7 +128,7 @@ describe("PEM", () => {
     ["one huge block", toPem("CERTIFICATE", Buffer.alloc(750_000, 0x30))],
     ["nested DER", toPem("CERTIFICATE", Buffer.from("3080".repeat(350_000), "hex"))],
   ])("of a megabyte of %s is refused quickly", (_, text) => {
-    expect(cpuMs(() => expect(() => parseCertificates(text)).toThrow(InvalidValue))).toBeLessThan(5000);
+    expectQuickRefusal(InvalidValue, () => parseCertificates(text));
   });
 });
 

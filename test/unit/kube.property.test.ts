@@ -8,7 +8,7 @@ import { decodeProtobufStatus, resourceVersionOf } from "../../src/kube/protobuf
 import { reflect } from "../../src/kube/reflector.ts";
 import { ProblemError } from "../../src/problems/problem.ts";
 import { DeviceClock, Time } from "../sim/world/time.ts";
-import { cpuMs, damaged, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
+import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
 
 async function* inChunks(bytes, sizes) {
   for (let at = 0, turn = 0; at < bytes.length; turn++) {
@@ -102,9 +102,7 @@ describe("a JSON reply", () => {
     }));
 
   test.each(["unclosed brackets", "deep lists", "deep mappings"])("of %s is refused quickly", (name) => {
-    expect(cpuMs(() => expect(() => decode("GET", HOSTILE[name], NodeSchema)).toThrow(ProblemError))).toBeLessThan(
-      5000,
-    );
+    expectQuickRefusal(ProblemError, () => decode("GET", HOSTILE[name][0], NodeSchema), /64 levels|not valid JSON/);
   });
 });
 

@@ -11,7 +11,7 @@ import {
 } from "../../src/values/quantity.ts";
 import { parseTaint } from "../../src/values/taints.ts";
 import { parseThreshold } from "../../src/values/threshold.ts";
-import { cpuMs, forAll, resultOrRefusal } from "../support/fuzz.ts";
+import { expectQuickRefusal, forAll, resultOrRefusal } from "../support/fuzz.ts";
 
 describe("a quantity", () => {
   /** Each suffix's worth in billionths. */
@@ -71,8 +71,7 @@ describe.each(
 
   test("refuses a megabyte of near misses quickly", () => {
     for (const piece of ["1", "1.", "a-", "=", " ", "1h"]) {
-      const refuse = () => expect(() => parse(`${piece.repeat(500_000)}!%`)).toThrow(InvalidValue);
-      expect(cpuMs(refuse)).toBeLessThan(5000);
+      expectQuickRefusal(InvalidValue, () => parse(`${piece.repeat(500_000)}!%`));
     }
   });
 });
