@@ -1,22 +1,23 @@
-/** `npm run fleet [-- --agents 200] [--seconds 60]`: many agents on one API server, which then restarts. Needs root. */
+/** `npm run fleet`: many agents on one API server, which then restarts. Needs root. */
 import { join } from "node:path";
-import { parseArgs } from "node:util";
 import { condition, type Json, LEASES } from "../support/api.ts";
 import { tempDir } from "../support/cleanup.ts";
+import { readFlags, wholeNumber } from "../support/flags.ts";
 import { Host } from "../support/host.ts";
 import { lastLines } from "../support/process.ts";
 import { until } from "../support/wait.ts";
 import { startRig, wireBytes } from "./device.ts";
-import { positive, Report } from "./report.ts";
+import { Report } from "./report.ts";
 import { MIB } from "./usage.ts";
 
 const GRACE_SECONDS = 50;
 
-const { values } = parseArgs({
-  options: { agents: { type: "string", default: "200" }, seconds: { type: "string", default: "60" } },
-});
-const size = positive("agents", values.agents);
-const seconds = positive("seconds", values.seconds);
+const flags = readFlags(
+  { agents: { type: "string", default: "200" }, seconds: { type: "string", default: "60" } },
+  "npm run fleet -- [--agents 200] [--seconds 60]",
+);
+const size = wholeNumber("--agents", flags.agents);
+const seconds = wholeNumber("--seconds", flags.seconds);
 
 const { cluster, network } = await startRig();
 const host = await Host.start({ network, runtime: false });

@@ -1,34 +1,29 @@
-/**
- * `npm run bench [-- --only idle,dead-flow,start,pods,logs] [--seconds 600] [--repeats 7] [--pods 100]`: limpet beside the
- * real kubelet. Needs root. `--pods 10` leaves out the step to many pods.
- */
-import { parseArgs } from "node:util";
+/** `npm run bench`: limpet beside the real kubelet. Needs root. `--pods 10` leaves out the step to many pods. */
+import { readFlags, refuse, wholeNumber } from "../support/flags.ts";
 import { measureDeadFlow } from "./dead-flow.ts";
 import { Device, startRig } from "./device.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
 import { measureLogs } from "./logs.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
-import { positive, Report } from "./report.ts";
+import { Report } from "./report.ts";
 import { measureStart } from "./start.ts";
 
 const PARTS = ["idle", "dead-flow", "start", "pods", "logs"];
 
-const { values } = parseArgs({
-  options: {
+const flags = readFlags(
+  {
     only: { type: "string", default: PARTS.join() },
     seconds: { type: "string", default: "600" },
     repeats: { type: "string", default: "7" },
     pods: { type: "string", default: "100" },
   },
-});
-const wanted = new Set(values.only.split(","));
-if (!wanted.isSubsetOf(new Set(PARTS))) {
-  console.error(`--only takes some of ${PARTS.join()}`);
-  process.exit(2);
-}
-const windowMs = positive("seconds", values.seconds) * 1000;
-const repeats = positive("repeats", values.repeats);
-const manyPods = positive("pods", values.pods);
+  `npm run bench -- [--only ${PARTS.join()}] [--seconds 600] [--repeats 7] [--pods 100]`,
+);
+const wanted = new Set(flags.only.split(","));
+if (!wanted.isSubsetOf(new Set(PARTS))) refuse(`--only takes some of ${PARTS.join()}`);
+const windowMs = wholeNumber("--seconds", flags.seconds) * 1000;
+const repeats = wholeNumber("--repeats", flags.repeats);
+const manyPods = wholeNumber("--pods", flags.pods);
 // Both agents first tidy up after new pods within a minute.
 const timing = { settleMs: Math.min(75_000, windowMs / 2), windowMs };
 

@@ -1,5 +1,6 @@
 /** Figures beside their targets, printed as a Markdown table. */
 import { availableParallelism, cpus, loadavg, release } from "node:os";
+import { refuse } from "../support/flags.ts";
 
 export interface Pair {
   limpet: number;
@@ -24,9 +25,7 @@ export function progress(text: string): void {
 
 /** A flag's value as a number above zero. */
 export function positive(flag: string, text: string): number {
-  if (Number(text) > 0) return Number(text);
-  console.error(`--${flag}: ${JSON.stringify(text)} is not a number above zero`);
-  process.exit(2);
+  return Number(text) > 0 ? Number(text) : refuse(`--${flag}: ${JSON.stringify(text)} is not a number above zero`);
 }
 
 interface Row {

@@ -1,6 +1,6 @@
 /** `npm run sim`: many seeds, one seed with its transcript, or one long life. */
-import { parseArgs } from "node:util";
 import { formatDuration } from "../../src/values/duration.ts";
+import { readFlags, wholeNumber } from "../support/flags.ts";
 import { BOUNDS } from "./invariants.ts";
 import { type Outcome, runSchedule } from "./schedule.ts";
 import { DAY } from "./world/time.ts";
@@ -10,27 +10,10 @@ npm run sim -- --seeds 50000   more of them; --from N starts at another
 npm run sim -- --seed 17       one seed, with its transcript
 npm run sim -- --year          one device for a year; --days N for another span, --seed N for another device`;
 
-function usage(): never {
-  console.error(USAGE);
-  process.exit(2);
-}
-
-function readFlags(): Record<string, string | boolean | undefined> {
-  const number = { type: "string" } as const;
-  try {
-    return parseArgs({
-      options: { seed: number, seeds: number, from: number, days: number, year: { type: "boolean" } },
-    }).values;
-  } catch {
-    return usage();
-  }
-}
-
-const flags = readFlags();
-const count = (name: string): number | undefined => {
-  if (flags[name] === undefined) return undefined;
-  return /^[1-9]\d*$/.test(String(flags[name])) ? Number(flags[name]) : usage();
-};
+const number = { type: "string" } as const;
+const flags = readFlags({ seed: number, seeds: number, from: number, days: number, year: { type: "boolean" } }, USAGE);
+const count = (name: "seed" | "seeds" | "from" | "days"): number | undefined =>
+  flags[name] === undefined ? undefined : wholeNumber(`--${name}`, flags[name]);
 const days = flags.year ? 365 : count("days");
 const first = count("seed") ?? count("from") ?? 1;
 const seeds = count("seeds") ?? (flags.seed || days ? 1 : 1000);

@@ -1,8 +1,11 @@
 /** What the property tests of limpet's parsers share. `FUZZ_SEED=7 FUZZ_RUNS=100000` makes any of them a long fuzz. */
 import { expect } from "bun:test";
 import * as fc from "fast-check";
+import { wholeNumber } from "./flags.ts";
 
-const SETTINGS = { seed: Number(process.env.FUZZ_SEED ?? 1), numRuns: Number(process.env.FUZZ_RUNS ?? 200) };
+const { FUZZ_SEED = "1", FUZZ_RUNS = "200" } = process.env;
+const SETTINGS = { seed: wholeNumber("FUZZ_SEED", FUZZ_SEED), numRuns: wholeNumber("FUZZ_RUNS", FUZZ_RUNS) };
+
 const QUICK_MS = 5000;
 
 type Refusal<E> = new (...args: never[]) => E;

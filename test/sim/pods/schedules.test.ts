@@ -1,5 +1,6 @@
 /** Seeded storms, with pods coming and going. Harbour fails a run in which a wanted container is stopped or doubled. */
 import { expect, test } from "bun:test";
+import { refuse, wholeNumber } from "../../support/flags.ts";
 import { FAULTS, type Inflict } from "../faults.ts";
 import { runSchedule } from "../schedule.ts";
 import { type Dice, MINUTE, SECOND } from "../world/time.ts";
@@ -8,7 +9,6 @@ import { Harbour, PODS } from "./harbour.ts";
 const MAX_PODS = 4;
 /** Longer than a restart's back-off and a retry's together. */
 const SETTLED_WITHIN_MS = 12 * MINUTE;
-const [FIRST_SEED = 1, LAST_SEED = 12] = process.env.LIMPET_POD_SEEDS?.split("-").map(Number) ?? [];
 
 function podFaults(harbour: Harbour): Record<string, Inflict> {
   let made = 0;
@@ -76,9 +76,14 @@ function podFaults(harbour: Harbour): Record<string, Inflict> {
   return Object.fromEntries([...Object.entries(FAULTS), ...often].map(([name, inflict]) => [name, churning(inflict)]));
 }
 
-const seeds = Array.from({ length: LAST_SEED - FIRST_SEED + 1 }, (_, at) => FIRST_SEED + at);
+/** From LIMPET_POD_SEEDS: one seed such as `17`, or a range such as `1-500`. */
+function seeds(range = process.env.LIMPET_POD_SEEDS ?? "1-12"): number[] {
+  const [first = 1, last = first, ...rest] = range.split("-").map((end) => wholeNumber("LIMPET_POD_SEEDS", end));
+  if (last < first || rest.length > 0) refuse(`LIMPET_POD_SEEDS: "${range}" is not a range such as 1-500`);
+  return Array.from({ length: last - first + 1 }, (_, at) => first + at);
+}
 
-test.each(seeds)(
+test.each(seeds())(
   "seed %d: no wanted container is stopped or doubled, and all pods settle after each storm",
   async (seed) => {
     const harbour = new Harbour();
