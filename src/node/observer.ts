@@ -33,11 +33,7 @@ export class Observer {
     const usage = await this.system.machine.usage(this.settings.rootDir);
     const runtime = this.runtime?.report();
     const own = pressureNow(usage, this.settings.evictionHard);
-    const now = {
-      ...own,
-      memory: own.memory || !!runtime?.pressure.memory,
-      disk: own.disk || !!runtime?.pressure.disk,
-    };
+    const now = { ...own, disk: own.disk || !!runtime?.imageDiskFull };
     const pressure = this.#pressure.update(now, this.system.clock.monotonicMs());
     return { facts: this.facts, usage, pressure, runtime, ips: this.nodeIps() };
   }

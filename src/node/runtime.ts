@@ -6,8 +6,8 @@ export interface RuntimeReport {
   condition: { state: "unknown" } | { state: "ready" } | { state: "not-ready"; message: string };
   /** Like `containerd://1.6.20`. */
   version: string | undefined;
-  /** Pressure that the pod manager sees and the device's own figures do not show, such as a full image disk. */
-  pressure: { memory: boolean; disk: boolean };
+  /** The disk that holds images is short of room, which the figures for the root folder may not show. */
+  imageDiskFull: boolean;
   /** The port of the node API, if it is served. */
   servingPort: number | undefined;
 }

@@ -29,7 +29,7 @@ export class Pods implements PodLookup {
   #report: Omit<RuntimeReport, "servingPort"> = {
     condition: { state: "unknown" },
     version: undefined,
-    pressure: { memory: false, disk: false },
+    imageDiskFull: false,
   };
 
   constructor(outside: Outside, stopping: AbortSignal) {
@@ -116,7 +116,7 @@ export class Pods implements PodLookup {
     const report = {
       condition: runtimeCondition(monitor, this.#report.condition.state === "ready", system.clock.monotonicMs()),
       version: facts && `${facts.name}://${facts.version}`,
-      pressure: { memory: false, disk: this.#steward.imageDiskFull },
+      imageDiskFull: this.#steward.imageDiskFull,
     };
     if (Bun.deepEquals(report, this.#report)) return;
     this.#report = report;

@@ -121,7 +121,7 @@ function runtimeReport({ problem }: CheckResult): () => RuntimeReport {
   return () => ({
     condition: problem ? { state: "not-ready", message: problem.message } : { state: "ready" },
     version: undefined,
-    pressure: { memory: false, disk: false },
+    imageDiskFull: false,
     servingPort: undefined,
   });
 }
