@@ -1,9 +1,9 @@
-/** Wires the code that runs pods into the agent. It is loaded only when a runtime is set. */
+/** Wires the code that runs pods, and the node API, into the agent. It is loaded only when a runtime is set. */
 import { RuntimeClient } from "../cri/client.ts";
 import { realHost } from "../pods/host/real-host.ts";
 import { Pods } from "../pods/pods.ts";
+import { NodeApi } from "../serving/node-api.ts";
 import { onAbort } from "../system/async.ts";
-import { startServing } from "./start-serving.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Waits for neither the runtime nor the network. */
@@ -13,7 +13,10 @@ export async function startPods(parts: AgentParts): Promise<Workloads> {
   onAbort(signal, () => runtime.close());
   const pods = new Pods({ ...parts, runtime, host: realHost(system, signal) }, signal);
   pods.start(parts.loops);
-  const nodeApi = await startServing(parts, runtime, pods);
+  const nodeApi = new NodeApi({ ...parts, runtime, pods }, signal);
+  // The Node's status has the port, once it is open.
+  nodeApi.changed.subscribe(() => pods.changed.publish());
+  await nodeApi.start();
   return {
     runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: nodeApi.port }) },
     summaries: () => pods.summaries(),
