@@ -1,4 +1,5 @@
 import type { Settings } from "../config/settings.ts";
+import type { StatusReport } from "../health/status-report.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { NodeView } from "../node/node-view.ts";
@@ -33,23 +34,11 @@ export interface AgentParts {
   signal: AbortSignal;
 }
 
-export interface PodSummary {
-  namespace: string;
-  name: string;
-  phase: string;
-  ready: boolean;
-  restarts: number;
-  /** Whether it would start again after a reboot with no network, and if not, why. */
-  offline: { survives: true } | { survives: false; reason: string };
-  /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
-  toleratesOutageSeconds: number | null;
-}
-
 /** What the code that runs pods gives back. */
 export interface Workloads {
   runtime: RuntimeSource;
   /** For `/status` and `limpet status`. */
-  summaries(): PodSummary[];
+  summaries(): StatusReport["pods"];
   /** For `/pods`: a PodList with environment values removed. */
   podList(): unknown;
 }

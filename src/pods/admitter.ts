@@ -1,6 +1,7 @@
+import type { Pressure } from "../node/pressure.ts";
 import { Backoff } from "../system/backoff.ts";
 import { type Context, IDLE_MS } from "./context.ts";
-import { admit, type Pressure } from "./plan/admission.ts";
+import { admit } from "./plan/admission.ts";
 import { Rejections } from "./rejections.ts";
 import type { Pod } from "./spec/pod.ts";
 import type { PodStatus } from "./spec/pod-status.ts";

@@ -1,11 +1,12 @@
 import * as v from "valibot";
+import type { Pressure } from "../node/pressure.ts";
 import { Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import { formatTime } from "../values/time.ts";
 import { Admitter } from "./admitter.ts";
 import type { Context } from "./context.ts";
-import { type Pressure, refusal } from "./plan/admission.ts";
+import { refusal } from "./plan/admission.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
 import { type Standing, Worker } from "./run/worker.ts";
 import { newRecord, type PodRecord } from "./sources/checkpoint.ts";

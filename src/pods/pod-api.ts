@@ -12,7 +12,7 @@ export interface PodId {
   uid: string;
 }
 
-export function podPath({ namespace, name }: PodId): string {
+function podPath({ namespace, name }: PodId): string {
   return path`/api/v1/namespaces/${namespace}/pods/${name}`;
 }
 

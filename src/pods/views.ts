@@ -16,7 +16,9 @@ export interface Summary {
   phase: string;
   ready: boolean;
   restarts: number;
+  /** Whether it would start again after a reboot with no network, and if not, why. */
   offline: { survives: true } | { survives: false; reason: string };
+  /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
   toleratesOutageSeconds: number | null;
 }
 

@@ -1,4 +1,5 @@
 /** Whether a pod that is bound to this Node may run on it. Reasons are the kubelet's, where it has one. */
+import type { Pressure } from "../../node/pressure.ts";
 import type { Resources } from "../../node/resources.ts";
 import type { Taint } from "../../values/taints.ts";
 import { matchesNode, tolerationOf } from "../spec/placement.ts";
@@ -7,12 +8,6 @@ import { podRequest, qosOf } from "../spec/resources.ts";
 import { forbiddenSysctl } from "../spec/security.ts";
 import { type HostPort, hasCriticalPriority, hostPorts } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
-
-export interface Pressure {
-  memory: boolean;
-  disk: boolean;
-  pids: boolean;
-}
 
 export interface Berth {
   nodeName: string;

@@ -44,7 +44,7 @@ export interface Plan {
 
 const RELEASE_TRIES = 3;
 
-export const SANDBOX_KEY = "start-sandbox";
+const SANDBOX_KEY = "start-sandbox";
 
 export function startKey(containerName: string): string {
   return `start ${containerName}`;

@@ -12,7 +12,7 @@ import { Strings, text } from "../spec/fields.ts";
 import { PodSchema } from "../spec/pod.ts";
 
 const FORMAT = 1;
-export const MAX_ENTRY_BYTES = 32 << 20;
+const MAX_ENTRY_BYTES = 32 << 20;
 
 const strings = v.optional(v.array(v.string()), []);
 const RecordSchema = v.object({

@@ -23,7 +23,7 @@ const ServiceList = v.object({ items: v.nullish(v.array(ServiceSchema), []) });
 const TokenReply = v.object({ spec: v.object({ expirationSeconds: int }), status: v.object({ token: v.string() }) });
 
 /** The API server allows a connection about 100 streams. Objects past this many are read again now and then. */
-export const MAX_WATCHES = 64;
+const MAX_WATCHES = 64;
 /** How long an answer may be shared. */
 const SHARED_MS = 5000;
 

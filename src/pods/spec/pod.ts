@@ -234,7 +234,6 @@ export type Handler = v.InferOutput<typeof HandlerSchema>;
 export type Probe = v.InferOutput<typeof ProbeSchema>;
 export type Profile = v.InferOutput<typeof ProfileSchema>;
 export type Volume = v.InferOutput<typeof VolumeSchema>;
-export type VolumeMount = v.InferOutput<typeof MountSchema>;
 export type Projection = v.InferOutput<typeof ProjectionSchema>;
 export type Requirement = v.InferOutput<typeof Requirement>;
 export type Downward = Pick<NonNullable<NonNullable<Volume["downwardAPI"]>["items"]>[number], keyof typeof downward>;

@@ -11,7 +11,7 @@ import { hasCriticalPriority, plannedContainers } from "../spec/traits.ts";
 
 export type Scarce = "memory" | "ephemeral-storage" | "inodes" | "pids";
 
-export interface Candidate {
+interface Candidate {
   priority: number;
   used: number;
   requested: number;
@@ -26,7 +26,7 @@ const WORTH_EVICTING: Record<Scarce, number> = {
 };
 
 /** Those over their request go first, then those of low priority, then those furthest over. */
-export function firstToEvict<T extends Candidate>(candidates: T[], scarce: Scarce): T | undefined {
+function firstToEvict<T extends Candidate>(candidates: T[], scarce: Scarce): T | undefined {
   const over = ({ used, requested }: T): number => used - requested;
   return candidates
     .filter(({ used }) => used >= WORTH_EVICTING[scarce])
