@@ -1,16 +1,7 @@
 import { BlockList, isIP } from "node:net";
 import { InvalidValue } from "../values/invalid.ts";
+import { DEFAULT_PORTS, hostOf, portOf } from "../values/url.ts";
 import { at } from "./config-error.ts";
-
-const DEFAULT_PORTS: Record<string, number> = { "http:": 80, "https:": 443, "socks5:": 1080, "socks5h:": 1080 };
-
-export function hostOf(url: URL): string {
-  return url.hostname.replace(/^\[|\]$/g, "");
-}
-
-export function portOf(url: URL): number {
-  return Number(url.port) || (DEFAULT_PORTS[url.protocol] ?? 0);
-}
 
 /** An error never shows the URL, which may hold a password. */
 export function parseProxyUrl(text: string): URL {

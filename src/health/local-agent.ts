@@ -4,6 +4,7 @@ import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
 import { reasonOf } from "../system/errors.ts";
 import { parseJson } from "../values/json.ts";
+import { joinHostPort } from "../values/url.ts";
 import { type StatusReport, StatusReportSchema } from "./status-report.ts";
 
 const MAX_REPLY_BYTES = 4 << 20;
@@ -17,7 +18,7 @@ export class LocalAgent {
       throw new ConfigError("--healthz-port", "it is 0, so the agent cannot be asked", "Give the agent a health port.");
     }
     const host = { "0.0.0.0": "127.0.0.1", "::": "::1" }[healthzBindAddress] ?? healthzBindAddress;
-    this.url = `http://${host.includes(":") ? `[${host}]` : host}:${healthzPort}`;
+    this.url = `http://${joinHostPort(host, healthzPort)}`;
   }
 
   /** Whether a health route passes. Throws if no agent answers. */

@@ -1,11 +1,11 @@
 import { isIP, type Socket } from "node:net";
 import * as tls from "node:tls";
-import { hostOf, portOf } from "../config/proxy-settings.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
+import { hostOf, joinHostPort, portOf } from "../values/url.ts";
 import type { Access } from "./access.ts";
 import { tcpError, tlsError } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
@@ -105,7 +105,7 @@ export class Dialer {
   ): Promise<Wire> {
     const { server, proxy, serverName, insecure } = access.endpoint;
     const port = portOf(proxy ?? server);
-    const target = `${isIP(address) === 6 ? `[${address}]` : address}:${port}`;
+    const target = joinHostPort(address, port);
     const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> => {
       const late = (): Error =>
         new ProblemError("connection-timeout", `${what}: no answer in ${formatDuration(stepTimeoutMs)}`);

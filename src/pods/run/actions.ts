@@ -1,10 +1,12 @@
 /** Carries out the action of a probe or a lifecycle hook. */
+
 import { isIPv6 } from "node:net";
 import { GRPC, hasGrpcStatus } from "../../cri/grpc.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { sleep, withDeadline } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
+import { joinHostPort } from "../../values/url.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
 import { knockGrpc, knockHttp, knockTcp } from "./knock.ts";
@@ -66,7 +68,7 @@ export async function perform(state: PodState, action: Action, signal: AbortSign
       if (tcpSocket) return knockTcp(host, port, scope);
       if (grpc) return knockGrpc(host, port, grpc.service ?? "", timeoutMs, clock, scope);
       if (!httpGet) return sleep(clock, 1000 * (handler.sleep?.seconds ?? 0), scope);
-      const origin = `${httpGet.scheme === "HTTPS" ? "https" : "http"}://${isIPv6(host) ? `[${host}]` : host}:${port}`;
+      const origin = `${httpGet.scheme === "HTTPS" ? "https" : "http"}://${joinHostPort(host, port)}`;
       const url = new URL(origin + (httpGet.path ?? "").replace(/^\/?/, "/"));
       const status = await knockHttp(url, httpGet.httpHeaders ?? [], scope);
       if (status >= 400 && !action.isHook) throw new Error(`HTTP probe failed with statuscode: ${status}`);

@@ -1,4 +1,5 @@
 /** The network side of probes and hooks. Each resolves on success and throws on failure. No proxy is ever used. */
+
 import { connect, isIP, type Socket } from "node:net";
 import { connect as connectTls } from "node:tls";
 import { int32, message, string } from "../../cri/codec.ts";
@@ -7,6 +8,7 @@ import { abortable } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { KUBERNETES_VERSION } from "../../system/version.ts";
+import { hostOf, portOf } from "../../values/url.ts";
 
 const MAX_REPLY_BYTES = 16 << 10;
 const MAX_REDIRECTS = 10;
@@ -49,8 +51,7 @@ function isWhole(reply: string): boolean {
 
 function get(url: URL, headers: Header[], signal: AbortSignal): Promise<string> {
   const secure = url.protocol === "https:";
-  const host = url.hostname.replace(/^\[|\]$/g, "");
-  const port = Number(url.port) || (secure ? 443 : 80);
+  const [host, port] = [hostOf(url), portOf(url)];
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
   const socket = secure
     ? connectTls({ host, port, rejectUnauthorized: false, servername: isIP(host) ? undefined : host })

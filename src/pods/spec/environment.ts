@@ -1,6 +1,7 @@
 /** A container's environment, the downward API and `$(VAR)` expansion. */
-import { isIPv6 } from "node:net";
+
 import type { Resources } from "../../node/resources.ts";
+import { joinHostPort } from "../../values/url.ts";
 import { own } from "./fields.ts";
 import type { Container, Downward, Pod } from "./pod.ts";
 import { amountOf, limitOf, RESOURCES, requestOf } from "./resources.ts";
@@ -148,7 +149,7 @@ export function serviceVariables(services: Service[]): Record<string, string> {
     const prefix = upper(name);
     env[`${prefix}_SERVICE_HOST`] = clusterIp;
     for (const [at, { name: portName, port, protocol }] of ports.entries()) {
-      const url = `${protocol.toLowerCase()}://${isIPv6(clusterIp) ? `[${clusterIp}]` : clusterIp}:${port}`;
+      const url = `${protocol.toLowerCase()}://${joinHostPort(clusterIp, port)}`;
       if (at === 0) Object.assign(env, { [`${prefix}_SERVICE_PORT`]: String(port), [`${prefix}_PORT`]: url });
       if (portName) env[`${prefix}_SERVICE_PORT_${upper(portName)}`] = String(port);
       const link = `${prefix}_PORT_${port}_${protocol}`;
