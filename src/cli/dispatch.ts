@@ -1,10 +1,9 @@
-import { type Arguments, parseArguments } from "../config/arguments.ts";
+import { type Arguments, isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import { KUBERNETES_VERSION, VERSION } from "../system/version.ts";
 import { closest, quote } from "../values/invalid.ts";
-import { isOn, refusePositionals } from "./output.ts";
 
 type Command = (argv: string[], system: System) => Promise<number>;
 

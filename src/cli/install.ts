@@ -1,7 +1,7 @@
 /** `limpet install`: the first installation, an upgrade, and the way back from a bad one. */
 import unit from "../../build/limpet.service" with { type: "text" };
 import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
-import { lastUse, parseArguments } from "../config/arguments.ts";
+import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings, type Settings } from "../config/settings.ts";
@@ -39,7 +39,6 @@ import {
   systemctl,
 } from "./install-service.ts";
 import { becomesReady, isReady } from "./install-trial.ts";
-import { isOn, refusePositionals } from "./output.ts";
 
 const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start]
 

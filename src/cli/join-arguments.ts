@@ -1,4 +1,4 @@
-import { type Arguments, lastUse } from "../config/arguments.ts";
+import { type Arguments, lastUse, refusePositionals } from "../config/arguments.ts";
 import { at, ConfigError, checked, readConfigFile } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { proxyFromEnvironment } from "../config/proxy-settings.ts";
@@ -6,7 +6,6 @@ import { BOOTSTRAP_TOKEN, type BootstrapToken, parseBootstrapToken, parsePin } f
 import type { System } from "../system/system.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { decodeText } from "../values/yaml.ts";
-import { refusePositionals } from "./output.ts";
 
 export const JOIN_FLAGS = {
   token: "value",

@@ -1,4 +1,4 @@
-import type { Arguments } from "../config/arguments.ts";
+import { type Arguments, isOn } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
 import { loadSettings, type Settings } from "../config/settings.ts";
 import { type CheckResult, failed } from "../health/once/checklist.ts";
@@ -8,7 +8,7 @@ import { oneLine } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { realNetwork } from "../transport/real-network.ts";
-import { aligned, type Colour, isOn, type Paint, painter, wantsJson } from "./output.ts";
+import { aligned, type Colour, type Paint, painter, wantsJson } from "./output.ts";
 import { claimRootFolder, isRootFolderClaimed } from "./root-folder.ts";
 import { untilStopped } from "./stop-signal.ts";
 

@@ -1,6 +1,6 @@
 import { type Arguments, lastUse } from "../config/arguments.ts";
-import { ConfigError, checked } from "../config/config-error.ts";
-import { oneOf, parseBoolean, textAs } from "../config/scalars.ts";
+import { checked } from "../config/config-error.ts";
+import { oneOf } from "../config/scalars.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 
@@ -24,15 +24,4 @@ export function aligned(rows: string[][]): string[][] {
 
 export function wantsJson(args: Arguments): boolean {
   return checked("--output", oneOf("text", "json"), lastUse(args, "output") ?? "text") === "json";
-}
-
-export function isOn(args: Arguments, flag: string): boolean {
-  return checked(`--${flag}`, textAs(parseBoolean), lastUse(args, flag) ?? "false");
-}
-
-/** A stray word is not repeated: it may be a token whose flag was forgotten. */
-export function refusePositionals(args: Arguments, allowed = 0): void {
-  if (args.positionals.length <= allowed) return;
-  const remedy = "Put --NAME before each value, and write a switch's value as --NAME=false. See limpet --help.";
-  throw new ConfigError("the command line", "it has a word that belongs to no flag", remedy);
 }

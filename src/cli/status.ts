@@ -1,4 +1,4 @@
-import { parseArguments } from "../config/arguments.ts";
+import { parseArguments, refusePositionals } from "../config/arguments.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { awaited, type StatusReport } from "../health/status-report.ts";
@@ -6,7 +6,7 @@ import { messageOf, oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatBytes } from "../values/quantity.ts";
-import { aligned, type Paint, painter, refusePositionals, wantsJson } from "./output.ts";
+import { aligned, type Paint, painter, wantsJson } from "./output.ts";
 
 const REQUEST_MS = 5000;
 

@@ -1,7 +1,7 @@
 /** `limpet uninstall`. */
 import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
-import { parseArguments } from "../config/arguments.ts";
+import { isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
@@ -17,7 +17,6 @@ import {
   UNIT,
 } from "./install-files.ts";
 import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "./install-service.ts";
-import { isOn, refusePositionals } from "./output.ts";
 
 const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 

@@ -1,4 +1,4 @@
-import { lastUse, parseArguments } from "../config/arguments.ts";
+import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
@@ -9,7 +9,6 @@ import { Backoff } from "../system/backoff.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
-import { isOn, refusePositionals } from "./output.ts";
 
 const HEALTHY_TIMEOUT_MS = 155_000;
 const READY_TIMEOUT_MS = 1_800_000;

@@ -1,6 +1,7 @@
 import { parseArgs } from "node:util";
 import { closest, quote } from "../values/invalid.ts";
-import { ConfigError } from "./config-error.ts";
+import { ConfigError, checked } from "./config-error.ts";
+import { parseBoolean, textAs } from "./scalars.ts";
 
 /** For each flag's name, whether it takes a value. */
 export type FlagSpec = Record<string, "value" | "switch">;
@@ -44,4 +45,15 @@ export function parseArguments(argv: string[], spec: FlagSpec): Arguments {
 
 export function lastUse(args: Arguments, name: string): string | undefined {
   return args.flags.get(name)?.at(-1);
+}
+
+export function isOn(args: Arguments, flag: string): boolean {
+  return checked(`--${flag}`, textAs(parseBoolean), lastUse(args, flag) ?? "false");
+}
+
+/** A stray word is not repeated: it may be a token whose flag was forgotten. */
+export function refusePositionals(args: Arguments, allowed = 0): void {
+  if (args.positionals.length <= allowed) return;
+  const remedy = "Put --NAME before each value, and write a switch's value as --NAME=false. See limpet --help.";
+  throw new ConfigError("the command line", "it has a word that belongs to no flag", remedy);
 }
