@@ -81,7 +81,7 @@ export class AgentHealth implements HealthSource {
     const freshMs = Math.min(4 * settings.heartbeatMs, settings.heartbeatMs + LEASE_SLACK_MS);
     const leaseState = ageMs === null ? "has not been renewed yet" : `was last renewed ${formatDuration(ageMs)} ago`;
     return [
-      check("credential", keeper.held !== undefined && keeper.standing !== "rejected", "there is no valid credential"),
+      check("credential", keeper.isValid, "there is no valid credential"),
       check("node", node.view.node !== undefined, "the Node is not in view"),
       check("node-ready", isReady(node.view.node), "the Node is not Ready"),
       check("lease", ageMs !== null && ageMs < freshMs, `the Lease ${leaseState}`),
@@ -146,10 +146,10 @@ export class AgentHealth implements HealthSource {
 
   #credential(): StatusReport["credential"] {
     const { identity } = this.parts;
-    const { held, offer, standing } = identity.keeper;
+    const { held, offer, isValid } = identity.keeper;
     const credential = held?.credential ?? offer.credentials[0];
     return {
-      valid: held !== undefined && standing !== "rejected",
+      valid: isValid,
       source: credential?.source ?? null,
       location: credential?.location ?? null,
       subject: credential?.subject ?? null,

@@ -91,7 +91,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   let hadCredential = true;
   keeper.changed.subscribe(() => {
     reportIdentity();
-    const hasCredential = keeper.held !== undefined && keeper.standing !== "rejected";
+    const hasCredential = keeper.isValid;
     if (hasCredential && !hadCredential) node.heartbeat.beatNow();
     hadCredential = hasCredential;
   });

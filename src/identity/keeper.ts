@@ -77,6 +77,11 @@ export class Keeper implements CredentialSource {
     return this.#held && this.#accepted === this.#held.access ? "accepted" : "untried";
   }
 
+  /** There is a credential in use, and the API server has not rejected it. */
+  get isValid(): boolean {
+    return this.held !== undefined && this.standing !== "rejected";
+  }
+
   /** Why there is no credential in use. */
   lack(): ProblemError {
     return (
@@ -172,7 +177,7 @@ export class Keeper implements CredentialSource {
       }
       if ((this.#setbacks.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
       // With nothing that works there is nothing to lose, and the first real request is the proof.
-      if (!this.held || this.standing === "rejected") return this.#hold({ credential, access });
+      if (!this.isValid) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
     }
     const [last] = usable;
