@@ -7,10 +7,10 @@ import { Identity } from "../identity/identity.ts";
 import { parseCertificates } from "../identity/pem.ts";
 import { unwritable } from "../identity/store.ts";
 import { Api } from "../kube/api.ts";
-import { hasStatus } from "../kube/status-error.ts";
+import { hasStatus, retryAfterMs } from "../kube/status-error.ts";
 import { whoAmI } from "../kube/who-am-i.ts";
 import { describe, hasCode, type Problem, ProblemError, problemOf } from "../problems/problem.ts";
-import { withDeadline } from "../system/async.ts";
+import { sleep, withDeadline } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
 import { type Access, anonymous, type Endpoint, fixedCredential } from "../transport/access.ts";
@@ -116,7 +116,6 @@ class Joining {
   async #retrying<T>(work: () => Promise<T>): Promise<T> {
     const { clock, random } = this.system;
     const backoff = new Backoff(random, 500, 4000);
-    const pacer = new Api(this.identity.keeper.link, clock);
     for (const endMs = clock.monotonicMs() + RETRY_FOR_MS; ; ) {
       try {
         return await work();
@@ -124,7 +123,7 @@ class Joining {
         const mayPass = hasCode(error, "connection-timeout", "connection-lost", "server-error", "server-throttling");
         if (!(mayPass || error instanceof NotSignedYet) || clock.monotonicMs() >= endMs) throw error;
         this.#tell(problemOf(error));
-        await pacer.backOff(backoff, error, this.signal);
+        await sleep(clock, retryAfterMs(error) + backoff.nextMs(), this.signal);
       }
     }
   }
