@@ -73,7 +73,7 @@ export class Heartbeat {
         const answered = barred || hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
         if (!routine || failures > 0) {
           this.failures++;
-          failover.record(answered ? "throttled" : "failed");
+          failover.record(answered ? "answered" : "failed");
           problems.report("heartbeat", problemOf(error));
         }
         failures++;

@@ -26,7 +26,10 @@ export function runtimeCondition(
 }
 
 /** Reports a Node that stays out of view, and a taint that is left from when the device had no runtime. */
-export async function watchNode({ view, settings, system, problems }: Outside, signal: AbortSignal): Promise<never> {
+export async function reportNodeProblems(
+  { view, settings, system, problems }: Outside,
+  signal: AbortSignal,
+): Promise<never> {
   const { clock } = system;
   const { nodeName, nodeWaitTimeout } = settings;
   const { key, effect } = NO_RUNTIME_TAINT;

@@ -5,7 +5,7 @@ import type { Loops } from "../system/loops.ts";
 import type { Context, Outside } from "./context.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
 import { PodManager } from "./manager.ts";
-import { runtimeCondition, watchNode } from "./node-affairs.ts";
+import { reportNodeProblems, runtimeCondition } from "./node-affairs.ts";
 import { Allotment } from "./run/allotment.ts";
 import type { Worker } from "./run/worker.ts";
 import { RuntimeMonitor } from "./runtime-monitor.ts";
@@ -56,7 +56,7 @@ export class Pods implements PodLookup {
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
     loops.start("runtime", (signal, pulse) => context.monitor.run(signal, pulse));
     loops.start("pod-watch", (signal) => context.apiPods.run(signal));
-    loops.start("pod-node", (signal) => watchNode(context, signal));
+    loops.start("pod-node", (signal) => reportNodeProblems(context, signal));
     afterRestore("syncloop", (signal, pulse) => this.#manager.run(signal, pulse));
     afterRestore("manifests", async (signal) => this.#statics.run(await restored, signal));
     afterRestore("mirrors", (signal) => keepMirrors(context, this.#statics, signal));

@@ -44,8 +44,8 @@ export class Failover implements Channel {
     return this.#roundTripsMs.length > 0 ? Math.min(...this.#roundTripsMs) : 0;
   }
 
-  /** The caller tells how each renewal ended. A 429 shows a server that works, and is `throttled`. */
-  record(renewal: "renewed" | "throttled" | "failed"): void {
+  /** The caller tells how each renewal ended. `answered` is a refusal by a server that works, such as a 429. */
+  record(renewal: "renewed" | "answered" | "failed"): void {
     this.#failedRenewals = renewal === "failed" ? this.#failedRenewals + 1 : 0;
   }
 

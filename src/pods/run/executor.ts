@@ -2,7 +2,6 @@ import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { messageOf } from "../../system/errors.ts";
-import { IDLE_MS } from "../context.ts";
 import type { Start, Step } from "../plan/planner.ts";
 import { type Run, roleOf, type Sentence } from "../plan/situation.ts";
 import { environmentOf, startFailure } from "../spec/environment.ts";
@@ -20,6 +19,7 @@ import type { Volumes } from "./volumes.ts";
 /** A container always gets this long after SIGTERM, however long its preStop hook took. */
 const MIN_GRACE_SECONDS = 2;
 const SANDBOX_TIMEOUT_MS = 240_000;
+const POST_START_TIMEOUT_MS = 3_600_000;
 /** A container that cannot be made is tried every minute, which must not cost a pull and a list of Services each. */
 const SUPPLIES_KEEP_MS = 600_000;
 
@@ -124,7 +124,11 @@ export class Executor {
       state.tell("Normal", "Started", `Started container ${container.name}`, container.name);
       monitor.hurry();
       if (!handler) return;
-      const result = await perform(state, { handler, container, runId: id, timeoutMs: IDLE_MS, isHook: true }, signal);
+      const result = await perform(
+        state,
+        { handler, container, runId: id, timeoutMs: POST_START_TIMEOUT_MS, isHook: true },
+        signal,
+      );
       if (result.kind === "passed") return;
       state.tell("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, container.name);
       state.condemned.set(id, { message: "FailedPostStartHook" });
