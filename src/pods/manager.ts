@@ -21,6 +21,7 @@ const BOOT_HOLD_MS = 2000;
 /** Decides which pods belong on this device, and gives each a worker. It waits for none of them. */
 export class PodManager {
   readonly workers = new Map<string, Worker>();
+  /** What keeps new pods out. Like the Node's conditions, it outlasts its cause. */
   pressure: Pressure = { memory: false, disk: false, pids: false };
 
   readonly #wakeup = new Wakeup();

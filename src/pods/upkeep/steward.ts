@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import { isShort } from "../../node/pressure.ts";
+import { isShort, LingeringPressure } from "../../node/pressure.ts";
 import { sleep, Topic } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Amount, DiskUsage } from "../../system/machine.ts";
@@ -29,6 +29,8 @@ export class Steward {
   imageDiskFull = false;
   readonly #images: ImageCollector;
   readonly #reserve: Reserve;
+  readonly #lingering: LingeringPressure;
+  #diskShort = false;
   #imageFolder: string | undefined;
   #imageDisk: DiskUsage | undefined;
   #slowTurnAtMs = 0;
@@ -40,6 +42,7 @@ export class Steward {
   ) {
     this.#images = new ImageCollector(context, () => this.#wantedPods());
     this.#reserve = new Reserve(context);
+    this.#lingering = new LingeringPressure(context.settings.evictionPressureTransitionPeriod);
   }
 
   async rotateLogs(signal: AbortSignal): Promise<never> {
@@ -67,7 +70,7 @@ export class Steward {
     const { context, manager } = this;
     const { system, monitor } = context;
     let scarce = await this.#measure();
-    if (!manager.pressure.disk) await this.#tolerating("reserve disk space", this.#reserve.hold(), signal);
+    if (!this.#diskShort) await this.#tolerating("reserve disk space", this.#reserve.hold(), signal);
     // Until the manifests have been read, nothing can be said to be unused.
     if (monitor.state.kind !== "up" || !this.statics.pods) return;
     const workers = [...manager.workers.values()];
@@ -77,16 +80,16 @@ export class Steward {
         evictedAtMs !== undefined && !vacated && system.clock.monotonicMs() < evictedAtMs + EVICTION_WAIT_MS,
     );
     // The pod was killed a turn ago, so it cannot take this room too.
-    if (evicting && manager.pressure.disk) await this.#tolerating("free disk space", this.#reserve.release(), signal);
+    if (evicting && this.#diskShort) await this.#tolerating("free disk space", this.#reserve.release(), signal);
     if (scarce[0] === "memory" && !evicting && (await relieve(context, workers, "memory", signal))) return;
-    if (manager.pressure.disk || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
+    if (this.#diskShort || system.clock.monotonicMs() >= this.#slowTurnAtMs) {
       this.#slowTurnAtMs = system.clock.monotonicMs() + SLOW_TURN_MS;
       await this.#tolerating("clear what pods left behind", this.#sweep(), signal);
       await this.#tolerating("remove unused images", this.#collectImages(signal), signal);
       scarce = await this.#measure();
     }
     // What finished pods hold goes before any pod that runs.
-    const shedding = manager.pressure.disk && workers.filter((worker) => worker.shed()).length > 0;
+    const shedding = this.#diskShort && workers.filter((worker) => worker.shed()).length > 0;
     const next = scarce.find((name) => name !== "memory");
     if (next && !evicting && !shedding) await relieve(context, workers, next, signal);
     await enforceDiskLimits(context, workers, signal);
@@ -109,8 +112,9 @@ export class Steward {
       ["pids", low("pid.available", usage.pids)],
     ];
     const scarce = verdicts.filter(([, isLow]) => isLow).map(([name]) => name);
-    const disk = scarce.includes("ephemeral-storage") || scarce.includes("inodes");
-    this.manager.pressure = { memory: scarce.includes("memory"), disk, pids: scarce.includes("pids") };
+    this.#diskShort = scarce.includes("ephemeral-storage") || scarce.includes("inodes");
+    const now = { memory: scarce.includes("memory"), disk: this.#diskShort, pids: scarce.includes("pids") };
+    this.manager.pressure = this.#lingering.update(now, system.clock.monotonicMs());
     if (this.imageDiskFull !== (images.bytes || images.inodes)) {
       this.imageDiskFull = !this.imageDiskFull;
       this.changed.publish();
@@ -129,10 +133,10 @@ export class Steward {
     };
     const high =
       (await usedPercent()) >= settings.imageGCHighThresholdPercent && settings.imageGCHighThresholdPercent < 100;
-    if (!high && !this.manager.pressure.disk) return;
+    if (!high && !this.#diskShort) return;
     const enough = async (): Promise<boolean> =>
-      ((await usedPercent()) <= settings.imageGCLowThresholdPercent || !high) && !this.manager.pressure.disk;
-    await this.#images.collect(this.manager.pressure.disk, enough, signal);
+      ((await usedPercent()) <= settings.imageGCLowThresholdPercent || !high) && !this.#diskShort;
+    await this.#images.collect(this.#diskShort, enough, signal);
   }
 
   /** The images of a pod whose entry or manifest cannot be read are unknown, and are kept only by its containers. */

@@ -51,6 +51,19 @@ test("when inodes run short the largest pod goes, whatever storage it requested,
   expect(harbour.isReady("small")).toBe(true);
 });
 
+test("new pods are kept out for as long as the Node shows pressure, though its cause has gone", async () => {
+  const harbour = await Harbour.ready();
+  const { world } = harbour;
+  world.device.freeInodes = 100;
+  await world.run(20 * SECOND);
+  world.device.freeInodes = 400_000;
+  await world.run(4 * MINUTE);
+  harbour.create("early");
+  expect(await untilEvicted(harbour, "early")).toContain("DiskPressure");
+  await world.run(80 * SECOND);
+  await harbour.run("late");
+});
+
 test("a container whose files and logs together pass its own limit is evicted, though its pod is within the sum", async () => {
   const harbour = await Harbour.ready();
   const limited = (name: string, limit: string): Json => ({

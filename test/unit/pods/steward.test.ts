@@ -10,7 +10,7 @@ async function diskPressureWith(inodes: Amount): Promise<boolean> {
     settings: { rootDir: "/limpet", evictionHard: { "nodefs.inodesFree": { kind: "amount", amount: 1000 } } },
     system: {
       machine: { usage: async () => ({ disk: { bytes: { total: 100, available: 50 }, inodes } }) },
-      clock: { after: () => oneTurn.abort() },
+      clock: { monotonicMs: () => 0, after: () => oneTurn.abort() },
     },
     host: { sizeOf: async () => 0, writeFile: async () => {} },
     monitor: { state: { kind: "unknown" } },
