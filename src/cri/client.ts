@@ -1,4 +1,3 @@
-import { CATALOGUE } from "../problems/catalogue.ts";
 import { ProblemError } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
@@ -50,17 +49,17 @@ export function unmetCondition(reply: ReplyOf<"Status">, type: "RuntimeReady" | 
   return condition.status ? undefined : `${type}=false reason:${condition.reason} message:${condition.message}`;
 }
 
-export function runtimeUnreachable(socketPath: string, error: unknown, usualRemedy?: string): ProblemError {
+export function runtimeUnreachable(socketPath: string, error: unknown): ProblemError {
   const remedy = hasGrpcStatus(error, GRPC.unimplemented)
     ? 'Use a runtime that serves CRI v1. For containerd, take "cri" out of disabled_plugins in its config.toml.'
-    : usualRemedy;
+    : undefined;
   const message = `cannot use the container runtime at ${socketPath}: ${messageOf(error)}`;
   return new ProblemError("runtime-unreachable", message, remedy);
 }
 
 const CHECK_TIMEOUT_MS = 5000;
 
-/** The runtime's name and version, like `containerd://1.6.20`. Throws `runtime-unreachable` unless it is ready. */
+/** The runtime's name and version, like `containerd://1.6.20`. Throws unless it and its pod network are ready. */
 export async function checkRuntime(socketPath: string, clock: Clock, signal: AbortSignal): Promise<string> {
   const client = new RuntimeClient(socketPath, clock);
   try {
@@ -69,9 +68,7 @@ export async function checkRuntime(socketPath: string, clock: Clock, signal: Abo
     const unmet = unmetCondition(status, "RuntimeReady");
     if (unmet) throw new Error(`it is not ready: ${unmet}`);
     const noNetwork = unmetCondition(status, "NetworkReady");
-    if (noNetwork) {
-      throw runtimeUnreachable(socketPath, `it is not ready: ${noNetwork}`, CATALOGUE["pod-network-not-ready"].remedy);
-    }
+    if (noNetwork) throw new ProblemError("pod-network-not-ready", `the runtime has no pod network: ${noNetwork}`);
     return `${runtimeName}://${runtimeVersion}`;
   } catch (error) {
     signal.throwIfAborted();

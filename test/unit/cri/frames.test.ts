@@ -148,9 +148,8 @@ describe("the client", () => {
     answer = serving(true);
     expect(await checkRuntime(socket, realClock(), signal)).toBe("model://1");
     answer = serving(false);
-    await expect(checkRuntime(socket, realClock(), signal)).rejects.toMatchObject(failure(/no CNI/));
     await expect(checkRuntime(socket, realClock(), signal)).rejects.toMatchObject({
-      problem: { remedy: expect.stringContaining("Install a CNI plugin") },
+      problem: { code: "pod-network-not-ready", message: expect.stringContaining("no CNI") },
     });
     await expect(checkRuntime(`${socket}.none`, realClock(), signal)).rejects.toMatchObject(
       failure(/\.none: no such file/),
