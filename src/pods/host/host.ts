@@ -52,7 +52,7 @@ export interface Host {
   link(target: string, path: string): Promise<void>;
   /** Empty if there is no such file. */
   readTail(path: string, maxBytes: number): Promise<string>;
-  /** Undefined if there is no such file. */
+  /** Undefined if the path is missing, or a folder. */
   sizeOf(path: string): Promise<number | undefined>;
   /** The disk space under the paths that exist, together. */
   usedBytes(paths: string[], signal: AbortSignal): Promise<number>;

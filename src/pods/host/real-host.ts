@@ -74,7 +74,10 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
       await fs.symlink(target, path);
     },
     readTail,
-    sizeOf: async (path) => (await orMissing(fs.stat(path)))?.size,
+    async sizeOf(path: string): Promise<number | undefined> {
+      const stats = await orMissing(fs.stat(path));
+      return stats?.isDirectory() ? undefined : stats?.size;
+    },
     // du fails when a file vanishes under it, and still prints the sum.
     async usedBytes(paths: string[], signal: AbortSignal): Promise<number> {
       const { stdout } = await attempt(["du", "-sxk", ...paths], signal);

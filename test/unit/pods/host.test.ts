@@ -5,6 +5,8 @@ import { Cgroups } from "../../../src/pods/host/cgroups.ts";
 import { cgroupPath, type ProjectedFile } from "../../../src/pods/host/host.ts";
 import { bindSubPath, checkHostPath } from "../../../src/pods/host/mounts.ts";
 import { project } from "../../../src/pods/host/projection.ts";
+import { realHost } from "../../../src/pods/host/real-host.ts";
+import { realSystem } from "../../../src/system/system.ts";
 import { tempDir } from "../../support/cleanup.ts";
 
 const file = (path: string, text?: string): ProjectedFile => ({
@@ -128,4 +130,11 @@ describe("on cgroup v2, a pod's limits", () => {
       "systemctl set-property --runtime -- kubepods-burstable-poda_b.slice CPUWeight=39 CPUQuota=50% MemoryMax=1048576 TasksMax=infinity",
     ]);
   });
+});
+
+test("a folder has no size, so an empty one among the manifests is not taken for an empty file", async () => {
+  const folder = tempDir("manifests");
+  await writeFile(join(folder, "empty"), "");
+  const host = realHost(realSystem(), new AbortController().signal);
+  expect([await host.sizeOf(join(folder, "empty")), await host.sizeOf(folder)]).toEqual([0, undefined]);
 });
