@@ -36,7 +36,8 @@ function unknownCommand(word: string): ConfigError {
 
 /** Where the command's name stands: first, or after flags that every command takes. */
 function commandAt(argv: string[]): number {
-  const takesValue = (word = ""): boolean => word.startsWith("--") && SETTING_FLAGS[word.slice(2)] === "value";
+  const takesValue = (word = ""): boolean =>
+    word.startsWith("--") && SETTING_FLAGS[word.slice(2).replaceAll("_", "-")] === "value";
   return argv.findIndex((word, at) => Object.hasOwn(COMMANDS, word) && !takesValue(argv[at - 1]));
 }
 

@@ -149,6 +149,7 @@ describe.concurrent("bad usage exits 2 and says what to do", () => {
     [["--write"], "--write: it belongs to --once"],
     [["--metered", "false"], "--NAME=false"],
     [["wait", "--timeout=soon"], '--timeout: "soon" is not a duration'],
+    [["--root_dir", "status", "wait", "--timeout=soon"], '--timeout: "soon" is not a duration'],
   ])("%j", async (args, message) => {
     const { exitCode, stderr } = await limpet([...args, `--root-dir=${tempDir()}`]);
     expect([exitCode, stderr]).toEqual([2, expect.stringContaining(message)]);
