@@ -21,6 +21,8 @@ export interface Plan {
   options?: WorldOptions;
   /** In place of the usual bounds, for an agent that has more to do. */
   bounds?: Peaks;
+  /** The command that repeats this run, where `npm run sim` does not. */
+  replay?: string;
   /** Called before the device first boots. */
   prepare?(world: World): void;
   /** Called after each storm, once the agent has settled. */
@@ -31,8 +33,8 @@ export interface Outcome {
   digest: number;
   elapsedMs: number;
   storms: number;
-  /** How often each fault struck. */
-  faults: Record<string, number>;
+  /** The faults that were begun. One of the disk, the plugin or the signer bites only if a renewal falls within it. */
+  faults: Set<string>;
   slowestReadyMs: number;
   peaks: Peaks;
 }
@@ -59,7 +61,7 @@ async function storm(world: World, dice: Dice, faults: Record<string, Inflict>, 
     let end: Cancel | undefined;
     world.time.after(startMs, () => {
       world.note(`FAULT for ${spanMs} ms: ${name}`);
-      outcome.faults[name] = (outcome.faults[name] ?? 0) + 1;
+      outcome.faults.add(name);
       end = faults[name]?.(world, dice, spanMs);
     });
     world.time.after(startMs + spanMs, () => {
@@ -103,7 +105,7 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
   const dice = new Dice(`${seed} schedule`);
   const world = new World({ ...optionsOf(seed, dice, long), ...plan.options });
   const peaks = watchInvariants(world, plan.bounds);
-  const outcome: Outcome = { digest: 0, elapsedMs: 0, storms: 0, faults: {}, slowestReadyMs: 0, peaks };
+  const outcome: Outcome = { digest: 0, elapsedMs: 0, storms: 0, faults: new Set(), slowestReadyMs: 0, peaks };
   world.note(JSON.stringify(world.options));
   plan.prepare?.(world);
   world.device.boot();
@@ -122,7 +124,8 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
     }
   } catch (error) {
     const days = long ? ` --days ${spanMs / DAY}` : "";
-    throw new Error(`seed ${seed}: ${(error as Error).message}\nReplay it: npm run sim -- --seed ${seed}${days}`);
+    const { replay = `npm run sim -- --seed ${seed}${days}` } = plan;
+    throw new Error(`seed ${seed}: ${(error as Error).message}\nReplay it: ${replay}`);
   } finally {
     world.device.cutPower();
   }

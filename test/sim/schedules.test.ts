@@ -11,7 +11,7 @@ const BATCHES = 8;
 const BATCH = 25;
 
 describe("under storms of faults every invariant holds, and the Node is Ready again afterwards", () => {
-  const struck = new Set();
+  const drawn = new Set();
 
   test.each(Array.from({ length: BATCHES }, (_, at) => [at * BATCH + 1, (at + 1) * BATCH]))(
     "seeds %d to %d",
@@ -19,13 +19,13 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
       for (let seed = first; seed <= last; seed++) {
         const outcome = await runSchedule({ seed });
         expect(outcome.storms).toBeGreaterThan(0);
-        for (const name of Object.keys(outcome.faults)) struck.add(name);
+        for (const name of outcome.faults) drawn.add(name);
       }
     },
   );
 
-  test("those seeds met every kind of fault", () => {
-    expect([...struck].sort()).toEqual(Object.keys(FAULTS).sort());
+  test("those seeds drew every kind of fault", () => {
+    expect([...drawn].sort()).toEqual(Object.keys(FAULTS).sort());
   });
 
   test("a day in the life of one device", async () => {

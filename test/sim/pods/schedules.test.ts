@@ -89,6 +89,7 @@ test.each(seeds())(
     const harbour = new Harbour();
     const { storms } = await runSchedule({
       seed,
+      replay: `LIMPET_POD_SEEDS=${seed} npm test -- test/sim/pods/schedules`,
       options: { ...harbour.options(), protocol: "h2", credential: "joined" },
       bounds: { timers: 70, "requests a minute": 400, "log lines a minute": 80 },
       faults: podFaults(harbour),
