@@ -69,9 +69,9 @@ function toolsFor(side, opened) {
   const { clock } = side;
   const pause = (ms) => sleep(clock, ms, never);
 
-  async function connect(user, lifeMs = HOUR, ca = side.ca) {
+  async function connect(user, lifeMs = HOUR) {
     const { cert, key } = await side.pair(user, lifeMs);
-    const endpoint = { server: new URL(side.server), ca, insecure: false };
+    const endpoint = { server: new URL(side.server), ca: side.ca, insecure: false };
     const access = { endpoint, pair: { certificatePem: cert, keyPem: key }, headers: {} };
     const connection = await side.network.connect(access, { stepTimeoutMs: MINUTE }, never);
     opened.push(connection);
