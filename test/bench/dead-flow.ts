@@ -8,6 +8,7 @@ import type { Report } from "./report.ts";
 
 const PATIENCE = { timeoutMs: 240_000, intervalMs: 1000 };
 const GRACE_SECONDS = 50;
+const WATCHED = ["nodes", "pods"];
 
 interface Recovery {
   gapSeconds: number;
@@ -23,30 +24,27 @@ async function dropOnce(rig: Rig, { name, host }: Device): Promise<Recovery> {
     return `${status} ${lastTransitionTime}`;
   };
   const watches = async (): Promise<Json[]> =>
-    (await cluster.audit(name)).filter(
-      ({ verb, stage, objectRef }) =>
-        verb === "watch" && stage === "ResponseStarted" && ["nodes", "pods"].includes(objectRef.resource),
-    );
+    (await cluster.audit(name)).filter(({ verb, stage }) => verb === "watch" && stage === "ResponseStarted");
   using renewals = await Renewals.record(cluster.api, name);
   const before = await readySince();
-  const watched = new Set((await watches()).map(({ objectRef }) => objectRef.resource));
   const lastMs = await renewals.next();
   const lastDateMs = Date.now() - (performance.now() - lastMs);
   await dropFlows(rig, host);
+  const droppedDateMs = Date.now();
   const gapMs = (await renewals.next(1, { ...PATIENCE, intervalMs: 100 })) - lastMs;
   const readyLost = Number((await readySince()) !== before);
   async function watchesBackMs(): Promise<number | false> {
-    const fresh = (await watches()).filter(({ stageTimestamp }) => Date.parse(stageTimestamp) > lastDateMs);
-    const firsts = [...watched].map((resource) => fresh.find(({ objectRef }) => objectRef.resource === resource));
+    const fresh = (await watches()).filter(({ stageTimestamp }) => Date.parse(stageTimestamp) > droppedDateMs);
+    const firsts = WATCHED.map((resource) => fresh.find(({ objectRef }) => objectRef.resource === resource));
     return firsts.every(Boolean) && Math.max(...firsts.map(({ stageTimestamp }) => Date.parse(stageTimestamp)));
   }
   const backMs = await until("new watches", watchesBackMs, PATIENCE).catch(() => Number.POSITIVE_INFINITY);
   return { gapSeconds: gapMs / 1000, watchSeconds: (backMs - lastDateMs) / 1000, readyLost };
 }
 
-/** The worst of `repeats` trials. */
+/** The worst of `repeats` trials. limpet gets a runtime, so that it has pods to watch as the kubelet does. */
 async function recovery(rig: Rig, kind: Kind, options: DeviceOptions, repeats: number): Promise<Recovery> {
-  await using device = await Device.ready(rig, kind, options);
+  await using device = await Device.ready(rig, kind, { ...options, runtime: true });
   const trials: Recovery[] = [];
   while (trials.length < repeats) trials.push(await dropOnce(rig, device));
   const worst = (key: keyof Recovery): number => Math.max(...trials.map((trial) => trial[key]));
