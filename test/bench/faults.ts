@@ -35,33 +35,48 @@ async function filter(scene: Scene, statement: string, minSeconds: number, maxSe
 
 /** Packets queue in both directions, and all arrive once the queues are opened. */
 async function stall(scene: Scene): Promise<void> {
-  const shape = (script: (device: string) => string): Promise<void> =>
-    each(scene, ({ host }) => Promise.all([host.sh(script("eth0")), scene.rig.network.sh(script(host.wire.name))]));
-  const bucket = (device: string, rate: string): string =>
-    `tc qdisc replace dev ${device} root tbf rate ${rate} burst 1600 limit 1000000`;
-  await shape((device) => bucket(device, "8bit"));
-  // The bucket starts full, and would let a few heartbeats through. This empties it.
-  const spend = `head -c 1400 /dev/zero >/dev/udp/${scene.rig.network.address}/9`;
-  await each(scene, ({ host }) => host.must(["bash", "-c", spend]));
+  const { network } = scene.rig;
+  // The datagram empties a bucket that starts full, and wakes a queue that would sleep on at its old rate.
+  const script = (device: string, rate: string, peer: string): string => `
+    tc qdisc replace dev ${device} root tbf rate ${rate} burst 1600 limit 1000000
+    bash -c 'head -c 1400 /dev/zero >/dev/udp/${peer}/9'`;
+  const shape = (rate: string): Promise<void> =>
+    each(scene, ({ host }) =>
+      Promise.all([
+        host.sh(script("eth0", rate, network.address)),
+        network.sh(script(host.wire.name, rate, host.wire.address)),
+      ]),
+    );
+  await shape("8bit");
   await scene.last(3, 10);
-  await shape((device) => bucket(device, "1gbit"));
-  await Bun.sleep(2000);
-  await shape((device) => `tc qdisc del dev ${device} root`);
+  // The open queues stay in place, since removing one would drop what it holds.
+  await shape("1gbit");
 }
 
-/** There and back, since the wire's filters know a host by its first address. The Node must follow each time. */
-function changeAddress(scene: Scene): Promise<void> {
+/**
+ * There and back, since the wire's filters know a host by its first address. The Node must show each address before
+ * the next move. Nothing is awaited after the last, or the recovery would pass as a part of the fault.
+ */
+async function changeAddress(scene: Scene): Promise<void> {
   const { network, cluster } = scene.rig;
-  return each(scene, async ({ host, agent }) => {
-    for (const address of [`10.77.0.${200 + host.wire.index}`, host.wire.address]) {
-      await host.sh(
-        `ip -4 addr flush dev eth0; ip addr add ${address}/24 dev eth0; ip route add default via ${network.address}`,
-      );
-      await agent.until(`the Node to have the address ${address}`, async () =>
-        JSON.stringify((await cluster.api.get(nodePath(host.name))).status.addresses).includes(`"${address}"`),
-      );
-    }
-  });
+  const home = ({ wire }: Host): string => wire.address;
+  const away = ({ wire }: Host): string => `10.77.0.${200 + wire.index}`;
+  const untilShown = (addressOf: typeof home): Promise<void> =>
+    each(scene, ({ host, agent }) =>
+      agent.until(`the Node to have the address ${addressOf(host)}`, async () =>
+        JSON.stringify((await cluster.api.get(nodePath(host.name))).status.addresses).includes(`"${addressOf(host)}"`),
+      ),
+    );
+  const moveTo = (addressOf: typeof home): Promise<void> =>
+    each(scene, ({ host }) =>
+      host.sh(
+        `ip -4 addr flush dev eth0; ip addr add ${addressOf(host)}/24 dev eth0; ip route add default via ${network.address}`,
+      ),
+    );
+  await untilShown(home);
+  await moveTo(away);
+  await untilShown(away);
+  await moveTo(home);
 }
 
 export const FAULTS: Record<string, (scene: Scene) => Promise<void>> = {
