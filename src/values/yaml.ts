@@ -1,11 +1,12 @@
 import { type Document, isScalar, Lexer, LineCounter, Parser, parseAllDocuments, visit, type YAMLError } from "yaml";
 import { InvalidValue, quote } from "./invalid.ts";
-import { MAX_NESTING } from "./json.ts";
+import { isRecord, MAX_NESTING } from "./json.ts";
 
 export const MAX_FILE_BYTES = 1 << 20;
 const MAX_TOKENS = 100_000;
 const MAX_VALUES = 100_000;
 const MAX_ALIASES = 200;
+const MAX_EXPANDED_TEXT = 4 << 20;
 
 export interface YamlOptions {
   /** `text` keeps numbers and booleans as they were typed, so that `1.10` is not `1.1`. A schema then reads them. */
@@ -49,15 +50,22 @@ function checkShape(text: string): void {
   for (const token of new Lexer().lex(text)) {
     Array.from(parser.next(token));
     if (parser.stack.length > MAX_NESTING + 2) throw tooDeep();
-    if (++tokens > MAX_TOKENS) throw new InvalidValue(`it has more than the limit of ${MAX_TOKENS} tokens. Shorten it`);
+    // Each escape may cost the parser an error of its own.
+    tokens += token.startsWith('"') ? token.split("\\", MAX_TOKENS + 1).length : 1;
+    if (tokens > MAX_TOKENS) throw new InvalidValue(`it has more than the limit of ${MAX_TOKENS} tokens. Shorten it`);
   }
 }
 
 /** Aliases can make a small file expand without bound, or refer to itself. */
 function checkExpansion(root: unknown): void {
   let values = 0;
+  let characters = 0;
   const walk = (value: unknown, depth: number): void => {
     if (++values > MAX_VALUES) throw new InvalidValue(`it expands past the limit of ${MAX_VALUES} values. Shorten it`);
+    if (typeof value === "string") characters += value.length;
+    if (isRecord(value)) for (const key of Object.keys(value)) characters += key.length;
+    if (characters > MAX_EXPANDED_TEXT)
+      throw new InvalidValue("it expands past the limit of 4 MiB of text. Shorten it");
     if (typeof value !== "object" || value === null) return;
     if (depth >= MAX_NESTING) throw tooDeep();
     for (const child of Object.values(value)) walk(child, depth + 1);

@@ -98,6 +98,8 @@ const [TOO_FAR, TOO_DEEP, TOO_LONG, INVALID] = ["expand too far", "64 levels", "
 export const HOSTILE: Record<string, [text: string, reason: string]> = {
   "an alias bomb": [["a0: &a0 [lol]", ...laughs].join("\n"), TOO_FAR],
   "a bomb of empty lists": [["a0: &a0 []", ...laughs].join("\n"), "100000 values"],
+  "a bomb of one long text": [`a: &a ${"x".repeat(900_000)}\nb: [${Array(190).fill("*a")}]`, "4 MiB of text"],
+  "a bomb of one long key": [`a: &a {? ${"x".repeat(900_000)}: 1}\nb: [${Array(90).fill("*a")}]`, "4 MiB of text"],
   "a merge key bomb": [["a0: &a0 {k: x}", ...merges].join("\n"), TOO_FAR],
   "a bomb of empty merges": [
     ["a0: &a0 {}", ...merges.map((line) => line.replace(/, k\d+: x/, ""))].join("\n"),
@@ -114,6 +116,7 @@ export const HOSTILE: Record<string, [text: string, reason: string]> = {
   "many documents": ["---\na\n".repeat(150_000), TOO_LONG],
   "many mistakes": ["}".repeat(90_000), INVALID],
   "many commas": [`[${",".repeat(90_000)}]`, INVALID],
+  "many bad escapes": [`a: "${"\\q".repeat(400_000)}"`, TOO_LONG],
   "a long run of spaces": [`a: "${" ".repeat(1_000_000)}`, "a closing quote"],
   "too many bytes": [`a: ${"x".repeat(2 << 20)}`, "1 MiB"],
 };
