@@ -1,7 +1,7 @@
 import * as v from "valibot";
 import { ProblemError } from "../problems/problem.ts";
 import type { Disk } from "../system/disk.ts";
-import { reasonOf } from "../system/errors.ts";
+import { codeOf, reasonOf } from "../system/errors.ts";
 import { InvalidValue } from "../values/invalid.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 
@@ -41,11 +41,11 @@ export async function readConfigFile(disk: Disk, where: string, path: string): P
   try {
     return await disk.read(path, MAX_FILE_BYTES);
   } catch (error) {
-    const refusal = new ConfigError(
-      where,
-      `cannot read ${path}: ${reasonOf(error)}`,
-      "Check the path and its permissions.",
-    );
+    const remedy =
+      codeOf(error) === "EFBIG"
+        ? "Check that it is the right file, or shorten it."
+        : "Check the path and its permissions.";
+    const refusal = new ConfigError(where, `cannot read ${path}: ${reasonOf(error)}`, remedy);
     throw Object.assign(refusal, { cause: error });
   }
 }
