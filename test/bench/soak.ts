@@ -15,6 +15,7 @@ const CERTIFICATE_MINUTES = 3;
 const MAX_RECOVERY_SECONDS = 30;
 /** A new connection, about 12 kB with its watches, every 10 s. */
 const MAX_FLAPPING_MB_PER_HOUR = 4.3;
+const INTERNAL_ERRORS = /^.*(a loop failed|failed unattended).*$/gm;
 
 const { values } = parseArgs({
   options: {
@@ -77,6 +78,7 @@ async function flap(report: Report, untilMs: number): Promise<void> {
   await using device = await Device.ready(rig, "limpet");
   const { host } = device;
   const last = pauses(draws("flapping"));
+  using renewals = await Renewals.record(cluster.api, host.name);
   const [startedMs, bytesBefore] = [performance.now(), await wireBytes(host)];
   let flaps = 0;
   for (; performance.now() < untilMs; flaps++) {
@@ -90,6 +92,8 @@ async function flap(report: Report, untilMs: number): Promise<void> {
   const hours = (performance.now() - startedMs) / 3_600_000;
   const megabytes = ((await wireBytes(host)) - bytesBefore) / 1e6;
   report.atMost(`A link that flapped ${flaps} times`, megabytes / hours, "MB/h", MAX_FLAPPING_MB_PER_HOUR);
+  // An agent that never came back would cost nothing.
+  report.atLeast("Renewals over that link", renewals.times.length, "", flaps);
 }
 
 async function untilRecovered({ agent, renewals }: Subject): Promise<void> {
@@ -119,6 +123,7 @@ async function strike(report: Report, untilMs: number): Promise<void> {
   const scene = { rig, victims, mortal, last: pauses(random) };
   const recoveries = new Map<string, number[]>();
   const samples: Usage[] = [];
+  const errors = new Set<string>();
   let disturbed = 0;
   let deck: [string, (scene: Scene) => Promise<void>][] = [];
   while (performance.now() < untilMs) {
@@ -133,6 +138,8 @@ async function strike(report: Report, untilMs: number): Promise<void> {
       await Promise.all(victims.map(({ host }) => host.wire.heal()));
       await scene.last(2, 8);
       for (const { host, tasks } of victims) disturbed += Number((await tasksOf(host)) !== tasks);
+      // Read after each fault, since a killed agent's log goes with it.
+      for (const { agent } of victims) for (const line of agent.log.match(INTERNAL_ERRORS) ?? []) errors.add(line);
       const usage = usageOf(immortal.agent.process.pid);
       samples.push(usage);
       const gap = show(Math.max(...mortal.renewals.gapsMs.slice(renewedBefore)) / 1000, "s");
@@ -149,9 +156,8 @@ async function strike(report: Report, untilMs: number): Promise<void> {
     requests.filter(({ spec, status }) => spec.username === `system:node:${host.name}` && status.certificate).length;
   const due = Math.floor(minutes / CERTIFICATE_MINUTES / 2);
   report.atLeast("Rotations, on the device with fewer", Math.min(...victims.map(rotations)), "", due);
-  const errors = victims.flatMap(({ agent }) => agent.log.match(/^.*(a loop failed|failed unattended).*$/gm) ?? []);
   for (const line of errors) console.error(line);
-  report.atMost("Internal errors logged", errors.length, "", 0);
+  report.atMost("Internal errors logged", errors.size, "", 0);
   if (pods > 0) report.atMost("Faults after which a container was stopped or doubled", disturbed, "", 0);
 }
 
