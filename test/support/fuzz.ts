@@ -4,7 +4,7 @@ import * as fc from "fast-check";
 import { wholeNumber } from "./flags.ts";
 
 const { FUZZ_SEED = "1", FUZZ_RUNS = "200" } = process.env;
-const SETTINGS = { seed: wholeNumber("FUZZ_SEED", FUZZ_SEED), numRuns: wholeNumber("FUZZ_RUNS", FUZZ_RUNS) };
+export const SEEDED = { seed: wholeNumber("FUZZ_SEED", FUZZ_SEED), numRuns: wholeNumber("FUZZ_RUNS", FUZZ_RUNS) };
 
 const QUICK_MS = 5000;
 
@@ -13,7 +13,7 @@ type Refusal<E> = new (...args: never[]) => E;
 export function forAll<T>(input: fc.Arbitrary<T>, check: (value: T) => unknown): Promise<void> {
   return fc.assert(
     fc.asyncProperty(input, async (value) => void (await check(value))),
-    SETTINGS,
+    SEEDED,
   );
 }
 

@@ -7,8 +7,8 @@ import { frame, GRPC, GrpcError, MAX_MESSAGE_BYTES, unframe } from "../../../src
 import { METHODS } from "../../../src/cri/runtime.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { tempDir } from "../../support/cleanup.ts";
+import { SEEDED } from "../../support/fuzz.ts";
 
-const SEEDED = { seed: 6, numRuns: 300 };
 const { signal } = new AbortController();
 const [, StatusReply] = METHODS.ContainerStatus;
 const text = fc.string({ unit: "grapheme" }).filter((it) => !it.startsWith("\uFEFF"));

@@ -1,9 +1,9 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { decodeRecord, encodeRecord, newRecord, type PodRecord } from "../../../src/pods/sources/checkpoint.ts";
+import { SEEDED } from "../../support/fuzz.ts";
 import { box, podOf } from "./examples.ts";
 
-const SEEDED = { seed: 6, numRuns: 300 };
 const text = fc.string({ unit: "binary" });
 const strings = fc.dictionary(fc.oneof(text, fc.constantFrom("constructor", "__proto__", "7")), text, { maxKeys: 4 });
 const records = fc.tuple(strings, strings, fc.array(text, { maxLength: 3 })).map(
