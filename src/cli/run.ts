@@ -18,6 +18,8 @@ import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
+/** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
+const COLLECT_EVERY_MS = 60_000;
 
 async function startWorkloads(parts: AgentParts): Promise<Workloads | undefined> {
   if (parts.settings.containerRuntimeEndpoint) return (await import("./start-pods.ts")).startPods(parts);
@@ -59,6 +61,7 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
   await agent.start();
+  setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
 
   const notify = systemdNotifier(system, libc, signal);
   if (notify) {
