@@ -57,6 +57,10 @@ export function runtimeUnreachable(socketPath: string, error: unknown): ProblemE
   return new ProblemError("runtime-unreachable", message, remedy);
 }
 
+export function noPodNetwork(why: string): ProblemError {
+  return new ProblemError("pod-network-not-ready", `the runtime has no pod network: ${why}`);
+}
+
 const CHECK_TIMEOUT_MS = 5000;
 
 /** The runtime's name and version, like `containerd://1.6.20`. Throws unless it and its pod network are ready. */
@@ -68,7 +72,7 @@ export async function checkRuntime(socketPath: string, clock: Clock, signal: Abo
     const unmet = unmetCondition(status, "RuntimeReady");
     if (unmet) throw new Error(`it is not ready: ${unmet}`);
     const noNetwork = unmetCondition(status, "NetworkReady");
-    if (noNetwork) throw new ProblemError("pod-network-not-ready", `the runtime has no pod network: ${noNetwork}`);
+    if (noNetwork) throw noPodNetwork(noNetwork);
     return `${runtimeName}://${runtimeVersion}`;
   } catch (error) {
     signal.throwIfAborted();

@@ -1,5 +1,5 @@
+import { noPodNetwork } from "../cri/client.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
-import { problem } from "../problems/problem.ts";
 import { Topic } from "../system/async.ts";
 import type { Loops } from "../system/loops.ts";
 import type { Context, Outside } from "./context.ts";
@@ -109,10 +109,7 @@ export class Pods implements PodLookup {
     const { monitor, system, problems } = this.#context;
     const { facts, state } = monitor;
     const trouble = state.kind === "up" && state.networkTrouble;
-    problems.report(
-      "pod network",
-      trouble ? problem("pod-network-not-ready", `the runtime has no pod network: ${trouble}`) : undefined,
-    );
+    problems.report("pod network", trouble ? noPodNetwork(trouble).problem : undefined);
     const report = {
       condition: runtimeCondition(monitor, this.#report.condition.state === "ready", system.clock.monotonicMs()),
       version: facts && `${facts.name}://${facts.version}`,
