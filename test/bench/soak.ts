@@ -1,7 +1,7 @@
-/** `npm run soak [-- --minutes 30] [--seed N] [--pods 3]`: the binary under random real faults. Needs root. */
+/** `npm run soak`: the binary under random real faults. Needs root. */
 import { join } from "node:path";
-import { parseArgs } from "node:util";
 import { CSRS } from "../support/api.ts";
+import { readFlags } from "../support/flags.ts";
 import { Host } from "../support/host.ts";
 import { must } from "../support/process.ts";
 import { Renewals } from "../support/renewals.ts";
@@ -17,13 +17,14 @@ const MAX_RECOVERY_SECONDS = 30;
 const MAX_FLAPPING_MB_PER_HOUR = 4.3;
 const INTERNAL_ERRORS = /^.*(a loop failed|failed unattended).*$/gm;
 
-const { values } = parseArgs({
-  options: {
+const values = readFlags(
+  {
     minutes: { type: "string", default: "30" },
     seed: { type: "string", default: String(Date.now() % 1e6) },
     pods: { type: "string", default: "3" },
   },
-});
+  "npm run soak -- [--minutes 30] [--seed N] [--pods 3]",
+);
 const minutes = positive("minutes", values.minutes);
 const pods = values.pods === "0" ? 0 : positive("pods", values.pods);
 
