@@ -3,7 +3,7 @@ import { expect } from "bun:test";
 import * as fc from "fast-check";
 import { wholeNumber } from "./flags.ts";
 
-const { FUZZ_SEED = "1", FUZZ_RUNS = "200" } = process.env;
+const { FUZZ_SEED = "1", FUZZ_RUNS = "300" } = process.env;
 export const SEEDED = { seed: wholeNumber("FUZZ_SEED", FUZZ_SEED), numRuns: wholeNumber("FUZZ_RUNS", FUZZ_RUNS) };
 
 const QUICK_MS = 5000;
