@@ -3,7 +3,7 @@ import { chmod, mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { description } from "../package.json";
-import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT } from "../src/cli/install-files.ts";
+import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT } from "../src/install/files.ts";
 
 async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
   const root = await mkdtemp(join(tmpdir(), "limpet-deb-"));

@@ -5,9 +5,6 @@ import { isOn, lastUse, parseArguments, refusePositionals } from "../config/argu
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings, type Settings } from "../config/settings.ts";
-import type { System } from "../system/system.ts";
-import { VERSION } from "../system/version.ts";
-import { formatDuration } from "../values/duration.ts";
 import {
   BINARY,
   copyProgram,
@@ -23,7 +20,7 @@ import {
   SELF,
   STATE,
   UNIT,
-} from "./install-files.ts";
+} from "../install/files.ts";
 import {
   administer,
   armRollback,
@@ -37,8 +34,11 @@ import {
   reload,
   SERVICE,
   systemctl,
-} from "./install-service.ts";
-import { becomesReady, isReady } from "./install-trial.ts";
+} from "../install/service.ts";
+import { becomesReady, isReady } from "../install/trial.ts";
+import type { System } from "../system/system.ts";
+import { VERSION } from "../system/version.ts";
+import { formatDuration } from "../values/duration.ts";
 
 const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start]
 

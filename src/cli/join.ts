@@ -1,14 +1,14 @@
 import { parseArguments } from "../config/arguments.ts";
 import { loadSettings, SETTING_FLAGS, type Settings } from "../config/settings.ts";
+import { CLIENT_SIGNER, RequestEnded, requestCertificate } from "../identity/certificate-request.ts";
 import { type Credential, credentialOf } from "../identity/credential.ts";
 import { discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
-import { CLIENT_SIGNER, enrol, RequestEnded } from "../identity/enrolment.ts";
 import { Identity } from "../identity/identity.ts";
-import { parseCertificates } from "../identity/pem.ts";
 import { unwritable } from "../identity/store.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus, retryAfterMs } from "../kube/status-error.ts";
 import { whoAmI } from "../kube/who-am-i.ts";
+import { parseCertificates } from "../pki/pem.ts";
 import { describe, hasCode, type Problem, ProblemError, problemOf } from "../problems/problem.ts";
 import { sleep, withDeadline } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
@@ -40,12 +40,16 @@ class Joining {
 
   /** The credential from an earlier join, if that was to this cluster and still works. */
   async existing(): Promise<Credential | undefined> {
-    const { keeper, kubeconfig } = this.identity;
+    const { credentialManager, kubeconfig } = this.identity;
     const endpoint = (await kubeconfig.profile().catch(() => undefined))?.endpoint;
     if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
     if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
-    const accepted = await whoAmI(new Api(keeper.link, this.system.clock), this.signal).catch(() => undefined);
-    return accepted && keeper.held?.credential.source !== "previous" ? keeper.held?.credential : undefined;
+    const accepted = await whoAmI(new Api(credentialManager.link, this.system.clock), this.signal).catch(
+      () => undefined,
+    );
+    return accepted && credentialManager.held?.credential.source !== "previous"
+      ? credentialManager.held?.credential
+      : undefined;
   }
 
   async join(): Promise<Credential> {
@@ -65,10 +69,10 @@ class Joining {
       pair: undefined,
       headers: { authorization: `Bearer ${token.id}.${token.secret}` },
     });
-    const enrolment = { key, nodeName, via: "bootstrap", signer: CLIENT_SIGNER };
+    const certificateRequest = { key, nodeName, via: "bootstrap", signer: CLIENT_SIGNER };
     try {
       const pair = await this.#retrying(() =>
-        enrol(api, this.system, enrolment, (why) => this.#tell(why), this.signal),
+        requestCertificate(api, this.system, certificateRequest, (why) => this.#tell(why), this.signal),
       );
       const credential = credentialOf("store", store.currentPath, pair);
       await this.#prove(endpoint, credential);

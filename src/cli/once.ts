@@ -1,15 +1,15 @@
+import { claimRootFolder, isRootFolderClaimed } from "../agent/root-folder.ts";
 import { type Arguments, isOn } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
 import { loadSettings, type Settings } from "../config/settings.ts";
-import { type CheckResult, failed } from "../health/once/checklist.ts";
-import { CHECK_NAMES, diagnose } from "../health/once/diagnosis.ts";
+import { type CheckResult, failed } from "../doctor/checklist.ts";
+import { CHECK_NAMES, diagnose } from "../doctor/diagnosis.ts";
 import { describe } from "../problems/problem.ts";
 import { oneLine } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { realNetwork } from "../transport/real-network.ts";
 import { aligned, type Colour, type Paint, painter, wantsJson } from "./output.ts";
-import { claimRootFolder, isRootFolderClaimed } from "./root-folder.ts";
 import { untilStopped } from "./stop-signal.ts";
 
 const COLOUR: Record<CheckResult["status"], Colour> = { ok: "green", warn: "yellow", fail: "red", skipped: "dim" };

@@ -1,3 +1,7 @@
+import { createAgent } from "../agent/agent.ts";
+import { claimRootFolder } from "../agent/root-folder.ts";
+import { feedWatchdog, statusPublisher } from "../agent/systemd-status.ts";
+import type { AgentParts, Workloads } from "../agent/workloads.ts";
 import type { Arguments } from "../config/arguments.ts";
 import { loadSettings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
@@ -10,11 +14,7 @@ import { systemdNotifier } from "../system/notify.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { realNetwork } from "../transport/real-network.ts";
-import { createAgent } from "./agent.ts";
-import { claimRootFolder } from "./root-folder.ts";
 import { untilStopped } from "./stop-signal.ts";
-import { feedWatchdog, statusPublisher } from "./systemd-status.ts";
-import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
@@ -22,7 +22,7 @@ const STOP_MS = 1000;
 const COLLECT_EVERY_MS = 60_000;
 
 async function startWorkloads(parts: AgentParts): Promise<Workloads | undefined> {
-  if (parts.settings.containerRuntimeEndpoint) return (await import("./start-pods.ts")).startPods(parts);
+  if (parts.settings.containerRuntimeEndpoint) return (await import("../agent/start-pods.ts")).startPods(parts);
   parts.loops.start("refuse-pods", (signal) => refusePods({ ...parts, nodeName: parts.settings.nodeName }, signal));
   return undefined;
 }

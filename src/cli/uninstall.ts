@@ -3,8 +3,6 @@ import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
 import { isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
-import { oneLine } from "../system/errors.ts";
-import type { System } from "../system/system.ts";
 import {
   BINARY,
   exists,
@@ -15,8 +13,10 @@ import {
   refuseMounts,
   STATE,
   UNIT,
-} from "./install-files.ts";
-import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "./install-service.ts";
+} from "../install/files.ts";
+import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "../install/service.ts";
+import { oneLine } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
 
 const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 

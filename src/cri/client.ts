@@ -1,8 +1,8 @@
+import { GRPC, GrpcChannel, GrpcError, hasGrpcStatus } from "../grpc/client.ts";
 import { ProblemError } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Message } from "./codec.ts";
-import { GRPC, GrpcChannel, GrpcError, hasGrpcStatus } from "./grpc.ts";
 import {
   IMAGE_METHODS,
   METHODS,

@@ -3,7 +3,7 @@ import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
 import type { Clock } from "../system/clock.ts";
 import { reasonOf } from "../system/errors.ts";
-import { listen, type Visitor } from "../transport/listener.ts";
+import { type InboundConnection, listen } from "../transport/listener.ts";
 import { healthRoutes } from "./routes.ts";
 import type { HealthSource } from "./status-report.ts";
 
@@ -42,23 +42,23 @@ async function answer(head: string, routes: Routes): Promise<Buffer> {
   return method === "HEAD" ? start : Buffer.concat([start, body]);
 }
 
-function serveOnce(visitor: Visitor, routes: Routes): void {
-  const { socket } = visitor;
+function serveOnce(connection: InboundConnection, routes: Routes): void {
+  const { socket } = connection;
   let head: string | undefined = "";
   let receivedBytes = 0;
   socket.on("data", (chunk: Buffer) => {
     receivedBytes += chunk.length;
-    if (head === undefined) return receivedBytes > MAX_REQUEST_BYTES ? visitor.drop() : undefined;
+    if (head === undefined) return receivedBytes > MAX_REQUEST_BYTES ? connection.drop() : undefined;
     head += chunk.toString("latin1", 0, MAX_HEAD_BYTES + 1);
     const end = head.search(/\n\r?\n/);
     if (end < 0 && head.length <= MAX_HEAD_BYTES) return;
     answer(end < 0 ? head : head.slice(0, end + 1), routes).then(
       (bytes) => socket.end(bytes),
-      () => visitor.drop(),
+      () => connection.drop(),
     );
     head = undefined;
   });
-  socket.on("end", () => head !== undefined && visitor.drop());
+  socket.on("end", () => head !== undefined && connection.drop());
   socket.resume();
 }
 
@@ -77,7 +77,7 @@ export async function serveHealth(
   for (const [flag, host, port] of listeners) {
     if (port === 0) continue;
     try {
-      await listen({ host, port, ...HEALTH_LIMITS }, clock, (visitor) => serveOnce(visitor, fetch), signal);
+      await listen({ host, port, ...HEALTH_LIMITS }, clock, (connection) => serveOnce(connection, fetch), signal);
     } catch (error) {
       if (signal.aborted) return;
       const remedy = "Stop what holds the port (a kubelet?), or choose another port or address.";

@@ -1,8 +1,8 @@
 import { createHash } from "node:crypto";
 import * as v from "valibot";
+import type { Pair } from "../pki/pem.ts";
 import { InvalidValue } from "../values/invalid.ts";
 import { parseJson } from "../values/json.ts";
-import type { Pair } from "./pem.ts";
 
 /** `store` is a certificate in the certificate folder, and `previous` an older one there. */
 export type Source = "kubeconfig" | "certificate-file" | "token-file" | "exec" | "store" | "previous";

@@ -4,11 +4,11 @@ import * as v from "valibot";
 import { parseOnlyCluster } from "../config/kubeconfig.ts";
 import type { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
+import { joinCertificates, parseCertificates } from "../pki/pem.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { InvalidValue, quote } from "../values/invalid.ts";
-import { joinCertificates, parseCertificates } from "./pem.ts";
 
 export interface BootstrapToken {
   id: string;

@@ -1,5 +1,6 @@
 import * as v from "valibot";
 import type { ExecEntry, Kubeconfig } from "../config/kubeconfig.ts";
+import { pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
@@ -10,7 +11,6 @@ import { InvalidValue } from "../values/invalid.ts";
 import { isRecord, parseJson } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { type Credential, checkToken, credentialOf } from "./credential.ts";
-import { pairOf, parseCertificates, parsePrivateKey } from "./pem.ts";
 
 const MAX_OUTPUT_BYTES = 1 << 20;
 const MAX_STDERR_LENGTH = 1000;

@@ -11,9 +11,9 @@ import { ClusterTime } from "../transport/cluster-time.ts";
 import type { Link } from "../transport/link.ts";
 import type { DialOptions, Network } from "../transport/network.ts";
 import { formatTime } from "../values/time.ts";
+import { CSRS } from "./certificate-request.ts";
 import type { Credential } from "./credential.ts";
-import { CSRS } from "./enrolment.ts";
-import { Keeper, type KeeperParts } from "./keeper.ts";
+import { CredentialManager, type CredentialManagerParts } from "./credential-manager.ts";
 import { KubeconfigFile } from "./kubeconfig-file.ts";
 import { Sources } from "./sources.ts";
 import { CertificateStore } from "./store.ts";
@@ -38,7 +38,7 @@ export class Identity {
   readonly time: ClusterTime;
   readonly bootstrap: KubeconfigFile | undefined;
   readonly sources: Sources;
-  readonly keeper: Keeper;
+  readonly credentialManager: CredentialManager;
 
   private constructor(
     private readonly parts: IdentityParts,
@@ -55,14 +55,18 @@ export class Identity {
       : undefined;
     const node = { store, bootstrap: this.bootstrap, renews: settings.rotateCertificates };
     this.sources = new Sources({ system, time: this.time, kubeconfig, execTimeoutMs: settings.execTimeout, node });
-    this.keeper = new Keeper({
-      ...this.#keeperParts(this.sources, kubeconfig, parts.signal),
+    this.credentialManager = new CredentialManager({
+      ...this.#managerParts(this.sources, kubeconfig, parts.signal),
       nodeName,
       remedy:
         bootstrapKubeconfig &&
         `limpet asks for a certificate with ${bootstrapKubeconfig}. If that file is gone, run limpet join.`,
       probe: (api, signal) => api.find(leasePath(nodeName), v.unknown(), signal),
     });
+  }
+
+  get link(): Link {
+    return this.credentialManager.link;
   }
 
   /** Touches neither the network nor a plugin. */
@@ -96,18 +100,18 @@ export class Identity {
 
   /** A link that carries the bootstrap credential, and lasts until the signal aborts. */
   async openBootstrap(signal: AbortSignal): Promise<Link> {
-    const keeper = this.bootstrapKeeper(signal);
-    await keeper.current(signal);
-    keeper.run(signal, () => {}).catch(() => {});
-    return keeper.link;
+    const credentialManager = this.bootstrapCredentials(signal);
+    await credentialManager.current(signal);
+    credentialManager.run(signal, () => {}).catch(() => {});
+    return credentialManager.link;
   }
 
-  bootstrapKeeper(signal: AbortSignal): Keeper {
+  bootstrapCredentials(signal: AbortSignal): CredentialManager {
     const { system, settings } = this.parts;
     const kubeconfig = this.bootstrap ?? this.kubeconfig;
     const sources = new Sources({ system, time: this.time, kubeconfig, execTimeoutMs: settings.execTimeout });
     const probe = (api: Api, own: AbortSignal): Promise<unknown> => api.find(`${CSRS}/limpet`, v.unknown(), own);
-    return new Keeper({ ...this.#keeperParts(sources, kubeconfig, signal), probe });
+    return new CredentialManager({ ...this.#managerParts(sources, kubeconfig, signal), probe });
   }
 
   /** When the credential will next be replaced, if limpet replaces it. */
@@ -121,8 +125,8 @@ export class Identity {
     const skewMs = this.time.skewMs() ?? 0;
     if (Math.abs(skewMs) < SKEW_WARNING_MS) return undefined;
     const wallMs = this.parts.system.clock.wallMs();
-    const expiresMs = this.keeper.held?.credential.expiresMs ?? Number.POSITIVE_INFINITY;
-    const looksExpired = wallMs >= expiresMs && this.keeper.held?.credential.source !== "exec";
+    const expiresMs = this.credentialManager.held?.credential.expiresMs ?? Number.POSITIVE_INFINITY;
+    const looksExpired = wallMs >= expiresMs && this.credentialManager.held?.credential.source !== "exec";
     return problem(
       looksExpired || Math.abs(skewMs) > SKEW_WRONG_MS ? "clock-wrong" : "clock-skew",
       describeSkew(wallMs, skewMs),
@@ -131,7 +135,7 @@ export class Identity {
 
   /** A warning once the credential is in the last fifth of its life, or has less than `minLeftMs` to go. */
   expiryProblem(minLeftMs = 0): Problem | undefined {
-    const credential = this.keeper.held?.credential;
+    const credential = this.credentialManager.held?.credential;
     if (!credential?.expiresMs || credential.source === "exec") return undefined;
     const warnFromMs = Math.min(this.sources.momentOfLife(credential, NEAR_END), credential.expiresMs - minLeftMs);
     if (this.time.nowMs() < warnFromMs) return undefined;
@@ -143,7 +147,11 @@ export class Identity {
     );
   }
 
-  #keeperParts(sources: Sources, kubeconfig: KubeconfigFile, signal: AbortSignal): Omit<KeeperParts, "probe"> {
+  #managerParts(
+    sources: Sources,
+    kubeconfig: KubeconfigFile,
+    signal: AbortSignal,
+  ): Omit<CredentialManagerParts, "probe"> {
     const { settings, system, network, onStep } = this.parts;
     return {
       ...{ system, network, sources, signal, onStep, time: this.time, kubeconfigPath: kubeconfig.path },

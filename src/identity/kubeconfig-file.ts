@@ -2,6 +2,7 @@ import { stringify } from "yaml";
 import { at, ConfigError, readConfigFile } from "../config/config-error.ts";
 import { type Kubeconfig, type Material, parseKubeconfig } from "../config/kubeconfig.ts";
 import { proxyFromEnvironment } from "../config/proxy-settings.ts";
+import { joinCertificates, pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
 import { orMissing } from "../system/disk.ts";
 import { writeDurably } from "../system/durable.ts";
 import { codeOf } from "../system/errors.ts";
@@ -9,7 +10,6 @@ import type { System } from "../system/system.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { decodeText, MAX_FILE_BYTES } from "../values/yaml.ts";
 import { type Credential, checkToken, credentialOf, type Source } from "./credential.ts";
-import { joinCertificates, pairOf, parseCertificates, parsePrivateKey } from "./pem.ts";
 
 export interface Profile {
   config: Kubeconfig;

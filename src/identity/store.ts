@@ -1,12 +1,12 @@
 import type { KeyObject } from "node:crypto";
 import { basename, join } from "node:path";
+import { keyToPem, pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { type Credential, credentialOf, type Source } from "./credential.ts";
-import { keyToPem, pairOf, parseCertificates, parsePrivateKey } from "./pem.ts";
 
 /** A kubelet never prunes its folder, so there may be many. */
 const MAX_PREVIOUS = 4;

@@ -9,9 +9,9 @@ import { hostOf, joinHostPort, portOf } from "../values/url.ts";
 import type { Access } from "./access.ts";
 import { tcpError, tlsError } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
+import { openTunnel } from "./proxy.ts";
 import { type Sockets, socketEvent } from "./sockets.ts";
 import { firstToSucceed } from "./staggered.ts";
-import { openTunnel } from "./tunnel.ts";
 
 /** A tracked socket that has reached the API server. */
 export interface Wire {

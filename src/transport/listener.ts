@@ -20,7 +20,7 @@ const MIN_FLOOD_ACCEPTS = 32;
 const REST_MS = 250;
 
 /** One accepted connection. Its socket starts paused. */
-export class Visitor {
+export class InboundConnection {
   readonly address: string;
   /** A trusted connection is never closed to make room for another. */
   trusted = false;
@@ -64,7 +64,7 @@ export class Visitor {
 }
 
 class Listener {
-  readonly #visitors = new Set<Visitor>();
+  readonly #connections = new Set<InboundConnection>();
   #server: Server | undefined;
   /** The accepts since a timer last fired. */
   #run: { sinceMs: number; accepts: number } | undefined;
@@ -72,7 +72,7 @@ class Listener {
   constructor(
     private readonly options: ListenOptions,
     private readonly clock: Clock,
-    private readonly serve: (visitor: Visitor) => void,
+    private readonly serve: (connection: InboundConnection) => void,
     private readonly signal: AbortSignal,
   ) {}
 
@@ -96,29 +96,29 @@ class Listener {
 
   close(): void {
     this.#server?.close();
-    for (const visitor of this.#visitors) visitor.drop();
+    for (const connection of this.#connections) connection.drop();
   }
 
   #accept(socket: Socket): void {
-    const visitor = new Visitor(socket, this.clock);
-    if (this.#visitors.size >= this.options.maxConnections) (this.#leastDeserving() ?? visitor).drop();
-    if (!visitor.signal.aborted) {
-      this.#visitors.add(visitor);
-      onAbort(visitor.signal, () => this.#visitors.delete(visitor));
-      visitor.expireIn(this.options.firstDeadlineMs);
-      this.serve(visitor);
+    const connection = new InboundConnection(socket, this.clock);
+    if (this.#connections.size >= this.options.maxConnections) (this.#leastDeserving() ?? connection).drop();
+    if (!connection.signal.aborted) {
+      this.#connections.add(connection);
+      onAbort(connection.signal, () => this.#connections.delete(connection));
+      connection.expireIn(this.options.firstDeadlineMs);
+      this.serve(connection);
     }
     this.#yieldIfHogging();
   }
 
   /** The oldest stranger from the address that has the most, so that holding sockets open locks nobody out. */
-  #leastDeserving(): Visitor | undefined {
-    const byAddress = new Map<string, { oldest: Visitor; count: number }>();
-    let worst: { oldest: Visitor; count: number } | undefined;
-    for (const visitor of this.#visitors) {
-      if (visitor.trusted) continue;
-      const tally = byAddress.get(visitor.address) ?? { oldest: visitor, count: 0 };
-      if (tally.count++ === 0) byAddress.set(visitor.address, tally);
+  #leastDeserving(): InboundConnection | undefined {
+    const byAddress = new Map<string, { oldest: InboundConnection; count: number }>();
+    let worst: { oldest: InboundConnection; count: number } | undefined;
+    for (const connection of this.#connections) {
+      if (connection.trusted) continue;
+      const tally = byAddress.get(connection.address) ?? { oldest: connection, count: 0 };
+      if (tally.count++ === 0) byAddress.set(connection.address, tally);
       if (tally.count > (worst?.count ?? 0)) worst = tally;
     }
     return worst?.oldest;
@@ -149,7 +149,7 @@ class Listener {
 export async function listen(
   options: ListenOptions,
   clock: Clock,
-  serve: (visitor: Visitor) => void,
+  serve: (connection: InboundConnection) => void,
   signal: AbortSignal,
 ): Promise<void> {
   const listener = new Listener(options, clock, serve, signal);

@@ -1,7 +1,7 @@
 /** `fleet-agents.ts FOLDER`: runs, in this one process, a whole agent for each root folder in FOLDER. */
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
-import { createAgent } from "../../src/cli/agent.ts";
+import { createAgent } from "../../src/agent/agent.ts";
 import { parseArguments } from "../../src/config/arguments.ts";
 import { loadSettings, SETTING_FLAGS } from "../../src/config/settings.ts";
 import { silentLog } from "../../src/system/log.ts";

@@ -3,7 +3,7 @@ import { readdirSync } from "node:fs";
 import { connect, type Socket } from "node:net";
 import { join } from "node:path";
 import { HEALTH_LIMITS } from "../../src/health/server.ts";
-import { LIMITS } from "../../src/serving/limits.ts";
+import { LIMITS } from "../../src/server/limits.ts";
 import { Agent } from "../support/agent.ts";
 import { ask, dial } from "../support/callers.ts";
 import { tempDir } from "../support/cleanup.ts";

@@ -1,8 +1,8 @@
 /** Carries out the action of a probe or a lifecycle hook. */
 
 import { isIPv6 } from "node:net";
-import { GRPC, hasGrpcStatus } from "../../cri/grpc.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/client.ts";
 import { sleep, withDeadline } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";

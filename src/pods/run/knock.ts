@@ -3,7 +3,7 @@
 import { connect, isIP, type Socket } from "node:net";
 import { connect as connectTls } from "node:tls";
 import { int32, message, string } from "../../cri/codec.ts";
-import { GrpcChannel } from "../../cri/grpc.ts";
+import { GrpcChannel } from "../../grpc/client.ts";
 import { abortable } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { reasonOf } from "../../system/errors.ts";

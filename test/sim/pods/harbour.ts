@@ -1,5 +1,5 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
-import type { AgentParts, Workloads } from "../../../src/cli/workloads.ts";
+import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { Host } from "../../../src/pods/host/host.ts";
 import { Pods } from "../../../src/pods/pods.ts";
 import { condition, type Json } from "../../support/api.ts";

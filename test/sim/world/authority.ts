@@ -1,7 +1,7 @@
 /** The cluster's credentials. Keys come from the seed and certificates have no real signature, so a run repeats. */
 import { createECDH, createPrivateKey, createPublicKey, type KeyObject } from "node:crypto";
-import { bitString, element, objectId, sequence, set, utf8 } from "../../../src/identity/der.ts";
-import { keyToPem, toPem } from "../../../src/identity/pem.ts";
+import { bitString, element, objectId, sequence, set, utf8 } from "../../../src/pki/der.ts";
+import { keyToPem, toPem } from "../../../src/pki/pem.ts";
 import type { Access } from "../../../src/transport/access.ts";
 import { DAY, type Dice, MINUTE, type Time } from "./time.ts";
 

@@ -1,5 +1,5 @@
 /** A device that runs the real agent, and can lose power, sleep and have its clock set. */
-import { type Agent, type AgentWorld, createAgent } from "../../../src/cli/agent.ts";
+import { type Agent, type AgentWorld, createAgent } from "../../../src/agent/agent.ts";
 import { parseArguments } from "../../../src/config/arguments.ts";
 import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
 import { createLog } from "../../../src/system/log.ts";

@@ -1,5 +1,5 @@
 /** One device, one cluster and the path between them, in simulated time. The same options give the same run. */
-import type { AgentWorld } from "../../../src/cli/agent.ts";
+import type { AgentWorld } from "../../../src/agent/agent.ts";
 import type { StatusReport } from "../../../src/health/status-report.ts";
 import { Topic } from "../../../src/system/async.ts";
 import { formatDuration } from "../../../src/values/duration.ts";

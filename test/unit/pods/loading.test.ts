@@ -2,9 +2,9 @@ import { expect, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { REPOSITORY } from "../../../build/compile.ts";
 
-const WORKLOAD_CODE = /^src\/(pods|cri|serving)\//;
+const WORKLOAD_CODE = /^src\/(pods|cri|server)\//;
 /** The only ways in. The first is taken when a runtime is set, and the second when `--once` checks one. */
-const GATES = ["src/cli/run.ts > src/cli/start-pods.ts", "src/cli/once.ts > src/cri/client.ts"];
+const GATES = ["src/cli/run.ts > src/agent/start-pods.ts", "src/cli/once.ts > src/cri/client.ts"];
 
 /** The workload code that src/main.ts leads to by any import, static or dynamic, but for the dynamic ones named. */
 async function reachable(closed: string[]): Promise<string[]> {
@@ -22,5 +22,5 @@ async function reachable(closed: string[]): Promise<string[]> {
 
 test("without a runtime, the only code for pods that can be loaded is what turns them away", async () => {
   expect(await reachable(GATES)).toEqual(["src/pods/no-runtime.ts", "src/pods/pod-api.ts", "src/pods/rejections.ts"]);
-  expect(await reachable([])).toContain("src/serving/server.ts");
+  expect(await reachable([])).toContain("src/server/server.ts");
 });

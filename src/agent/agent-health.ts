@@ -1,0 +1,180 @@
+import type { Settings } from "../config/settings.ts";
+import type { HealthCheck, HealthSource, StatusReport } from "../health/status-report.ts";
+import type { Identity } from "../identity/identity.ts";
+import { isReady } from "../node/node-view.ts";
+import type { Observer } from "../node/observer.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { problem } from "../problems/problem.ts";
+import type { Clock } from "../system/clock.ts";
+import type { Loops } from "../system/loops.ts";
+import { VERSION } from "../system/version.ts";
+import type { Network } from "../transport/network.ts";
+import { formatDuration } from "../values/duration.ts";
+import { formatTime } from "../values/time.ts";
+import { RECONNECT_CAUSES } from "./node-events.ts";
+import type { NodeLoops } from "./node-loops.ts";
+import type { Workloads } from "./workloads.ts";
+
+export interface HealthParts {
+  settings: Settings;
+  clock: Clock;
+  network: Network;
+  loops: Loops;
+  problems: ProblemBoard;
+  identity: Identity;
+  observer: Observer;
+  node: NodeLoops;
+  workloads(): Workloads | undefined;
+}
+
+const MONTH_MS = 30 * 86_400_000;
+/** The Lease counts as stale this long after a renewal was due, or when it runs out if that is sooner. */
+const LEASE_SLACK_MS = 30_000;
+
+const timeOrNull = (ms: number | undefined): string | null => (ms === undefined ? null : formatTime(ms));
+
+/** Turns the agent's state into the answers of the health routes. */
+export class AgentHealth implements HealthSource {
+  readonly #startedMs: number;
+  readonly #reconnects = new Map(Object.keys(RECONNECT_CAUSES).map((cause) => [cause, 0]));
+  #lastReconnect: { atMs: number; cause: string } | undefined;
+  #rotations = 0;
+  /** Starting up costs as much as many minutes of running, so the projection starts a heartbeat after the first. */
+  #baseline: { atMs: number; bytes: number } | undefined;
+
+  constructor(private readonly parts: HealthParts) {
+    const { clock, identity, node, network } = parts;
+    this.#startedMs = clock.monotonicMs();
+    identity.credentialManager.rotated.subscribe(() => this.#rotations++);
+    identity.link.reconnected.subscribe((cause) => {
+      this.#reconnects.set(cause, (this.#reconnects.get(cause) ?? 0) + 1);
+      this.#lastReconnect = { atMs: clock.monotonicMs(), cause };
+    });
+    const unsubscribe = node.heartbeat.renewed.subscribe(({ gapMs }) => {
+      if (node.heartbeat.renewals === 1 || gapMs < 0.8 * parts.settings.heartbeatMs) return;
+      const { sentBytes, receivedBytes } = network.traffic();
+      this.#baseline = { atMs: clock.monotonicMs(), bytes: sentBytes + receivedBytes };
+      unsubscribe();
+    });
+  }
+
+  liveness(): HealthCheck[] {
+    const loops = this.parts.loops.health();
+    const stuck = loops.flatMap(({ name, failure }) => (failure ? [`the ${name} loop is stuck: ${failure}`] : []));
+    const failure = stuck.join("; ") || undefined;
+    this.parts.problems.report("loops", failure ? problem("loop-stuck", failure) : undefined);
+    return [
+      { name: "ping", failure: undefined },
+      { name: "syncloop", failure },
+    ];
+  }
+
+  readiness(): HealthCheck[] {
+    const { settings, identity, node, problems } = this.parts;
+    const { credentialManager } = identity;
+    const cause = problems.list().find(({ severity }) => severity === "error");
+    const check = (name: string, passes: boolean, what: string): HealthCheck => ({
+      name,
+      failure: passes ? undefined : `${what}${cause ? ` (${cause.code}: ${cause.message})` : ""}`,
+    });
+    const ageMs = this.#ageMs();
+    const freshMs = Math.min(4 * settings.heartbeatMs, settings.heartbeatMs + LEASE_SLACK_MS);
+    const leaseState = ageMs === null ? "has not been renewed yet" : `was last renewed ${formatDuration(ageMs)} ago`;
+    return [
+      check("credential", credentialManager.isValid, "there is no valid credential"),
+      check("node", node.view.node !== undefined, "the Node is not in view"),
+      check("node-ready", isReady(node.view.node), "the Node is not Ready"),
+      check("lease", ageMs !== null && ageMs < freshMs, `the Lease ${leaseState}`),
+    ];
+  }
+
+  report(): StatusReport {
+    const { settings, clock, problems, node, observer, workloads } = this.parts;
+    const { heartbeat, view } = node;
+    const passes = (checks: HealthCheck[]): boolean => checks.every(({ failure }) => !failure);
+    return {
+      version: VERSION,
+      healthy: passes(this.liveness()),
+      ready: passes(this.readiness()),
+      uptimeSeconds: Math.floor((clock.monotonicMs() - this.#startedMs) / 1000),
+      node: {
+        name: settings.nodeName,
+        registered: view.node !== undefined,
+        ready: isReady(view.node),
+        cordoned: view.node?.spec.unschedulable ?? false,
+        addresses: observer.nodeIps(),
+      },
+      problems: problems
+        .list()
+        .map(({ sinceMonotonicMs, ...rest }) => ({ ...rest, since: this.#dateOf(sinceMonotonicMs) })),
+      connection: this.#connection(),
+      credential: this.#credential(),
+      heartbeat: {
+        intervalMs: settings.heartbeatMs,
+        lastRenewalAt: heartbeat.lastRenewalMs === undefined ? null : this.#dateOf(heartbeat.lastRenewalMs),
+        ageMs: this.#ageMs(),
+        renewals: heartbeat.renewals,
+        failures: heartbeat.failures,
+      },
+      bytes: this.#bytes(),
+      pods: workloads()?.summaries() ?? [],
+    };
+  }
+
+  podList(): unknown {
+    return this.parts.workloads()?.podList() ?? { kind: "PodList", apiVersion: "v1", metadata: {}, items: [] };
+  }
+
+  #connection(): StatusReport["connection"] {
+    const { identity, network, node } = this.parts;
+    const session = identity.link.current;
+    const server = identity.credentialManager.offer.profile?.endpoint.server;
+    const last = this.#lastReconnect;
+    return {
+      connected: session !== undefined,
+      server: server ? server.origin + server.pathname.replace(/\/$/, "") : null,
+      protocol: session?.connection.protocol ?? null,
+      remoteAddress: session?.connection.remoteAddress ?? null,
+      since: session ? this.#dateOf(session.openedMs) : null,
+      roundTripMs: Math.round(node.failover.roundTripMs),
+      openSockets: network.traffic().openSockets,
+      reconnects: [...this.#reconnects.values()].reduce((sum, count) => sum + count, 0),
+      reconnectCauses: Object.fromEntries(this.#reconnects),
+      lastReconnect: last ? { at: this.#dateOf(last.atMs), cause: last.cause } : null,
+    };
+  }
+
+  #credential(): StatusReport["credential"] {
+    const { identity } = this.parts;
+    const { held, offer, isValid } = identity.credentialManager;
+    const credential = held?.credential ?? offer.credentials[0];
+    return {
+      valid: isValid,
+      source: credential?.source ?? null,
+      location: credential?.location ?? null,
+      subject: credential?.subject ?? null,
+      expiresAt: timeOrNull(credential?.expiresMs),
+      nextRenewalAt: timeOrNull(held && identity.nextRenewalMs(held.credential)),
+      canStayOffUntil: timeOrNull(credential?.source === "exec" ? undefined : credential?.expiresMs),
+      rotations: this.#rotations,
+    };
+  }
+
+  #bytes(): StatusReport["bytes"] {
+    const { sentBytes: sent, receivedBytes: received } = this.parts.network.traffic();
+    const since = this.#baseline;
+    const elapsedMs = since ? this.parts.clock.monotonicMs() - since.atMs : 0;
+    const measurable = since && elapsedMs >= 1.1 * this.parts.settings.heartbeatMs;
+    const projectedPerMonth = measurable ? Math.round(((sent + received - since.bytes) * MONTH_MS) / elapsedMs) : null;
+    return { sent, received, projectedPerMonth };
+  }
+
+  #ageMs(): number | null {
+    const { lastRenewalMs } = this.parts.node.heartbeat;
+    return lastRenewalMs === undefined ? null : Math.round(this.parts.clock.monotonicMs() - lastRenewalMs);
+  }
+
+  #dateOf(monotonicMs: number): string {
+    return formatTime(this.parts.identity.time.nowMs() - (this.parts.clock.monotonicMs() - monotonicMs));
+  }
+}

@@ -1,0 +1,129 @@
+import type { Settings } from "../config/settings.ts";
+import type { HealthSource } from "../health/status-report.ts";
+import { CertificateManager } from "../identity/certificate-manager.ts";
+import { Identity } from "../identity/identity.ts";
+import { Api } from "../kube/api.ts";
+import { EventRecorder } from "../kube/events.ts";
+import { CordonMemory } from "../node/cordon-memory.ts";
+import { Observer } from "../node/observer.ts";
+import { ProblemBoard } from "../problems/board.ts";
+import { Topic } from "../system/async.ts";
+import { ClockWatch } from "../system/clock-watch.ts";
+import type { Log } from "../system/log.ts";
+import { Loops } from "../system/loops.ts";
+import type { System } from "../system/system.ts";
+import type { Network } from "../transport/network.ts";
+import { formatDuration } from "../values/duration.ts";
+import { AgentHealth } from "./agent-health.ts";
+import { recordNodeEvents } from "./node-events.ts";
+import { wireNode } from "./node-loops.ts";
+import type { AgentParts, Workloads } from "./workloads.ts";
+
+/** All that the agent touches. With simulated parts, it runs whole in simulated time. */
+export interface AgentWorld {
+  settings: Settings;
+  system: System;
+  network: Network;
+  log: Log;
+  /** Stops the agent. */
+  signal: AbortSignal;
+  /** Starts what deals with pods. Resolves to `undefined` when there is no runtime. */
+  startWorkloads(parts: AgentParts): Promise<Workloads | undefined>;
+}
+
+export interface Agent {
+  health: HealthSource;
+  loops: Loops;
+  /** Published when readiness or a problem may have changed. */
+  changed: Topic;
+  /** Makes the first API call. */
+  start(): Promise<void>;
+}
+
+/** After the first burst, one Event may be posted this often. */
+const EVENT_REFILL_MS = { usual: 5000, metered: 60_000 };
+
+/** Builds the agent, and starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
+export async function createAgent(world: AgentWorld): Promise<Agent> {
+  const { settings, system, network, log, signal } = world;
+  const { clock } = system;
+  const identity = await Identity.open({ settings, system, network, signal });
+  await identity.checkFiles();
+  const { credentialManager, link } = identity;
+  const { nowMs } = identity.time;
+  const facts = await system.machine.facts();
+  const cordon = await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName);
+  const loops = new Loops(clock, log, signal);
+  const problems = new ProblemBoard(clock, log);
+  const api = new Api(link, clock, link.connected);
+  const events = new EventRecorder(
+    api,
+    system,
+    nowMs,
+    settings.nodeName,
+    EVENT_REFILL_MS[settings.metered ? "metered" : "usual"],
+  );
+  const observer = new Observer(settings, system, facts, () => link.current?.connection.localAddress);
+  const node = wireNode({ settings, system, log, problems, identity, api, observer, cordon });
+  const certificateManager = new CertificateManager(identity, system, problems, log);
+  const clockWatch = new ClockWatch(clock);
+  let workloads: Workloads | undefined;
+  const health = new AgentHealth({
+    settings,
+    clock,
+    network,
+    loops,
+    problems,
+    identity,
+    observer,
+    node,
+    workloads: () => workloads,
+  });
+  const changed = new Topic();
+
+  recordNodeEvents(identity, node.registrar, facts, events, log, clock);
+  const reportIdentity = (): void => {
+    problems.reportAll("identity", credentialManager.problems());
+    problems.report("expiry", identity.expiryProblem());
+    problems.report("clock", identity.clockProblem());
+  };
+  let hadCredential = true;
+  credentialManager.changed.subscribe(() => {
+    reportIdentity();
+    const hasCredential = credentialManager.isValid;
+    if (hasCredential && !hadCredential) node.heartbeat.beatNow();
+    hadCredential = hasCredential;
+  });
+  link.reconnected.subscribe((cause) => {
+    if (cause === "closed" || cause === "unresponsive") node.reporter.look();
+  });
+  clockWatch.jumped.subscribe((jumpMs) => {
+    log.info("the clock jumped, or the device slept", { by: `${jumpMs < 0 ? "-" : "+"}${formatDuration(jumpMs)}` });
+    credentialManager.clockJumped();
+    node.heartbeat.beatNow();
+    node.reporter.rereadNode();
+  });
+  for (const topic of [problems.changed, node.view.changed]) topic.subscribe(() => changed.publish());
+  node.heartbeat.renewed.subscribe(({ failures }) => {
+    if (failures > 0 || node.heartbeat.renewals === 1) changed.publish();
+  });
+
+  async function start(): Promise<void> {
+    workloads = await world.startWorkloads({
+      ...{ settings, system, facts, log, loops, problems, api, events, nowMs, signal },
+      connected: link.connected,
+      view: node.view,
+      nodeIps: observer.nodeIps,
+      clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
+    });
+    observer.runtime = workloads?.runtime;
+    workloads?.runtime.changed.subscribe(node.reporter.look);
+    loops.start("credential", (own, pulse) => credentialManager.run(own, pulse));
+    node.start(loops);
+    loops.start("renewal", (own) => certificateManager.run(own));
+    loops.start("events", (own) => events.run(own));
+    loops.start("clock", (own) => clockWatch.run(own));
+  }
+
+  return { health, loops, changed, start };
+}

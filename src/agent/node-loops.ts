@@ -1,0 +1,105 @@
+import type { Settings } from "../config/settings.ts";
+import type { Identity } from "../identity/identity.ts";
+import { Api } from "../kube/api.ts";
+import type { CordonMemory } from "../node/cordon-memory.ts";
+import { Heartbeat } from "../node/heartbeat.ts";
+import { LeaseRenewer } from "../node/lease.ts";
+import { NodeView } from "../node/node-view.ts";
+import { watchNode } from "../node/node-watch.ts";
+import type { Observer } from "../node/observer.ts";
+import { Registrar } from "../node/registration.ts";
+import { StatusReporter } from "../node/status-reporter.ts";
+import { TwinDetector } from "../node/twin-detector.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { reasonOf } from "../system/errors.ts";
+import type { Log } from "../system/log.ts";
+import type { Loops } from "../system/loops.ts";
+import type { System } from "../system/system.ts";
+import { Failover } from "../transport/failover.ts";
+
+export interface NodeLoopParts {
+  settings: Settings;
+  system: System;
+  log: Log;
+  problems: ProblemBoard;
+  identity: Identity;
+  api: Api;
+  observer: Observer;
+  cordon: CordonMemory;
+}
+
+export interface NodeLoops {
+  view: NodeView;
+  failover: Failover;
+  registrar: Registrar;
+  heartbeat: Heartbeat;
+  reporter: StatusReporter;
+  start(loops: Loops): void;
+}
+
+/** Wires registration, the Lease, the status and the watch to each other. */
+export function wireNode({
+  settings,
+  system,
+  log,
+  problems,
+  identity,
+  api,
+  observer,
+  cordon,
+}: NodeLoopParts): NodeLoops {
+  const { clock } = system;
+  const { link } = identity;
+  const { nowMs } = identity.time;
+  const failover = new Failover(link, clock);
+  const heartbeatApi = new Api(failover, clock);
+  const view = new NodeView(api, settings.nodeName);
+  const twins = new TwinDetector(settings.nodeName);
+  const isContested = (): boolean => twins.problem(clock.monotonicMs()) !== undefined;
+  const registrar = new Registrar({
+    settings,
+    view,
+    observer,
+    nowMs,
+    api: heartbeatApi,
+    wasCordoned: () => cordon.cordoned,
+  });
+  const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs);
+  const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
+  const reporter = new StatusReporter({ settings, system, api, view, observer, problems, nowMs, isContested });
+
+  // The node controller forgets a renewal time from the future only when the status is written. Its views of the
+  // Lease and of the Node may lag each other, so the status goes out after this renewal and after the next.
+  let reportsOwed = 0;
+  lease.wentBack.subscribe(() => {
+    reportsOwed = isContested() ? 0 : 2;
+  });
+  lease.foreignWrite.subscribe(() => twins.foreignWrite(clock.monotonicMs()));
+  heartbeat.renewed.subscribe(({ gapMs, failures }) => {
+    problems.report("twin", twins.problem(clock.monotonicMs()));
+    if (reportsOwed > 0) reporter.reportNow();
+    reportsOwed = Math.max(0, reportsOwed - 1);
+    if (gapMs > settings.heartbeatMs + 15_000 || (failures > 0 && gapMs > 3 * settings.heartbeatMs))
+      reporter.rereadNode();
+    // Behind a balancer the connection can outlast an outage, and then nothing else would end the others' back-off.
+    if (failures > 0) link.connected.publish();
+  });
+  view.changed.subscribe(() => {
+    if (!view.node) return;
+    cordon.remember(view.node.spec.unschedulable ?? false).catch((error: unknown) => {
+      log.warn("cannot store whether the Node is cordoned", { cause: reasonOf(error) });
+    });
+  });
+  const doubt = (): void => {
+    registrar.doubt();
+    heartbeat.beatNow();
+  };
+
+  function start(loops: Loops): void {
+    loops.start("heartbeat", (signal, pulse) => heartbeat.run(signal, pulse));
+    loops.start("status", (signal, pulse) => reporter.run(signal, pulse));
+    loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, signal));
+  }
+
+  return { view, failover, registrar, heartbeat, reporter, start };
+}

@@ -1,0 +1,127 @@
+import type { Settings } from "../config/settings.ts";
+import { LocalAgent } from "../health/local-agent.ts";
+import { CertificateManager } from "../identity/certificate-manager.ts";
+import { Identity } from "../identity/identity.ts";
+import { CordonMemory } from "../node/cordon-memory.ts";
+import { Observer } from "../node/observer.ts";
+import type { RuntimeReport } from "../node/runtime.ts";
+import { ProblemBoard } from "../problems/board.ts";
+import type { Problem } from "../problems/problem.ts";
+import { Topic } from "../system/async.ts";
+import { silentLog } from "../system/log.ts";
+import type { System } from "../system/system.ts";
+import type { Network } from "../transport/network.ts";
+import { CHECK_TIMEOUT_MS, type Check, Checklist, type CheckResult, type Finding, raise, skip } from "./checklist.ts";
+import { DialChecks } from "./dial-checks.ts";
+import { IdentityChecks } from "./identity-checks.ts";
+import { NodeChecks } from "./node-checks.ts";
+import { checkStateFolders } from "./state-check.ts";
+import { checkVersion } from "./version-check.ts";
+
+export interface DiagnosisParts {
+  settings: Settings;
+  system: System;
+  network: Network;
+  write: boolean;
+  /** With `write`, takes the root folder or throws. Without, says whether an agent has it. */
+  inspectRoot(): Promise<{ agentRunning: boolean }>;
+  /** Resolves to the runtime's name and version. */
+  checkRuntime: ((signal: AbortSignal) => Promise<string>) | undefined;
+}
+
+/** In the order that they run, after `config`. */
+export const CHECK_NAMES = [
+  ...["state-folder", "credential", "dns", "proxy", "tcp", "tls", "clock", "authentication", "permissions", "version"],
+  ...["registration", "status", "lease", "watch"],
+];
+
+/** Gets the first certificate for real, with the agent's own loop. */
+async function bootstrap(identity: Identity, system: System, signal: AbortSignal): Promise<void> {
+  const problems = new ProblemBoard(system.clock, silentLog());
+  const certificateManager = new CertificateManager(identity, system, problems, silentLog());
+  certificateManager.run(signal).catch(() => {});
+  while (!identity.credentialManager.held || identity.credentialManager.offer.kubeconfigLacking) {
+    const [found] = problems.list();
+    if (found) raise(found);
+    await identity.credentialManager.changed.next(system.clock, 100, signal);
+  }
+}
+
+async function twinsNoticed(settings: Settings): Promise<Pick<Problem, "message">[]> {
+  try {
+    return (await new LocalAgent(settings).status(1000)).report.problems.filter(
+      ({ code }) => code === "node-name-in-use",
+    );
+  } catch {
+    return [];
+  }
+}
+
+/** Walks the chain from the state folder to the watch. Throws a `ConfigError` for a mistake in a file. */
+export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Promise<CheckResult[]> {
+  const { settings, system, network, write, checkRuntime } = parts;
+  const { clock } = system;
+  const list = new Checklist(clock, signal);
+  const dial = new DialChecks(clock);
+  const identity = await Identity.open({ settings, system, network, signal, onStep: dial.onStep });
+  const who = new IdentityChecks(identity, clock, signal);
+  const { link } = identity;
+  const observer = new Observer(
+    settings,
+    system,
+    await system.machine.facts(),
+    () => link.current?.connection.localAddress,
+  );
+  let agentRunning = false;
+
+  const state = await list.run("state-folder", async () => {
+    const finding = await checkStateFolders(settings, identity.store.folder, system);
+    ({ agentRunning } = await parts.inspectRoot());
+    return { ...finding, detail: `${finding.detail}; ${agentRunning ? "an" : "no"} agent runs on it` };
+  });
+  if (state.status !== "fail") await identity.checkFiles();
+
+  const runtime = checkRuntime && list.run("runtime", async (own) => ({ detail: await checkRuntime(own) }));
+  const node = new NodeChecks({
+    ...{ settings, clock, observer, write, channel: link, nowMs: identity.time.nowMs },
+    cordoned: (await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName)).cordoned,
+    agentProblems: async () => (agentRunning ? twinsNoticed(settings) : undefined),
+  });
+  const asNode =
+    (check: Check): Check =>
+    async (own) => {
+      if (who.bootstrapping && !write) return skip("the device has no certificate yet");
+      if (who.bootstrapping) await bootstrap(identity, system, own);
+      who.becomeNode();
+      if (runtime) observer.runtime ??= { report: runtimeReport(await runtime), changed: new Topic() };
+      return check(own);
+    };
+
+  // The node's plugin and the bootstrap credential's each have a limit of their own.
+  const credential = await list.chain(
+    { credential: (own) => who.credential(own) },
+    state.status === "fail" ? state.name : undefined,
+    CHECK_TIMEOUT_MS + 2 * settings.execTimeout,
+  );
+  const rest = await list.chain(
+    {
+      ...dial.checks(() => who.target()),
+      clock: async (): Promise<Finding> => dial.finding("clock") ?? who.checkClock(),
+      authentication: () => who.authentication(),
+      permissions: (own) => who.permissions(own),
+      version: (own) => checkVersion(who.api, settings.kubeletVersion, own),
+      ...Object.fromEntries(Object.entries(node.checks()).map(([name, check]) => [name, asNode(check)])),
+    },
+    [state, ...credential].find(({ status }) => status === "fail")?.name,
+  );
+  return [state, ...credential, ...rest, ...(runtime ? [await runtime] : [])];
+}
+
+function runtimeReport({ problem }: CheckResult): () => RuntimeReport {
+  return () => ({
+    condition: problem ? { state: "not-ready", message: problem.message } : { state: "ready" },
+    version: undefined,
+    imageDiskFull: false,
+    servingPort: undefined,
+  });
+}

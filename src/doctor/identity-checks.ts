@@ -1,0 +1,132 @@
+import type { CredentialManager } from "../identity/credential-manager.ts";
+import type { Identity } from "../identity/identity.ts";
+import { Api } from "../kube/api.ts";
+import { hasStatus } from "../kube/status-error.ts";
+import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
+import { hasCode, ProblemError, problem } from "../problems/problem.ts";
+import { abortable } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import { type Access, anonymous } from "../transport/access.ts";
+import type { Link } from "../transport/link.ts";
+import { NODE_USER_PREFIX } from "../values/names.ts";
+import { formatTime } from "../values/time.ts";
+import { type Finding, raise, skip } from "./checklist.ts";
+import { checkBootstrapPermissions, checkNodePermissions } from "./permissions.ts";
+
+const EXPIRY_WARNING_MS = 86_400_000;
+const UNKNOWN_USER = "the credential's user";
+
+/** Credential, clock, authentication and permissions: of the node, or of the bootstrap credential while it has none. */
+export class IdentityChecks {
+  #credentialManager: CredentialManager;
+  #user: Promise<string> | undefined;
+
+  constructor(
+    private readonly identity: Identity,
+    private readonly clock: Clock,
+    private readonly lifetime: AbortSignal,
+  ) {
+    this.#credentialManager = identity.credentialManager;
+  }
+
+  get bootstrapping(): boolean {
+    return this.#credentialManager !== this.identity.credentialManager;
+  }
+
+  get api(): Api {
+    return new Api(this.#credentialManager.link, this.clock);
+  }
+
+  target(): { link: Link; access: Access } {
+    const { link, held, offer } = this.#credentialManager;
+    if (!offer.profile) throw this.#credentialManager.whyNoCredential();
+    return { link, access: held?.access ?? anonymous(offer.profile.endpoint) };
+  }
+
+  /** After `--write` has got a certificate. */
+  becomeNode(): void {
+    this.#credentialManager = this.identity.credentialManager;
+  }
+
+  async credential(signal: AbortSignal): Promise<Finding> {
+    const { credentialManager, bootstrap } = this.identity;
+    await abortable(credentialManager.refresh(), signal);
+    if (credentialManager.held) {
+      const { subject, location, expiresMs } = credentialManager.held.credential;
+      const detail = `${subject ?? "a token"} from ${location}${expiresMs ? `, until ${formatTime(expiresMs)}` : ""}`;
+      return { detail, warning: credentialManager.problems()[0] ?? this.identity.expiryProblem(EXPIRY_WARNING_MS) };
+    }
+    const lack = credentialManager.whyNoCredential();
+    if (hasCode(lack, "clock-wrong")) return skip("its dates cannot be judged by this clock");
+    if (!bootstrap || !(await bootstrap.profile())) throw lack;
+    this.#credentialManager = this.identity.bootstrapCredentials(this.lifetime);
+    await this.#credentialManager.current(signal);
+    const { code, message } = credentialManager.whyNoCredential().problem;
+    const warning = problem(
+      code,
+      message,
+      "None is needed: the agent will get a certificate with the bootstrap credential.",
+    );
+    return {
+      detail: `none yet; the bootstrap credential is in ${bootstrap.path}`,
+      warning: code === "credential-missing" ? undefined : warning,
+    };
+  }
+
+  async checkClock(): Promise<Finding> {
+    // Any reply carries the date, a refusal too. Why it failed is for the next check to say.
+    await this.#whoAmI().catch(() => {});
+    if (this.identity.time.skewMs() === undefined) return skip("the API server gave no date");
+    const found = this.identity.clockProblem();
+    if (found?.severity === "error") raise(found);
+    return { detail: found?.message ?? "agrees with the API server's", warning: found };
+  }
+
+  async authentication(): Promise<Finding> {
+    const user = await this.#whoAmI().catch((error: unknown) => {
+      const { server } = this.target().access.endpoint;
+      if (server.protocol === "http:" && hasStatus(error, 400) && !error.fromApiServer) {
+        const remedy = `Write the kubeconfig's server as https://${server.host}`;
+        throw new ProblemError("tls-failed", `${server.host} does not take plain HTTP`, remedy);
+      }
+      if (!hasStatus(error, 401)) throw error;
+      if (!this.#credentialManager.held) throw this.#credentialManager.whyNoCredential();
+      const { location, subject, pair } = this.#credentialManager.held.credential;
+      const what = `${pair ? "certificate" : "token"}${subject ? ` of ${subject}` : ""}`;
+      throw new ProblemError("credential-rejected", `the API server rejects the ${what} from ${location} (401)`);
+    });
+    const mismatch = this.bootstrapping ? undefined : nameMismatch(user, this.identity.nodeName);
+    if (mismatch) throw mismatch;
+    if (this.bootstrapping || user === UNKNOWN_USER || user.startsWith(NODE_USER_PREFIX)) return { detail: user };
+    return { detail: user, warning: problem("not-a-node", `the credential is for ${user}, which is no node`) };
+  }
+
+  async permissions(signal: AbortSignal): Promise<Finding> {
+    const { nodeName, sources, credentialManager } = this.identity;
+    const user = await this.#whoAmI();
+    const renews =
+      credentialManager.held !== undefined && Number.isFinite(sources.renewAtMs(credentialManager.held.credential));
+    try {
+      if (this.bootstrapping) return await checkBootstrapPermissions(this.api, user, signal);
+      return await checkNodePermissions(this.api, user, nodeName, renews, signal);
+    } catch (error) {
+      // Anyone may review their own access, so a refusal of the review itself means that it went astray.
+      const { origin, pathname } = this.target().access.endpoint.server;
+      if (pathname === "/" || !hasStatus(error, 403, 404)) throw error;
+      const remedy = `Unless a proxy needs that path, write the kubeconfig's server as ${origin}`;
+      throw new ProblemError("request-refused", `${origin} has no Kubernetes API under ${pathname}`, remedy);
+    }
+  }
+
+  /** A cluster that is older than SelfSubjectReview, or forbids it, has still authenticated the request. */
+  #whoAmI(): Promise<string> {
+    this.#user ??= whoAmI(this.api, this.lifetime).then(
+      ({ username }) => username,
+      (error: unknown) => {
+        if (!hasStatus(error, 403, 404) || !error.fromApiServer) throw error;
+        return this.#credentialManager.held?.credential.subject ?? UNKNOWN_USER;
+      },
+    );
+    return this.#user;
+  }
+}

@@ -1,0 +1,240 @@
+import { Api, CALL_TIMEOUT_MS } from "../kube/api.ts";
+import { hasStatus } from "../kube/status-error.ts";
+import { nameMismatch } from "../kube/who-am-i.ts";
+import { type Problem, type ProblemError, problem, problemOf } from "../problems/problem.ts";
+import { abortable, Topic, Wakeup } from "../system/async.ts";
+import { Backoff } from "../system/backoff.ts";
+import type { Pulse } from "../system/loops.ts";
+import type { System } from "../system/system.ts";
+import type { Access, CredentialSource } from "../transport/access.ts";
+import { Link, type LinkParts } from "../transport/link.ts";
+import { type Credential, usableForMs } from "./credential.ts";
+import type { Profile } from "./kubeconfig-file.ts";
+import type { Offer, Sources } from "./sources.ts";
+import { TimeCheck } from "./time-check.ts";
+import { whyNoCredential } from "./why-no-credential.ts";
+
+export interface CredentialManagerParts extends Omit<LinkParts, "credentials"> {
+  system: System;
+  sources: Sources;
+  kubeconfigPath: string;
+  /** Absent for the bootstrap credential. */
+  nodeName?: string;
+  /** What to do about a credential that is missing or expired, if not the usual. */
+  remedy?: string | undefined;
+  pollMs: number;
+  execTimeoutMs: number;
+  /** A request that succeeds only with a credential fit to replace the one in use. */
+  probe(api: Api, signal: AbortSignal): Promise<unknown>;
+}
+
+export interface Held {
+  credential: Credential;
+  access: Access;
+}
+
+/** A credential that failed, and is not tried again before `retryMs`. */
+interface RetryState {
+  rejected: boolean;
+  problem: Problem | undefined;
+  retryMs: number;
+  backoff: Backoff;
+}
+
+/** Chooses the credential in use, and the link that carries it. One that works is given up only for one that is proved. */
+export class CredentialManager implements CredentialSource {
+  readonly link: Link;
+  /** Published after every turn, and when the credential is first accepted. */
+  readonly changed = new Topic();
+  /** Published when one credential has replaced another. */
+  readonly rotated = new Topic<Credential>();
+  readonly #wakeup = new Wakeup();
+  readonly #setbacks = new Map<string, RetryState>();
+  readonly #timeCheck: TimeCheck;
+  #offer: Offer = { profile: undefined, kubeconfigLacking: true, credentials: [], faults: [], warnings: [] };
+  #held: Held | undefined;
+  #accepted: Access | undefined;
+  #running: Promise<void> = Promise.resolve();
+  #queued: Promise<void> | undefined;
+
+  constructor(private readonly parts: CredentialManagerParts) {
+    this.link = new Link({ ...parts, credentials: this });
+    this.#timeCheck = new TimeCheck(this.link, parts.system, parts.metered);
+  }
+
+  get offer(): Offer {
+    return this.#offer;
+  }
+
+  /** The credential in use, unless it has expired. */
+  get held(): Held | undefined {
+    return this.#held && this.#isUsable(this.#held.credential) ? this.#held : undefined;
+  }
+
+  /** What the API server last said to the credential in use. */
+  get standing(): "accepted" | "rejected" | "untried" {
+    if (this.#setbacks.get(this.#held?.credential.id ?? "")?.rejected) return "rejected";
+    return this.#held && this.#accepted === this.#held.access ? "accepted" : "untried";
+  }
+
+  /** There is a credential in use, and the API server has not rejected it. */
+  get isValid(): boolean {
+    return this.held !== undefined && this.standing !== "rejected";
+  }
+
+  /** Why there is no credential in use. */
+  whyNoCredential(): ProblemError {
+    return (
+      this.#timeCheck.wrongClock ??
+      whyNoCredential(this.#offer, this.#held?.credential, this.parts, this.parts.time.nowMs())
+    );
+  }
+
+  problems(): Problem[] {
+    const setbacks = [...this.#setbacks.values()].flatMap((setback) => setback.problem ?? []);
+    const faults = this.#offer.faults.map((fault) => fault.problem);
+    return [...(this.held ? [] : [this.whyNoCredential().problem]), ...faults, ...setbacks, ...this.#offer.warnings];
+  }
+
+  async current(signal: AbortSignal): Promise<Access> {
+    if (!this.held) await abortable(this.refresh(), signal);
+    if (!this.held) throw this.whyNoCredential();
+    return this.held.access;
+  }
+
+  async rejected(access: Access, signal: AbortSignal): Promise<boolean> {
+    if (access === this.#held?.access) {
+      this.#setBack(this.#held.credential, true, undefined);
+      await abortable(this.refresh(), signal);
+    }
+    return this.held !== undefined && this.held.access !== access;
+  }
+
+  accepted(access: Access): void {
+    if (access !== this.#held?.access || this.standing === "accepted") return;
+    this.#accepted = access;
+    this.#setbacks.delete(this.#held.credential.id);
+    this.changed.publish();
+  }
+
+  clockJumped(): void {
+    this.#timeCheck.reset();
+    this.link.redialNow();
+    this.#wakeup.ring();
+  }
+
+  /** Looks at every source again. Resolves after a turn that began no earlier than this call. */
+  refresh(): Promise<void> {
+    this.#queued ??= this.#running.then(() => {
+      this.#queued = undefined;
+      const turn = this.#turn();
+      this.#running = turn.catch(() => {});
+      return turn;
+    });
+    return this.#queued;
+  }
+
+  async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
+    const { system, sources, pollMs, execTimeoutMs } = this.parts;
+    for (;;) {
+      // Room for a turn that is under way and for its own, each with a plugin's run and a patient dial.
+      pulse(2 * ((sources.exec ? execTimeoutMs : 0) + CALL_TIMEOUT_MS) + pollMs);
+      await abortable(this.refresh(), signal);
+      const dueMs = Math.min(pollMs, sources.exec?.dueInMs() ?? pollMs);
+      await this.#wakeup.wait(system.clock, Math.max(50, Math.ceil(dueMs)), signal);
+    }
+  }
+
+  async #turn(): Promise<void> {
+    const { sources, signal } = this.parts;
+    const isGood = (credential: Credential): boolean =>
+      this.#isUsable(credential) && !this.#setbacks.has(credential.id);
+    const endpointBefore = this.#offer.profile?.endpoint;
+    this.#offer = await sources.gather(isGood, signal);
+    const { profile, credentials } = this.#offer;
+    const [held, best] = [this.#held?.credential, credentials[0]];
+    for (const id of this.#setbacks.keys()) {
+      const stillKnown = id === held?.id || credentials.some((credential) => credential.id === id);
+      if (!stillKnown || profile?.endpoint !== endpointBefore) this.#setbacks.delete(id);
+    }
+    // What looks expired may only be a clock that is ahead, and the server can tell.
+    if (profile && best && !this.held && usableForMs(best, this.parts.time.nowMs()) <= 0) {
+      await this.#timeCheck.run(profile.endpoint, signal);
+    } else this.#timeCheck.reset();
+    if (profile) await this.#choose(profile, held ? [...credentials, held] : credentials);
+    this.changed.publish();
+  }
+
+  async #choose(profile: Profile, candidates: Credential[]): Promise<void> {
+    const nowMs = this.parts.system.clock.monotonicMs();
+    const usable = candidates.filter((credential) => this.#isUsable(credential));
+    for (const credential of usable) {
+      const access = accessOf(profile, credential);
+      const held = this.#held;
+      if (credential.id === held?.credential.id && held.access.endpoint === access.endpoint) {
+        held.credential = credential;
+        if (this.standing === "rejected") continue;
+        return;
+      }
+      if ((this.#setbacks.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
+      // With nothing that works there is nothing to lose, and the first real request is the proof.
+      if (!this.isValid) return this.#hold({ credential, access });
+      if (await this.#prove({ credential, access })) return;
+    }
+    const [last] = usable;
+    if (last && !this.held) this.#hold({ credential: last, access: accessOf(profile, last) });
+  }
+
+  async #prove(candidate: Held): Promise<boolean> {
+    const { system, probe, signal } = this.parts;
+    try {
+      await this.link.tryOut(candidate.access, CALL_TIMEOUT_MS, signal, async (session, own) => {
+        await probe(new Api(session, system.clock), own);
+        this.#hold(candidate);
+        this.link.install(session, "credential-changed");
+        this.accepted(candidate.access);
+      });
+      return true;
+    } catch (error) {
+      signal.throwIfAborted();
+      const { code, message, remedy } = problemOf(error);
+      const changed = candidate.credential.id === this.#held?.credential.id ? "server or CA" : "credential";
+      const kept = `kept what works, since the new ${changed} (${candidate.credential.location}) failed its test: ${message}`;
+      const isRefusal = hasStatus(error, 401, 403);
+      const worthTelling = isRefusal || this.#held?.access.endpoint !== candidate.access.endpoint;
+      this.#setBack(candidate.credential, isRefusal, worthTelling ? problem(code, kept, remedy) : undefined);
+      return false;
+    }
+  }
+
+  #hold(next: Held): void {
+    const before = this.#held?.credential;
+    this.#held = next;
+    this.link.redialNow();
+    if (before && before.id !== next.credential.id) this.rotated.publish(next.credential);
+  }
+
+  #setBack(credential: Credential, rejected: boolean, why: Problem | undefined): void {
+    const { system, sources } = this.parts;
+    const backoff = this.#setbacks.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
+    // An outage says nothing against the credential, and must not put its next test off for long.
+    const waitMs = Math.min(backoff.nextMs(), rejected ? Number.POSITIVE_INFINITY : 30_000);
+    this.#setbacks.set(credential.id, {
+      rejected,
+      problem: why,
+      backoff,
+      retryMs: system.clock.monotonicMs() + waitMs,
+    });
+    if (rejected && credential.id === sources.exec?.credential?.id) sources.exec.rejected();
+  }
+
+  #isUsable(credential: Credential): boolean {
+    const { time, nodeName } = this.parts;
+    return usableForMs(credential, time.nowMs()) > 0 && !(nodeName && nameMismatch(credential.subject, nodeName));
+  }
+}
+
+function accessOf({ endpoint, config }: Profile, { pair, token }: Credential): Access {
+  if (endpoint.server.protocol === "http:") return { endpoint, pair: undefined, headers: {} };
+  return { endpoint, pair, headers: { ...config.user.headers, ...(token && { authorization: `Bearer ${token}` }) } };
+}

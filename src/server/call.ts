@@ -1,0 +1,44 @@
+import type { IncomingHttpHeaders, ServerResponse } from "node:http";
+import type { Duplex } from "node:stream";
+import type { ContainerView, PodLookup, PodView } from "../pods/lookup.ts";
+import type { InboundConnection } from "../transport/listener.ts";
+import { quote } from "../values/invalid.ts";
+import { HttpError } from "./http-error.ts";
+
+/** A request whose caller is authenticated and authorized. */
+export interface Call {
+  method: string;
+  /** The path, split at each slash and not decoded. */
+  parts: string[];
+  query: URLSearchParams;
+  headers: IncomingHttpHeaders;
+  user: string;
+  visitor: InboundConnection;
+}
+
+export interface Upgrade {
+  socket: Duplex;
+  /** What the caller sent after its headers. */
+  head: Buffer;
+}
+
+/** Where the answer goes. */
+export type Outlet = { response: ServerResponse } | Upgrade;
+
+/** Names from a URL are only ever compared with those of the pods. Every path and id comes from the pod that is found. */
+export function findPod(pods: PodLookup, namespace = "", name = "", uid?: string): PodView {
+  const pod = pods.find(namespace, name);
+  if (pod?.namespace === namespace && pod.name === name && (uid === undefined || uid === pod.uid)) return pod;
+  throw new HttpError(404, `pod ${quote(name)} does not exist on this node`);
+}
+
+export function findContainer(pod: PodView, name = ""): ContainerView {
+  const container = pod.containers.find((each) => each.name === name);
+  if (container) return container;
+  throw new HttpError(404, `container ${quote(name)} not found in pod ${quote(pod.name)}`);
+}
+
+/** A switch in a query, as Kubernetes reads it: on unless it is absent, 0 or false. */
+export function isOn(query: URLSearchParams, name: string): boolean {
+  return !/^(0|false)$/i.test(query.get(name) ?? "0");
+}

@@ -1,0 +1,72 @@
+/** The node API's port. The code that speaks TLS and HTTP is loaded when somebody first connects. */
+import { problem } from "../problems/problem.ts";
+import { sleep, Topic } from "../system/async.ts";
+import { messageOf, reasonOf } from "../system/errors.ts";
+import { type InboundConnection, listen } from "../transport/listener.ts";
+import type { Context } from "./context.ts";
+import { LIMITS } from "./limits.ts";
+import type { HttpsServer } from "./server.ts";
+import type { IssuedCertificate } from "./tls/issued.ts";
+
+const RETRY_MS = 5000;
+
+export class NodeApi {
+  /** Published when `port` changes. */
+  readonly changed = new Topic();
+  /** Set once it is open. */
+  port: number | undefined;
+  #issued: IssuedCertificate | undefined;
+  #server: Promise<HttpsServer> | undefined;
+
+  constructor(
+    private readonly context: Context,
+    private readonly signal: AbortSignal,
+  ) {}
+
+  /** Nothing that is wrong here stops the agent: the Node and its pods matter more than debugging them. */
+  async start(): Promise<void> {
+    const { settings, loops, system } = this.context;
+    if (!settings.enableServer) return;
+    if (settings.serverTLSBootstrap) {
+      const issued = new (await import("./tls/issued.ts")).IssuedCertificate(this.context);
+      this.#issued = issued;
+      loops.start("serving-certificate", (signal) => issued.run(signal));
+    }
+    // A mistake in a file is reported now, and not on the day that somebody needs the port.
+    if (settings.tlsCertFile || settings["authentication.x509.clientCAFile"]) {
+      await new (await import("./tls/files.ts")).TlsFiles(this.context).read();
+    }
+    if (await this.#open()) return;
+    loops.start("node-api", async (signal) => {
+      do await sleep(system.clock, RETRY_MS, signal);
+      while (!(await this.#open()));
+    });
+  }
+
+  async #open(): Promise<boolean> {
+    const { settings, system, problems } = this.context;
+    const { address, port } = settings;
+    const limits = { maxConnections: LIMITS.connections, firstDeadlineMs: LIMITS.requestMs };
+    try {
+      await listen({ host: address, port, ...limits }, system.clock, (it) => void this.#serve(it), this.signal);
+    } catch (error) {
+      const message = `cannot listen on ${address} port ${port}: ${reasonOf(error)}`;
+      problems.report("node api", problem("node-api-unavailable", message));
+      return false;
+    }
+    problems.report("node api", undefined);
+    this.port = port;
+    this.changed.publish();
+    return true;
+  }
+
+  async #serve(visitor: InboundConnection): Promise<void> {
+    this.#server ??= import("./server.ts").then((it) => new it.HttpsServer(this.context, this.#issued, this.signal));
+    try {
+      await (await this.#server).accept(visitor);
+    } catch (error) {
+      if (!visitor.signal.aborted) this.context.log.debug("cannot serve a connection", { cause: messageOf(error) });
+      visitor.drop();
+    }
+  }
+}

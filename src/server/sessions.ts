@@ -1,0 +1,169 @@
+/** exec, attach and port-forward. The runtime's streaming server speaks their protocols, and limpet carries the bytes. */
+import { type IncomingMessage, request } from "node:http";
+import type { Socket } from "node:net";
+import { onAbort, withDeadline } from "../system/async.ts";
+import { messageOf, reasonOf } from "../system/errors.ts";
+import { resetSocket } from "../transport/sockets.ts";
+import { quote } from "../values/invalid.ts";
+import { type Call, findContainer, findPod, isOn, type Upgrade } from "./call.ts";
+import type { Context } from "./context.ts";
+import { HttpError } from "./http-error.ts";
+import { LIMITS } from "./limits.ts";
+import { delayPingsWhileBehind } from "./pings.ts";
+
+type SessionKind = "exec" | "attach" | "portForward";
+
+/** Only what negotiates the stream goes on. The caller's credential, above all, does not. */
+const FORWARDED = /^(upgrade|x-stream-protocol-version|sec-websocket-(key|version|protocol))$/;
+const MAX_REFUSAL_LENGTH = 1000;
+
+interface Upstream {
+  reply: IncomingMessage;
+  socket: Socket;
+  head: Buffer;
+}
+
+export function isSession(name: string): name is SessionKind {
+  return name === "exec" || name === "attach" || name === "portForward";
+}
+
+function portsOf(query: URLSearchParams): number[] {
+  const texts = query.getAll("port").flatMap((list) => list.split(","));
+  const bad = texts.find((text) => !/^[1-9]\d{0,4}$/.test(text) || Number(text) > 65535);
+  if (bad !== undefined) throw new HttpError(400, `${quote(bad)} is not a port. Give one from 1 to 65535`);
+  return texts.map(Number);
+}
+
+/** Asks the runtime for a session, and gives the URL at which it waits. The pod's uid in the path is optional. */
+async function prepare(
+  { pods, runtime }: Context,
+  kind: SessionKind,
+  call: Call,
+  signal: AbortSignal,
+): Promise<string> {
+  const { query } = call;
+  const [, namespace, name, ...rest] = call.parts;
+  const containerName = kind === "portForward" ? undefined : rest.pop();
+  if (rest.length > 1) throw new HttpError(404, "404 page not found");
+  const pod = findPod(pods, namespace, name, rest[0]);
+  if (kind === "portForward") {
+    if (!pod.sandboxId) throw new HttpError(400, `pod ${quote(pod.name)} is not running`);
+    return (await runtime.call("PortForward", { sandboxId: pod.sandboxId, ports: portsOf(query) }, signal)).url;
+  }
+  const container = findContainer(pod, containerName);
+  if (container.current?.state !== "running")
+    throw new HttpError(400, `container ${quote(container.name)} is not running`);
+  const tty = isOn(query, "tty");
+  // A terminal has one output.
+  const streams = {
+    tty,
+    stdin: isOn(query, "input"),
+    stdout: isOn(query, "output"),
+    stderr: isOn(query, "error") && !tty,
+  };
+  if (!streams.stdin && !streams.stdout && !streams.stderr) throw new HttpError(400, "ask for input, output or error");
+  const { id } = container.current;
+  if (kind === "attach") return (await runtime.call("Attach", { id, ...streams }, signal)).url;
+  if (!query.has("command")) throw new HttpError(400, "there is no command to run");
+  return (await runtime.call("Exec", { id, command: query.getAll("command"), ...streams }, signal)).url;
+}
+
+/** Unless the runtime upgrades, the caller gets no byte through to it, and so cannot send it requests of its own. */
+function connect(url: string, { method, headers }: Call, signal: AbortSignal): Promise<Upstream> {
+  const target = new URL(url, "http://localhost");
+  if (target.protocol !== "http:") {
+    throw new HttpError(502, "the runtime's streaming server uses TLS. Turn that off, and keep it on loopback");
+  }
+  const forwarded = Object.entries(headers).filter(([name]) => FORWARDED.test(name));
+  // The runtime wants each version on a line of its own.
+  const lines = forwarded.map(([name, value]) => [name, name.startsWith("x-") ? String(value).split(/ *, */) : value]);
+  return new Promise((resolve, reject) => {
+    const outgoing = request(target, {
+      method,
+      agent: false,
+      headers: { ...Object.fromEntries(lines), connection: "Upgrade" },
+    });
+    const detach = onAbort(signal, () => outgoing.destroy());
+    outgoing.on("upgrade", (reply, socket, head) => {
+      detach();
+      socket.on("error", () => {});
+      resolve({ reply, socket, head });
+    });
+    outgoing.on("response", (reply) => {
+      let text = "";
+      const refuse = (): void =>
+        reject(
+          new HttpError(
+            502,
+            `the runtime refused the stream with ${reply.statusCode}: ${text.slice(0, MAX_REFUSAL_LENGTH).trim()}`,
+          ),
+        );
+      reply.setEncoding("utf8").on("data", (chunk: string) => {
+        text += chunk;
+        if (text.length > MAX_REFUSAL_LENGTH) refuse();
+      });
+      reply.on("end", refuse).on("error", refuse);
+    });
+    outgoing.on("error", (error) =>
+      reject(new HttpError(502, `cannot reach the runtime's streaming server: ${reasonOf(error)}`)),
+    );
+    outgoing.end();
+  });
+}
+
+/** Resolves when the caller's connection has closed. Each direction moves at the pace of its reader. */
+function splice({ system, settings }: Context, { visitor }: Call, caller: Upgrade, upstream: Upstream): Promise<void> {
+  const { clock } = system;
+  const { rawHeaders } = upstream.reply;
+  const lines = rawHeaders.map((text, at) => (at % 2 === 0 ? `${text}: ` : `${text}\r\n`));
+  caller.socket.write(`HTTP/1.1 101 Switching Protocols\r\n${lines.join("")}\r\n`);
+  if (upstream.head.length > 0) caller.socket.write(upstream.head);
+  if (caller.head.length > 0) upstream.socket.write(caller.head);
+  delayPingsWhileBehind(clock, caller.socket, upstream.socket);
+  caller.socket.pipe(upstream.socket).pipe(caller.socket);
+  upstream.socket.once("close", () => {
+    // Closing with input unread would reset the connection, and lose the end of the output.
+    caller.socket.unpipe(upstream.socket).resume();
+    if (!upstream.socket.readableEnded) caller.socket.end();
+  });
+
+  let activeMs = clock.monotonicMs();
+  for (const socket of [caller.socket, upstream.socket]) {
+    socket.on("data", () => {
+      activeMs = clock.monotonicMs();
+    });
+  }
+  const checkIdle = (): void => {
+    const leftMs = activeMs + settings.streamingConnectionIdleTimeout - clock.monotonicMs();
+    if (leftMs > 0) visitor.expireIn(leftMs, checkIdle);
+    else visitor.drop();
+  };
+  checkIdle();
+  // Neither protocol half-closes, so a caller that has ended has left.
+  caller.socket.once("end", () => visitor.expireIn(LIMITS.requestMs));
+  return new Promise((resolve) => {
+    onAbort(visitor.signal, () => {
+      resetSocket(upstream.socket);
+      resolve();
+    });
+  });
+}
+
+export async function serveSession(context: Context, kind: SessionKind, call: Call, caller: Upgrade): Promise<void> {
+  const { visitor } = call;
+  const late = (): Error => new HttpError(504, "the container runtime did not answer in time");
+  const upstream = await withDeadline(context.system.clock, LIMITS.runtimeMs, visitor.signal, late, async (signal) => {
+    const url = await prepare(context, kind, call, signal).catch((error: unknown) => {
+      throw error instanceof HttpError ? error : new HttpError(502, `the container runtime: ${messageOf(error)}`);
+    });
+    return connect(url, call, signal);
+  });
+  // The command is left out: it may hold a secret.
+  context.log.info("session started", {
+    kind,
+    target: call.parts.slice(1).join("/"),
+    user: call.user,
+    from: visitor.address,
+  });
+  await splice(context, call, caller, upstream);
+}

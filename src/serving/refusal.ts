@@ -1,9 +1,0 @@
-/** Ends a request with this status. The message is for the caller. */
-export class Refusal extends Error {
-  constructor(
-    readonly status: number,
-    message: string,
-  ) {
-    super(message);
-  }
-}
