@@ -29,7 +29,7 @@ const DEFAULT_SOURCES: Sources = {
 /** The architecture as Go and Debian spell it. */
 export const GO_ARCH = process.arch === "x64" ? "amd64" : process.arch;
 
-function cacheDir(env: Sources["env"] = process.env): string {
+export function cacheDir(env: Sources["env"] = process.env): string {
   return env.LIMPET_CACHE || join(env.XDG_CACHE_HOME || join(homedir(), ".cache"), "limpet");
 }
 
