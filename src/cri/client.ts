@@ -1,8 +1,10 @@
-import { GRPC, GrpcChannel, GrpcError, hasGrpcStatus } from "../grpc/client.ts";
+import { GrpcChannel } from "../grpc/client.ts";
+import { GRPC, GrpcError, hasGrpcStatus } from "../grpc/protocol.ts";
 import { ProblemError } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Message } from "./codec.ts";
+import { EXIT_SOURCES, type ExitSource } from "./exits.ts";
 import {
   IMAGE_METHODS,
   METHODS,
@@ -35,6 +37,15 @@ export class RuntimeClient implements Runtime {
     } catch (error) {
       throw new GrpcError(GRPC.internal, `cannot read the reply to ${method}: ${messageOf(error)}`);
     }
+  }
+
+  watchExits(source: ExitSource, onExit: (id: string) => void, signal: AbortSignal): Promise<void> {
+    const { path, request, exitedId } = EXIT_SOURCES[source];
+    const onMessage = (message: Buffer): void => {
+      const id = exitedId(message);
+      if (id) onExit(id);
+    };
+    return this.#channel.stream(path, request, onMessage, signal);
   }
 
   close(): void {

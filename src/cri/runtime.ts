@@ -1,5 +1,6 @@
 /** The calls of CRI v1 that limpet makes, and the interface through which it makes them. */
 import * as pb from "./codec.ts";
+import type { ExitSource } from "./exits.ts";
 import * as cri from "./messages.ts";
 
 const { bool, boxed, bytes, enumeration, int32, int64, message, optional, repeated, string, stringMap } = pb;
@@ -84,4 +85,6 @@ export interface Runtime {
     signal: AbortSignal,
     timeoutMs?: number,
   ): Promise<ReplyOf<M>>;
+  /** Calls `onExit` with the id of each container that exits, until the stream ends. Lists may show it a moment later. */
+  watchExits(source: ExitSource, onExit: (id: string) => void, signal: AbortSignal): Promise<void>;
 }

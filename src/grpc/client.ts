@@ -1,56 +1,22 @@
-/** Unary gRPC calls over cleartext HTTP/2. */
+/** gRPC calls over cleartext HTTP/2, with one reply or a stream of them. */
 import { type ClientHttp2Session, connect, constants, type IncomingHttpHeaders } from "node:http2";
 import { connect as dial, type NetConnectOpts, type Socket } from "node:net";
 import type { Clock } from "../system/clock.ts";
-import { oneLine, reasonOf } from "../system/errors.ts";
+import { reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
+import { FrameReader, frame, GRPC, GrpcError } from "./protocol.ts";
 
-export const GRPC = { unknown: 2, deadline: 4, notFound: 5, unimplemented: 12, internal: 13, unavailable: 14 } as const;
-
-/** The kubelet's limit too. */
-export const MAX_MESSAGE_BYTES = 16 << 20;
-const PREFIX_BYTES = 5;
-
-export class GrpcError extends Error {
-  constructor(
-    readonly status: number,
-    message: string,
-  ) {
-    super(oneLine(message));
-  }
-}
-
-export function hasGrpcStatus(error: unknown, ...statuses: number[]): error is GrpcError {
-  return error instanceof GrpcError && statuses.includes(error.status);
-}
-
-export function frame(message: Uint8Array): Buffer {
-  const framed = Buffer.allocUnsafe(PREFIX_BYTES + message.length);
-  framed.writeUInt8(0, 0);
-  framed.writeUInt32BE(message.length, 1);
-  framed.set(message, PREFIX_BYTES);
-  return framed;
-}
-
-/** The one message in a reply's body. A body that was cut is an error, never a shorter message. */
-export function unframe(body: Buffer): Buffer {
-  if (body.length < PREFIX_BYTES || body.readUInt32BE(1) !== body.length - PREFIX_BYTES) {
-    throw new GrpcError(GRPC.internal, "the reply is not one whole gRPC message");
-  }
-  if (body[0] !== 0) throw new GrpcError(GRPC.internal, "the reply is compressed, which was not asked for");
-  return body.subarray(PREFIX_BYTES);
-}
-
-function failureIn(trailers: IncomingHttpHeaders): GrpcError | undefined {
+function checkStatus(trailers: IncomingHttpHeaders): void {
   const status = trailers["grpc-status"];
-  if (status === "0") return undefined;
-  if (status === undefined) return new GrpcError(GRPC.unavailable, "the connection ended before the reply did");
-  const text = String(trailers["grpc-message"] ?? `gRPC status ${status}`);
+  if (status === "0") return;
+  if (status === undefined) throw new GrpcError(GRPC.unavailable, "the connection ended before the reply did");
+  let text = String(trailers["grpc-message"] ?? `gRPC status ${status}`);
   try {
-    return new GrpcError(Number(status), decodeURIComponent(text));
+    text = decodeURIComponent(text);
   } catch {
-    return new GrpcError(Number(status), text);
+    // The protocol asks that a message which is wrongly encoded be shown as it is.
   }
+  throw new GrpcError(Number(status), text);
 }
 
 /** One connection, made at the first call and again after it is lost. */
@@ -62,30 +28,54 @@ export class GrpcChannel {
     private readonly clock: Clock,
   ) {}
 
-  call(path: string, request: Uint8Array, timeoutMs: number, signal: AbortSignal): Promise<Buffer> {
-    return new Promise<Buffer>((resolve, reject) => {
+  async call(path: string, request: Uint8Array, timeoutMs: number, signal: AbortSignal): Promise<Buffer> {
+    let reply: Buffer | undefined;
+    const take = (message: Buffer): void => {
+      if (reply) throw new GrpcError(GRPC.internal, "the reply has more than one message");
+      reply = message;
+    };
+    await this.stream(path, request, take, signal, timeoutMs);
+    if (!reply) throw new GrpcError(GRPC.internal, "the reply has no message");
+    return reply;
+  }
+
+  /** Resolves when the server ends the stream in good order. If `onMessage` throws, the call fails with that error. */
+  stream(
+    path: string,
+    request: Uint8Array,
+    onMessage: (message: Buffer) => void,
+    signal: AbortSignal,
+    timeoutMs?: number,
+  ): Promise<void> {
+    const reader = new FrameReader();
+    return new Promise<IncomingHttpHeaders>((resolve, reject) => {
       signal.throwIfAborted();
       const stream = this.#session().request({
         ":method": "POST",
         ":path": path,
         "content-type": "application/grpc",
-        "grpc-timeout": `${Math.min(99_999_999, Math.ceil(timeoutMs / 1000))}S`,
         te: "trailers",
+        ...(timeoutMs && { "grpc-timeout": `${Math.min(99_999_999, Math.ceil(timeoutMs / 1000))}S` }),
       });
-      const chunks: Buffer[] = [];
-      let size = 0;
       let trailers: IncomingHttpHeaders = {};
       const fail = (error: unknown): void => {
         release();
         reject(error);
-        stream.close(constants.NGHTTP2_CANCEL);
+        stream.off("data", read).close(constants.NGHTTP2_CANCEL);
       };
       const abort = (): void => fail(signal.reason);
-      const late = (): void => fail(new GrpcError(GRPC.deadline, `no answer in ${formatDuration(timeoutMs)}`));
-      const cancelTimer = this.clock.after(timeoutMs, late);
+      const late = (): void => fail(new GrpcError(GRPC.deadline, `no answer in ${formatDuration(timeoutMs ?? 0)}`));
+      const cancelTimer = timeoutMs ? this.clock.after(timeoutMs, late) : undefined;
       const release = (): void => {
-        cancelTimer();
+        cancelTimer?.();
         signal.removeEventListener("abort", abort);
+      };
+      const read = (chunk: Buffer): void => {
+        try {
+          for (const message of reader.push(chunk)) onMessage(message);
+        } catch (error) {
+          fail(error);
+        }
       };
       signal.addEventListener("abort", abort);
       // A failure may come as headers alone.
@@ -94,20 +84,17 @@ export class GrpcChannel {
           trailers = headers;
         });
       }
-      stream.on("data", (chunk: Buffer) => {
-        size += chunk.length;
-        if (size <= MAX_MESSAGE_BYTES + PREFIX_BYTES) chunks.push(chunk);
-        else fail(new GrpcError(GRPC.internal, `the reply is over the limit of ${MAX_MESSAGE_BYTES >> 20} MiB`));
-      });
+      stream.on("data", read);
       stream.on("error", (error: Error) => fail(new GrpcError(GRPC.unavailable, reasonOf(error.cause ?? error))));
       stream.on("close", () => {
         release();
-        const failure = failureIn(trailers);
-        if (failure) reject(failure);
-        else resolve(Buffer.concat(chunks));
+        resolve(trailers);
       });
       stream.end(frame(request));
-    }).then(unframe);
+    }).then((trailers) => {
+      checkStatus(trailers);
+      reader.end();
+    });
   }
 
   /** Fails the calls in flight. A later call connects again. */

@@ -1,5 +1,5 @@
 import { runtimeUnreachable, unmetCondition } from "../cri/client.ts";
-import { GRPC, hasGrpcStatus } from "../grpc/client.ts";
+import { GRPC, hasGrpcStatus } from "../grpc/protocol.ts";
 import { Topic, Wakeup } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Pulse } from "../system/loops.ts";

@@ -2,7 +2,7 @@
 
 import { isIPv6 } from "node:net";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus } from "../../grpc/client.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import { sleep, withDeadline } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";

@@ -1,7 +1,7 @@
 /** Asks the runtime what it has of one pod. The runtime is the only record of what runs. */
 
 import type { ReplyOf } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus } from "../../grpc/client.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import { neverRan, type Observed, type Run, type Sandbox } from "../plan/situation.ts";
 import { LOST_EXIT_CODE, LOST_REASON } from "../plan/status.ts";
 import { POD_UID_LABEL } from "../runtime-monitor.ts";

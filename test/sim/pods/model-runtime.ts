@@ -1,7 +1,7 @@
 /** A model of containerd's CRI service. It outlives the agent, and goes on with a call whose caller has died. */
 
 import { METHODS, type Method, type Runtime } from "../../../src/cri/runtime.ts";
-import { GRPC, GrpcError } from "../../../src/grpc/client.ts";
+import { GRPC, GrpcError } from "../../../src/grpc/protocol.ts";
 import { Topic } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";
 import type { Json } from "../../support/api.ts";

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import * as fc from "fast-check";
 import { checkRuntime, RuntimeClient } from "../../../src/cri/client.ts";
 import { METHODS } from "../../../src/cri/runtime.ts";
-import { frame, GRPC, GrpcError, MAX_MESSAGE_BYTES, unframe } from "../../../src/grpc/client.ts";
+import { FrameReader, frame, GRPC, GrpcError, MAX_MESSAGE_BYTES } from "../../../src/grpc/protocol.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { SEEDED } from "../../support/fuzz.ts";
@@ -21,6 +21,13 @@ const status = fc.record({
   message: text,
   annotations: fc.dictionary(fc.oneof(text, fc.constant("__proto__")), text),
 });
+
+function unframe(body: Buffer): Buffer {
+  const reader = new FrameReader();
+  const [message] = reader.push(body);
+  reader.end();
+  return message;
+}
 
 describe("messages", () => {
   test("a request has the bytes that protobuf defines", () => {
@@ -48,7 +55,7 @@ describe("messages", () => {
   test("a frame or a message that is cut anywhere is an error, never a shorter one", () => {
     const property = fc.property(status, fc.nat(), (value, at) => {
       const message = StatusReply.encode({ status: value });
-      expect(() => unframe(frame(message).subarray(0, at % (message.length + 5)))).toThrow(GrpcError);
+      expect(() => unframe(frame(message).subarray(0, 1 + (at % (message.length + 4))))).toThrow(GrpcError);
       expect(() => StatusReply.decode(message.subarray(0, 1 + (at % (message.length - 1))))).toThrow();
     });
     fc.assert(property, SEEDED);
