@@ -1,121 +1,121 @@
 import { expect, test } from "bun:test";
 import type { Json } from "../../support/api.ts";
 import { MINUTE, SECOND } from "../world/time.ts";
-import { Harbour } from "./harbour.ts";
+import { PodWorld } from "./pod-world.ts";
 
 const MIB = 1 << 20;
 const ROOT = "/var/lib/limpet";
 
 /** Runs a pod that the agent may stop, and gives its UID. */
-async function expendable(harbour: Harbour, name: string, spec: Json = {}): Promise<string> {
-  const { uid } = (await harbour.run(name, spec)).metadata;
-  harbour.excused.add(uid);
+async function expendable(podWorld: PodWorld, name: string, spec: Json = {}): Promise<string> {
+  const { uid } = (await podWorld.run(name, spec)).metadata;
+  podWorld.excused.add(uid);
   return uid;
 }
 
-function fillVolume(harbour: Harbour, uid: string, mebibytes: number): void {
-  harbour.fileBytes.set(`${ROOT}/pods/${uid}/mounts/volumes/v`, mebibytes * MIB);
+function fillVolume(podWorld: PodWorld, uid: string, mebibytes: number): void {
+  podWorld.fileBytes.set(`${ROOT}/pods/${uid}/mounts/volumes/v`, mebibytes * MIB);
 }
 
-async function untilEvicted(harbour: Harbour, name: string): Promise<string> {
-  await harbour.world.until(`${name} evicted`, () => harbour.pod(name).status.reason === "Evicted", 2 * MINUTE);
-  return harbour.pod(name).status.message;
+async function untilEvicted(podWorld: PodWorld, name: string): Promise<string> {
+  await podWorld.world.until(`${name} evicted`, () => podWorld.pod(name).status.reason === "Evicted", 2 * MINUTE);
+  return podWorld.pod(name).status.message;
 }
 
 test("when process ids run short the pod with the most goes, and one with a handful never", async () => {
-  const harbour = await Harbour.ready({ flags: ["--eviction-hard=pid.available<1000"] });
-  const { world } = harbour;
+  const podWorld = await PodWorld.ready({ flags: ["--eviction-hard=pid.available<1000"] });
+  const { world } = podWorld;
   for (const [name, count] of Object.entries({ calm: 5, busy: 100, forking: 30_000 }))
-    harbour.processes.set(await expendable(harbour, name), count);
+    podWorld.processes.set(await expendable(podWorld, name), count);
   world.device.freePids = 999;
-  expect(await untilEvicted(harbour, "forking")).toEndWith("pids. The pod was using 30000 processes.");
-  expect(harbour.isReady("busy")).toBe(true);
+  expect(await untilEvicted(podWorld, "forking")).toEndWith("pids. The pod was using 30000 processes.");
+  expect(podWorld.isReady("busy")).toBe(true);
   await world.run(2 * MINUTE);
-  expect([harbour.isReady("calm"), harbour.isReady("busy")]).toEqual([true, false]);
+  expect([podWorld.isReady("calm"), podWorld.isReady("busy")]).toEqual([true, false]);
 });
 
 test("when inodes run short the largest pod goes, whatever storage it requested, and no other once they are back", async () => {
-  const harbour = await Harbour.ready();
-  const { world } = harbour;
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
   const resources = { requests: { "ephemeral-storage": "1Gi" } };
-  fillVolume(harbour, await expendable(harbour, "small"), 2);
+  fillVolume(podWorld, await expendable(podWorld, "small"), 2);
   fillVolume(
-    harbour,
-    await expendable(harbour, "large", { containers: [{ name: "main", image: "a:1", resources }] }),
+    podWorld,
+    await expendable(podWorld, "large", { containers: [{ name: "main", image: "a:1", resources }] }),
     90,
   );
   world.device.freeInodes = 100;
-  expect(await untilEvicted(harbour, "large")).toContain("low on resource: inodes");
+  expect(await untilEvicted(podWorld, "large")).toContain("low on resource: inodes");
   world.device.freeInodes = 400_000;
   await world.run(2 * MINUTE);
-  expect(harbour.isReady("small")).toBe(true);
+  expect(podWorld.isReady("small")).toBe(true);
 });
 
 test("new pods are kept out for as long as the Node shows pressure, though its cause has gone", async () => {
-  const harbour = await Harbour.ready();
-  const { world } = harbour;
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
   world.device.freeInodes = 100;
   await world.run(20 * SECOND);
   world.device.freeInodes = 400_000;
   await world.run(4 * MINUTE);
-  harbour.create("early");
-  expect(await untilEvicted(harbour, "early")).toContain("DiskPressure");
+  podWorld.create("early");
+  expect(await untilEvicted(podWorld, "early")).toContain("DiskPressure");
   await world.run(80 * SECOND);
-  await harbour.run("late");
+  await podWorld.run("late");
 });
 
 test("a container whose files and logs together pass its own limit is evicted, though its pod is within the sum", async () => {
-  const harbour = await Harbour.ready();
+  const podWorld = await PodWorld.ready();
   const limited = (name: string, limit: string): Json => ({
     ...{ name, image: "app:1" },
     resources: { limits: { "ephemeral-storage": limit } },
   });
-  const uid = await expendable(harbour, "app", { containers: [limited("roomy", "1Gi"), limited("tight", "10Mi")] });
-  harbour.runtime.layerBytes.set("roomy", 50 * MIB).set("tight", 6 * MIB);
-  await harbour.world.run(MINUTE);
-  expect(harbour.isReady("app")).toBe(true);
-  harbour.fileBytes.set(`/var/log/pods/default_app_${uid}/tight/0.log`, 6 * MIB);
-  expect(await untilEvicted(harbour, "app")).toBe(
+  const uid = await expendable(podWorld, "app", { containers: [limited("roomy", "1Gi"), limited("tight", "10Mi")] });
+  podWorld.runtime.layerBytes.set("roomy", 50 * MIB).set("tight", 6 * MIB);
+  await podWorld.world.run(MINUTE);
+  expect(podWorld.isReady("app")).toBe(true);
+  podWorld.fileBytes.set(`/var/log/pods/default_app_${uid}/tight/0.log`, 6 * MIB);
+  expect(await untilEvicted(podWorld, "app")).toBe(
     'Container tight exceeded its local ephemeral storage limit "10Mi". ',
   );
 });
 
 test("an evicted pod whose network cannot be given back frees its files, and holds back no other eviction", async () => {
-  const harbour = await Harbour.ready();
-  const { world, runtime } = harbour;
-  fillVolume(harbour, await expendable(harbour, "first"), 90);
-  fillVolume(harbour, await expendable(harbour, "second"), 50);
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  fillVolume(podWorld, await expendable(podWorld, "first"), 90);
+  fillVolume(podWorld, await expendable(podWorld, "second"), 50);
   runtime.fault = (method) => /^(Stop|Remove)PodSandbox$/.test(method) && "failed to destroy network";
   world.disk.full = true;
-  await world.until("the first one's files gone", () => harbour.fileBytes.size === 1, 30 * SECOND);
-  expect(harbour.isReady("second")).toBe(true);
-  await world.until("both emptied", () => harbour.fileBytes.size + runtime.containers.size === 0, MINUTE);
+  await world.until("the first one's files gone", () => podWorld.fileBytes.size === 1, 30 * SECOND);
+  expect(podWorld.isReady("second")).toBe(true);
+  await world.until("both emptied", () => podWorld.fileBytes.size + runtime.containers.size === 0, MINUTE);
   runtime.fault = () => false;
-  for (const name of ["first", "second"]) await untilEvicted(harbour, name);
+  for (const name of ["first", "second"]) await untilEvicted(podWorld, name);
   await world.until("no sandbox", () => runtime.sandboxes.size === 0, MINUTE);
-  expect(harbour.pod("first").status.containerStatuses[0].state.terminated.exitCode).toBe(0);
+  expect(podWorld.pod("first").status.containerStatuses[0].state.terminated.exitCode).toBe(0);
 });
 
 test("an eviction that is stuck goes on after a restart of the agent", async () => {
-  const harbour = await Harbour.ready();
-  const { world, runtime } = harbour;
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
   const volumes = [{ name: "v", emptyDir: { sizeLimit: "1Mi" } }];
-  fillVolume(harbour, await expendable(harbour, "app", { volumes }), 2);
+  fillVolume(podWorld, await expendable(podWorld, "app", { volumes }), 2);
   runtime.fault = (method) => method === "StopPodSandbox" && "failed to destroy network";
   await world.until("stopped", () => runtime.running().length === 0, MINUTE);
-  harbour.killAgent();
+  podWorld.killAgent();
   world.device.boot();
-  await world.until("emptied", () => harbour.fileBytes.size + runtime.containers.size === 0, MINUTE);
-  expect(harbour.starts.get("app")).toHaveLength(1);
+  await world.until("emptied", () => podWorld.fileBytes.size + runtime.containers.size === 0, MINUTE);
+  expect(podWorld.starts.get("app")).toHaveLength(1);
 });
 
 test("what a full disk kept out of the checkpoint is stored once there is room, and the Node stays Ready", async () => {
-  const harbour = await Harbour.ready();
-  const { world, runtime } = harbour;
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
   const configMap = (a: string): unknown =>
     world.server.objects.put("/api/v1/namespaces/default/configmaps/c", { metadata: { name: "c" }, data: { a } });
   configMap("old");
-  await harbour.run("app", {
+  await podWorld.run("app", {
     volumes: [{ name: "v", configMap: { name: "c" } }],
     containers: [{ name: "main", image: "app:1", volumeMounts: [{ name: "v", mountPath: "/v" }] }],
   });
@@ -129,5 +129,5 @@ test("what a full disk kept out of the checkpoint is stored once there is room, 
   world.device.cutPower();
   world.device.boot();
   await world.until("running", () => runtime.running().length === 1, 10 * SECOND);
-  expect([...harbour.volumes.values()]).toEqual([{ a: "new" }]);
+  expect([...podWorld.volumes.values()]).toEqual([{ a: "new" }]);
 });

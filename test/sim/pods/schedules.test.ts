@@ -1,24 +1,24 @@
-/** Seeded storms, with pods coming and going. Harbour fails a run in which a wanted container is stopped or doubled. */
+/** Seeded storms, with pods coming and going. PodWorld fails a run in which a wanted container is stopped or doubled. */
 import { expect, test } from "bun:test";
 import { refuse, wholeNumber } from "../../support/flags.ts";
 import { FAULTS, type Inflict } from "../faults.ts";
 import { runSchedule } from "../schedule.ts";
 import { type Dice, MINUTE, SECOND } from "../world/time.ts";
-import { Harbour, PODS } from "./harbour.ts";
+import { PODS, PodWorld } from "./pod-world.ts";
 
 const MAX_PODS = 4;
 /** Longer than a restart's back-off and a retry's together. */
 const SETTLED_WITHIN_MS = 12 * MINUTE;
 
-function podFaults(harbour: Harbour): Record<string, Inflict> {
+function podFaults(podWorld: PodWorld): Record<string, Inflict> {
   let made = 0;
   const app = (name: string, more = {}): object => ({ name, image: "app:1", ...more });
   function churn(dice: Dice): void {
-    const pods = harbour.world.server.objects.under(PODS);
+    const pods = podWorld.world.server.objects.under(PODS);
     if (pods.length >= MAX_PODS || (pods.length > 1 && dice.chance(0.3))) {
       const { name } = dice.pick(pods).metadata;
-      if (dice.chance(0.5)) harbour.delete(name);
-      else harbour.world.server.objects.delete(`${PODS}/${name}`);
+      if (dice.chance(0.5)) podWorld.delete(name);
+      else podWorld.world.server.objects.delete(`${PODS}/${name}`);
       return;
     }
     const brief = ["exit", "0", String(dice.between(1, 20_000))];
@@ -29,7 +29,7 @@ function podFaults(harbour: Harbour): Record<string, Inflict> {
       [{ restartPolicy: "Never" }, brief],
       [{ restartPolicy: "OnFailure" }, brief],
     ];
-    harbour.create(`pod${made++}`, ...dice.pick(kinds));
+    podWorld.create(`pod${made++}`, ...dice.pick(kinds));
   }
   /** Any fault comes with pods being made and deleted. */
   const churning =
@@ -40,17 +40,17 @@ function podFaults(harbour: Harbour): Record<string, Inflict> {
     };
   const own: Record<string, Inflict> = {
     "a crash": (_, dice) => {
-      const victim = dice.pick(harbour.runtime.running());
-      return victim && void harbour.runtime.exit(victim, 1);
+      const victim = dice.pick(podWorld.runtime.running());
+      return victim && void podWorld.runtime.exit(victim, 1);
     },
     "a runtime that is down": () => {
-      harbour.runtime.up = false;
-      return () => void Object.assign(harbour.runtime, { up: true });
+      podWorld.runtime.up = false;
+      return () => void Object.assign(podWorld.runtime, { up: true });
     },
     "an agent that is killed as pods start": ({ device, time }, dice) => {
       const restart = (): void => {
         if (!device.on) return;
-        harbour.killAgent();
+        podWorld.killAgent();
         device.boot();
       };
       return time.every(dice.between(20, 40) * SECOND, () => {
@@ -86,21 +86,22 @@ function seeds(range = process.env.LIMPET_POD_SEEDS ?? "1-12"): number[] {
 test.each(seeds())(
   "seed %d: no wanted container is stopped or doubled, and all pods settle after each storm",
   async (seed) => {
-    const harbour = new Harbour();
+    const podWorld = new PodWorld();
     const { storms } = await runSchedule({
       seed,
       replay: `LIMPET_POD_SEEDS=${seed} npm test -- test/sim/pods/schedules`,
-      options: { ...harbour.options(), protocol: "h2", credential: "joined" },
+      options: { ...podWorld.options(), protocol: "h2", credential: "joined" },
       bounds: { timers: 70, "requests a minute": 400, "log lines a minute": 80 },
-      faults: podFaults(harbour),
+      faults: podFaults(podWorld),
       prepare(world) {
-        harbour.attach(world);
-        harbour.create("first");
+        podWorld.attach(world);
+        podWorld.create("first");
       },
-      afterStorm: async (world) => void (await world.until("pods settled", () => harbour.isSettled, SETTLED_WITHIN_MS)),
+      afterStorm: async (world) =>
+        void (await world.until("pods settled", () => podWorld.isSettled, SETTLED_WITHIN_MS)),
     });
     expect(storms).toBeGreaterThan(0);
-    expect(harbour.starts.size).toBeGreaterThan(0);
+    expect(podWorld.starts.size).toBeGreaterThan(0);
   },
   120_000,
 );

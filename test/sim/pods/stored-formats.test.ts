@@ -6,7 +6,7 @@ import { expect, test } from "bun:test";
 import { decodeRecord } from "../../../src/pods/sources/checkpoint.ts";
 import { MINUTE } from "../world/time.ts";
 import { ROOT } from "../world/world.ts";
-import { Harbour } from "./harbour.ts";
+import { PodWorld } from "./pod-world.ts";
 
 const entries = (await Bun.file(`${import.meta.dir}/checkpoint-format-1.jsonl`).text()).split(/(?<=\n)/);
 
@@ -16,15 +16,15 @@ test("every field of a format 1 entry is still read", () => {
 });
 
 test("a checkpoint of format 1 brings its pod back offline, and none that is over", async () => {
-  const harbour = Harbour.off({ flags: ["--checkpoint-secrets"] });
-  const { world, runtime } = harbour;
+  const podWorld = PodWorld.off({ flags: ["--checkpoint-secrets"] });
+  const { world, runtime } = podWorld;
   for (const entry of entries)
     world.disk.put(`${ROOT}/checkpoint/${JSON.parse(entry).record.pod.metadata.uid}.json`, entry);
   world.wire.partition();
   world.device.boot();
   await world.run(MINUTE);
-  expect([...harbour.starts.keys()]).toEqual(["app"]);
-  expect([...harbour.volumes.values()]).toContainEqual({ key: "value", raw: "bytes", token: undefined });
+  expect([...podWorld.starts.keys()]).toEqual(["app"]);
+  expect([...podWorld.volumes.values()]).toContainEqual({ key: "value", raw: "bytes", token: undefined });
   expect(runtime.running()[0]).toMatchObject({
     envs: expect.arrayContaining([
       { key: "key", value: "example" },

@@ -17,7 +17,7 @@ export const POD_FLAGS = [
 const isOver = (pod: Json): boolean => /^(Succeeded|Failed)$/.test(pod.status?.phase);
 const isUnder = (folder: string, path: string): boolean => `${path}/`.startsWith(`${folder}/`);
 
-export class Harbour {
+export class PodWorld {
   world!: World;
   runtime!: ModelRuntime;
   /** What was last projected into each volume, by its path. */
@@ -33,18 +33,18 @@ export class Harbour {
   #agentOnly = false;
 
   /** Its Node has been Ready for a minute. */
-  static async ready(options: WorldOptions = {}): Promise<Harbour> {
-    const harbour = Harbour.off(options);
-    harbour.world.device.boot();
-    await harbour.world.until("Ready", () => harbour.world.isReady, 2 * MINUTE);
-    await harbour.world.run(MINUTE);
-    return harbour;
+  static async ready(options: WorldOptions = {}): Promise<PodWorld> {
+    const podWorld = PodWorld.off(options);
+    podWorld.world.device.boot();
+    await podWorld.world.until("Ready", () => podWorld.world.isReady, 2 * MINUTE);
+    await podWorld.world.run(MINUTE);
+    return podWorld;
   }
 
-  static off(options: WorldOptions = {}): Harbour {
-    const harbour = new Harbour();
-    harbour.attach(new World({ ...options, ...harbour.options(options.flags) }));
-    return harbour;
+  static off(options: WorldOptions = {}): PodWorld {
+    const podWorld = new PodWorld();
+    podWorld.attach(new World({ ...options, ...podWorld.options(options.flags) }));
+    return podWorld;
   }
 
   options(flags: string[] = []): WorldOptions {
