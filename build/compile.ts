@@ -54,6 +54,7 @@ export async function compile(options: CompileOptions = {}): Promise<string> {
   const flags = [...FLAGS, ...(await platformFlags(options.cross))];
   if (options.version) flags.push("--define", `LIMPET_VERSION=${JSON.stringify(options.version)}`);
 
+  const builtMs = Number(process.env.SOURCE_DATE_EPOCH) * 1000 || Date.now();
   const stamp = Bun.file(join(REPOSITORY, "node_modules/.cache/limpet", Bun.hash(outfile).toString(16)));
   const sources = await fingerprint(flags);
   const state = (): string => `${sources} ${Bun.file(outfile).size} ${Bun.file(outfile).lastModified}`;
@@ -64,10 +65,11 @@ export async function compile(options: CompileOptions = {}): Promise<string> {
   const stage = await mkdtemp(join(dirname(outfile), ".build-"));
   try {
     const staged = join(stage, basename(outfile));
-    const build = await Bun.$`${process.execPath} build ${flags} --outfile ${staged} src/main.ts`
-      .cwd(REPOSITORY)
-      .quiet()
-      .nothrow();
+    const build =
+      await Bun.$`${process.execPath} build ${flags} --define LIMPET_BUILT_MS=${builtMs} --outfile ${staged} src/main.ts`
+        .cwd(REPOSITORY)
+        .quiet()
+        .nothrow();
     if (build.exitCode !== 0) throw new Error(`cannot compile ${outfile}:\n${build.stderr}${build.stdout}`);
     await rename(staged, outfile);
   } finally {

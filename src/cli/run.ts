@@ -11,6 +11,7 @@ import { messageOf } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import { createLog, type Log } from "../system/log.ts";
 import { systemdNotifier } from "../system/notify.ts";
+import { adjustOomScore } from "../system/oom-score.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { realNetwork } from "../transport/real-network.ts";
@@ -46,6 +47,7 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     journal: Boolean(system.env.JOURNAL_STREAM) && !process.stderr.isTTY,
   });
   logStrayErrors(log);
+  await adjustOomScore(settings.oomScoreAdj);
   const libc = loadLibc();
   const agent = await createAgent({
     settings,

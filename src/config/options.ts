@@ -27,7 +27,8 @@ const SECOND = 1000;
 const HOUR = 3_600_000;
 const NOTHING: kinds.Reserved = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pids: 0 };
 const EVICTION: Thresholds = {
-  "memory.available": { kind: "amount", amount: 100 << 20 },
+  // The kubelet's 100 MiB is half of a small device.
+  "memory.available": { kind: "share", share: 0.1, atMost: 100 << 20 },
   "nodefs.available": { kind: "share", share: 0.1 },
   "nodefs.inodesFree": { kind: "share", share: 0.05 },
   "imagefs.available": { kind: "share", share: 0.15 },
@@ -55,8 +56,9 @@ export const OPTION_GROUPS = {
     kubeletVersion: optional("kubelet-version", kinds.version, "The Kubernetes version that the Node reports"),
     systemReserved: option("system-reserved", reserved, NOTHING, "Kept from pods, for the system"),
     kubeReserved: option("kube-reserved", reserved, NOTHING, "Kept from pods, for limpet and the runtime"),
-    evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's)"),
+    evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's; less memory under 1 GiB)"),
     evictionPressureTransitionPeriod: option("eviction-pressure-transition-period", duration(0, HOUR), 300 * SECOND, "How long pressure outlasts its cause (5m)"),
+    oomScoreAdj: optional("oom-score-adj", count(-1000, 1000), "How soon the kernel kills the agent for memory (-999)"),
   },
   Heartbeat: {
     metered: option("metered", toggle, false, "A 20 s heartbeat and the least traffic that is safe"),
@@ -82,6 +84,7 @@ export const OPTION_GROUPS = {
     clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),
     resolvConf: option("resolv-conf", filePath, "/etc/resolv.conf", "The host's resolver file (/etc/resolv.conf)"),
     cgroupDriver: option("cgroup-driver", single("DRIVER", oneOf("cgroupfs", "systemd")), "cgroupfs", "cgroupfs or systemd, if the runtime does not say"),
+    "memorySwap.swapBehavior": option("swap-behavior", single("BEHAVIOR", oneOf("NoSwap", "LimitedSwap")), "NoSwap", "NoSwap or LimitedSwap, for containers (NoSwap)"),
     podLogsDir: option("pod-logs-dir", filePath, "/var/log/pods", "Where containers log (/var/log/pods)"),
     containerLogMaxSize: option("container-log-max-size", bytes, 10 << 20, "Size at which a log is rotated (10Mi)"),
     containerLogMaxFiles: option("container-log-max-files", count(2, 1000), 5, "Log files kept for a container (5)"),

@@ -114,7 +114,9 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
     },
     [state, ...credential].find(({ status }) => status === "fail")?.name,
   );
-  return [state, ...credential, ...rest, ...(runtime ? [await runtime] : [])];
+  if (!runtime) return [state, ...credential, ...rest];
+  const { checkHost } = await import("./host-checks.ts");
+  return [state, ...credential, ...rest, await runtime, ...(await checkHost(list, settings, system, await runtime))];
 }
 
 function runtimeReport({ problem }: CheckResult): () => RuntimeReport {

@@ -33,7 +33,11 @@ export class Observer {
     const usage = await this.system.machine.usage(this.settings.rootDir);
     const runtime = this.runtime?.report();
     const own = pressureNow(usage, this.settings.evictionHard);
-    const now = { ...own, disk: own.disk || !!runtime?.imageDiskFull };
+    const now = {
+      ...own,
+      memory: own.memory || !!runtime?.podsMemoryShort,
+      disk: own.disk || !!runtime?.imageDiskFull,
+    };
     const pressure = this.#pressure.update(now, this.system.clock.monotonicMs());
     return { facts: this.facts, usage, pressure, runtime, ips: this.nodeIps() };
   }

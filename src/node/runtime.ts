@@ -8,6 +8,8 @@ export interface RuntimeReport {
   version: string | undefined;
   /** The disk that holds images is short of room, which the figures for the root folder may not show. */
   imageDiskFull: boolean;
+  /** Pods have nearly used up the memory that is not reserved, though the device may have room. */
+  podsMemoryShort?: boolean;
   /** The port of the node API, if it is served. */
   servingPort: number | undefined;
 }

@@ -44,6 +44,7 @@ export class Admitter {
       taints: node.spec.taints ?? [],
       allocatable: allotment.allocatable,
       strictGroups: monitor.facts.strictGroups,
+      appArmor: monitor.facts.appArmor,
       pressure,
       others,
     });

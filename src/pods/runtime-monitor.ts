@@ -4,21 +4,13 @@ import { Topic, Wakeup } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { Outside } from "./context.ts";
-import type { CgroupDriver } from "./host/host.ts";
+import { driverProblems } from "./host/host-problems.ts";
 import { isPathSafe } from "./layout.ts";
 import type { PodId } from "./pod-api.ts";
+import { learnRuntimeFacts, type RuntimeFacts } from "./runtime-facts.ts";
 import { CONFIG_SOURCE } from "./spec/traits.ts";
 
 export const POD_UID_LABEL = "io.kubernetes.pod.uid";
-
-/** What is learnt each time the runtime comes up. */
-export interface RuntimeFacts {
-  name: string;
-  version: string;
-  cgroupDriver: CgroupDriver;
-  sandboxImage: string | undefined;
-  strictGroups: boolean;
-}
 
 export type RuntimeState =
   | { kind: "unknown" }
@@ -44,7 +36,7 @@ export class RuntimeMonitor {
   readonly podChanged = new Topic<string>();
   state: RuntimeState = { kind: "unknown" };
   /** As last learnt, so they outlast an outage. */
-  facts: RuntimeFacts | undefined;
+  facts: (RuntimeFacts & { appArmor: boolean }) | undefined;
 
   readonly #wakeup = new Wakeup();
   #sandboxes = new Map<string, { state: string; tenant: Tenant }>();
@@ -89,7 +81,7 @@ export class RuntimeMonitor {
     const { runtime, system, view } = this.outside;
     const wasUp = this.state.kind === "up";
     if (!wasUp) {
-      this.facts = await this.#learnFacts(signal);
+      await this.#learnFacts(signal);
       this.#podCidr = "";
     }
     const { containers } = await runtime.call("ListContainers", {}, signal, CALL_TIMEOUT_MS);
@@ -141,24 +133,12 @@ export class RuntimeMonitor {
     for (const uid of new Set(uids)) this.podChanged.publish(uid);
   }
 
-  async #learnFacts(signal: AbortSignal): Promise<RuntimeFacts> {
-    const { runtime, settings } = this.outside;
-    const { runtimeName, runtimeVersion } = await runtime.call("Version", {}, signal, CALL_TIMEOUT_MS);
-    const { info, features } = await runtime.call("Status", { verbose: true }, signal, CALL_TIMEOUT_MS);
-    const told = await runtime.call("RuntimeConfig", {}, signal, CALL_TIMEOUT_MS).catch((error) => {
-      if (!hasGrpcStatus(error, GRPC.unimplemented)) throw error;
-    });
-    // containerd before version 2 tells these only in a dump of its configuration.
-    const dump = info.config ?? "";
-    const guessed =
-      !settings.given.has("cgroupDriver") && dump.includes('"SystemdCgroup":true') ? "systemd" : undefined;
-    return {
-      name: runtimeName,
-      version: runtimeVersion,
-      cgroupDriver: told?.cgroupDriver ?? guessed ?? settings.cgroupDriver,
-      sandboxImage: /"sandboxImage":"([^"]+)"/.exec(dump)?.[1],
-      strictGroups: features.supplementalGroupsPolicy,
-    };
+  async #learnFacts(signal: AbortSignal): Promise<void> {
+    const { runtime, settings, host, problems } = this.outside;
+    const features = await host.features();
+    this.facts = { ...(await learnRuntimeFacts(runtime, settings.cgroupDriver, signal)), appArmor: features.appArmor };
+    const set = settings.given.has("cgroupDriver") ? settings.cgroupDriver : undefined;
+    problems.reportAll("cgroup driver", driverProblems(features, this.facts.cgroupDriver, set));
   }
 }
 

@@ -3,6 +3,7 @@ import { parseQuantity } from "./quantity.ts";
 
 export const EVICTION_SIGNALS = [
   "memory.available",
+  "allocatableMemory.available",
   "nodefs.available",
   "nodefs.inodesFree",
   "imagefs.available",
@@ -13,7 +14,7 @@ export const EVICTION_SIGNALS = [
 ] as const;
 
 export type EvictionSignal = (typeof EVICTION_SIGNALS)[number];
-export type Threshold = { kind: "amount"; amount: number } | { kind: "share"; share: number };
+export type Threshold = { kind: "amount"; amount: number } | { kind: "share"; share: number; atMost?: number };
 export type Thresholds = Partial<Record<EvictionSignal, Threshold>>;
 
 /** A quantity or a percentage. As for the kubelet, `0%` and `100%` both turn the threshold off. */
@@ -31,5 +32,6 @@ export function parseThreshold(text: string): Threshold {
 /** How much of `total` must stay available. */
 export function thresholdAmount(threshold: Threshold | undefined, total: number): number {
   if (!threshold) return 0;
-  return threshold.kind === "amount" ? threshold.amount : Math.ceil(total * threshold.share);
+  if (threshold.kind === "amount") return threshold.amount;
+  return Math.min(Math.ceil(total * threshold.share), threshold.atMost ?? total);
 }

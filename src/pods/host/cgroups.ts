@@ -45,6 +45,16 @@ export class Cgroups {
     for (const result of await Promise.allSettled(writes)) if (result.status === "rejected") throw result.reason;
   }
 
+  async workingSetBytes(cgroup: Cgroup): Promise<number | undefined> {
+    const read = async (name: string): Promise<string | undefined> =>
+      orMissing(fs.readFile(await this.#file(cgroup, name), "utf8"));
+    const unified = await this.isUnified();
+    const used = await read(unified ? "memory.current" : "memory.usage_in_bytes");
+    if (used === undefined) return undefined;
+    const inactive = unified ? /^inactive_file (\d+)/m : /^total_inactive_file (\d+)/m;
+    return Math.max(0, Number(used) - Number(inactive.exec((await read("memory.stat")) ?? "")?.[1] ?? 0));
+  }
+
   async countProcesses(cgroup: Cgroup): Promise<number> {
     return Number((await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"))) ?? 0);
   }

@@ -1,4 +1,6 @@
+import type { Problem } from "../../problems/problem.ts";
 import type { Cancel } from "../../system/clock.ts";
+import type { HostFeatures } from "./features.ts";
 
 export interface ProjectedFile {
   /** Relative to the volume. */
@@ -64,9 +66,14 @@ export interface Host {
   /** Calls `action` when something in a folder may have changed. It can miss changes, so poll as well. */
   watch(path: string, action: () => void): Cancel;
 
-  hasUnifiedCgroups(): Promise<boolean>;
+  features(): Promise<HostFeatures>;
+  /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */
+  share(folder: string): Promise<Problem | undefined>;
+
   /** The runtime must have made the cgroup, by putting a sandbox in it or under it. */
   limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
+  /** Its memory, less the cache that the kernel can drop at once. Undefined if there is no such cgroup. */
+  workingSetBytes(cgroup: Cgroup): Promise<number | undefined>;
   countProcesses(cgroup: Cgroup): Promise<number>;
   removeCgroup(cgroup: Cgroup): Promise<void>;
 }

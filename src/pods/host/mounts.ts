@@ -32,13 +32,26 @@ export async function makeVolume(tool: Tool, path: string, { memoryBytes, group 
   await mount(`${options},noswap`).catch(() => mount(options));
 }
 
-async function mountsUnder(path: string): Promise<string[]> {
+/** In the order that they were mounted. */
+export async function mountTable(): Promise<{ point: string; shared: boolean }[]> {
   const table = await fs.readFile("/proc/self/mountinfo", "utf8");
   return table
     .split("\n")
-    .map((line) => line.split(" ")[4] ?? "")
-    .map((point) => point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8))))
-    .filter((point) => point === path || point.startsWith(`${path}/`));
+    .filter(Boolean)
+    .map((line) => line.split(" "))
+    .map(([, , , , point = "", , ...rest]) => ({
+      point: point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8))),
+      shared: rest.slice(0, rest.indexOf("-")).some((field) => field.startsWith("shared:")),
+    }));
+}
+
+/** Whether `path` is `folder`, or lies in it. */
+export function isUnder(folder: string, path: string): boolean {
+  return folder === "/" || path === folder || path.startsWith(`${folder}/`);
+}
+
+async function mountsUnder(path: string): Promise<string[]> {
+  return (await mountTable()).map(({ point }) => point).filter((point) => isUnder(path, point));
 }
 
 export async function removeTree(tool: Tool, given: string): Promise<void> {
@@ -55,7 +68,7 @@ export async function removeTree(tool: Tool, given: string): Promise<void> {
 }
 
 /** The path with its links followed as far as it exists. */
-async function resolveExisting(path: string): Promise<string> {
+export async function resolveExisting(path: string): Promise<string> {
   return (await orMissing(fs.realpath(path))) ?? join(await resolveExisting(dirname(path)), basename(path));
 }
 
@@ -104,9 +117,10 @@ export async function bindSubPath(
     await removeTree(tool, target);
     await fs.mkdir(dirname(target), { recursive: true, mode: 0o750 });
     await ((await source.stat()).isDirectory() ? fs.mkdir(target) : fs.writeFile(target, ""));
+    await tool(["mount", "--no-canonicalize", "--bind", `/proc/${process.pid}/fd/${source.fd}`, target]);
     // A disk that the device mounts under the source shows here too, and unmounting it here must not spread back.
-    const oneWay = twoWay ? [] : ["--make-slave"];
-    await tool(["mount", "--no-canonicalize", "--bind", ...oneWay, `/proc/${process.pid}/fd/${source.fd}`, target]);
+    // This is a call of its own, since BusyBox's mount ignores the flag beside --bind.
+    if (!twoWay) await tool(["mount", "--make-slave", target]);
   } finally {
     await source.close();
   }

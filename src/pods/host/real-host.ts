@@ -7,9 +7,11 @@ import { orMissing } from "../../system/disk.ts";
 import type { Outcome } from "../../system/subprocess.ts";
 import type { System } from "../../system/system.ts";
 import { Cgroups } from "./cgroups.ts";
+import { readHostFeatures } from "./features.ts";
 import type { Host } from "./host.ts";
 import { bindSubPath, checkHostPath, makeVolume, removeTree, type Tool } from "./mounts.ts";
 import { isProjected, makeMountPoint, project } from "./projection.ts";
+import { share } from "./propagation.ts";
 
 const TOOL_TIMEOUT_MS = 60_000;
 
@@ -40,11 +42,15 @@ async function makeFolder(path: string): Promise<void> {
   await fs.mkdir(path, { recursive: true, mode: 0o755 });
 }
 
+export function toolPath(env: System["env"]): string {
+  return env.PATH ?? "/usr/sbin:/usr/bin:/sbin:/bin";
+}
+
 export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "env">, stopping: AbortSignal): Host {
   function attempt(argv: string[], parent: AbortSignal, onStderr?: (text: string) => void): Promise<Outcome> {
     const late = (): Error => new Error(`${argv[0]} did not finish in a minute`);
     // The agent's own environment would hand the program systemd's notification socket.
-    const command = { argv, env: { PATH: env.PATH ?? "/usr/sbin:/usr/bin:/sbin:/bin" }, maxOutputBytes: 64 << 10 };
+    const command = { argv, env: { PATH: toolPath(env) }, maxOutputBytes: 64 << 10 };
     return withDeadline(clock, TOOL_TIMEOUT_MS, parent, late, (signal) => run(command, signal, onStderr));
   }
   const tool: Tool = async (argv) => {
@@ -87,7 +93,9 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     rename: fs.rename,
     remove: (path) => removeTree(tool, path),
     watch: watchPath,
-    hasUnifiedCgroups: () => cgroups.isUnified(),
+    features: () => readHostFeatures(toolPath(env)),
+    share: (folder) => share(tool, folder),
+    workingSetBytes: (cgroup) => cgroups.workingSetBytes(cgroup),
     limitCgroup: (cgroup, limits) => cgroups.limit(cgroup, limits),
     countProcesses: (cgroup) => cgroups.countProcesses(cgroup),
     removeCgroup: (cgroup) => cgroups.remove(cgroup),

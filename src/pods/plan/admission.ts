@@ -3,10 +3,10 @@ import type { Pressure } from "../../node/pressure.ts";
 import type { Resources } from "../../node/resources.ts";
 import type { Taint } from "../../values/taints.ts";
 import { matchesNode, tolerationOf } from "../spec/placement.ts";
-import type { Pod } from "../spec/pod.ts";
+import type { Container, Pod } from "../spec/pod.ts";
 import { podRequest, qosOf } from "../spec/resources.ts";
 import { forbiddenSysctl } from "../spec/security.ts";
-import { type HostPort, hasCriticalPriority, hostPorts } from "../spec/traits.ts";
+import { type HostPort, hasCriticalPriority, hostPorts, plannedContainers } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
 
 export interface Berth {
@@ -17,6 +17,8 @@ export interface Berth {
   pressure: Pressure;
   /** The runtime can keep the image's own groups from a container. */
   strictGroups: boolean;
+  /** The device can enforce an AppArmor profile. */
+  appArmor: boolean;
   /** The pods that hold resources now. */
   others: Pod[];
 }
@@ -97,6 +99,19 @@ function misplaced(pod: Pod, berth: Berth): Rejection | undefined {
   return undefined;
 }
 
+/** Without AppArmor, CRI-O would run the container unconfined and say nothing. */
+export function unconfinable({ spec }: Pod, containers: Container[], appArmor: boolean): Rejection | undefined {
+  const profiles = containers.map((it) => it.securityContext?.appArmorProfile ?? spec.securityContext?.appArmorProfile);
+  if (appArmor || profiles.every((profile) => !profile || profile.type === "Unconfined")) return undefined;
+  return { reason: "AppArmor", message: "Cannot enforce AppArmor: AppArmor is not enabled on the host" };
+}
+
 export function admit(pod: Pod, berth: Berth): Rejection | undefined {
-  return refusal(pod) ?? pressed(pod, berth.pressure) ?? shortage(pod, berth) ?? misplaced(pod, berth);
+  return (
+    refusal(pod) ??
+    unconfinable(pod, plannedContainers(pod), berth.appArmor) ??
+    pressed(pod, berth.pressure) ??
+    shortage(pod, berth) ??
+    misplaced(pod, berth)
+  );
 }

@@ -1,13 +1,13 @@
 import { allocatableOf, capacityOf, type Resources } from "../../node/resources.ts";
 import { reasonOf } from "../../system/errors.ts";
-import type { MachineUsage } from "../../system/machine.ts";
+import type { Amount, MachineUsage } from "../../system/machine.ts";
 import type { Outside } from "../context.ts";
 import type { Cgroup, CgroupLimits } from "../host/host.ts";
 import type { RuntimeMonitor } from "../runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 
-/** This much of the eviction threshold is kept free by the kernel, however fast a pod grows. The rest is eviction's. */
+/** Where less is reserved, up to this much of the eviction threshold is kept from pods, however fast one grows. */
 const AGENT_ROOM_BYTES = 100 << 20;
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
 
@@ -16,6 +16,7 @@ export class Allotment {
   capacity: Resources = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pods: 0 };
   allocatable: Resources = this.capacity;
   #maxMemoryBytes = 0;
+  #unreservedBytes = 0;
   #maxPids = 0;
   /** The CPU requests of burstable pods, by UID. Their class's weight is the sum. */
   readonly #burstable = new Map<string, number>();
@@ -34,8 +35,16 @@ export class Allotment {
     this.allocatable = allocatableOf(settings, this.capacity);
     const unreserved =
       this.capacity.memoryBytes - settings.systemReserved.memoryBytes - settings.kubeReserved.memoryBytes;
-    this.#maxMemoryBytes = Math.max(this.allocatable.memoryBytes, unreserved - AGENT_ROOM_BYTES);
+    const room = Math.min(AGENT_ROOM_BYTES, unreserved - this.allocatable.memoryBytes);
+    this.#unreservedBytes = unreserved;
+    this.#maxMemoryBytes = Math.max(0, Math.min(unreserved, this.capacity.memoryBytes - room));
     this.#maxPids = reservedPids > 0 && usage.pids ? Math.max(1, usage.pids.total - reservedPids) : 0;
+  }
+
+  /** The memory that is not reserved, and how much of it pods have left. Undefined until a pod has run. */
+  async podsMemory(): Promise<Amount | undefined> {
+    const used = await this.outside.host.workingSetBytes(this.#cgroup([]));
+    return used === undefined ? undefined : { total: this.#unreservedBytes, available: this.#unreservedBytes - used };
   }
 
   cgroupOf(pod: Pod): Cgroup {

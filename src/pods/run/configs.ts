@@ -3,14 +3,15 @@ import { join } from "node:path";
 import type * as cri from "../../cri/messages.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { cgroupPath } from "../host/host.ts";
+import { unconfinable } from "../plan/admission.ts";
 import type { Start } from "../plan/planner.ts";
 import { POD_UID_LABEL } from "../runtime-monitor.ts";
 import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, parseResolvConf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
-import * as resources from "../spec/resources.ts";
 import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
 import { CONFIG_SOURCE, hostPorts } from "../spec/traits.ts";
+import { containerResources, sandboxResources } from "./linux-resources.ts";
 import type { PodState } from "./pod-state.ts";
 
 /** What a container carries, so that an agent that starts afresh can adopt it. These names must never change. */
@@ -63,13 +64,7 @@ export async function sandboxConfig(state: PodState, attempt: number): Promise<c
       cgroupParent: cgroupPath(allotment.cgroupOf(pod)),
       security: sandboxSecurity(pod),
       sysctls: sysctlsOf(pod),
-      // A runtime that starts a virtual machine sizes it by these.
-      resources: {
-        cpuPeriod: resources.CPU_PERIOD_US,
-        cpuQuota: resources.cpuQuotaUs(resources.podLimit(pod, "cpu")),
-        cpuShares: resources.cpuShares(resources.podRequest(pod, "cpu")),
-        memoryLimitBytes: resources.podLimit(pod, "memory"),
-      },
+      resources: sandboxResources(pod, await context.host.features()),
     },
   };
 }
@@ -88,6 +83,10 @@ export async function containerConfig(
   const expandAll = (words: string[] = []): string[] => words.map((word) => expand(word, (key) => env.get(key)));
   const target = observed.runs.find((run) => run.name === targetContainerName && run.state === "running");
   if (targetContainerName && !target) throw new Error(`the target container ${targetContainerName} is not running`);
+  const features = await context.host.features();
+  // Static pods, ephemeral containers and pods that were admitted before a change of kernel come here unchecked.
+  const unconfined = unconfinable(pod, [container], features.appArmor);
+  if (unconfined) throw new Error(unconfined.message);
   return {
     metadata: { name, attempt },
     image: { image: image.id, userSpecifiedImage: container.image },
@@ -108,15 +107,13 @@ export async function containerConfig(
     tty: container.tty,
     linux: {
       security: containerSecurity(pod, container, image, context.settings.rootDir, target?.id),
-      resources: {
-        cpuPeriod: resources.CPU_PERIOD_US,
-        cpuQuota: resources.cpuQuotaUs(resources.limitOf(container, "cpu")),
-        cpuShares: resources.cpuShares(resources.requestOf(container, "cpu")),
-        memoryLimitBytes: resources.limitOf(container, "memory"),
-        oomScoreAdj: resources.oomScoreAdjustment(pod, container, context.allotment.capacity.memoryBytes || 1),
-        // A container that loses one process to the OOM killer is restarted whole.
-        unified: (await context.host.hasUnifiedCgroups()) ? { "memory.oom.group": "1" } : undefined,
-      },
+      resources: containerResources(
+        pod,
+        container,
+        features,
+        context.allotment.capacity.memoryBytes || 1,
+        context.settings["memorySwap.swapBehavior"],
+      ),
     },
   };
 }

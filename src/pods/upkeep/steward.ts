@@ -3,7 +3,7 @@ import { isShort, LingeringPressure } from "../../node/pressure.ts";
 import { sleep, Topic } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Amount, DiskUsage } from "../../system/machine.ts";
-import type { EvictionSignal } from "../../values/threshold.ts";
+import { type EvictionSignal, thresholdAmount } from "../../values/threshold.ts";
 import type { Context } from "../context.ts";
 import { podsFolder } from "../layout.ts";
 import type { PodManager } from "../manager.ts";
@@ -24,9 +24,10 @@ const EVICTION_WAIT_MS = 30_000;
 
 /** Keeps pods from using up the device: watches memory and disk, rotates logs, and clears what is left over. */
 export class Steward {
-  /** Published when `imageDiskFull` changes. */
+  /** Published when `imageDiskFull` or `podsMemoryShort` changes. */
   readonly changed = new Topic();
   imageDiskFull = false;
+  podsMemoryShort = false;
   readonly #images: ImageCollector;
   readonly #reserve: Reserve;
   readonly #lingering: LingeringPressure;
@@ -105,8 +106,9 @@ export class Steward {
       bytes: low("imagefs.available", this.#imageDisk?.bytes),
       inodes: low("imagefs.inodesFree", this.#imageDisk?.inodes),
     };
+    const podsMemoryShort = await this.#isPodsMemoryShort();
     const verdicts: [Scarce, boolean][] = [
-      ["memory", low("memory.available", usage.memoryBytes)],
+      ["memory", podsMemoryShort || low("memory.available", usage.memoryBytes)],
       ["ephemeral-storage", images.bytes || low("nodefs.available", usage.disk?.bytes)],
       ["inodes", images.inodes || low("nodefs.inodesFree", usage.disk?.inodes)],
       ["pids", low("pid.available", usage.pids)],
@@ -115,11 +117,24 @@ export class Steward {
     this.#diskShort = scarce.includes("ephemeral-storage") || scarce.includes("inodes");
     const now = { memory: scarce.includes("memory"), disk: this.#diskShort, pids: scarce.includes("pids") };
     this.manager.pressure = this.#lingering.update(now, system.clock.monotonicMs());
-    if (this.imageDiskFull !== (images.bytes || images.inodes)) {
-      this.imageDiskFull = !this.imageDiskFull;
+    const imageDiskFull = images.bytes || images.inodes;
+    if (this.imageDiskFull !== imageDiskFull || this.podsMemoryShort !== podsMemoryShort) {
+      this.imageDiskFull = imageDiskFull;
+      this.podsMemoryShort = podsMemoryShort;
       this.changed.publish();
     }
     return scarce;
+  }
+
+  /** With memory reserved, pods can reach the limit of their cgroup while the device still has room. */
+  async #isPodsMemoryShort(): Promise<boolean> {
+    const { evictionHard, systemReserved, kubeReserved } = this.context.settings;
+    const own = evictionHard["allocatableMemory.available"];
+    if (!own && systemReserved.memoryBytes + kubeReserved.memoryBytes === 0) return false;
+    const { allotment } = this.context;
+    // A share is one of the device's memory, as in the Node's allocatable.
+    const keptFree = thresholdAmount(own ?? evictionHard["memory.available"], allotment.capacity.memoryBytes);
+    return keptFree > 0 && isShort(await allotment.podsMemory(), { kind: "amount", amount: keptFree });
   }
 
   async #collectImages(signal: AbortSignal): Promise<void> {

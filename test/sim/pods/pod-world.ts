@@ -1,5 +1,6 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
+import type { HostFeatures } from "../../../src/pods/host/features.ts";
 import type { Host } from "../../../src/pods/host/host.ts";
 import { Pods } from "../../../src/pods/pods.ts";
 import { condition, type Json } from "../../support/api.ts";
@@ -30,6 +31,10 @@ export class PodWorld {
   readonly fileBytes = new Map<string, number>();
   /** By pod UID. */
   readonly processes = new Map<string, number>();
+  features: HostFeatures = {
+    ...{ unified: true, controllers: ["cpu", "memory", "pids"], cfsQuota: true, swapLimit: true, swapBytes: 0 },
+    ...{ appArmor: true, systemd: true, missingPrograms: [], bootFile: undefined },
+  };
   #agentOnly = false;
 
   /** Its Node has been Ready for a minute. */
@@ -187,7 +192,9 @@ export class PodWorld {
       readTail: async () => "",
       list: async () => [],
       watch: () => () => {},
-      hasUnifiedCgroups: async () => true,
+      features: async () => this.features,
+      share: async () => undefined,
+      workingSetBytes: async () => [...this.runtime.memoryBytes.values()].reduce((sum, bytes) => sum + bytes, 0),
     };
   }
 }

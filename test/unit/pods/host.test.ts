@@ -63,7 +63,7 @@ describe("a subPath", () => {
     for (const [name, target] of Object.entries(links)) await symlink(target, join(volume, name));
     let mounted = "";
     const mount = async (argv: string[]): Promise<string> => {
-      mounted = await readlink(argv.at(-2) ?? "");
+      if (argv.includes("--bind")) mounted = await readlink(argv.at(-2) ?? "");
       return "";
     };
     try {

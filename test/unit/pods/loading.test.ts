@@ -3,8 +3,12 @@ import { dirname, join } from "node:path";
 import { REPOSITORY } from "../../../build/compile.ts";
 
 const WORKLOAD_CODE = /^src\/(pods|cri|server)\//;
-/** The only ways in. The first is taken when a runtime is set, and the second when `--once` checks one. */
-const GATES = ["src/cli/run.ts > src/agent/start-pods.ts", "src/cli/once.ts > src/cri/client.ts"];
+/** The only ways in. The first is taken when a runtime is set, and the others when `--once` checks one. */
+const GATES = [
+  "src/cli/run.ts > src/agent/start-pods.ts",
+  "src/cli/once.ts > src/cri/client.ts",
+  "src/doctor/diagnosis.ts > src/doctor/host-checks.ts",
+];
 
 /** The workload code that src/main.ts leads to by any import, static or dynamic, but for the dynamic ones named. */
 async function reachable(closed: string[]): Promise<string[]> {

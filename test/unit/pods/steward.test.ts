@@ -7,7 +7,12 @@ import type { Amount } from "../../../src/system/machine.ts";
 async function diskPressureWith(inodes: Amount): Promise<boolean> {
   const oneTurn = new AbortController();
   const context = {
-    settings: { rootDir: "/limpet", evictionHard: { "nodefs.inodesFree": { kind: "amount", amount: 1000 } } },
+    settings: {
+      rootDir: "/limpet",
+      systemReserved: { memoryBytes: 0 },
+      kubeReserved: { memoryBytes: 0 },
+      evictionHard: { "nodefs.inodesFree": { kind: "amount", amount: 1000 } },
+    },
     system: {
       machine: { usage: async () => ({ disk: { bytes: { total: 100, available: 50 }, inodes } }) },
       clock: { monotonicMs: () => 0, after: () => oneTurn.abort() },

@@ -1,0 +1,62 @@
+/** The limits that the runtime is given. It fails on any that the kernel has no file for, so those are left out. */
+import type { Settings } from "../../config/settings.ts";
+import type * as cri from "../../cri/messages.ts";
+import type { HostFeatures } from "../host/features.ts";
+import type { Container, Pod } from "../spec/pod.ts";
+import * as resources from "../spec/resources.ts";
+import { hasCriticalPriority } from "../spec/traits.ts";
+
+type LinuxResources = NonNullable<NonNullable<cri.ContainerConfig["linux"]>["resources"]>;
+
+function cpu(features: HostFeatures, milliRequest: number, milliLimit: number): LinuxResources {
+  const cpuQuota = features.cfsQuota ? resources.cpuQuotaUs(milliLimit) : 0;
+  return {
+    cpuShares: features.controllers.includes("cpu") ? resources.cpuShares(milliRequest) : 0,
+    cpuPeriod: cpuQuota && resources.CPU_PERIOD_US,
+    cpuQuota,
+  };
+}
+
+/** A runtime that starts a virtual machine sizes it by these. */
+export function sandboxResources(pod: Pod, features: HostFeatures): LinuxResources {
+  return {
+    ...cpu(features, resources.podRequest(pod, "cpu"), resources.podLimit(pod, "cpu")),
+    memoryLimitBytes: resources.podLimit(pod, "memory"),
+  };
+}
+
+/** Under LimitedSwap, a container that may outgrow its request gets the share of swap that it requests of memory. */
+function limitedSwapBytes(pod: Pod, container: Container, memoryBytes: number, swapBytes: number): number {
+  const request = resources.requestOf(container, "memory");
+  const mayGrow = resources.qosOf(pod) === "Burstable" && request !== resources.limitOf(container, "memory");
+  if (!mayGrow || hasCriticalPriority(pod) || request > memoryBytes) return 0;
+  return Math.floor((request / memoryBytes) * swapBytes);
+}
+
+/** Throws for a memory limit that the kernel cannot enforce: one container could then take the whole device. */
+export function containerResources(
+  pod: Pod,
+  container: Container,
+  features: HostFeatures,
+  memoryCapacityBytes: number,
+  swapBehavior: Settings["memorySwap.swapBehavior"],
+): LinuxResources {
+  const memoryLimitBytes = resources.limitOf(container, "memory");
+  const hasMemory = features.controllers.includes("memory");
+  if (memoryLimitBytes > 0 && !hasMemory) {
+    throw new Error("resources.limits.memory cannot be enforced: the device's memory cgroup is off. See limpet status");
+  }
+  const swapBytes =
+    swapBehavior === "LimitedSwap" ? limitedSwapBytes(pod, container, memoryCapacityBytes, features.swapBytes) : 0;
+  const unified = {
+    // A container that loses one process to the OOM killer is restarted whole.
+    "memory.oom.group": "1",
+    ...(features.swapLimit && { "memory.swap.max": String(swapBytes) }),
+  };
+  return {
+    ...cpu(features, resources.requestOf(container, "cpu"), resources.limitOf(container, "cpu")),
+    memoryLimitBytes,
+    oomScoreAdj: resources.oomScoreAdjustment(pod, container, memoryCapacityBytes),
+    unified: features.unified && hasMemory ? unified : undefined,
+  };
+}
