@@ -17,6 +17,7 @@ import { formatDuration } from "../values/duration.ts";
 import { AgentHealth } from "./agent-health.ts";
 import { recordNodeEvents } from "./node-events.ts";
 import { wireNode } from "./node-loops.ts";
+import { keepTime } from "./timekeeping.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** All that the agent touches. With simulated parts, it runs whole in simulated time. */
@@ -82,6 +83,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   const changed = new Topic();
 
   recordNodeEvents(identity, node.registrar, facts, events, log, clock);
+  keepTime({ settings, identity, clock, problems, log });
   const reportIdentity = (): void => {
     problems.reportAll("identity", credentialManager.problems());
     problems.report("expiry", identity.expiryProblem());

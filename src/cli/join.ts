@@ -40,13 +40,11 @@ class Joining {
 
   /** The credential from an earlier join, if that was to this cluster and still works. */
   async existing(): Promise<Credential | undefined> {
-    const { credentialManager, kubeconfig } = this.identity;
+    const { credentialManager, link, kubeconfig } = this.identity;
     const endpoint = (await kubeconfig.profile().catch(() => undefined))?.endpoint;
     if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
     if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
-    const accepted = await whoAmI(new Api(credentialManager.link, this.system.clock), this.signal).catch(
-      () => undefined,
-    );
+    const accepted = await whoAmI(new Api(link, this.system.clock), this.signal).catch(() => undefined);
     return accepted && credentialManager.held?.credential.source !== "previous"
       ? credentialManager.held?.credential
       : undefined;

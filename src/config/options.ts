@@ -44,6 +44,7 @@ export const OPTION_GROUPS = {
     certDir: optional("cert-dir", filePath, "Where certificates are kept (ROOT/pki)"),
     rotateCertificates: option("rotate-certificates", toggle, true, "Renew the client certificate by CSR (on)"),
     execTimeout: option("exec-timeout", duration(SECOND / 10, HOUR), 20 * SECOND, "Limit on a credential plugin's run (20s)"),
+    setClock: option("set-clock", toggle, false, "Set an unsynchronised clock to the API server's time (off)"),
   },
   Node: {
     hostnameOverride: optional("hostname-override", single("NAME", textAs(parseNodeName)), "The Node's name (the host name)"),

@@ -1,5 +1,4 @@
-import type { CredentialManager } from "../identity/credential-manager.ts";
-import type { Identity } from "../identity/identity.ts";
+import type { Client, Identity } from "../identity/identity.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
@@ -10,7 +9,7 @@ import { type Access, anonymous } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import { NODE_USER_PREFIX } from "../values/names.ts";
 import { formatTime } from "../values/time.ts";
-import { type Finding, raise, skip } from "./checklist.ts";
+import { type Finding, skip } from "./checklist.ts";
 import { checkBootstrapPermissions, checkNodePermissions } from "./permissions.ts";
 
 const EXPIRY_WARNING_MS = 86_400_000;
@@ -18,7 +17,7 @@ const UNKNOWN_USER = "the credential's user";
 
 /** Credential, clock, authentication and permissions: of the node, or of the bootstrap credential while it has none. */
 export class IdentityChecks {
-  #credentialManager: CredentialManager;
+  #client: Client;
   #user: Promise<string> | undefined;
 
   constructor(
@@ -26,26 +25,27 @@ export class IdentityChecks {
     private readonly clock: Clock,
     private readonly lifetime: AbortSignal,
   ) {
-    this.#credentialManager = identity.credentialManager;
+    this.#client = identity;
   }
 
   get bootstrapping(): boolean {
-    return this.#credentialManager !== this.identity.credentialManager;
+    return this.#client !== this.identity;
   }
 
   get api(): Api {
-    return new Api(this.#credentialManager.link, this.clock);
+    return new Api(this.#client.link, this.clock);
   }
 
   target(): { link: Link; access: Access } {
-    const { link, held, offer } = this.#credentialManager;
-    if (!offer.profile) throw this.#credentialManager.whyNoCredential();
+    const { link } = this.#client;
+    const { held, offer } = this.#client.credentialManager;
+    if (!offer.profile) throw this.#client.credentialManager.whyNoCredential();
     return { link, access: held?.access ?? anonymous(offer.profile.endpoint) };
   }
 
   /** After `--write` has got a certificate. */
   becomeNode(): void {
-    this.#credentialManager = this.identity.credentialManager;
+    this.#client = this.identity;
   }
 
   async credential(signal: AbortSignal): Promise<Finding> {
@@ -56,11 +56,11 @@ export class IdentityChecks {
       const detail = `${subject ?? "a token"} from ${location}${expiresMs ? `, until ${formatTime(expiresMs)}` : ""}`;
       return { detail, warning: credentialManager.problems()[0] ?? this.identity.expiryProblem(EXPIRY_WARNING_MS) };
     }
-    const lack = credentialManager.whyNoCredential();
-    if (hasCode(lack, "clock-wrong")) return skip("its dates cannot be judged by this clock");
-    if (!bootstrap || !(await bootstrap.profile())) throw lack;
-    this.#credentialManager = this.identity.bootstrapCredentials(this.lifetime);
-    await this.#credentialManager.current(signal);
+    const whyNone = credentialManager.whyNoCredential();
+    if (hasCode(whyNone, "clock-wrong")) return skip("its dates cannot be judged by this clock");
+    if (!bootstrap || !(await bootstrap.profile())) throw whyNone;
+    this.#client = this.identity.bootstrapClient(this.lifetime);
+    await this.#client.credentialManager.current(signal);
     const { code, message } = credentialManager.whyNoCredential().problem;
     const warning = problem(
       code,
@@ -78,7 +78,6 @@ export class IdentityChecks {
     await this.#whoAmI().catch(() => {});
     if (this.identity.time.skewMs() === undefined) return skip("the API server gave no date");
     const found = this.identity.clockProblem();
-    if (found?.severity === "error") raise(found);
     return { detail: found?.message ?? "agrees with the API server's", warning: found };
   }
 
@@ -90,8 +89,8 @@ export class IdentityChecks {
         throw new ProblemError("tls-failed", `${server.host} does not take plain HTTP`, remedy);
       }
       if (!hasStatus(error, 401)) throw error;
-      if (!this.#credentialManager.held) throw this.#credentialManager.whyNoCredential();
-      const { location, subject, pair } = this.#credentialManager.held.credential;
+      if (!this.#client.credentialManager.held) throw this.#client.credentialManager.whyNoCredential();
+      const { location, subject, pair } = this.#client.credentialManager.held.credential;
       const what = `${pair ? "certificate" : "token"}${subject ? ` of ${subject}` : ""}`;
       throw new ProblemError("credential-rejected", `the API server rejects the ${what} from ${location} (401)`);
     });
@@ -124,7 +123,7 @@ export class IdentityChecks {
       ({ username }) => username,
       (error: unknown) => {
         if (!hasStatus(error, 403, 404) || !error.fromApiServer) throw error;
-        return this.#credentialManager.held?.credential.subject ?? UNKNOWN_USER;
+        return this.#client.credentialManager.held?.credential.subject ?? UNKNOWN_USER;
       },
     );
     return this.#user;

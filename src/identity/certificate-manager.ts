@@ -123,7 +123,7 @@ export class CertificateManager {
   #explain(need: Need, error: unknown): Problem | undefined {
     const found = problemOf(error);
     if (need === "self" || error instanceof RequestEnded) return found;
-    // kubeadm removes the bootstrap file once it has served. The credentialManager's own problem then says what is needed.
+    // kubeadm removes the bootstrap file once it has served. The credential manager's own problem then says what is needed.
     if (found.code === "credential-missing") return undefined;
     if (found.code !== "credential-rejected") return found;
     const message = `the API server rejects the bootstrap credential in ${this.identity.bootstrap?.path}`;
@@ -135,7 +135,7 @@ export class CertificateManager {
     const { credentialManager, sources, store, nodeName, time } = this.identity;
     const { clock } = this.system;
     const outgoing = credentialManager.held?.credential;
-    const link = need === "self" ? credentialManager.link : await this.identity.openBootstrap(signal);
+    const link = need === "self" ? this.identity.link : await this.identity.openBootstrap(signal);
     const certificateRequest = { key: await this.#requestKey(outgoing), nodeName, via: need, signer: CLIENT_SIGNER };
     const api = new Api(link, clock, link.connected);
     const pair = await requestCertificate(

@@ -5,11 +5,11 @@ import { ConditionSchema, MetadataSchema } from "../kube/objects.ts";
 import { reflect } from "../kube/reflector.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { type Pair, pairOf, parseCertificates } from "../pki/pem.ts";
+import { nodeSigningRequest, publicKeyDer } from "../pki/signing-request.ts";
 import { type Problem, ProblemError, problem, problemOf } from "../problems/problem.ts";
 import { onAbort, scoped } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
-import { nodeSigningRequest, publicKeyDer } from "./signing-request.ts";
 
 export const CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 export const CLIENT_SIGNER = {

@@ -7,14 +7,16 @@ import { Backoff } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import type { Access, CredentialSource } from "../transport/access.ts";
-import { Link, type LinkParts } from "../transport/link.ts";
+import type { Link, LinkParts } from "../transport/link.ts";
 import { type Credential, usableForMs } from "./credential.ts";
 import type { Profile } from "./kubeconfig-file.ts";
 import type { Offer, Sources } from "./sources.ts";
 import { TimeCheck } from "./time-check.ts";
 import { whyNoCredential } from "./why-no-credential.ts";
 
-export interface CredentialManagerParts extends Omit<LinkParts, "credentials"> {
+export interface CredentialManagerParts extends Pick<LinkParts, "time" | "metered" | "signal"> {
+  /** Where credentials are tested and put to use. */
+  link: Pick<Link, "tryOut" | "install" | "redialNow">;
   system: System;
   sources: Sources;
   kubeconfigPath: string;
@@ -41,15 +43,14 @@ interface RetryState {
   backoff: Backoff;
 }
 
-/** Chooses the credential in use, and the link that carries it. One that works is given up only for one that is proved. */
+/** Chooses the credential in use. One that works is replaced only by one that the API server has accepted. */
 export class CredentialManager implements CredentialSource {
-  readonly link: Link;
   /** Published after every turn, and when the credential is first accepted. */
   readonly changed = new Topic();
   /** Published when one credential has replaced another. */
   readonly rotated = new Topic<Credential>();
   readonly #wakeup = new Wakeup();
-  readonly #setbacks = new Map<string, RetryState>();
+  readonly #retries = new Map<string, RetryState>();
   readonly #timeCheck: TimeCheck;
   #offer: Offer = { profile: undefined, kubeconfigLacking: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
@@ -58,8 +59,7 @@ export class CredentialManager implements CredentialSource {
   #queued: Promise<void> | undefined;
 
   constructor(private readonly parts: CredentialManagerParts) {
-    this.link = new Link({ ...parts, credentials: this });
-    this.#timeCheck = new TimeCheck(this.link, parts.system, parts.metered);
+    this.#timeCheck = new TimeCheck(parts.link, parts.system, parts.metered);
   }
 
   get offer(): Offer {
@@ -73,7 +73,7 @@ export class CredentialManager implements CredentialSource {
 
   /** What the API server last said to the credential in use. */
   get standing(): "accepted" | "rejected" | "untried" {
-    if (this.#setbacks.get(this.#held?.credential.id ?? "")?.rejected) return "rejected";
+    if (this.#retries.get(this.#held?.credential.id ?? "")?.rejected) return "rejected";
     return this.#held && this.#accepted === this.#held.access ? "accepted" : "untried";
   }
 
@@ -91,9 +91,9 @@ export class CredentialManager implements CredentialSource {
   }
 
   problems(): Problem[] {
-    const setbacks = [...this.#setbacks.values()].flatMap((setback) => setback.problem ?? []);
+    const failedTests = [...this.#retries.values()].flatMap((retry) => retry.problem ?? []);
     const faults = this.#offer.faults.map((fault) => fault.problem);
-    return [...(this.held ? [] : [this.whyNoCredential().problem]), ...faults, ...setbacks, ...this.#offer.warnings];
+    return [...(this.held ? [] : [this.whyNoCredential().problem]), ...faults, ...failedTests, ...this.#offer.warnings];
   }
 
   async current(signal: AbortSignal): Promise<Access> {
@@ -104,7 +104,7 @@ export class CredentialManager implements CredentialSource {
 
   async rejected(access: Access, signal: AbortSignal): Promise<boolean> {
     if (access === this.#held?.access) {
-      this.#setBack(this.#held.credential, true, undefined);
+      this.#retryLater(this.#held.credential, true, undefined);
       await abortable(this.refresh(), signal);
     }
     return this.held !== undefined && this.held.access !== access;
@@ -113,13 +113,13 @@ export class CredentialManager implements CredentialSource {
   accepted(access: Access): void {
     if (access !== this.#held?.access || this.standing === "accepted") return;
     this.#accepted = access;
-    this.#setbacks.delete(this.#held.credential.id);
+    this.#retries.delete(this.#held.credential.id);
     this.changed.publish();
   }
 
   clockJumped(): void {
     this.#timeCheck.reset();
-    this.link.redialNow();
+    this.parts.link.redialNow();
     this.#wakeup.ring();
   }
 
@@ -147,16 +147,16 @@ export class CredentialManager implements CredentialSource {
 
   async #turn(): Promise<void> {
     const { sources, signal } = this.parts;
-    const isGood = (credential: Credential): boolean =>
-      this.#isUsable(credential) && !this.#setbacks.has(credential.id);
+    const isGood = (credential: Credential): boolean => this.#isUsable(credential) && !this.#retries.has(credential.id);
     const endpointBefore = this.#offer.profile?.endpoint;
     this.#offer = await sources.gather(isGood, signal);
     const { profile, credentials } = this.#offer;
     const [held, best] = [this.#held?.credential, credentials[0]];
-    for (const id of this.#setbacks.keys()) {
+    for (const id of this.#retries.keys()) {
       const stillKnown = id === held?.id || credentials.some((credential) => credential.id === id);
-      if (!stillKnown || profile?.endpoint !== endpointBefore) this.#setbacks.delete(id);
+      if (!stillKnown || profile?.endpoint !== endpointBefore) this.#retries.delete(id);
     }
+    this.#vouchForTime(held ?? best);
     // What looks expired may only be a clock that is ahead, and the server can tell.
     if (profile && best && !this.held && usableForMs(best, this.parts.time.nowMs()) <= 0) {
       await this.#timeCheck.run(profile.endpoint, signal);
@@ -176,7 +176,7 @@ export class CredentialManager implements CredentialSource {
         if (this.standing === "rejected") continue;
         return;
       }
-      if ((this.#setbacks.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
+      if ((this.#retries.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
       // With nothing that works there is nothing to lose, and the first real request is the proof.
       if (!this.isValid) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
@@ -188,10 +188,10 @@ export class CredentialManager implements CredentialSource {
   async #prove(candidate: Held): Promise<boolean> {
     const { system, probe, signal } = this.parts;
     try {
-      await this.link.tryOut(candidate.access, CALL_TIMEOUT_MS, signal, async (session, own) => {
+      await this.parts.link.tryOut(candidate.access, CALL_TIMEOUT_MS, signal, async (session, own) => {
         await probe(new Api(session, system.clock), own);
         this.#hold(candidate);
-        this.link.install(session, "credential-changed");
+        this.parts.link.install(session, "credential-changed");
         this.accepted(candidate.access);
       });
       return true;
@@ -202,7 +202,7 @@ export class CredentialManager implements CredentialSource {
       const kept = `kept what works, since the new ${changed} (${candidate.credential.location}) failed its test: ${message}`;
       const isRefusal = hasStatus(error, 401, 403);
       const worthTelling = isRefusal || this.#held?.access.endpoint !== candidate.access.endpoint;
-      this.#setBack(candidate.credential, isRefusal, worthTelling ? problem(code, kept, remedy) : undefined);
+      this.#retryLater(candidate.credential, isRefusal, worthTelling ? problem(code, kept, remedy) : undefined);
       return false;
     }
   }
@@ -210,16 +210,23 @@ export class CredentialManager implements CredentialSource {
   #hold(next: Held): void {
     const before = this.#held?.credential;
     this.#held = next;
-    this.link.redialNow();
+    this.#vouchForTime(next.credential);
+    this.parts.link.redialNow();
     if (before && before.id !== next.credential.id) this.rotated.publish(next.credential);
   }
 
-  #setBack(credential: Credential, rejected: boolean, why: Problem | undefined): void {
+  /** A plugin may have dated its certificate by the device's own clock, which would prove nothing. */
+  #vouchForTime(credential: Credential | undefined): void {
+    if (!this.parts.nodeName || !credential?.pair || credential.source === "exec") return;
+    this.parts.time.issuedMs = credential.notBeforeMs ?? 0;
+  }
+
+  #retryLater(credential: Credential, rejected: boolean, why: Problem | undefined): void {
     const { system, sources } = this.parts;
-    const backoff = this.#setbacks.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
+    const backoff = this.#retries.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
     // An outage says nothing against the credential, and must not put its next test off for long.
     const waitMs = Math.min(backoff.nextMs(), rejected ? Number.POSITIVE_INFINITY : 30_000);
-    this.#setbacks.set(credential.id, {
+    this.#retries.set(credential.id, {
       rejected,
       problem: why,
       backoff,

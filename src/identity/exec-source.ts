@@ -1,7 +1,7 @@
+import type { TrustedTime } from "../pki/trusted-time.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { System } from "../system/system.ts";
-import type { ClusterTime } from "../transport/cluster-time.ts";
 import { formatTime } from "../values/time.ts";
 import { type Credential, usableForMs } from "./credential.ts";
 import { type Plugin, type Printed, runPlugin } from "./exec-plugin.ts";
@@ -25,7 +25,7 @@ export class ExecSource {
 
   constructor(
     private readonly system: Pick<System, "clock" | "run" | "env" | "random">,
-    private readonly time: ClusterTime,
+    private readonly time: TrustedTime,
     readonly plugin: Plugin,
     private readonly timeoutMs: number,
   ) {

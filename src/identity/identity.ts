@@ -4,11 +4,12 @@ import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
 import type { Api } from "../kube/api.ts";
 import { leasePath } from "../kube/paths.ts";
+import { TimeFile } from "../pki/time-file.ts";
+import { TrustedTime } from "../pki/trusted-time.ts";
 import { type Problem, problem } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
-import { describeSkew } from "../transport/clock-diagnosis.ts";
-import { ClusterTime } from "../transport/cluster-time.ts";
-import type { Link } from "../transport/link.ts";
+import type { CredentialSource } from "../transport/access.ts";
+import { Link } from "../transport/link.ts";
 import type { DialOptions, Network } from "../transport/network.ts";
 import { formatTime } from "../values/time.ts";
 import { CSRS } from "./certificate-request.ts";
@@ -27,46 +28,49 @@ export interface IdentityParts {
   onStep?: DialOptions["onStep"];
 }
 
-const SKEW_WARNING_MS = 30_000;
-const SKEW_WRONG_MS = 30 * 86_400_000;
+/** A link, and the manager of the credential that it carries. */
+export interface Client {
+  link: Link;
+  credentialManager: CredentialManager;
+}
+
 const NEAR_END = 0.8;
 
 /** Who this device is to the cluster: its files, its credential, and the link that carries it. */
 export class Identity {
   readonly nodeName: string;
   readonly metered: boolean;
-  readonly time: ClusterTime;
   readonly bootstrap: KubeconfigFile | undefined;
   readonly sources: Sources;
   readonly credentialManager: CredentialManager;
+  readonly link: Link;
 
   private constructor(
     private readonly parts: IdentityParts,
     readonly kubeconfig: KubeconfigFile,
     readonly store: CertificateStore,
+    readonly time: TrustedTime,
+    readonly timeFile: TimeFile,
   ) {
     const { settings, system } = parts;
     const { nodeName, bootstrapKubeconfig } = settings;
     this.nodeName = nodeName;
     this.metered = settings.metered;
-    this.time = new ClusterTime(system.clock);
     this.bootstrap = bootstrapKubeconfig
       ? new KubeconfigFile(system, bootstrapKubeconfig, "--bootstrap-kubeconfig")
       : undefined;
     const node = { store, bootstrap: this.bootstrap, renews: settings.rotateCertificates };
     this.sources = new Sources({ system, time: this.time, kubeconfig, execTimeoutMs: settings.execTimeout, node });
-    this.credentialManager = new CredentialManager({
-      ...this.#managerParts(this.sources, kubeconfig, parts.signal),
+    const client = this.#client({
+      ...{ sources: this.sources, kubeconfigPath: kubeconfig.path, signal: parts.signal },
       nodeName,
       remedy:
         bootstrapKubeconfig &&
         `limpet asks for a certificate with ${bootstrapKubeconfig}. If that file is gone, run limpet join.`,
       probe: (api, signal) => api.find(leasePath(nodeName), v.unknown(), signal),
     });
-  }
-
-  get link(): Link {
-    return this.credentialManager.link;
+    this.link = client.link;
+    this.credentialManager = client.credentialManager;
   }
 
   /** Touches neither the network nor a plugin. */
@@ -78,7 +82,9 @@ export class Identity {
     const inKubeletsFolder =
       certificate?.kind === "file" && basename(certificate.path) === "kubelet-client-current.pem";
     const folder = inKubeletsFolder && !settings.given.has("certDir") ? dirname(certificate.path) : settings.certDir;
-    return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder));
+    const time = new TrustedTime(system.clock);
+    const timeFile = await TimeFile.load(system, settings.rootDir, time);
+    return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder), time, timeFile);
   }
 
   /** Throws the `ConfigError` for a mistake in the files. What the agent can mend or wait for is no mistake. */
@@ -100,18 +106,18 @@ export class Identity {
 
   /** A link that carries the bootstrap credential, and lasts until the signal aborts. */
   async openBootstrap(signal: AbortSignal): Promise<Link> {
-    const credentialManager = this.bootstrapCredentials(signal);
+    const { link, credentialManager } = this.bootstrapClient(signal);
     await credentialManager.current(signal);
     credentialManager.run(signal, () => {}).catch(() => {});
-    return credentialManager.link;
+    return link;
   }
 
-  bootstrapCredentials(signal: AbortSignal): CredentialManager {
+  bootstrapClient(signal: AbortSignal): Client {
     const { system, settings } = this.parts;
     const kubeconfig = this.bootstrap ?? this.kubeconfig;
     const sources = new Sources({ system, time: this.time, kubeconfig, execTimeoutMs: settings.execTimeout });
     const probe = (api: Api, own: AbortSignal): Promise<unknown> => api.find(`${CSRS}/limpet`, v.unknown(), own);
-    return new CredentialManager({ ...this.#managerParts(sources, kubeconfig, signal), probe });
+    return this.#client({ sources, kubeconfigPath: kubeconfig.path, signal, probe });
   }
 
   /** When the credential will next be replaced, if limpet replaces it. */
@@ -122,15 +128,8 @@ export class Identity {
 
   /** What is wrong with the device's clock, as far as the API server has shown. */
   clockProblem(): Problem | undefined {
-    const skewMs = this.time.skewMs() ?? 0;
-    if (Math.abs(skewMs) < SKEW_WARNING_MS) return undefined;
-    const wallMs = this.parts.system.clock.wallMs();
-    const expiresMs = this.credentialManager.held?.credential.expiresMs ?? Number.POSITIVE_INFINITY;
-    const looksExpired = wallMs >= expiresMs && this.credentialManager.held?.credential.source !== "exec";
-    return problem(
-      looksExpired || Math.abs(skewMs) > SKEW_WRONG_MS ? "clock-wrong" : "clock-skew",
-      describeSkew(wallMs, skewMs),
-    );
+    const credential = this.credentialManager.held?.credential;
+    return this.time.problem(credential?.source === "exec" ? undefined : credential?.expiresMs);
   }
 
   /** A warning once the credential is in the last fifth of its life, or has less than `minLeftMs` to go. */
@@ -147,18 +146,22 @@ export class Identity {
     );
   }
 
-  #managerParts(
-    sources: Sources,
-    kubeconfig: KubeconfigFile,
-    signal: AbortSignal,
-  ): Omit<CredentialManagerParts, "probe"> {
+  /** Each needs the other: the link asks for the credential, and the manager tests a new one on the link. */
+  #client(own: Omit<CredentialManagerParts, "link" | "system" | "time" | "pollMs" | "execTimeoutMs">): Client {
     const { settings, system, network, onStep } = this.parts;
-    return {
-      ...{ system, network, sources, signal, onStep, time: this.time, kubeconfigPath: kubeconfig.path },
-      execTimeoutMs: settings.execTimeout,
-      metered: settings.metered,
-      pollMs: Math.min(10_000, settings.heartbeatMs),
-      maxRedialMs: Math.min(14_000, Math.max(2000, 0.7 * settings.heartbeatMs)),
+    const shared = { system, signal: own.signal, time: this.time, metered: settings.metered };
+    const credentials: CredentialSource = {
+      current: (signal) => credentialManager.current(signal),
+      rejected: (access, signal) => credentialManager.rejected(access, signal),
+      accepted: (access) => credentialManager.accepted(access),
     };
+    const maxRedialMs = Math.min(14_000, Math.max(2000, 0.7 * settings.heartbeatMs));
+    const link = new Link({ ...shared, network, onStep, credentials, maxRedialMs });
+    const credentialManager: CredentialManager = new CredentialManager({
+      ...{ ...own, ...shared, link },
+      execTimeoutMs: settings.execTimeout,
+      pollMs: Math.min(10_000, settings.heartbeatMs),
+    });
+    return { link, credentialManager };
   }
 }

@@ -1,6 +1,6 @@
+import type { TrustedTime } from "../pki/trusted-time.ts";
 import { type Problem, ProblemError, problem } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
-import type { ClusterTime } from "../transport/cluster-time.ts";
 import { NODE_USER_PREFIX } from "../values/names.ts";
 import { type Credential, momentOfLife, renewalShare } from "./credential.ts";
 import { pluginOf } from "./exec-plugin.ts";
@@ -23,7 +23,7 @@ export interface Offer {
 
 export interface SourceParts {
   system: System;
-  time: ClusterTime;
+  time: TrustedTime;
   kubeconfig: KubeconfigFile;
   execTimeoutMs: number;
   /** Absent for the bootstrap credential, which is no node's and is never stored. */

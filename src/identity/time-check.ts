@@ -10,13 +10,13 @@ const ANSWERED_MS = 3_600_000;
 
 /** Asks the verified server for the date, with no credential, for when ours looks expired and may not be sent. */
 export class TimeCheck {
-  /** Set while the clock is so far off that the server cannot be verified. */
+  /** Set while a clock that the kernel calls synchronised is so far off that the server cannot be verified. */
   wrongClock: ProblemError | undefined;
   #nextMs = Number.NEGATIVE_INFINITY;
   readonly #backoff: Backoff;
 
   constructor(
-    private readonly link: Link,
+    private readonly link: Pick<Link, "tryOut">,
     private readonly system: Pick<System, "clock" | "random">,
     metered: boolean | undefined,
   ) {

@@ -1,18 +1,13 @@
 /** The names that a serving certificate is for, and a certificate that vouches for itself. */
 import { type KeyObject, randomBytes, X509Certificate } from "node:crypto";
 import { isIP, isIPv4 } from "node:net";
-import { attribute, OID, publicKeyDer, signed } from "../identity/signing-request.ts";
-import type { Context } from "../server/context.ts";
 import { element, objectId, sequence } from "./der.ts";
 import { type Pair, pairOf } from "./pem.ts";
+import { attribute, OID, publicKeyDer, signed } from "./signing-request.ts";
 
 const SUBJECT_ALT_NAME = "2.5.29.17";
 const EXTENDED_KEY_USAGE = "2.5.29.37";
 const SERVER_AUTH = "1.3.6.1.5.5.7.3.1";
-
-export function servingNames({ settings, nodeIps }: Context): string[] {
-  return [...new Set([settings.nodeName, ...nodeIps().map((ip) => ip.replace(/%.*/, ""))])];
-}
 
 export function covers(leaf: X509Certificate, names: string[]): boolean {
   return names.every((name) => (isIP(name) ? leaf.checkIP(name) : leaf.checkHost(name, { subject: "never" })));

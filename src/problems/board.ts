@@ -29,8 +29,7 @@ const BOOTSTRAP_FAILED: Code[] = [
 /** For a symptom, the root causes that make it not worth showing. */
 const HIDDEN_BY: Partial<Record<Code, Code[]>> = {
   "credential-missing": [...BOOTSTRAP_FAILED, "csr-pending", "csr-denied", "exec-plugin-failed", "credential-invalid"],
-  "credential-expired": ["clock-wrong"],
-  "credential-expiring": ["clock-wrong", "credential-expired"],
+  "credential-expiring": ["credential-expired"],
   "clock-skew": ["clock-wrong"],
   "connection-lost": UNREACHABLE,
   forbidden: ["node-name-mismatch"],

@@ -19,7 +19,7 @@ export const CATALOGUE = {
     "Use sudo, or make the folder writable by the agent's user, or choose another with --root-dir.",
   ),
   "agent-running": error("Stop the other agent (systemctl stop limpet), or give this one its own --root-dir."),
-  "clock-wrong": error("Set the clock: timedatectl set-ntp true"),
+  "clock-wrong": warning("Where NTP is blocked, give limpet --set-clock. Otherwise run: timedatectl set-ntp true"),
   "credential-missing": error(
     "Run `kubeadm token create --print-join-command` on the control plane, then `limpet join` here with its arguments.",
   ),
@@ -68,6 +68,7 @@ export const CATALOGUE = {
   ),
   "http1-only": warning("Let the balancer pass TLS through, or offer HTTP/2, to use fewer connections and less data."),
   "clock-skew": warning("Keep the clock in step: timedatectl set-ntp true"),
+  "clock-not-set": warning("Give the agent CAP_SYS_TIME. For the service, run: sudo limpet install"),
   "version-skew": warning("Set kubeletVersion in the config file to the cluster's version."),
   "disk-nearly-full": warning("Free some space, so that a renewed certificate can be stored."),
   "node-not-in-view": warning("Mend any problem listed before this one, or create the Node if registerNode is off."),

@@ -22,3 +22,8 @@ export interface Context {
   nodeIps(): string[];
   clusterCa(): string | undefined;
 }
+
+/** The names and addresses that the serving certificate must cover. */
+export function servingNames({ settings, nodeIps }: Context): string[] {
+  return [...new Set([settings.nodeName, ...nodeIps().map((ip) => ip.replace(/%.*/, ""))])];
+}

@@ -1,4 +1,5 @@
 import { uptime } from "node:os";
+import { loadLibc } from "./libc.ts";
 
 export type Cancel = () => void;
 
@@ -11,6 +12,10 @@ export interface Clock {
   /** Never steps, and counts suspend. Its resolution is one second. */
   uptimeMs(): number;
   after(delayMs: number, action: () => void): Cancel;
+  /** Whether the kernel says that a time service keeps `wallMs` right. False where it cannot be asked. */
+  isSynchronised(): boolean;
+  /** Steps the whole system's clock. False if that is not permitted. */
+  set(wallMs: number): boolean;
 }
 
 /** A longer delay would overflow the runtime's timer and fire at once. */
@@ -18,6 +23,8 @@ const MAX_TIMER_MS = 2 ** 31 - 1;
 
 export function realClock(): Clock {
   return {
+    isSynchronised: (): boolean => loadLibc()?.isClockSynchronised() ?? false,
+    set: (wallMs: number): boolean => loadLibc()?.setClock(wallMs) ?? false,
     monotonicMs: (): number => performance.now(),
     wallMs: (): number => Date.now(),
     uptimeMs: (): number => uptime() * 1000,

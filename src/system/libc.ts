@@ -16,6 +16,8 @@ export interface Libc {
   tcpCounters(fd: number): TcpCounters | undefined;
   /** Has the kernel hold back its next acknowledgement for a moment, so that one covers several segments. */
   delayAck(fd: number): void;
+  isClockSynchronised(): boolean;
+  setClock(wallMs: number): boolean;
 }
 
 const AF_UNIX = 1;
@@ -27,6 +29,10 @@ const TCP_INFO = 11;
 const TCP_QUICKACK = 12;
 /** Offsets in Linux's `struct tcp_info`. `bytesSent`, which counts retransmissions, came in 4.19. */
 const INFO = { bytesAcked: 120, bytesReceived: 128, segmentsOut: 136, segmentsIn: 140, bytesSent: 200, size: 208 };
+/** Linux's `struct timex`. An unsynchronised clock has the greatest error there is, which is timedatectl's test too. */
+const TIMEX = { maxErrorUs: 24, size: 208 };
+const UNSYNCHRONISED_US = 16_000_000n;
+const CLOCK_REALTIME = 0;
 
 function bind(): Libc {
   // musl's loader answers to this name too.
@@ -34,6 +40,8 @@ function bind(): Libc {
     flock: { args: ["i32", "i32"], returns: "i32" },
     socket: { args: ["i32", "i32", "i32"], returns: "i32" },
     sendto: { args: ["i32", "ptr", "u64", "i32", "ptr", "u32"], returns: "i32" },
+    adjtimex: { args: ["ptr"], returns: "i32" },
+    clock_settime: { args: ["i32", "ptr"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
     getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
     setsockopt: { args: ["i32", "i32", "i32", "ptr", "u32"], returns: "i32" },
@@ -64,14 +72,26 @@ function bind(): Libc {
         receivedSegments: info.readUInt32LE(INFO.segmentsIn),
       };
     },
+    isClockSynchronised(): boolean {
+      // With its modes zero, the call only reads.
+      const timex = Buffer.alloc(TIMEX.size);
+      return symbols.adjtimex(timex) >= 0 && timex.readBigInt64LE(TIMEX.maxErrorUs) < UNSYNCHRONISED_US;
+    },
+    setClock(wallMs: number): boolean {
+      const ms = BigInt(Math.round(wallMs));
+      return symbols.clock_settime(CLOCK_REALTIME, new BigInt64Array([ms / 1000n, (ms % 1000n) * 1_000_000n])) === 0;
+    },
     delayAck: (fd: number): void => void symbols.setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, off, off.length),
   };
 }
 
+let bound: Libc | undefined;
+
 export function loadLibc(): Libc | undefined {
   try {
-    return bind();
+    bound ??= bind();
   } catch {
-    return undefined;
+    // Callers do without.
   }
+  return bound;
 }

@@ -1,23 +1,18 @@
+import { describeSkew } from "../pki/trusted-time.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
-import { anonymous, type Endpoint } from "./access.ts";
+import { type Access, anonymous, type Endpoint } from "./access.ts";
 import type { Request } from "./channel.ts";
-import type { OutsideValidity } from "./dial-errors.ts";
-import type { Network } from "./network.ts";
+import { expiredError, OutsideValidity } from "./dial-errors.ts";
+import type { Connection, DialOptions, Network } from "./network.ts";
 
 /** Any reply has a Date, a refusal too. */
 export const DATE_REQUEST: Request = { method: "GET", path: "/livez", headers: {}, kind: "call" };
 
 const PROBE_MS = 7000;
 const AGREE_MS = 60_000;
-
-export function describeSkew(wallMs: number, skewMs: number): string {
-  const side = skewMs > 0 ? "ahead of" : "behind";
-  return `this device's clock says ${formatTime(wallMs)}, ${formatDuration(skewMs)} ${side} the API server's`;
-}
 
 /** The server cannot be verified, so it gets no credential, and its date only chooses the words of a message. */
 async function unverifiedSkewMs(
@@ -41,31 +36,41 @@ async function unverifiedSkewMs(
   }).catch(() => Number.NaN);
 }
 
-/** Tells a wrong clock from a server whose certificate really has expired. */
-export async function explainValidity(
-  error: OutsideValidity,
+/** `clock-wrong` is a warning where limpet works around it. Here it keeps the device from connecting. */
+function blockedByClock(message: string, remedy: string): ProblemError {
+  const error = new ProblemError("clock-wrong", message, remedy);
+  error.problem.severity = "error";
+  return error;
+}
+
+/** Tells a clock that is synchronised with a wrong source from a server whose certificate really has expired. */
+function explain(error: OutsideValidity, host: string, wallMs: number, skewMs: number): ProblemError {
+  const remedy = "Check the time server that this device follows: timedatectl timesync-status";
+  if (error.side === "expired" ? skewMs > AGREE_MS : skewMs < -AGREE_MS) {
+    return blockedByClock(`${describeSkew(wallMs, skewMs)}, so its certificate looks ${error.side}`, remedy);
+  }
+  if (error.side === "expired" && !Number.isNaN(skewMs)) return expiredError(host);
+  return blockedByClock(
+    `${error.message}, which says ${formatTime(wallMs)}`,
+    `Check the dates of the server's certificate and its CA. ${remedy}`,
+  );
+}
+
+/** Dials. If a clock that is not synchronised fails the handshake, dials again without it. */
+export async function connectDespiteClock(
   network: Network,
   clock: Clock,
-  endpoint: Endpoint,
+  access: Access,
+  options: DialOptions,
   signal: AbortSignal,
-): Promise<ProblemError> {
-  const skewMs = await unverifiedSkewMs(network, clock, endpoint, signal);
-  const wrongWay = error.side === "expired" ? skewMs > AGREE_MS : skewMs < -AGREE_MS;
-  if (wrongWay)
-    return new ProblemError(
-      "clock-wrong",
-      `${describeSkew(clock.wallMs(), skewMs)}, so its certificate looks ${error.side}`,
-    );
-  if (error.side === "expired" && !Number.isNaN(skewMs)) {
-    return new ProblemError(
-      "server-untrusted",
-      `the certificate of ${endpoint.server.host}, or of its CA, has expired`,
-      "Renew it on the control plane: kubeadm certs renew apiserver",
-    );
+): Promise<Connection> {
+  const ignoredClock = options.time?.ignoresClock;
+  try {
+    return await network.connect(access, options, signal);
+  } catch (error) {
+    if (!ignoredClock && options.time?.ignoresClock) return network.connect(access, options, signal);
+    if (!(error instanceof OutsideValidity)) throw error;
+    const skewMs = await unverifiedSkewMs(network, clock, access.endpoint, signal);
+    throw explain(error, access.endpoint.server.host, clock.wallMs(), skewMs);
   }
-  return new ProblemError(
-    "clock-wrong",
-    `${error.message}, which says ${formatTime(clock.wallMs())}`,
-    "Set the clock: timedatectl set-ntp true. If it is right, check the dates of the server's certificate and CA.",
-  );
 }

@@ -1,5 +1,7 @@
+import { DATE_FAULTS, type Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
+import { formatTime } from "../values/time.ts";
 
 /** The server's certificate is outside its dates by the device's clock. Which of the two is wrong is not yet known. */
 export class OutsideValidity extends ProblemError {
@@ -18,19 +20,37 @@ export function tcpError(target: string, error: unknown): ProblemError {
   return new ProblemError(codeOf(error) === "ETIMEDOUT" ? "connection-timeout" : "network-unreachable", message);
 }
 
+export function untrustedError(target: string, error: unknown): ProblemError {
+  return new ProblemError(
+    "server-untrusted",
+    `the certificate of ${target} is not signed by the trusted CA: ${reasonOf(error)}`,
+  );
+}
+
+export function expiredError(target: string, detail = ""): ProblemError {
+  return new ProblemError(
+    "server-untrusted",
+    `the certificate of ${target}, or of its CA, has expired${detail}`,
+    "Renew it on the control plane: kubeadm certs renew apiserver",
+  );
+}
+
+/** Refuses a chain that ended before a date that has certainly passed. */
+export function checkFloor(target: string, { untilMs }: Validity, floorMs: number | undefined): void {
+  if (floorMs === undefined || untilMs >= floorMs) return;
+  throw expiredError(target, `: it ended at ${formatTime(untilMs)}, and the date is at least ${formatTime(floorMs)}`);
+}
+
 export function tlsError(target: string, error: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   const code = codeOf(error) ?? "";
-  if (code === "CERT_NOT_YET_VALID") return new OutsideValidity(target, "not yet valid");
-  if (code === "CERT_HAS_EXPIRED") return new OutsideValidity(target, "expired");
+  const side = DATE_FAULTS[code];
+  if (side) return new OutsideValidity(target, side);
   if (code === "ECONNRESET" || code === "EPIPE") {
     return new ProblemError("connection-lost", `${target} closed the connection during the TLS handshake`);
   }
   if (!code.startsWith("ERR_") && /CERT|UNABLE_TO_|INVALID_(CA|PURPOSE)|PATH_LENGTH/.test(code)) {
-    return new ProblemError(
-      "server-untrusted",
-      `the certificate of ${target} is not signed by the trusted CA: ${reasonOf(error)}`,
-    );
+    return untrustedError(target, error);
   }
   return new ProblemError("tls-failed", `the TLS handshake with ${target} failed: ${reasonOf(error)}`);
 }

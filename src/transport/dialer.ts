@@ -1,5 +1,5 @@
 import { isIP, type Socket } from "node:net";
-import * as tls from "node:tls";
+import type { Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
@@ -12,11 +12,13 @@ import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
 import { type Sockets, socketEvent } from "./sockets.ts";
 import { firstToSucceed } from "./staggered.ts";
+import { secureProxy, secureServer } from "./tls.ts";
 
 /** A tracked socket that has reached the API server. */
 export interface Wire {
   stream: Socket;
   isHttp2: boolean;
+  validity: Validity | undefined;
   localAddress: string;
   remoteAddress: string;
   forceClose(): void;
@@ -31,27 +33,8 @@ export async function resolveHost(host: string): Promise<string[]> {
   return (await Bun.dns.lookup(host, { backend: "system", socketType: "tcp" })).map((entry) => entry.address);
 }
 
-function checkName(name: string, certificate: tls.PeerCertificate): Error | undefined {
-  if (!tls.checkServerIdentity(name, certificate)) return undefined;
-  const names = certificate.subjectaltname?.replace(/(DNS|IP Address):/g, "") || "no name";
-  return new ProblemError("server-name-mismatch", `the server's certificate is not for ${name}, but for ${names}`);
-}
-
-async function handshake(socket: Socket, name: string, options: tls.ConnectionOptions): Promise<tls.TLSSocket> {
-  const stream = tls.connect({
-    socket,
-    host: name,
-    ...(isIP(name) ? {} : { servername: name }),
-    checkServerIdentity: (_, certificate) => checkName(name, certificate),
-    ...options,
-  });
-  await socketEvent(stream, "secureConnect");
-  return stream;
-}
-
 /** The one way that a byte gets to the API server: name, TCP, proxy, TLS. */
 export class Dialer {
-  readonly #contexts = new WeakMap<Access, tls.SecureContext>();
   #lastResolved: { host: string; addresses: string[] } | undefined;
 
   constructor(
@@ -99,11 +82,11 @@ export class Dialer {
     access: Access,
     address: string,
     offer: string[],
-    { stepTimeoutMs, onStep }: DialOptions,
+    { stepTimeoutMs, onStep, time }: DialOptions,
     signal: AbortSignal,
     progressed: () => void,
   ): Promise<Wire> {
-    const { server, proxy, serverName, insecure } = access.endpoint;
+    const { server, proxy } = access.endpoint;
     const port = portOf(proxy ?? server);
     const target = joinHostPort(address, port);
     const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> => {
@@ -130,47 +113,31 @@ export class Dialer {
       onStep?.("tcp", `${target} from ${localAddress}`);
       if (proxy) {
         const tunnel = async (): Promise<void> => {
-          if (proxy.protocol === "https:") stream = await handshake(raw, hostOf(proxy), { rejectUnauthorized: true });
+          if (proxy.protocol === "https:") stream = await secureProxy(raw, proxy, time);
           await openTunnel(stream, proxy, server);
         };
         await step(`tunnel to ${server.host}`, tunnel, (error) => proxyError(proxy, error));
         onStep?.("proxy", `${proxy.host} opened a tunnel to ${server.host}`);
       }
       let isHttp2 = false;
+      let validity: Validity | undefined;
       if (server.protocol === "https:") {
-        const secure = async (): Promise<tls.TLSSocket> =>
-          handshake(stream, serverName ?? hostOf(server), {
-            secureContext: this.#context(access),
-            // Always explicit, or NODE_TLS_REJECT_UNAUTHORIZED could turn verification off.
-            rejectUnauthorized: !insecure,
-            ALPNProtocols: offer,
-          });
-        const secured = await step(`TLS handshake with ${server.host}`, secure, (error) =>
-          tlsError(server.host, error),
+        const secured = await step(
+          `TLS handshake with ${server.host}`,
+          () => secureServer(stream, access, offer, time),
+          (error) => tlsError(server.host, error),
         );
-        stream = secured;
-        isHttp2 = secured.alpnProtocol === "h2";
-        onStep?.("tls", `${secured.getProtocol()}, ${isHttp2 ? "HTTP/2" : "HTTP/1.1"}`);
+        ({ stream, validity } = secured);
+        isHttp2 = secured.stream.alpnProtocol === "h2";
+        onStep?.("tls", `${secured.stream.getProtocol()}, ${isHttp2 ? "HTTP/2" : "HTTP/1.1"}`);
       }
       stream.once("close", () => this.sockets.forceClose(raw));
       const delayAck = (): void => this.sockets.delayAck(raw);
-      return { stream, isHttp2, localAddress, remoteAddress: address, forceClose, delayAck };
+      return { stream, isHttp2, validity, localAddress, remoteAddress: address, forceClose, delayAck };
     } catch (error) {
       forceClose();
       throw error;
     }
-  }
-
-  #context(access: Access): tls.SecureContext {
-    const context =
-      this.#contexts.get(access) ??
-      tls.createSecureContext({
-        ...{ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem },
-        // A cluster's CA is often an intermediate, and its file then has no root.
-        allowPartialTrustChain: true,
-      });
-    this.#contexts.set(access, context);
-    return context;
   }
 }
 

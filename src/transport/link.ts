@@ -1,3 +1,4 @@
+import type { TrustedTime } from "../pki/trusted-time.ts";
 import { hasCode, ProblemError } from "../problems/problem.ts";
 import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
 import { Backoff, handshakeBackoff } from "../system/backoff.ts";
@@ -5,9 +6,8 @@ import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import type { Access, CredentialSource } from "./access.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
-import { explainValidity } from "./clock-diagnosis.ts";
-import type { ClusterTime } from "./cluster-time.ts";
-import { lostError, OutsideValidity } from "./dial-errors.ts";
+import { connectDespiteClock } from "./clock-diagnosis.ts";
+import { lostError } from "./dial-errors.ts";
 import type { DialOptions, Network } from "./network.ts";
 import { Session } from "./session.ts";
 
@@ -17,7 +17,7 @@ export type ReconnectCause = "unresponsive" | "renewals-failing" | "closed" | "g
 export interface LinkParts {
   system: Pick<System, "clock" | "random">;
   network: Network;
-  time: ClusterTime;
+  time: TrustedTime;
   credentials: CredentialSource;
   /** The longest pause between dials that cost next to nothing, such as refused ones. */
   maxRedialMs: number;
@@ -93,14 +93,13 @@ export class Link implements Channel {
     const startedMs = system.clock.monotonicMs();
     // Every third try is patient, or a link that is slower than the timeout would never connect.
     const stepTimeoutMs = this.#timeouts % 3 === 2 ? 3 * STEP_TIMEOUT_MS : STEP_TIMEOUT_MS;
-    const connection = await network
-      .connect(access, { stepTimeoutMs, avoid, onStep }, signal)
-      .catch(async (error: unknown) => {
+    const options = { stepTimeoutMs, avoid, onStep, time };
+    const connection = await connectDespiteClock(network, system.clock, access, options, signal).catch(
+      (error: unknown) => {
         if (hasCode(error, "connection-timeout")) this.#timeouts++;
-        throw error instanceof OutsideValidity
-          ? await explainValidity(error, network, system.clock, access.endpoint, signal)
-          : error;
-      });
+        throw error;
+      },
+    );
     this.#timeouts = 0;
     const session = new Session(connection, access, system.clock.monotonicMs() - startedMs, system.clock, time);
     this.#sessions.add(session);

@@ -1,3 +1,5 @@
+import type { TrustedTime } from "../pki/trusted-time.ts";
+import type { Validity } from "../pki/validity.ts";
 import type { Access } from "./access.ts";
 import type { Channel } from "./channel.ts";
 
@@ -8,6 +10,8 @@ export interface DialOptions {
   stepTimeoutMs: number;
   /** An address to try last, since the connection to it has just failed. */
   avoid?: string | undefined;
+  /** Judges the dates of certificates. Without it, the device's clock alone does. */
+  time?: TrustedTime | undefined;
   /** Told as each step succeeds. */
   onStep?(step: DialStep, detail: string): void;
 }
@@ -17,6 +21,8 @@ export interface Connection extends Channel {
   readonly protocol: "h2" | "http/1.1";
   readonly localAddress: string;
   readonly remoteAddress: string;
+  /** The dates of the server's certificates, if they were verified. */
+  readonly validity?: Validity | undefined;
   /** Resolves when the peer answers. HTTP/1.1 has no PING. */
   readonly ping: (() => Promise<void>) | undefined;
   /** `listener` is told when the peer wants no new requests here, and when the connection is gone. */

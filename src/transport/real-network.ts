@@ -12,9 +12,8 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   const sockets = new Sockets(libc);
   const dialer = new Dialer(clock, sockets, resolve);
 
-  async function open(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
-    const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
-    const { stepTimeoutMs, avoid } = options;
+  async function open(wire: Wire, access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+    const { stepTimeoutMs, avoid, time } = options;
     try {
       if (wire.isHttp2) {
         const late = (): Error =>
@@ -23,7 +22,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
       }
       const { openHttp1 } = await import("./http1-connection.ts");
       const dialMore = (own: AbortSignal): Promise<Wire> =>
-        dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid }, own);
+        dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time }, own);
       return openHttp1(wire, access, dialMore);
     } catch (error) {
       wire.forceClose();
@@ -33,8 +32,13 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
 
   /** A socket that the peer closes takes the kernel's count with it, so that is read after every call. */
   async function connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
-    const connection = await open(access, options, signal);
-    return { ...connection, send: (request, own) => connection.send(request, own).finally(() => sockets.read()) };
+    const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
+    const connection = await open(wire, access, options, signal);
+    return {
+      ...connection,
+      validity: wire.validity,
+      send: (request, own) => connection.send(request, own).finally(() => sockets.read()),
+    };
   }
 
   return { connect, traffic: (): Traffic => sockets.traffic() };

@@ -1,8 +1,8 @@
+import type { TrustedTime } from "../pki/trusted-time.ts";
 import { onAbort } from "../system/async.ts";
 import type { Cancel, Clock } from "../system/clock.ts";
 import type { Access } from "./access.ts";
 import { type Channel, ConnectionReplaced, type Request, type Response } from "./channel.ts";
-import type { ClusterTime } from "./cluster-time.ts";
 import type { Connection } from "./network.ts";
 
 /** How long a retired connection's calls may take to finish. */
@@ -27,7 +27,7 @@ export class Session implements Channel {
     /** How long the dial took. */
     readonly dialMs: number,
     private readonly clock: Clock,
-    private readonly time: ClusterTime,
+    private readonly time: TrustedTime,
   ) {
     this.openedMs = clock.monotonicMs();
     this.lastHeardMs = this.openedMs;
@@ -68,7 +68,7 @@ export class Session implements Channel {
       if (isPooledHeartbeat) this.#lostHeartbeat = false;
       this.lastHeardMs = this.clock.monotonicMs();
       this.lastStatus = response.status;
-      this.time.observe(response.header("date"), this.lastHeardMs - sentMs);
+      this.time.observe(response.header("date"), this.lastHeardMs - sentMs, this.connection.validity);
       return { ...response, body: this.#heard(response.body, finish) };
     } catch (error) {
       this.#lostHeartbeat ||= isPooledHeartbeat;

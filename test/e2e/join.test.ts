@@ -228,26 +228,6 @@ describe.concurrent("getting back in", () => {
 });
 
 describe.concurrent.skipIf(lacksRoot("wrong clocks"))("a wrong clock", () => {
-  test.each([
-    ["in 1970", () => WrongClock.in1970(), "behind"],
-    ["years ahead", () => WrongClock.at("+15y"), "ahead of"],
-  ])("%s at boot is reported, costs no credential, and is recovered from once it is set", async (_, wrong, side) => {
-    const clock = await wrong();
-    const joined = await bare();
-    await joined.run(cluster.joinArgs());
-    const stored = await storedText(joined);
-    await using agent = await (await bare({ name: joined.name, rootDir: joined.rootDir, env: clock.env })).start();
-    expect((await agent.untilProblem("clock-wrong")).message).toContain(`${side} the API server's`);
-    expect((await agent.status()).problems).toHaveLength(1);
-    expect(
-      await cluster.audit(agent.name).then((events) => events.filter((e) => e.objectRef?.resource === "nodes")),
-    ).toEqual([]);
-    await clock.set("+0");
-    await agent.untilReady();
-    await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
-    expect(await storedText(agent)).toBe(stored);
-  });
-
   test("that steps either way while running leaves the renewals in order, by the cluster's time", async () => {
     const clock = await WrongClock.at("+0");
     await using agent = await Agent.start(cluster, { flags: FAST, env: clock.env });

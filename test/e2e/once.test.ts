@@ -328,19 +328,6 @@ describe.concurrent.skipIf(lacksRoot("--once with no network, a wrong clock or a
     );
   });
 
-  test.each([
-    ["in 1970", () => WrongClock.in1970(), {}],
-    ["past every certificate's end", () => WrongClock.at("+15y"), {}],
-    ["past the end of the node's certificate alone", () => WrongClock.at("+10d"), { notAfter: inSeconds(5 * 86_400) }],
-  ])("clock-wrong, and not credential-expired, with a clock %s", async (_, wrong, validity) => {
-    await expectRootCause(
-      device({ env: (await wrong()).env, validity }),
-      "clock",
-      "clock-wrong",
-      "this device's clock says",
-    );
-  });
-
   test("clock-skew and disk-nearly-full, as warnings", async () => {
     const small = tempDir();
     const mounted = `mount -t tmpfs -o size=1m tmpfs ${small} && exec "$@"`;

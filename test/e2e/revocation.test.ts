@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { join } from "node:path";
 import { REPOSITORY } from "../../build/compile.ts";
-import { nodeSigningRequest } from "../../src/identity/signing-request.ts";
+import { nodeSigningRequest } from "../../src/pki/signing-request.ts";
 import { realSystem } from "../../src/system/system.ts";
 import { Agent } from "../support/agent.ts";
 import { CSRS, nodePath } from "../support/api.ts";

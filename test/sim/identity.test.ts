@@ -314,8 +314,9 @@ describe("getting back in", () => {
     ["401", (world) => world.server.inject(() => ({ status: 401 }))],
     ["403", (world) => world.server.inject(() => ({ status: 403 }))],
     [
-      "clock in 1970",
+      "synchronised clock in 1970",
       ({ device, wire, time }) => {
+        device.clock.synchronised = true;
         device.clock.skewMs = -time.dateMs;
         wire.resetFlows();
         return () => Object.assign(device.clock, { skewMs: 0 });

@@ -39,22 +39,26 @@ describe("the clock", () => {
     test.each([
       ["in 1970", (world) => -world.time.dateMs],
       ["ten years ahead", () => 3650 * DAY],
-    ])("a device that boots %s says so, sends nothing unverified, and recovers when it is set", async (_, skew) => {
-      const world = new World({ credential, bootstrap: true, lifeMs: DAY });
-      const stored = world.disk.live.get(CURRENT);
-      world.device.boot(skew(world));
-      await world.run(HOUR);
-      expect(world.problems[0]).toBe("clock-wrong");
-      expect(world.seen.requests.filter(({ user, path }) => user || path !== "/livez")).toEqual([]);
-      expect(world.seen.dials.length).toBeLessThan(400);
-      expect(world.seen.log.length).toBeLessThan(30);
-      world.device.clock.skewMs = 0;
-      await world.until("Ready", () => world.isReady, 5 * SECOND);
-      await world.run(MINUTE);
-      expect(world.problems).toEqual([]);
-      expect(world.disk.live.get(CURRENT)).toBe(stored);
-      expect(world.signer.requests).toEqual([]);
-    });
+    ])(
+      "a device whose time service sets it %s says so, sends nothing unverified, and recovers when it is set",
+      async (_, skew) => {
+        const world = new World({ credential, bootstrap: true, lifeMs: DAY });
+        const stored = world.disk.live.get(CURRENT);
+        world.device.boot(skew(world));
+        world.device.clock.synchronised = true;
+        await world.run(HOUR);
+        expect(world.problems[0]).toBe("clock-wrong");
+        expect(world.seen.requests.filter(({ user, path }) => user || path !== "/livez")).toEqual([]);
+        expect(world.seen.dials.length).toBeLessThan(400);
+        expect(world.seen.log.length).toBeLessThan(30);
+        world.device.clock.skewMs = 0;
+        await world.until("Ready", () => world.isReady, 5 * SECOND);
+        await world.run(MINUTE);
+        expect(world.problems).toEqual([]);
+        expect(world.disk.live.get(CURRENT)).toBe(stored);
+        expect(world.signer.requests).toEqual([]);
+      },
+    );
 
     test("a clock that is past the credential's end, and within the server's, does not keep the Node out", async () => {
       const world = new World({ credential, lifeMs: DAY });

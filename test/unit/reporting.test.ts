@@ -34,10 +34,10 @@ describe("the problem board", () => {
   test("puts errors first, and hides a symptom behind its cause", () => {
     const { board } = logged();
     const codes = () => board.list().map(({ code }) => code);
-    board.reportAll("a", [problem("http1-only", "h"), problem("credential-expired", "e"), problem("clock-wrong", "c")]);
-    expect(codes()).toEqual(["clock-wrong", "http1-only"]);
-    board.reportAll("a", [problem("credential-expired", "e")]);
-    expect(codes()).toEqual(["credential-expired"]);
+    board.reportAll("a", [problem("http1-only", "h"), problem("connection-lost", "e"), problem("dns-failed", "c")]);
+    expect(codes()).toEqual(["dns-failed", "http1-only"]);
+    board.reportAll("a", [problem("connection-lost", "e")]);
+    expect(codes()).toEqual(["connection-lost"]);
   });
 
   test("logs a problem that flaps for an hour only a few times", () => {

@@ -4,12 +4,12 @@ import { type Credential, credentialOf, momentOfLife, renewalShare, usableForMs 
 import { CertificateStore, unwritable } from "../../identity/store.ts";
 import { retryAfterMs } from "../../kube/status-error.ts";
 import { keyToPem, parseCertificates } from "../../pki/pem.ts";
-import { covers, namesExtension, servingNames } from "../../pki/x509.ts";
+import { covers, namesExtension } from "../../pki/x509.ts";
 import { type Problem, problemOf } from "../../problems/problem.ts";
 import { onAbort, scoped, sleep } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { formatTime } from "../../values/time.ts";
-import type { Context } from "../context.ts";
+import { type Context, servingNames } from "../context.ts";
 
 const SERVING_SIGNER = { signerName: "kubernetes.io/kubelet-serving", usages: ["digital signature", "server auth"] };
 /** The date and the addresses are looked at this often, because one long sleep would miss a change in either. */

@@ -1,10 +1,10 @@
 import { join } from "node:path";
 import { type Pair, pairOf, parseCertificates, parsePrivateKey } from "../../pki/pem.ts";
-import { covers, selfSign, servingNames } from "../../pki/x509.ts";
+import { covers, selfSign } from "../../pki/x509.ts";
 import { writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
-import type { Context } from "../context.ts";
+import { type Context, servingNames } from "../context.ts";
 
 const DAY_MS = 86_400_000;
 const LIFE_MS = 365 * DAY_MS;

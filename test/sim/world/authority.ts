@@ -34,7 +34,7 @@ function certificate(serial: number, user: string, publicKey: Uint8Array, fromMs
 export class Authority {
   readonly ca: string;
   /** The dates of the API server's own certificate. */
-  readonly serving: { fromMs: number; toMs: number };
+  readonly serving: { fromMs: number; untilMs: number };
   /** By token, or by certificate in PEM. */
   readonly grants = new Map<string, Grant>();
   #serial = 0;
@@ -43,8 +43,8 @@ export class Authority {
     private readonly time: Time,
     private readonly dice: Dice,
   ) {
-    this.serving = { fromMs: time.dateMs - 30 * DAY, toMs: time.dateMs + 700 * DAY };
-    this.ca = certificate(0, "ca", this.#publicKey(seededKey(dice)), this.serving.fromMs, this.serving.toMs);
+    this.serving = { fromMs: time.dateMs - 30 * DAY, untilMs: time.dateMs + 700 * DAY };
+    this.ca = certificate(0, "ca", this.#publicKey(seededKey(dice)), this.serving.fromMs, this.serving.untilMs);
   }
 
   /** Backdated by five minutes, as by the cluster's signer. */

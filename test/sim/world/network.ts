@@ -1,10 +1,11 @@
 /** Dials, TLS and both HTTP versions over the simulated wire. It stands where src/transport/real-network.ts does. */
+import { isWithin } from "../../../src/pki/validity.ts";
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
 import type { Access } from "../../../src/transport/access.ts";
 import { ConnectionReplaced, type Request, type Response } from "../../../src/transport/channel.ts";
-import { lostError, tcpError, tlsError } from "../../../src/transport/dial-errors.ts";
+import { checkFloor, lostError, tcpError, tlsError } from "../../../src/transport/dial-errors.ts";
 import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
 import { StreamLimits } from "../../../src/transport/stream-limits.ts";
 import type { ApiServer } from "./api-server.ts";
@@ -43,11 +44,25 @@ export class SimNetwork implements Network {
 
   async connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const flow = await this.#dial(access, options, signal);
-    return this.path.protocol === "h2" ? this.#http2(flow, access) : this.#http1(flow, access, options);
+    const connection = this.path.protocol === "h2" ? this.#http2(flow, access) : this.#http1(flow, access, options);
+    return { ...connection, validity: access.endpoint.insecure ? undefined : { ...this.path.authority.serving } };
   }
 
-  async #dial({ endpoint }: Access, { stepTimeoutMs }: DialOptions, signal: AbortSignal): Promise<Flow> {
-    const { wire, server, authority, protocol } = this.path;
+  /** The verdicts of src/transport/tls.ts. */
+  #verify({ endpoint }: Access, { time }: DialOptions): void {
+    const { ca, serving } = this.path.authority;
+    const wallMs = this.clock.wallMs();
+    if (!time?.ignoresClock && !isWithin(serving, wallMs)) {
+      time?.doubtClock();
+      throw tlsError(HOST, systemError(wallMs < serving.fromMs ? "CERT_NOT_YET_VALID" : "CERT_HAS_EXPIRED"));
+    }
+    if (endpoint.ca !== ca) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
+    checkFloor(HOST, serving, time?.floorMs());
+  }
+
+  async #dial(access: Access, options: DialOptions, signal: AbortSignal): Promise<Flow> {
+    const { wire, server, protocol } = this.path;
+    const { stepTimeoutMs } = options;
     signal.throwIfAborted();
     const flow = new Flow(wire);
     const late = (): Error => new ProblemError("connection-timeout", `cannot reach ${HOST}: no answer`);
@@ -61,12 +76,7 @@ export class SimNetwork implements Network {
     try {
       if (!(await roundTrip(0, 0, SECOND))) throw tcpError(HOST, systemError("ECONNREFUSED"));
       await roundTrip(500, 2000);
-      if (!endpoint.insecure) {
-        const wallMs = this.clock.wallMs();
-        if (endpoint.ca !== authority.ca) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
-        if (wallMs < authority.serving.fromMs) throw tlsError(HOST, systemError("CERT_NOT_YET_VALID"));
-        if (wallMs > authority.serving.toMs) throw tlsError(HOST, systemError("CERT_HAS_EXPIRED"));
-      }
+      if (!access.endpoint.insecure) this.#verify(access, options);
       // The client's certificate, answered by the server's SETTINGS.
       if (protocol === "h2") await roundTrip(800, 100);
       return flow;

@@ -105,6 +105,9 @@ export class DeviceClock implements Clock {
   #sleptMs = 0;
   #wakesMs = 0;
   #stopped = false;
+  /** What the kernel says, rightly or not. */
+  synchronised = false;
+  maySet = true;
 
   /** `skewMs` is how far the wall clock is ahead of the true date. */
   constructor(
@@ -124,6 +127,15 @@ export class DeviceClock implements Clock {
 
   wallMs(): number {
     return this.time.dateMs + this.skewMs;
+  }
+
+  isSynchronised(): boolean {
+    return this.synchronised;
+  }
+
+  set(wallMs: number): boolean {
+    if (this.maySet) this.skewMs = wallMs - this.time.dateMs;
+    return this.maySet;
   }
 
   uptimeMs(): number {

@@ -27,6 +27,7 @@ function skippingClock() {
     monotonicMs: () => real.monotonicMs() + skippedMs,
     wallMs: () => real.wallMs() + skippedMs,
     uptimeMs: () => real.monotonicMs() + skippedMs,
+    isSynchronised: () => false,
     after(delayMs, action) {
       const cancel = () => {
         cancelReal();

@@ -1,7 +1,7 @@
 import { createPublicKey, type KeyObject, sign } from "node:crypto";
-import { bitString, element, objectId, sequence, set, utf8 } from "../pki/der.ts";
-import { toPem } from "../pki/pem.ts";
 import { NODE_USER_PREFIX, NODES_GROUP } from "../values/names.ts";
+import { bitString, element, objectId, sequence, set, utf8 } from "./der.ts";
+import { toPem } from "./pem.ts";
 
 export const OID = {
   organization: "2.5.4.10",
