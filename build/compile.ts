@@ -2,6 +2,7 @@
 import { mkdir, mkdtemp, rename, rm } from "node:fs/promises";
 import { basename, dirname, join, resolve } from "node:path";
 import { parseArgs } from "node:util";
+import { mapWithoutReserving } from "./no-reserve.ts";
 
 export const REPOSITORY = resolve(import.meta.dir, "..");
 
@@ -10,8 +11,17 @@ export interface CompileOptions {
   outfile?: string;
   /** Replaces package.json's version. */
   version?: string;
-  /** Another platform: Bun's name for it, and the Bun executable for that platform. */
-  cross?: { target: string; runtime: string };
+  /** Default: this machine's. */
+  platform?: Platform;
+}
+
+export interface Platform {
+  /** Like `linux-arm64-musl`. */
+  name: string;
+  /** The Bun executable for it. */
+  runtime: string;
+  /** What runs that executable on this machine: nothing more for its own platform, or an emulator. */
+  launcher?: string[] | undefined;
 }
 
 const FLAGS = [
@@ -25,14 +35,12 @@ const FLAGS = [
   "--no-compile-autoload-bunfig",
 ];
 
-/** Machine code needs half the private memory of bytecode, but Bun makes it only for the platform that it runs on. */
-const NATIVE_FLAGS = ["--aot"];
-const CROSS_FLAGS = ["--bytecode", "--compile-jit-policy=1000"];
+const BYTECODE_FLAGS = ["--bytecode", "--compile-jit-policy=1000"];
 
-const INPUTS = ["src/**/*", "build/*.{service,conf}", "{package.json,bun.lock,tsconfig.json}"];
+const INPUTS = ["src/**/*", "build/*.{service,conf}", "build/no-reserve.ts", "{package.json,bun.lock,tsconfig.json}"];
 
-async function fingerprint(flags: string[]): Promise<string> {
-  const hash = new Bun.CryptoHasher("sha256").update(JSON.stringify([Bun.revision, flags]));
+async function fingerprint(command: string[]): Promise<string> {
+  const hash = new Bun.CryptoHasher("sha256").update(JSON.stringify([Bun.revision, command]));
   for (const pattern of INPUTS) {
     for (const path of (await Array.fromAsync(new Bun.Glob(pattern).scan(REPOSITORY))).sort()) {
       hash.update(`\0${path}\0`).update(await Bun.file(join(REPOSITORY, path)).bytes());
@@ -41,22 +49,26 @@ async function fingerprint(flags: string[]): Promise<string> {
   return hash.digest("hex");
 }
 
-async function platformFlags(cross: CompileOptions["cross"]): Promise<string[]> {
-  const isOurs = async (runtime: string): Promise<boolean> =>
-    (await Bun.$`cmp --silent ${runtime} ${process.execPath}`.nothrow()).exitCode === 0;
-  if (!cross || (await isOurs(cross.runtime))) return NATIVE_FLAGS;
-  return [...CROSS_FLAGS, `--target=${cross.target}`, `--compile-executable-path=${cross.runtime}`];
+/** Machine code needs half the private memory of bytecode, but only the platform's own Bun can make it. */
+async function buildCommand(platform: Platform): Promise<string[]> {
+  const { name, runtime, launcher } = platform;
+  // musl's Bun has no way to map its table without reserving it: see no-reserve.ts.
+  const isMusl = (await Bun.file(runtime).slice(0, 4096).text()).includes("/lib/ld-musl-");
+  if (launcher && !isMusl) return [...launcher, runtime, "build", ...FLAGS, "--aot"];
+  const target = [`--target=bun-${name}`, `--compile-executable-path=${runtime}`];
+  return [process.execPath, "build", ...FLAGS, ...BYTECODE_FLAGS, ...(runtime === process.execPath ? [] : target)];
 }
 
 /** Returns the executable's path. Does nothing if that file was built from the same sources and options. */
 export async function compile(options: CompileOptions = {}): Promise<string> {
   const outfile = resolve(options.outfile ?? join(REPOSITORY, "dist/limpet"));
-  const flags = [...FLAGS, ...(await platformFlags(options.cross))];
-  if (options.version) flags.push("--define", `LIMPET_VERSION=${JSON.stringify(options.version)}`);
+  const own = { name: `linux-${process.arch}`, runtime: process.execPath, launcher: [] };
+  const command = await buildCommand(options.platform ?? own);
+  if (options.version) command.push("--define", `LIMPET_VERSION=${JSON.stringify(options.version)}`);
 
   const builtMs = Number(process.env.SOURCE_DATE_EPOCH) * 1000 || Date.now();
   const stamp = Bun.file(join(REPOSITORY, "node_modules/.cache/limpet", Bun.hash(outfile).toString(16)));
-  const sources = await fingerprint(flags);
+  const sources = await fingerprint(command);
   const state = (): string => `${sources} ${Bun.file(outfile).size} ${Bun.file(outfile).lastModified}`;
   if ((await stamp.exists()) && (await stamp.text()) === state()) return outfile;
 
@@ -65,12 +77,12 @@ export async function compile(options: CompileOptions = {}): Promise<string> {
   const stage = await mkdtemp(join(dirname(outfile), ".build-"));
   try {
     const staged = join(stage, basename(outfile));
-    const build =
-      await Bun.$`${process.execPath} build ${flags} --define LIMPET_BUILT_MS=${builtMs} --outfile ${staged} src/main.ts`
-        .cwd(REPOSITORY)
-        .quiet()
-        .nothrow();
+    const build = await Bun.$`${command} --define LIMPET_BUILT_MS=${builtMs} --outfile ${staged} src/main.ts`
+      .cwd(REPOSITORY)
+      .quiet()
+      .nothrow();
     if (build.exitCode !== 0) throw new Error(`cannot compile ${outfile}:\n${build.stderr}${build.stdout}`);
+    if (command.includes("--aot")) await mapWithoutReserving(staged);
     await rename(staged, outfile);
   } finally {
     await rm(stage, { recursive: true, force: true });
