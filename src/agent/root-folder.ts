@@ -1,6 +1,7 @@
 import { unwritable } from "../identity/store.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
+import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
 import { ensureFolder } from "../system/durable.ts";
 import type { Libc } from "../system/libc.ts";
@@ -11,20 +12,22 @@ import type { System } from "../system/system.ts";
 const LOCK_TRIES = 4;
 const LOCK_RETRY_MS = 100;
 
-/** Makes the root folder, and holds it for as long as this process lives. */
+/** Makes the root folder, and holds it until the result is called or this process ends. */
 export async function claimRootFolder(
   folder: string,
   system: System,
   libc: Libc | undefined,
   signal: AbortSignal,
-): Promise<void> {
+): Promise<Cancel> {
   try {
     await ensureFolder(system.disk, folder);
     await system.disk.list(folder);
   } catch (error) {
     throw unwritable(folder, error);
   }
-  for (let tries = 1; !(await lockFolder(libc, folder)); tries++) {
+  for (let tries = 1; ; tries++) {
+    const unlock = await lockFolder(libc, folder);
+    if (unlock) return unlock;
     if (tries === LOCK_TRIES) throw new ProblemError("agent-running", `another limpet is already running on ${folder}`);
     await sleep(system.clock, LOCK_RETRY_MS, signal);
   }

@@ -1,14 +1,16 @@
-import { createAgent } from "../agent/agent.ts";
+import { type Agent, createAgent } from "../agent/agent.ts";
+import { LastGoodConfig } from "../agent/last-good-config.ts";
 import { claimRootFolder } from "../agent/root-folder.ts";
 import { feedWatchdog, statusPublisher } from "../agent/systemd-status.ts";
 import type { AgentParts, Workloads } from "../agent/workloads.ts";
 import type { Arguments } from "../config/arguments.ts";
-import { loadSettings } from "../config/settings.ts";
+import type { Settings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
 import { refusePods } from "../pods/no-runtime.ts";
-import { settlesWithin } from "../system/async.ts";
-import { messageOf } from "../system/errors.ts";
-import { loadLibc } from "../system/libc.ts";
+import { describe, type Problem } from "../problems/problem.ts";
+import { onAbort, settlesWithin } from "../system/async.ts";
+import { messageOf, reasonOf } from "../system/errors.ts";
+import { type Libc, loadLibc } from "../system/libc.ts";
 import { createLog, type Log } from "../system/log.ts";
 import { systemdNotifier } from "../system/notify.ts";
 import { adjustOomScore } from "../system/oom-score.ts";
@@ -37,28 +39,66 @@ function logStrayErrors(log: Log): void {
   });
 }
 
-/** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
-export async function runAgent(args: Arguments, system: System): Promise<number> {
-  const { signal, stopped } = untilStopped();
-  const settings = await loadSettings(args, system);
+interface Opened {
+  agent: Agent;
+  settings: Settings;
+  log: Log;
+  /** Why the config file is not in use, if it is not. */
+  refusal: Problem | undefined;
+}
+
+/** Does all that a bad setting can make fail, and undoes it if one does. */
+async function open(
+  { settings, refusal }: Pick<Opened, "settings" | "refusal">,
+  system: System,
+  libc: Libc | undefined,
+  stopping: AbortSignal,
+): Promise<Opened> {
   const log = createLog(system.clock, system.stderr, {
     format: settings["logging.format"],
     debug: settings["logging.verbosity"] >= 4,
     journal: Boolean(system.env.JOURNAL_STREAM) && !process.stderr.isTTY,
   });
+  const attempt = new AbortController();
+  const signal = AbortSignal.any([stopping, attempt.signal]);
+  const startReporting = (parts: AgentParts): Promise<Workloads | undefined> => {
+    parts.problems.report("config", refusal);
+    const node = { kind: "Node", name: settings.nodeName, uid: settings.nodeName } as const;
+    if (refusal) parts.events.record(node, "Warning", "InvalidConfig", describe(refusal));
+    return startWorkloads(parts);
+  };
+  try {
+    const network = realNetwork(system.clock, libc);
+    const agent = await createAgent({ settings, system, log, signal, network, startWorkloads: startReporting });
+    onAbort(attempt.signal, await claimRootFolder(settings.rootDir, system, libc, signal));
+    await serveHealth(settings, agent.health, system.clock, signal);
+    return { agent, settings, log, refusal };
+  } catch (error) {
+    attempt.abort(error);
+    throw error;
+  }
+}
+
+/** Stores the config once the node is Ready with it. Just after a start, Ready may be left from the run before. */
+function storeWhenReady({ agent, log }: Opened, config: LastGoodConfig): void {
+  const unsubscribe = agent.changed.subscribe(() => {
+    const { ready, problems } = agent.health.report();
+    if (!ready || problems.some(({ code }) => code === "runtime-unreachable")) return;
+    unsubscribe();
+    config.store().catch((error) => log.warn("cannot store the last good config", { cause: reasonOf(error) }));
+  });
+}
+
+/** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
+export async function runAgent(args: Arguments, system: System): Promise<number> {
+  const { signal, stopped, stop } = untilStopped();
+  const libc = loadLibc();
+  const config = new LastGoodConfig(args, system);
+  const opened = await config.start((settings, refusal) => open({ settings, refusal }, system, libc, signal));
+  const { agent, settings, log, refusal } = opened;
   logStrayErrors(log);
   await adjustOomScore(settings.oomScoreAdj);
-  const libc = loadLibc();
-  const agent = await createAgent({
-    settings,
-    system,
-    log,
-    signal,
-    startWorkloads,
-    network: realNetwork(system.clock, libc),
-  });
-  await claimRootFolder(settings.rootDir, system, libc, signal);
-  await serveHealth(settings, agent.health, system.clock, signal);
+  if (!refusal) storeWhenReady(opened, config);
   log.info("limpet started", { version: VERSION, node: settings.nodeName, config: settings.configFile });
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
@@ -72,7 +112,13 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     notify(["READY=1"]);
     agent.loops.start("watchdog", (own) => feedWatchdog(notify, agent.health, system, publishStatus, own));
   }
-  log.info("stopping", { signal: await stopped });
+  // The service manager starts the agent again, on the corrected file.
+  if (refusal) await config.untilCorrected(signal).catch(() => {});
+  log.info(
+    "stopping",
+    signal.aborted || !refusal ? { signal: await stopped } : { cause: "the config file is corrected" },
+  );
+  stop();
   await settlesWithin(system.clock, STOP_MS, agent.loops.stopped());
   return 0;
 }

@@ -1,24 +1,12 @@
 /** `limpet uninstall`. */
-import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
 import { isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
-import {
-  BINARY,
-  exists,
-  PACKAGED_UNIT,
-  PODS_DROP_IN,
-  PREVIOUS_BINARY,
-  PRIVATE_STATE,
-  refuseMounts,
-  STATE,
-  UNIT,
-} from "../install/files.ts";
-import { administer, disarmRollback, isBooted, reload, SERVICE, systemctl } from "../install/service.ts";
+import { exists, STATE } from "../install/files.ts";
+import { causeOf } from "../install/service.ts";
+import { uninstall } from "../install/uninstaller.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
-
-const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 
 const HELP = `Usage: sudo limpet uninstall [--purge]
 
@@ -36,38 +24,21 @@ export async function runUninstall(argv: string[], system: System): Promise<numb
   }
   refusePositionals(args);
   const purge = isOn(args, "purge");
-
-  return administer(system, "uninstall", async () => {
-    if (await exists(PACKAGED_UNIT)) {
-      throw new Error(`limpet is installed from a package. Run: sudo dpkg ${purge ? "--purge" : "--remove"} limpet`);
-    }
-    if (purge) await refuseMounts(PURGED);
-    // Broken settings must not stand in the way of removal.
-    const settings = await loadSettings(parseArguments([], {}), system).catch(() => undefined);
-    await removeService(system);
-    if (!purge) {
-      system.stdout(`limpet is removed. Its identity stays in ${settings?.rootDir ?? STATE}.\n`);
-      return 0;
-    }
-    // The agent may have mounted something between the first look and its stop.
-    await refuseMounts(PURGED);
-    for (const path of PURGED) await rm(path, { recursive: true, force: true });
-    system.stdout(`limpet is removed, with ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}.\n`);
-    for (const path of settings ? [settings.kubeconfig, settings.certDir] : []) {
-      if (await exists(path)) system.stdout(`${oneLine(path)} lies elsewhere and is still there. Remove it by hand.\n`);
-    }
-    return 0;
-  });
-}
-
-async function removeService(system: System): Promise<void> {
-  await disarmRollback(system);
-  if (await exists(UNIT)) {
-    if (await isBooted()) await systemctl(system, "stop", SERVICE);
-    await systemctl(system, "disable", SERVICE);
+  // Broken settings must not stand in the way of removal.
+  const settings = await loadSettings(parseArguments([], {}), system).catch(() => undefined);
+  try {
+    await uninstall(system, purge);
+  } catch (error) {
+    system.stderr(`limpet uninstall: ${causeOf(error)}\n`);
+    return 1;
   }
-  for (const path of [PODS_DROP_IN, UNIT, PREVIOUS_BINARY, BINARY]) await system.disk.remove(path);
-  // These stay if they hold something of the operator's.
-  for (const path of [PODS_DROP_IN, PREVIOUS_BINARY]) await rmdir(dirname(path)).catch(() => {});
-  await reload(system);
+  if (!purge) {
+    system.stdout(`limpet is removed. Its identity stays in ${settings?.rootDir ?? STATE}.\n`);
+    return 0;
+  }
+  system.stdout(`limpet is removed, with ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}.\n`);
+  for (const path of settings ? [settings.kubeconfig, settings.certDir] : []) {
+    if (await exists(path)) system.stdout(`${oneLine(path)} lies elsewhere and is still there. Remove it by hand.\n`);
+  }
+  return 0;
 }

@@ -6,7 +6,7 @@ import { KUBERNETES_VERSION, VERSION } from "../system/version.ts";
 import { parseNodeName } from "../values/names.ts";
 import { type Arguments, type FlagSpec, lastUse } from "./arguments.ts";
 import { at, ConfigError, readConfigFile } from "./config-error.ts";
-import { type ConfigFile, parseConfigFile, parseValue } from "./config-file.ts";
+import { parseConfigFile, parseValue } from "./config-file.ts";
 import { IGNORED_FLAGS, IGNORED_SWITCHES } from "./kubelet-fields.ts";
 import { OPTIONS, type Option, type Values } from "./options.ts";
 
@@ -47,14 +47,24 @@ function mayBeEmpty({ flag, kind, fallback }: Option<unknown>): boolean {
   return flag === "resolv-conf" || kind.fromFlags !== undefined || fallback === undefined || fallback === "";
 }
 
-async function loadFile(args: Arguments, system: System): Promise<(ConfigFile & { path: string }) | undefined> {
+export interface ConfigText {
+  path: string;
+  bytes: Buffer;
+}
+
+export function configPath(args: Arguments): string {
   const named = lastUse(args, "config");
   if (named === "") throw emptyFlag("config");
-  const path = resolve(named ?? DEFAULT_CONFIG_FILE);
+  return resolve(named ?? DEFAULT_CONFIG_FILE);
+}
+
+/** Undefined if no file is named and the default one does not exist. */
+export async function readConfig(args: Arguments, system: System): Promise<ConfigText | undefined> {
+  const path = configPath(args);
   try {
-    return { path, ...parseConfigFile(path, await readConfigFile(system.disk, "--config", path)) };
+    return { path, bytes: await readConfigFile(system.disk, "--config", path) };
   } catch (error) {
-    if (!named && error instanceof ConfigError && codeOf(error.cause) === "ENOENT") return undefined;
+    if (!args.flags.has("config") && error instanceof ConfigError && codeOf(error.cause) === "ENOENT") return undefined;
     throw error;
   }
 }
@@ -95,9 +105,13 @@ function checkTogether(
   }
 }
 
-/** Flags beat the file, and the file beats defaults. */
 export async function loadSettings(args: Arguments, system: System): Promise<Settings> {
-  const file = await loadFile(args, system);
+  return settingsFrom(args, system, await readConfig(args, system));
+}
+
+/** Flags beat the file, and the file beats defaults. */
+export function settingsFrom(args: Arguments, system: System, text: ConfigText | undefined): Settings {
+  const file = text && { path: text.path, ...parseConfigFile(text.path, text.bytes) };
   const given = new Map(file?.values);
   for (const [key, option] of OPTIONS) {
     const uses = args.flags.get(option.flag);

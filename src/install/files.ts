@@ -10,8 +10,12 @@ export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
 export const UNIT = "/etc/systemd/system/limpet.service";
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
+export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
+export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
 export const STATE = "/var/lib/limpet";
+/** The unit names it to the agent. */
+export const LAST_GOOD_CONFIG = "/var/lib/limpet/last-good-config.yaml";
 /** systemd keeps an unprivileged service's state here, and makes STATE a link to it. */
 export const PRIVATE_STATE = "/var/lib/private/limpet";
 /** The .deb's binary. That package has a unit of its own, and dpkg looks after both. */

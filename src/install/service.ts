@@ -1,6 +1,4 @@
 /** What `install` and `uninstall` ask of systemd. */
-import { basename } from "node:path";
-import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
 import { withDeadline } from "../system/async.ts";
 import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
@@ -8,26 +6,33 @@ import { ensureFolder } from "../system/durable.ts";
 import { messageOf, oneLine, reasonOf } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import { lockFolder } from "../system/lock.ts";
+import type { Outcome } from "../system/subprocess.ts";
 import type { System } from "../system/system.ts";
-import { exists, placeText, ROLLBACK_UNIT } from "./files.ts";
+import { exists } from "./files.ts";
 
 export const SERVICE = "limpet.service";
 const NEVER = new AbortController().signal;
 
 /** Longer than systemd's own 90 s for a start. */
 const COMMAND_TIMEOUT_MS = 120_000;
-const LOCK_FOLDER = "/run/limpet-install";
+export const LOCK_FOLDER = "/run/limpet-install";
 const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
 
-/** Runs a program that must succeed, and returns its output. */
-export async function execute(system: System, argv: string[]): Promise<string> {
+/** Runs a program to its end, whatever its exit code. */
+export async function attempt(system: System, argv: string[]): Promise<Outcome & { stderr: string }> {
   let stderr = "";
   const late = (): Error => new Error(`${argv.join(" ")} did not end within ${COMMAND_TIMEOUT_MS / 1000} s`);
-  const { exit, stdout } = await withDeadline(system.clock, COMMAND_TIMEOUT_MS, NEVER, late, (signal) =>
+  const outcome = await withDeadline(system.clock, COMMAND_TIMEOUT_MS, NEVER, late, (signal) =>
     system.run({ argv, env: system.env, maxOutputBytes: 1 << 20 }, signal, (text) => {
       stderr += text;
     }),
   );
+  return { ...outcome, stderr };
+}
+
+/** Runs a program that must succeed, and returns its output. */
+export async function execute(system: System, argv: string[]): Promise<string> {
+  const { exit, stdout, stderr } = await attempt(system, argv);
   if (exit !== 0) throw new Error(`${argv.join(" ")} failed: ${oneLine(stderr.trim()) || exit}`);
   return stdout.trim();
 }
@@ -56,19 +61,6 @@ export async function enable(system: System, unit: string): Promise<void> {
   await orMissing(system.disk.sync(ENABLED_UNITS));
 }
 
-/** From now until `disarmRollback`, a restart of the device brings the previous binary back. */
-export async function armRollback(system: System): Promise<void> {
-  await placeText(system.disk, ROLLBACK_UNIT, rollbackUnit);
-  await enable(system, basename(ROLLBACK_UNIT));
-}
-
-export async function disarmRollback(system: System): Promise<void> {
-  if (!(await exists(ROLLBACK_UNIT))) return;
-  await systemctl(system, "disable", "--no-reload", basename(ROLLBACK_UNIT));
-  await placeText(system.disk, ROLLBACK_UNIT, undefined);
-  await reload(system);
-}
-
 /** The service's last lines, indented, or nothing if there is no journal. */
 export async function recentLog(system: System): Promise<string> {
   const argv = ["journalctl", "--unit", SERVICE, "--lines=8", "--output=cat", "--no-pager"];
@@ -88,24 +80,15 @@ export function causeOf(error: unknown): string {
   return path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
 }
 
-/** Runs the body of `install` or `uninstall`, as root and alone until this process ends. A failure is exit code 1. */
-export async function administer(
-  system: System,
-  command: string,
-  work: (unlock: Cancel) => Promise<number>,
-): Promise<number> {
-  try {
-    if (process.geteuid?.() !== 0) throw new Error(`it needs root. Run: sudo limpet ${command}`);
-    if (!Bun.which("systemctl", { PATH: system.env.PATH })) {
-      throw new Error("systemctl was not found. Without systemd, have your init system run limpet and restart it.");
-    }
-    // The unprivileged agent must be able to reach what is installed, whatever the operator's umask.
-    process.umask(0o022);
-    // An SSH session that drops must not leave the work half done.
-    process.on("SIGHUP", () => {});
-    return await work(await lock(system));
-  } catch (error) {
-    system.stderr(`limpet ${command}: ${causeOf(error)}\n`);
-    return 1;
+/** Readies this process to install or uninstall: as root, and alone until it ends or calls the result. */
+export function administer(system: System, command: string): Promise<Cancel> {
+  if (process.geteuid?.() !== 0) throw new Error(`it needs root. Run: sudo limpet ${command}`);
+  if (!Bun.which("systemctl", { PATH: system.env.PATH })) {
+    throw new Error("systemctl was not found. Without systemd, have your init system run limpet and restart it.");
   }
+  // The unprivileged agent must be able to reach what is installed, whatever the operator's umask.
+  process.umask(0o022);
+  // An SSH session that drops must not leave the work half done.
+  process.on("SIGHUP", () => {});
+  return lock(system);
 }

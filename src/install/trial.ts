@@ -14,6 +14,12 @@ export async function isReady(settings: Settings): Promise<boolean> {
   return new LocalAgent(settings).passes("/readyz", 5000).catch(() => false);
 }
 
+/** An agent that has fallen back on an older config is Ready, and proves nothing about the one on trial. */
+async function usesItsConfig(settings: Settings): Promise<boolean> {
+  const status = await new LocalAgent(settings).status(5000).catch(() => undefined);
+  return status?.report.problems.every(({ code }) => code !== "config-invalid") ?? false;
+}
+
 /** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */
 export async function becomesReady(
   system: System,
@@ -25,7 +31,7 @@ export async function becomesReady(
   const deadline = clock.monotonicMs() + timeoutMs;
   let streak: { pid: number; since: number } | undefined;
   while (!signal.aborted && (streak?.since ?? clock.monotonicMs()) < deadline) {
-    const pid = (await isReady(settings)) ? await mainPid(system) : 0;
+    const pid = (await isReady(settings)) && (await usesItsConfig(settings)) ? await mainPid(system) : 0;
     if (pid !== streak?.pid) streak = pid === 0 ? undefined : { pid, since: clock.monotonicMs() };
     if (streak && clock.monotonicMs() - streak.since >= STEADY_MS) return true;
     await sleep(clock, POLL_MS, signal).catch(() => {});

@@ -3,13 +3,14 @@ import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { compile, REPOSITORY } from "../../build/compile.ts";
 import { binary, limpet } from "../support/agent.ts";
-import { CSRS } from "../support/api.ts";
+import { CSRS, LEASES } from "../support/api.ts";
 import { tempDir } from "../support/cleanup.ts";
 import { Cluster } from "../support/cluster.ts";
 import { BUSYBOX } from "../support/images.ts";
 import { certificateUser } from "../support/kubeconfig.ts";
 import { Network } from "../support/network.ts";
 import { must } from "../support/process.ts";
+import { releasedBinary } from "../support/released.ts";
 import { SystemdBox } from "../support/systemd-box.ts";
 import { lacksRoot } from "../support/tools.ts";
 import { until } from "../support/wait.ts";
@@ -42,6 +43,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     network = await Network.create();
     cluster = await Cluster.start({ network });
     await binary();
+    await releasedBinary();
     next = await compile({ outfile: join(tempDir("next"), "limpet"), version: NEXT_VERSION });
   }, 600_000);
 
@@ -52,7 +54,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
 
   async function device(options = {}) {
     const box = await SystemdBox.start({ network, ...options });
-    await box.copy(await binary(), "/root/limpet");
+    await box.copy(options.binary ?? (await binary()), "/root/limpet");
     return box;
   }
 
@@ -72,6 +74,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     const box = await device(options);
     if (options?.runtime)
       await box.write(CONFIG, JSON.stringify({ containerRuntimeEndpoint: box.containerd.endpoint, ...settings }));
+    if (options?.config) await box.write(CONFIG, options.config);
     await succeeds(box, "/root/limpet", ...cluster.joinArgs());
     await succeeds(box, "/root/limpet", "install");
     await untilReady(box);
@@ -167,8 +170,12 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await mainPid(working)).toBe(workingPid);
   }, 240_000);
 
-  test("bad settings stop an install before it changes anything, and are retried slowly by the service", async () => {
-    await using box = await readyDevice();
+  const problems = async (box) =>
+    (await (await fetch(`http://127.0.0.1:${await box.expose(10248)}/status`)).json()).problems;
+
+  test("bad settings stop an install before it changes anything, and a service that was never Ready retries slowly", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", "install");
     await box.copy(next, "/root/next");
     await box.write(CONFIG, "metred: true\n");
     expect(await box.run(["/root/next", "install"])).toMatchObject({
@@ -184,8 +191,80 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await box.write(CONFIG, "metered: true\n");
     const [first, second] = await refusals();
     expect(second - first).toBeGreaterThan(5);
-    await untilReady(box);
+    await succeeds(box, "limpet", "wait", "--timeout=60s");
   }, 240_000);
+
+  test("with an unusable config the service runs on its last good one, says so, and takes a corrected one", async () => {
+    await using box = await readyDevice({ config: "nodeLeaseDurationSeconds: 44\n" });
+    const leaseSeconds = async () => (await cluster.api.get(`${LEASES}/${box.name}`)).spec.leaseDurationSeconds;
+    await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
+    for (const [text, cause] of [
+      ["", "it is empty"],
+      ["healthzBindAddress: 192.0.2.1\n", "cannot listen"],
+      ["rootDir: /usr/limpet\n", "cannot write"],
+      ["meterd: true\n", "meterd: unknown key"],
+    ]) {
+      await box.write(CONFIG, text);
+      await box.systemctl("restart", "limpet");
+      expect(await problems(box)).toMatchObject([{ code: "config-invalid", message: expect.stringContaining(cause) }]);
+    }
+    await box.reboot();
+    await until("Ready", async () => /is Ready; config-invalid: .*meterd/.test(await box.show("limpet", "StatusText")));
+    expect(await leaseSeconds()).toBe(44);
+    const events = `/api/v1/events?fieldSelector=involvedObject.name=${box.name},reason=InvalidConfig`;
+    await until("an Event", async () => (await cluster.api.list(events)).some(({ message }) => /meterd/.test(message)));
+    expect((await box.run(["limpet"])).exitCode).toBe(2);
+
+    await box.write(CONFIG, "nodeLeaseDurationSeconds: 48\n");
+    await until("the corrected config to be used", async () => (await leaseSeconds()) === 48);
+    expect(await problems(box)).toEqual([]);
+  }, 240_000);
+
+  const OLD_CONFIG = "# Mine.\nmetered: true\nevictionHard:\n  memory.available: 1Mi\n";
+  const NEW_CONFIG = `${OLD_CONFIG}  allocatableMemory.available: 1Mi\noomScoreAdj: -900\n`;
+
+  test.each(["its trial ends", "the power is cut"])(
+    "the released version and a config that it accepts return when %s",
+    async (how) => {
+      await using box = await readyDevice({ binary: await releasedBinary(), config: OLD_CONFIG });
+      await offerBadUpgrade(box, "--crash");
+      await box.write(CONFIG, NEW_CONFIG);
+      const cut = how === "the power is cut";
+      const install = await box.spawn(["/root/next", "install", `--timeout=${cut ? "10m" : "15s"}`]);
+      await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+      if (cut) await box.reboot();
+      else expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining("was undone")]);
+      await untilReady(box);
+      expect(await runs(box, "/root/limpet")).toBe(true);
+      expect(await box.must(["cat", CONFIG, `${CONFIG}.undone`])).toBe(OLD_CONFIG + NEW_CONFIG);
+    },
+    240_000,
+  );
+
+  test("an upgrade whose config cannot be used fails its trial, though the agent is Ready on the last good one", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await box.copy(next, "/root/next");
+    await box.write(CONFIG, "rootDir: /usr/limpet\n");
+    expect((await box.run(["/root/next", "install", "--timeout=15s"])).exitCode).toBe(1);
+    expect([await runs(box, "/root/limpet"), await box.must(["cat", CONFIG])]).toEqual([true, OLD_CONFIG]);
+    expect(await problems(box)).toEqual([]);
+  }, 240_000);
+
+  test("an old systemd gets a unit without the system call filter, and one that is too old is refused", async () => {
+    await using box = await device();
+    const pretend = async (version) => {
+      const script = `#!/bin/sh\n[ "$1" = --version ] && echo systemd ${version} || exec /usr/bin/systemctl "$@"\n`;
+      await box.write("/usr/local/sbin/systemctl", script);
+      await box.must(["chmod", "+x", "/usr/local/sbin/systemctl"]);
+      return box.run(["/root/limpet", "install"]);
+    };
+    expect(await pretend(219)).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("systemd 235 or later") });
+    expect(await exists(box, INSTALLED)).toBe(false);
+    expect((await pretend(237)).exitCode).toBe(0);
+    expect(await box.show("limpet", "SystemCallFilter")).not.toContain("openat");
+    expect((await pretend(239)).exitCode).toBe(0);
+    expect(await box.show("limpet", "SystemCallFilter")).toContain("openat");
+  });
 
   test("an upgrade keeps the previous binary, which can put itself back", async () => {
     await using box = await readyDevice();
