@@ -16,6 +16,8 @@ export interface ImageOptions {
   config?: Json;
   /** More files, by path. */
   files?: Record<string, string | Uint8Array>;
+  /** Default: this machine's architecture and busybox. */
+  base?: { architecture: string; busybox: string };
 }
 
 export interface Image {
@@ -26,12 +28,13 @@ export interface Image {
 
 export const digest = (bytes: Uint8Array): string => `sha256:${createHash("sha256").update(bytes).digest("hex")}`;
 
-export async function buildImage({ config, files = {} }: ImageOptions = {}): Promise<Image> {
+export async function buildImage({ config, files = {}, base }: ImageOptions = {}): Promise<Image> {
+  const { architecture = GO_ARCH, busybox = "/bin/busybox" } = base ?? {};
   const dir = tempDir("image");
   const root = join(dir, "root");
   await mkdir(join(root, "bin"), { recursive: true });
   await must(["install", "-d", "-m", "1777", join(root, "tmp")]);
-  await copyFile("/bin/busybox", join(root, "bin/busybox"));
+  await copyFile(busybox, join(root, "bin/busybox"));
   const applets = (await must(["/bin/busybox", "--list"])).trim().split("\n");
   await Promise.all(
     applets.filter((name) => name !== "busybox").map((name) => symlink("busybox", join(root, "bin", name))),
@@ -40,7 +43,7 @@ export async function buildImage({ config, files = {} }: ImageOptions = {}): Pro
   await must(["tar", "-C", root, "--sort=name", "--mtime=@0", "-cf", join(dir, "layer.tar"), "."]);
   const layer = await Bun.file(join(dir, "layer.tar")).bytes();
   const description = {
-    architecture: GO_ARCH,
+    architecture,
     os: "linux",
     config: { Env: ["PATH=/bin"], Cmd: ["sh"], ...config },
     rootfs: { type: "layers", diff_ids: [digest(layer)] },
