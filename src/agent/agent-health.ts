@@ -8,9 +8,12 @@ import { problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Loops } from "../system/loops.ts";
 import { VERSION } from "../system/version.ts";
+import type { DataUse } from "../transport/data-use.ts";
 import type { Network } from "../transport/network.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
+import { formatServer } from "../values/url.ts";
+import { MONTH_MS } from "./data-watch.ts";
 import { RECONNECT_CAUSES } from "./node-events.ts";
 import type { NodeLoops } from "./node-loops.ts";
 import type { Workloads } from "./workloads.ts";
@@ -19,6 +22,7 @@ export interface HealthParts {
   settings: Settings;
   clock: Clock;
   network: Network;
+  dataUse: DataUse;
   loops: Loops;
   problems: ProblemBoard;
   identity: Identity;
@@ -27,7 +31,6 @@ export interface HealthParts {
   workloads(): Workloads | undefined;
 }
 
-const MONTH_MS = 30 * 86_400_000;
 /** The Lease counts as stale this long after a renewal was due, or when it runs out if that is sooner. */
 const LEASE_SLACK_MS = 30_000;
 
@@ -128,11 +131,14 @@ export class AgentHealth implements HealthSource {
   #connection(): StatusReport["connection"] {
     const { identity, network, node } = this.parts;
     const session = identity.link.current;
-    const server = identity.credentialManager.offer.profile?.endpoint.server;
+    const first = identity.credentialManager.offer.profile?.endpoint.server;
+    const server = session?.server ?? first;
     const last = this.#lastReconnect;
     return {
       connected: session !== undefined,
-      server: server ? server.origin + server.pathname.replace(/\/$/, "") : null,
+      server: server ? formatServer(server) : null,
+      endpoints: (first ? identity.link.endpoints.servers(first) : []).map((each) => this.#endpoint(each)),
+      smallSegments: session?.connection.hasSmallSegments ?? false,
       protocol: session?.connection.protocol ?? null,
       remoteAddress: session?.connection.remoteAddress ?? null,
       since: session ? this.#dateOf(session.openedMs) : null,
@@ -141,6 +147,17 @@ export class AgentHealth implements HealthSource {
       reconnects: [...this.#reconnects.values()].reduce((sum, count) => sum + count, 0),
       reconnectCauses: Object.fromEntries(this.#reconnects),
       lastReconnect: last ? { at: this.#dateOf(last.atMs), cause: last.cause } : null,
+    };
+  }
+
+  #endpoint(server: URL): StatusReport["connection"]["endpoints"][number] {
+    const { current, endpoints } = this.parts.identity.link;
+    const isInUse = current?.server.href === server.href;
+    const failure = isInUse ? undefined : endpoints.failureOf(server);
+    return {
+      server: formatServer(server),
+      state: isInUse ? "in-use" : failure ? "failed" : "standby",
+      lastFailure: failure ? { at: this.#dateOf(failure.atMs), message: failure.message } : null,
     };
   }
 
@@ -166,7 +183,7 @@ export class AgentHealth implements HealthSource {
     const elapsedMs = since ? this.parts.clock.monotonicMs() - since.atMs : 0;
     const measurable = since && elapsedMs >= 1.1 * this.parts.settings.heartbeatMs;
     const projectedPerMonth = measurable ? Math.round(((sent + received - since.bytes) * MONTH_MS) / elapsedMs) : null;
-    return { sent, received, projectedPerMonth };
+    return { sent, received, projectedPerMonth, byPurpose: this.parts.dataUse.bytes() };
   }
 
   #ageMs(): number | null {

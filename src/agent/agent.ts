@@ -12,9 +12,11 @@ import { ClockWatch } from "../system/clock-watch.ts";
 import type { Log } from "../system/log.ts";
 import { Loops } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
+import { DataUse } from "../transport/data-use.ts";
 import type { Network } from "../transport/network.ts";
 import { formatDuration } from "../values/duration.ts";
 import { AgentHealth } from "./agent-health.ts";
+import { watchDataUse } from "./data-watch.ts";
 import { recordNodeEvents } from "./node-events.ts";
 import { wireNode } from "./node-loops.ts";
 import { keepTime } from "./timekeeping.ts";
@@ -46,7 +48,9 @@ const EVENT_REFILL_MS = { usual: 5000, metered: 60_000 };
 
 /** Builds the agent, and starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
 export async function createAgent(world: AgentWorld): Promise<Agent> {
-  const { settings, system, network, log, signal } = world;
+  const { settings, system, log, signal } = world;
+  const dataUse = new DataUse(world.network);
+  const { network } = dataUse;
   const { clock } = system;
   const identity = await Identity.open({ settings, system, network, signal });
   await identity.checkFiles();
@@ -73,6 +77,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     settings,
     clock,
     network,
+    dataUse,
     loops,
     problems,
     identity,
@@ -124,6 +129,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     node.start(loops);
     loops.start("renewal", (own) => certificateManager.run(own));
     loops.start("events", (own) => events.run(own));
+    loops.start("data-use", (own) => watchDataUse(dataUse, settings, clock, problems, own));
     loops.start("clock", (own) => clockWatch.run(own));
   }
 

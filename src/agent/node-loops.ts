@@ -64,7 +64,9 @@ export function wireNode({
     api: heartbeatApi,
     wasCordoned: () => cordon.cordoned,
   });
-  const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs);
+  const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs, api.history);
+  link.connected.subscribe(lease.suspectRestore);
+  api.history.rewound.subscribe(() => log.info("etcd may have been restored, so everything is listed afresh"));
   const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
   const reporter = new StatusReporter({ settings, system, api, view, observer, problems, nowMs, isContested });
 
@@ -95,10 +97,12 @@ export function wireNode({
     heartbeat.beatNow();
   };
 
+  const isHttp2 = (): boolean => link.current?.connection.protocol === "h2";
+
   function start(loops: Loops): void {
     loops.start("heartbeat", (signal, pulse) => heartbeat.run(signal, pulse));
     loops.start("status", (signal, pulse) => reporter.run(signal, pulse));
-    loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, signal));
+    loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, isHttp2, signal));
   }
 
   return { view, failover, registrar, heartbeat, reporter, start };

@@ -12,6 +12,7 @@ import { parseCertificates } from "../pki/pem.ts";
 import { describe, hasCode, type Problem, ProblemError, problemOf } from "../problems/problem.ts";
 import { sleep, withDeadline } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
+import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { type Access, anonymous, type Endpoint, fixedCredential } from "../transport/access.ts";
 import { Link } from "../transport/link.ts";
@@ -172,7 +173,7 @@ export async function runJoin(argv: string[], system: System): Promise<number> {
     );
   };
   await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {
-    const network = realNetwork(system.clock, undefined);
+    const network = realNetwork(system.clock, loadLibc());
     const identity = await Identity.open({ settings, system, network, signal });
     joining = new Joining(request, identity, system, network, signal);
     const existing = await joining.existing();

@@ -14,6 +14,27 @@ function listed(...parts: (string | false | null | undefined)[]): string {
   return parts.filter(Boolean).join(", ");
 }
 
+const PURPOSE_NAMES: Record<string, string> = {
+  node: "Node",
+  configMapsAndSecrets: "ConfigMaps and Secrets",
+  events: "Events",
+};
+
+function purposeRows({ byPurpose }: StatusReport["bytes"]): string[][] {
+  const parts = Object.entries(byPurpose).map(
+    ([name, count]) => `${PURPOSE_NAMES[name] ?? name} ${formatBytes(count)}`,
+  );
+  return parts.length > 0 ? [["Data went to", listed(...parts)]] : [];
+}
+
+function endpointRows({ endpoints }: StatusReport["connection"]): string[][] {
+  if (endpoints.length < 2) return [];
+  return endpoints.map(({ server, state, lastFailure }) => [
+    "Endpoint",
+    listed(server, lastFailure ? `failed at ${lastFailure.at}: ${lastFailure.message}` : state.replace("-", " ")),
+  ]);
+}
+
 function summary({ node, connection, heartbeat, credential, bytes, ...agent }: StatusReport): string[][] {
   const state = node.registered ? (agent.ready ? "Ready" : "not Ready") : "not registered";
   const causes = Object.entries(connection.reconnectCauses).flatMap(([cause, count]) =>
@@ -24,6 +45,7 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
         connection.protocol === "h2" ? "HTTP/2" : "HTTP/1.1",
         `since ${connection.since}`,
         `round trip ${connection.roundTripMs} ms`,
+        connection.smallSegments && "in small packets",
       )
     : "not connected";
   const last = connection.lastReconnect;
@@ -41,6 +63,7 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
       listed(`limpet ${agent.version}`, `up ${formatDuration(agent.uptimeSeconds * 1000)}`, !agent.healthy && "STUCK"),
     ],
     ["Connection", listed(connection.server, link)],
+    ...endpointRows(connection),
     [
       "Last heartbeat",
       listed(
@@ -58,6 +81,7 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
         month === null ? "too early for a figure per month" : `about ${formatBytes(month)} per month`,
       ),
     ],
+    ...purposeRows(bytes),
   ];
 }
 

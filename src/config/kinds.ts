@@ -171,6 +171,24 @@ function parseEndpoint(text: string): string {
 /** Its value is the socket's path. */
 export const unixSocket: Kind<string> = single("unix://PATH", textAs(parseEndpoint));
 
+const MAX_API_SERVERS = 16;
+
+/** An error never shows the text, which may hold a password. As in a kubeconfig, the scheme may be left out. */
+function parseServer(text: string): URL {
+  const url = URL.parse(text.includes("://") ? text : `https://${text}`);
+  if (url?.protocol === "https:" && !url.username && !url.password && !url.search && !url.hash) return url;
+  throw new InvalidValue("it is not an API server's URL. Write it like https://192.0.2.8:6443");
+}
+
+export const servers: Kind<URL[]> = orFlagText(
+  "URL,...",
+  commaList,
+  v.pipe(
+    listOf(textAs(parseServer)),
+    v.maxLength(MAX_API_SERVERS, `it has over ${MAX_API_SERVERS} servers. Keep the nearest`),
+  ),
+);
+
 function parseKubeletVersion(text: string): string {
   if (/^v?(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}(-[\da-z-]+(\.[\da-z-]+)*)?(\+[\da-z-]+(\.[\da-z-]+)*)?$/i.test(text)) {
     return text.replace(/^v?/i, "v");

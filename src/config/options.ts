@@ -40,6 +40,7 @@ export const OPTION_GROUPS = {
   Identity: {
     kubeconfig: optional("kubeconfig", filePath, "The node's kubeconfig (ROOT/kubeconfig)"),
     bootstrapKubeconfig: optional("bootstrap-kubeconfig", filePath, "Gets a certificate when there is no usable one"),
+    apiServers: option("api-servers", kinds.servers, [], "Further endpoints of the cluster, tried when the kubeconfig's fails"),
     rootDir: option("root-dir", filePath, "/var/lib/limpet", "ROOT, the state folder (/var/lib/limpet)"),
     certDir: optional("cert-dir", filePath, "Where certificates are kept (ROOT/pki)"),
     rotateCertificates: option("rotate-certificates", toggle, true, "Renew the client certificate by CSR (on)"),
@@ -89,6 +90,8 @@ export const OPTION_GROUPS = {
     podLogsDir: option("pod-logs-dir", filePath, "/var/log/pods", "Where containers log (/var/log/pods)"),
     containerLogMaxSize: option("container-log-max-size", bytes, 10 << 20, "Size at which a log is rotated (10Mi)"),
     containerLogMaxFiles: option("container-log-max-files", count(2, 1000), 5, "Log files kept for a container (5)"),
+    serializeImagePulls: optional("serialize-image-pulls", toggle, "Pull one image at a time (on, unless the next is over 1)"),
+    maxParallelImagePulls: optional("max-parallel-image-pulls", count(0, 2 ** 31 - 1), "The most pulls at once when that is off (no limit)"),
     imageGCHighThresholdPercent: option("image-gc-high-threshold", count(0, 100), 85, "Disk use at which unused images go (85)"),
     imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
     imageMinimumGCAge: option("minimum-image-ttl-duration", duration(0, 24 * 365 * HOUR), 120 * SECOND, "How long an image must be unused first (2m)"),

@@ -13,6 +13,7 @@ import type { System } from "../system/system.ts";
 import type { Network } from "../transport/network.ts";
 import { CHECK_TIMEOUT_MS, type Check, Checklist, type CheckResult, type Finding, raise, skip } from "./checklist.ts";
 import { DialChecks } from "./dial-checks.ts";
+import { checkEndpoints } from "./endpoint-check.ts";
 import { IdentityChecks } from "./identity-checks.ts";
 import { NodeChecks } from "./node-checks.ts";
 import { checkStateFolders } from "./state-check.ts";
@@ -105,6 +106,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   );
   const rest = await list.chain(
     {
+      ...(settings.apiServers.length > 0 && { endpoints: (own) => checkEndpoints(who.target(), clock, own) }),
       ...dial.checks(() => who.target()),
       clock: async (): Promise<Finding> => dial.finding("clock") ?? who.checkClock(),
       authentication: () => who.authentication(),

@@ -1,16 +1,26 @@
-import { hasCode, problem } from "../problems/problem.ts";
+import { hasCode, type Problem, problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Access } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import type { DialStep } from "../transport/network.ts";
+import type { Session } from "../transport/session.ts";
 import { type Check, type Finding, skip } from "./checklist.ts";
+
+function pathProblem({ server, connection }: Session): Problem | undefined {
+  if (connection.hasSmallSegments) {
+    const message = `the path to ${server.host} silently drops large packets: the TLS handshake hung, and passed with small ones`;
+    return problem("large-packets-dropped", message);
+  }
+  if (connection.protocol === "h2") return undefined;
+  return problem("http1-only", `${server.host} offers only HTTP/1.1, so each watch needs a connection of its own`);
+}
 
 /** Dials once, with the agent's own dialer, and tells each step of that dial as a check. */
 export class DialChecks {
   readonly #steps = new Map<DialStep, Finding>();
   #lastStepMs = 0;
   #failure: { at: DialStep | "clock"; error: unknown } | undefined;
-  #http1 = false;
+  #session: Session | undefined;
 
   constructor(private readonly clock: Clock) {}
 
@@ -33,8 +43,7 @@ export class DialChecks {
       tls: async () => {
         const found = this.finding("tls");
         if (!found) return skip(this.#failure ? "needs clock" : "the server is plain HTTP");
-        const message = `${target().access.endpoint.server.host} offers only HTTP/1.1, so each watch needs a connection of its own`;
-        return { ...found, warning: this.#http1 ? problem("http1-only", message) : undefined };
+        return { ...found, warning: this.#session && pathProblem(this.#session) };
       },
     };
   }
@@ -50,7 +59,7 @@ export class DialChecks {
     this.#lastStepMs = this.clock.monotonicMs();
     try {
       const session = await link.open(access, signal);
-      this.#http1 = session.connection.protocol !== "h2";
+      this.#session = session;
       link.install(session, "closed");
     } catch (error) {
       const byCode = (["dns", "proxy"] as const).find((step) => hasCode(error, `${step}-failed`));

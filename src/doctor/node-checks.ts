@@ -1,6 +1,5 @@
 import type { Settings } from "../config/settings.ts";
 import { Api } from "../kube/api.ts";
-import { lines } from "../kube/lines.ts";
 import { LeaseSchema, type Node } from "../kube/objects.ts";
 import { leasePath } from "../kube/paths.ts";
 import { claimCall, LeaseRenewer } from "../node/lease.ts";
@@ -131,10 +130,9 @@ export class NodeChecks {
   /** A balancer that buffers replies lets a watch open, and then delivers nothing. */
   async #watch(signal: AbortSignal): Promise<Finding> {
     const query = { watch: "1", resourceVersion: "0", fieldSelector: byName(this.parts.settings.nodeName) };
-    const response = await this.#api.stream(NODES, query, signal);
+    const events = await this.#api.watch({ method: "GET", path: NODES, query }, "watch", signal);
     if (!this.#exists) return { detail: "opened" };
-    if ((await lines(response.body).next()).done)
-      throw new ProblemError("server-error", "the watch on the Node ended with no event");
+    if ((await events.next()).done) throw new ProblemError("server-error", "the watch on the Node ended with no event");
     return { detail: "opened, and delivered the Node" };
   }
 }

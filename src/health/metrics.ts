@@ -11,6 +11,8 @@ export function renderMetrics(report: StatusReport, residentBytes: number): stri
   const seconds = (time: string | null): number | null => (time ? Date.parse(time) / 1000 : null);
   const identity = { source: credential.source ?? "", subject: credential.subject ?? "" };
   const causes = Object.entries(connection.reconnectCauses).map(([cause, count]): Sample => [{ cause }, count]);
+  const purposes = Object.entries(bytes.byPurpose).map(([purpose, count]): Sample => [{ purpose }, count]);
+  const endpoints = connection.endpoints.map(({ server, state }): Sample => [{ server, state }, 1]);
   // biome-ignore format: one metric a line reads as a table
   return [
     family("limpet_build_info", "The agent's version.", [[{ version: report.version }, 1]]),
@@ -31,6 +33,8 @@ export function renderMetrics(report: StatusReport, residentBytes: number): stri
     family("limpet_credential_rotations_total", "Credentials replaced.", credential.rotations),
     family("limpet_api_sent_bytes_total", "Bytes sent to the API server, with TCP and IP headers.", bytes.sent),
     family("limpet_api_received_bytes_total", "Bytes received from it, with TCP and IP headers.", bytes.received),
+    family("limpet_api_bytes_total", "Bytes sent and received, by what they were for.", purposes),
+    family("limpet_api_endpoint_info", "Each API server, and whether it is in use, on standby or has failed.", endpoints),
     family("limpet_pods", "Pods, by phase.", countsBy("phase", report.pods.map(({ phase }) => phase))),
     family("process_resident_memory_bytes", "The agent's resident memory.", residentBytes),
   ].join("");

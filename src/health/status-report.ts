@@ -16,6 +16,12 @@ export const StatusReportSchema = v.object({
   connection: v.object({
     connected: flag,
     server: maybe(text),
+    /** Each is `in-use`, `standby` or `failed`, as it was when it was last tried. */
+    endpoints: v.optional(
+      v.array(v.object({ server: text, state: text, lastFailure: maybe(v.object({ at: text, message: text })) })),
+      [],
+    ),
+    smallSegments: v.optional(flag, false),
     protocol: maybe(text),
     remoteAddress: maybe(text),
     since: maybe(text),
@@ -43,7 +49,12 @@ export const StatusReportSchema = v.object({
     renewals: count,
     failures: count,
   }),
-  bytes: v.object({ sent: count, received: count, projectedPerMonth: maybe(count) }),
+  bytes: v.object({
+    sent: count,
+    received: count,
+    projectedPerMonth: maybe(count),
+    byPurpose: v.optional(v.record(text, count), {}),
+  }),
   pods: v.array(
     v.object({
       namespace: text,

@@ -156,7 +156,7 @@ export class Identity {
       accepted: (access) => credentialManager.accepted(access),
     };
     const maxRedialMs = Math.min(14_000, Math.max(2000, 0.7 * settings.heartbeatMs));
-    const link = new Link({ ...shared, network, onStep, credentials, maxRedialMs });
+    const link = new Link({ ...shared, network, onStep, credentials, maxRedialMs, apiServers: settings.apiServers });
     const credentialManager: CredentialManager = new CredentialManager({
       ...{ ...own, ...shared, link },
       execTimeoutMs: settings.execTimeout,

@@ -1,15 +1,25 @@
 import * as v from "valibot";
 import { ProblemError } from "../problems/problem.ts";
-import { sleep, type Topic, withDeadline } from "../system/async.ts";
+import { onAbort, scoped, sleep, type Topic } from "../system/async.ts";
 import type { Backoff } from "../system/backoff.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
-import { type Channel, ConnectionReplaced, type Request, type Response, readBody } from "../transport/channel.ts";
+import {
+  type Channel,
+  ConnectionReplaced,
+  type Request,
+  type Response,
+  readBody,
+  type WatchKind,
+} from "../transport/channel.ts";
 import { formatDuration } from "../values/duration.ts";
 import { parseJson } from "../values/json.ts";
+import { History } from "./history.ts";
+import { lines, NEWLINE } from "./lines.ts";
 import { type Query, withQuery } from "./paths.ts";
 import { decodeProtobufStatus } from "./protobuf.ts";
 import { isNotFound, retryAfterMs, StatusError, StatusSchema } from "./status-error.ts";
+import { TransferDeadline } from "./transfer-deadline.ts";
 
 export type Schema<T> = v.GenericSchema<unknown, T>;
 
@@ -20,12 +30,15 @@ export interface Call {
   query?: Query;
   body?: unknown;
   patch?: "merge" | "strategic-merge";
+  /** Default: JSON. */
+  accept?: string;
+  /** How long the reply may be silent. */
   timeoutMs?: number;
 }
 
-/** The longest that a call takes by default, waiting for a connection included. */
+/** How long a call or a watch event may be silent by default, waiting for a connection included. */
 export const CALL_TIMEOUT_MS = 30_000;
-const MAX_REPLY_BYTES = 16 << 20;
+export const MAX_REPLY_BYTES = 16 << 20;
 const MAX_ERROR_BYTES = 256 << 10;
 
 /** The smallest reply that the API server gives to a write: the object's metadata, in protobuf. */
@@ -34,6 +47,9 @@ const METADATA_ONLY =
 
 /** Typed calls to the API server. Each is one attempt with a deadline: retrying is the caller's loop. */
 export class Api {
+  readonly history = new History();
+  #receivedBytes = 0;
+
   /** `connected` tells of each new connection, which ends a back-off early. */
   constructor(
     private readonly channel: Channel,
@@ -42,12 +58,12 @@ export class Api {
   ) {}
 
   async call<T>(call: Call, schema: Schema<T>, signal: AbortSignal): Promise<T> {
-    return decode(describeCall(call), (await this.#exchange(call, "application/json", signal)).toString(), schema);
+    return decode(describeCall(call), (await this.transfer(call, readDecoded, signal)).toString(), schema);
   }
 
   /** A write whose result is not needed. Resolves to the reply's bytes, for `resourceVersionOf`. */
   write(call: Call, signal: AbortSignal): Promise<Buffer> {
-    return this.#exchange(call, METADATA_ONLY, signal);
+    return this.transfer({ ...call, accept: METADATA_ONLY }, readDecoded, signal);
   }
 
   /** A consistent read. `undefined` means that the API server said the object does not exist. */
@@ -60,9 +76,40 @@ export class Api {
     }
   }
 
-  /** Starts a watch. It has no deadline of its own: the caller owes one, through the signal. */
-  stream(path: string, query: Query, signal: AbortSignal): Promise<Response> {
-    return this.#send({ method: "GET", path, query }, "watch", "application/json", signal);
+  /** Hands a reply to `read` as it arrives. The request ends when `read` does. */
+  transfer<T>(call: Call, read: (response: Response) => Promise<T>, parent: AbortSignal): Promise<T> {
+    return scoped(parent, async (signal, abort) => {
+      const deadline = this.#deadline(call, abort);
+      onAbort(signal, deadline.cancel);
+      const response = await this.#send(call, "call", signal);
+      return read({ ...response, body: this.#counted(response.body, (chunk) => deadline.arrived(chunk.length)) });
+    });
+  }
+
+  /**
+   * Opens a watch, and resolves to its events' lines. An event has a deadline once a part of it has come, which
+   * `onPart` is told of. The caller owes one for the other waits, and to abort the signal at the end.
+   */
+  async watch(call: Call, kind: WatchKind, parent: AbortSignal, onPart?: () => void): Promise<AsyncGenerator<string>> {
+    const own = new AbortController();
+    let deadline: TransferDeadline | undefined;
+    onAbort(parent, () => {
+      own.abort(parent.reason);
+      deadline?.cancel();
+    });
+    const response = await this.#send(call, kind, own.signal);
+    const time = (chunk: Uint8Array): void => {
+      const unfinished = chunk.length - 1 - chunk.lastIndexOf(NEWLINE);
+      if (unfinished < chunk.length) {
+        deadline?.cancel();
+        deadline = undefined;
+      }
+      if (unfinished === 0 || own.signal.aborted) return;
+      deadline ??= this.#deadline(call, (reason) => own.abort(reason));
+      deadline.arrived(unfinished);
+      onPart?.();
+    };
+    return lines(this.#counted(response.body, time));
   }
 
   /** Waits before a retry: as long as the server asked, and less if the trouble was a connection that is now back. */
@@ -73,21 +120,38 @@ export class Api {
     else await sleep(this.clock, delayMs, signal);
   }
 
-  #exchange(call: Call, accept: string, parent: AbortSignal): Promise<Buffer> {
+  #deadline(call: Call, abort: (reason: Error) => void): TransferDeadline {
     const timeoutMs = call.timeoutMs ?? CALL_TIMEOUT_MS;
-    const late = (): Error =>
-      new ProblemError("connection-timeout", `${describeCall(call)}: no answer in ${formatDuration(timeoutMs)}`);
-    return withDeadline(this.clock, timeoutMs, parent, late, async (signal) => {
-      return readDecoded(await this.#send(call, "call", accept, signal), MAX_REPLY_BYTES);
-    });
+    const expire = (why: string): void => {
+      const what = why === "silent" ? `no answer in ${formatDuration(timeoutMs)}` : "the reply comes too slowly to end";
+      abort(new ProblemError("connection-timeout", `${describeCall(call)}: ${what}`));
+    };
+    return new TransferDeadline(this.clock, timeoutMs, () => this.#receivedBytes, expire);
   }
 
-  async #send(call: Call, kind: Request["kind"], accept: string, signal: AbortSignal): Promise<Response> {
-    const headers: Record<string, string> = { accept };
-    if (call.method === "GET" && kind === "call") headers["accept-encoding"] = "gzip";
+  async *#counted(body: Response["body"], onChunk: (chunk: Uint8Array) => void): AsyncGenerator<Uint8Array> {
+    for await (const chunk of body) {
+      this.#receivedBytes += chunk.length;
+      onChunk(chunk);
+      yield chunk;
+    }
+  }
+
+  async #send(call: Call, kind: Request["kind"], signal: AbortSignal): Promise<Response> {
+    const headers: Record<string, string> = { accept: call.accept ?? "application/json" };
+    const isRead = call.method === "GET" && !call.query?.watch;
+    // The API server compresses reads and lists of over 128 KiB, and nothing else.
+    if (isRead) headers["accept-encoding"] = "gzip";
     const body = call.body === undefined ? undefined : JSON.stringify(call.body);
     if (body) headers["content-type"] = call.patch ? `application/${call.patch}-patch+json` : "application/json";
-    const request: Request = { method: call.method, path: withQuery(call.path, call.query), headers, body, kind };
+    const request: Request = {
+      method: call.method,
+      path: withQuery(call.path, call.query),
+      headers,
+      body,
+      kind,
+      timeLimited: isRead,
+    };
     const response = await this.channel.send(request, signal);
     if (response.status >= 200 && response.status < 300) return response;
     throw await refusal(describeCall(call), response);
@@ -98,7 +162,7 @@ function describeCall(call: Call): string {
   return `${call.method} ${call.path}`;
 }
 
-async function readDecoded(response: Response, maxBytes: number): Promise<Buffer> {
+export async function readDecoded(response: Response, maxBytes: number = MAX_REPLY_BYTES): Promise<Buffer> {
   const bytes = await readBody(response, maxBytes);
   if (response.header("content-encoding") !== "gzip") return bytes;
   const { gunzipSync } = await import("node:zlib");

@@ -2,6 +2,7 @@ import { ProblemError } from "../problems/problem.ts";
 
 /** An object is at most 1.5 MiB in etcd; escaped as JSON it can be larger. */
 export const MAX_LINE_BYTES = 4 << 20;
+export const NEWLINE = 10;
 
 /** Splits a watch stream into its lines. A last line without its newline was cut, and is an error. */
 export async function* lines(body: AsyncIterable<Uint8Array>): AsyncGenerator<string> {
@@ -9,7 +10,7 @@ export async function* lines(body: AsyncIterable<Uint8Array>): AsyncGenerator<st
   let size = 0;
   for await (const chunk of body) {
     for (let start = 0; start < chunk.length; ) {
-      const newline = chunk.indexOf(10, start);
+      const newline = chunk.indexOf(NEWLINE, start);
       const end = newline < 0 ? chunk.length : newline;
       parts.push(chunk.subarray(start, end));
       size += end - start;

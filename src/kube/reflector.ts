@@ -1,11 +1,10 @@
 import * as v from "valibot";
-import { ProblemError, problemOf } from "../problems/problem.ts";
-import { onAbort, scoped } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { hasCode } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
-import { type Api, conform, decode, type Schema } from "./api.ts";
-import { lines } from "./lines.ts";
-import { hasStatus, StatusError, StatusSchema } from "./status-error.ts";
+import type { Api, Call, Schema } from "./api.ts";
+import { type EventType, FROM_START, inEvent, type ListWatch, listAndWatch, Versioned } from "./list-watch.ts";
+import type { Query } from "./paths.ts";
+import { asTable, readTable, Table } from "./table.ts";
 
 export interface Reflection<T> {
   /** The collection. */
@@ -14,108 +13,122 @@ export interface Reflection<T> {
   schema: Schema<T>;
   /** The first list is no older than this version. Without it, the first list may come from a stale cache. */
   notOlderThan?: string;
-  /** Asks for no bookmarks, which are all that an idle watch costs. A dead socket then goes unnoticed for longer. */
-  quiet?: boolean;
+  /** Whether the next watch is to do without bookmarks. */
+  quiet?(): boolean;
   /** A whole list, which replaces everything known. Never called for a list that failed or was cut. */
   onList(items: T[]): void;
-  onEvent(type: "ADDED" | "MODIFIED" | "DELETED", item: T): void;
+  onEvent(type: EventType, item: T): void;
   /** Called with each failure, and with `undefined` each time a watch opens. */
   onHealth?(error: unknown): void;
+  /** Takes the place of `onEvent`, to save data: events carry only a name, and what has changed is then read. */
+  byName?: ByName<T> | undefined;
 }
 
-const Versioned = v.object({ metadata: v.object({ resourceVersion: v.string() }) });
-const WatchEvent = v.object({
-  type: v.picklist(["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]),
-  object: v.unknown(),
-});
-
-/** Each new watch costs data, so they are long. The server sends a bookmark about once a minute. */
-const MIN_WATCH_SECONDS = 1800;
-/** A watch that misses this many bookmarks may be on a dead socket of its own, as on HTTP/1.1, and is resumed. */
-const SILENCE_MS = 150_000;
-const SHORT_WATCH_MS = 1000;
-const STEADY_WATCH_MS = 30_000;
-
-class WatchSilent extends Error {}
-
-function versionIsUnusable(error: unknown): boolean {
-  return hasStatus(error, 410) || (error instanceof StatusError && error.causes.includes("ResourceVersionTooLarge"));
+export interface ByName<T> {
+  /** Whether the change with that version needs no reading, being the caller's own. */
+  isKnown(version: string): Promise<boolean>;
+  /** Every object of that name, in any namespace. */
+  onNamed(name: string, items: T[]): void;
 }
 
-/** Lists a collection, then watches it until the signal aborts, through every kind of failure. */
-export async function reflect<T>(
+/** The API server cuts any reply but a watch after a minute, by default. One cut after this long would be cut again. */
+export const LONG_REPLY_MS = 20_000;
+
+const Identified = v.object({ metadata: v.object({ name: v.string(), namespace: v.optional(v.string()) }) });
+
+/** A list that comes as the first events of a watch. It is whole once every name that a table gave has come. */
+interface StreamedList<T> {
+  version: string;
+  awaitedNames: string[];
+  items: Map<string, T>;
+}
+
+/** Keeps a copy of a collection up to date until the signal aborts. */
+export function reflect<T>(
   api: Api,
-  { clock, random }: Pick<System, "clock" | "random">,
+  system: Pick<System, "clock" | "random">,
   reflection: Reflection<T>,
   signal: AbortSignal,
 ): Promise<never> {
-  const { path, fieldSelector, schema } = reflection;
+  const { path, fieldSelector, schema, byName } = reflection;
   const listSchema = v.object({ ...Versioned.entries, items: v.nullish(v.array(schema), []) });
-  const backoff = new Backoff(random, 800, 30_000);
-  let version: string | undefined = reflection.notOlderThan ?? "0";
-  let listed = false;
+  let notOlderThan: string | undefined = reflection.notOlderThan ?? "0";
+  let listWasCut = false;
+  let isTerse = false;
+  let streamed: StreamedList<T> | undefined;
+  let lastRead = { name: "", version: "" };
 
-  async function list(): Promise<void> {
-    const query = { fieldSelector, resourceVersion: version };
-    const reply = await api.call({ method: "GET", path, query, timeoutMs: 60_000 }, listSchema, signal);
-    version = reply.metadata.resourceVersion;
-    listed = true;
-    reflection.onList(reply.items);
-  }
-
-  function apply(line: string): void {
-    const { type, object } = decode(`watch ${path}`, line, WatchEvent);
-    if (type === "ERROR") {
-      const status = conform(object, StatusSchema);
-      throw new StatusError(`watch ${path}`, status.code ?? 500, status);
-    }
-    const next = conform(object, Versioned).metadata.resourceVersion;
-    if (type !== "BOOKMARK") reflection.onEvent(type, conform(object, schema));
-    version = next;
-  }
-
-  async function watch(scope: AbortSignal, abort: (reason: unknown) => void): Promise<void> {
-    const silent = (): void => abort(new WatchSilent());
-    const timeoutSeconds = String(Math.floor(MIN_WATCH_SECONDS * (1 + random())));
-    const silenceMs = SILENCE_MS + (reflection.quiet ? 1000 * Number(timeoutSeconds) : 0);
-    let cancelSilence = clock.after(silenceMs, silent);
-    onAbort(scope, () => cancelSilence());
-    const allowWatchBookmarks = reflection.quiet ? undefined : "true";
-    const query = { watch: "1", fieldSelector, resourceVersion: version, allowWatchBookmarks, timeoutSeconds };
-    const response = await api.stream(path, query, scope);
-    reflection.onHealth?.(undefined);
-    const openedMs = clock.monotonicMs();
+  async function read(query: Query): Promise<{ items: T[]; version: string }> {
+    const startedMs = system.clock.monotonicMs();
     try {
-      for await (const line of lines(response.body)) {
-        scope.throwIfAborted();
-        cancelSilence();
-        cancelSilence = clock.after(silenceMs, silent);
-        apply(line);
-      }
-    } finally {
-      if (clock.monotonicMs() - openedMs >= STEADY_WATCH_MS) backoff.reset();
-    }
-    if (clock.monotonicMs() - openedMs >= SHORT_WATCH_MS) return;
-    throw new ProblemError("server-error", `watch ${path}: the server ended it at once`);
-  }
-
-  for (;;) {
-    const resuming = listed;
-    try {
-      if (!listed) await list();
-      await scoped(signal, watch);
+      const { items, metadata } = await api.call({ method: "GET", path, query, timeoutMs: 60_000 }, listSchema, signal);
+      return { items, version: metadata.resourceVersion };
     } catch (error) {
-      signal.throwIfAborted();
-      if (error instanceof WatchSilent) continue;
-      // A resumed watch would meet the same event that could not be read, or end at once again.
-      if (!(error instanceof StatusError) && problemOf(error).code === "server-error") listed = false;
-      if (versionIsUnusable(error)) {
-        version = undefined;
-        listed = false;
-        // A version that aged during an outage is no fault. One that is refused straight after its list is.
-        if (resuming) continue;
-      } else reflection.onHealth?.(error);
-      await api.backOff(backoff, error, signal);
+      listWasCut = hasCode(error, "connection-lost") && system.clock.monotonicMs() - startedMs >= LONG_REPLY_MS;
+      throw error;
     }
   }
+
+  async function list(consistent: boolean): Promise<string> {
+    if (consistent) notOlderThan = undefined;
+    const table = listWasCut ? await readTable(api, path, fieldSelector, signal) : undefined;
+    streamed = table?.names.length
+      ? { version: table.version, awaitedNames: table.names, items: new Map() }
+      : undefined;
+    if (streamed) return FROM_START;
+    const { items, version } = await read({ fieldSelector, resourceVersion: notOlderThan });
+    return listed(items, version);
+  }
+
+  function listed(items: T[], version: string): string {
+    [notOlderThan, listWasCut, streamed] = [version, false, undefined];
+    lastRead = { name: "", version };
+    reflection.onList(items);
+    return version;
+  }
+
+  function collect(into: StreamedList<T>, type: EventType, object: unknown): void {
+    const { namespace, name } = inEvent(path, object, Identified).metadata;
+    const key = `${namespace}/${name}`;
+    const at = into.items.has(key) ? -1 : into.awaitedNames.indexOf(name);
+    if (at >= 0) into.awaitedNames.splice(at, 1);
+    if (type === "DELETED") into.items.delete(key);
+    else into.items.set(key, inEvent(path, object, schema));
+  }
+
+  async function readChanged({ isKnown, onNamed }: ByName<T>, table: unknown, version: string): Promise<void> {
+    const name = inEvent(path, table, Table).rows[0]?.cells[0] ?? "";
+    if ((await isKnown(version)) || (name === lastRead.name && Number(version) <= Number(lastRead.version))) return;
+    const selector = [fieldSelector, `metadata.name=${name}`].filter(Boolean).join();
+    const found = await read({ fieldSelector: selector, resourceVersion: version });
+    lastRead = { name, version: found.version };
+    onNamed(name, found.items);
+  }
+
+  const onEvent: ListWatch["onEvent"] = async (type, object, version) => {
+    if (!streamed) {
+      if (type !== "BOOKMARK" && !isTerse) reflection.onEvent(type, inEvent(path, object, schema));
+      if (type !== "BOOKMARK" && isTerse && byName) await readChanged(byName, object, version);
+      notOlderThan = version;
+      return version;
+    }
+    if (type !== "BOOKMARK") collect(streamed, type, object);
+    // No bookmark comes before the last of the first events, so one ends the wait for an object that has gone since.
+    const isWhole = type === "BOOKMARK" || streamed.awaitedNames.length === 0;
+    return isWhole ? listed([...streamed.items.values()], streamed.version) : undefined;
+  };
+
+  const quiet = (): boolean => !streamed && (reflection.quiet?.() ?? false);
+  function call(): Call {
+    // What could not be read in time comes whole, as an event.
+    isTerse = Boolean(byName) && !listWasCut;
+    return isTerse ? asTable(path, { fieldSelector }) : { method: "GET", path, query: { fieldSelector } };
+  }
+
+  return listAndWatch(
+    api,
+    system,
+    { path, call, kind: "watch", quiet, list, onEvent, onHealth: reflection.onHealth },
+    signal,
+  );
 }

@@ -1,5 +1,6 @@
 import type { Settings } from "../config/settings.ts";
 import type { Api, Call } from "../kube/api.ts";
+import type { History } from "../kube/history.ts";
 import { type Lease, LeaseSchema, type Node } from "../kube/objects.ts";
 import { LEASES, leasePath } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
@@ -31,8 +32,9 @@ export class LeaseRenewer {
   /** Published after a renewal that is no later than the one before. The control plane does not count such a one. */
   readonly wentBack = new Topic();
   #claim: { nodeUid: string; slim: boolean } | undefined;
-  /** The Lease's version, while the last write is known to have been answered. */
+  /** The Lease's version after the last write that was answered. */
   #version: string | undefined;
+  #mayBeRestored = false;
   #written: number[] = [];
   #latestMs = Number.NEGATIVE_INFINITY;
 
@@ -41,7 +43,17 @@ export class LeaseRenewer {
     private readonly api: Api,
     private readonly view: NodeView,
     private readonly nowMs: () => number,
+    /** Is rewound when the Lease shows that etcd has been restored. */
+    private readonly history: History = api.history,
   ) {}
+
+  /**
+   * Has the next write's version compared with the highest that watches have seen. That is done only after a break,
+   * since a cluster may keep its Leases in an etcd of their own, whose versions are always behind.
+   */
+  readonly suspectRestore = (): void => {
+    this.#mayBeRestored = true;
+  };
 
   async renew(node: Node, signal: AbortSignal): Promise<void> {
     const nodeUid = node.metadata.uid;
@@ -64,7 +76,11 @@ export class LeaseRenewer {
 
   async #takeOver(nodeUid: string, signal: AbortSignal): Promise<void> {
     const lease = await this.api.find(leasePath(this.settings.nodeName), LeaseSchema, signal);
-    if (lease) this.#inspect(lease);
+    // A Lease that is missing may only have been deleted, but to list afresh costs little.
+    const isOlder = Number(lease?.metadata.resourceVersion ?? 0) < Number(this.#version);
+    this.#version = undefined;
+    if (isOlder) this.history.rewind();
+    else if (lease) this.#inspect(lease);
     this.#claim = undefined;
     // A Lease that outlived its Node, or had none, would never be collected.
     if (!lease && (await this.view.refresh(signal, this.api))?.metadata.uid !== nodeUid) {
@@ -84,10 +100,12 @@ export class LeaseRenewer {
   async #write(callAt: (renewTime: string) => Call, signal: AbortSignal): Promise<void> {
     const atMs = Math.floor(this.nowMs());
     this.#written = [atMs, ...this.#written].slice(0, REMEMBERED_WRITES);
-    this.#version = undefined;
+    const seenBefore = this.history.latest;
     const beforeMs = this.#latestMs;
     this.#latestMs = Math.max(beforeMs, atMs);
     this.#version = resourceVersionOf(await this.api.write(callAt(formatMicroTime(atMs)), signal));
+    if (this.#mayBeRestored && Number(this.#version) <= seenBefore) this.history.rewind();
+    this.#mayBeRestored = false;
     this.#latestMs = atMs;
     if (atMs < beforeMs) this.wentBack.publish();
   }

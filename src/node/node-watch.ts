@@ -22,6 +22,7 @@ export async function watchNode(
   view: NodeView,
   problems: ProblemBoard,
   onDoubt: () => void,
+  sharesConnection: () => boolean,
   signal: AbortSignal,
 ): Promise<never> {
   while (view.state.kind === "unknown") await view.changed.next(system.clock, 3_600_000, signal);
@@ -37,6 +38,8 @@ export async function watchNode(
       fieldSelector: byName(view.name),
       schema: NodeSchema,
       notOlderThan: view.node?.metadata.resourceVersion,
+      // Bookmarks would only show that the watch's socket is alive, which on a shared one the heartbeat does.
+      quiet: sharesConnection,
       onList([node]): void {
         // A list that is behind the view may follow a restore of etcd, after which every version held is too high.
         if (Number(node?.metadata.resourceVersion) < Number(view.node?.metadata.resourceVersion)) onDoubt();

@@ -1,7 +1,8 @@
 import type { Settings } from "../config/settings.ts";
-import { type Api, CALL_TIMEOUT_MS, type Call } from "../kube/api.ts";
+import type { Api, Call } from "../kube/api.ts";
 import { NodeSchema } from "../kube/objects.ts";
 import { isNotFound, StatusError } from "../kube/status-error.ts";
+import { MAX_TRANSFER_MS } from "../kube/transfer-deadline.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { Wakeup } from "../system/async.ts";
 import { Backoff, TokenBucket } from "../system/backoff.ts";
@@ -59,7 +60,6 @@ export class StatusReporter {
     const { settings, system, api, problems } = this.parts;
     const backoff = new Backoff(system.random, 500, 30_000);
     for (;;) {
-      pulse(3 * CALL_TIMEOUT_MS);
       try {
         await this.#turn(signal, pulse);
         problems.report("status", undefined);
@@ -83,7 +83,7 @@ export class StatusReporter {
     // Only a hung disk or mount makes this slow.
     pulse(settings.nodeStatusUpdateFrequency);
     const observed = await observer.observe();
-    pulse(2 * CALL_TIMEOUT_MS);
+    pulse(2 * MAX_TRANSFER_MS);
     if (this.#viewSuspect) await view.refresh(signal);
     this.#viewSuspect = false;
     if (!view.node) return;

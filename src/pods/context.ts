@@ -9,10 +9,12 @@ import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
 import type { Host } from "./host/host.ts";
 import type { Allotment } from "./run/allotment.ts";
+import type { PullQueue } from "./run/pull-queue.ts";
 import type { RuntimeMonitor } from "./runtime-monitor.ts";
 import type { ApiPods } from "./sources/api-pods.ts";
 import type { Checkpoint } from "./sources/checkpoint.ts";
 import type { ClusterObjects } from "./sources/cluster-objects.ts";
+import type { ObjectCache } from "./sources/object-cache.ts";
 
 /** All that the code which runs pods is given. */
 export interface Outside {
@@ -35,6 +37,8 @@ export interface Context extends Outside {
   monitor: RuntimeMonitor;
   apiPods: ApiPods;
   objects: ClusterObjects;
+  objectCache: ObjectCache;
+  pulls: PullQueue;
   checkpoint: Checkpoint;
   allotment: Allotment;
 }

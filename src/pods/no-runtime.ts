@@ -103,7 +103,7 @@ export async function refusePods(parts: Parts, signal: AbortSignal): Promise<nev
   const reflection = {
     ...podsOn(parts.nodeName),
     schema: BoundPod,
-    quiet: true,
+    quiet: () => true,
     onList(items: BoundPod[]): void {
       for (const uid of pods.keys()) if (!items.some(({ metadata }) => metadata.uid === uid)) forget(uid);
       items.forEach(note);

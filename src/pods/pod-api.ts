@@ -36,9 +36,15 @@ async function write(api: Api, call: Call, signal: AbortSignal): Promise<string>
   return version;
 }
 
-/** Gives the pod's new version. The UID makes it fail on another pod of the same name. */
-export function patchStatus(api: Api, pod: PodId, status: unknown, signal: AbortSignal): Promise<string> {
-  const body = { metadata: { uid: pod.uid }, status };
+/** Gives the pod's new version. It fails on another pod of the same name, and on one that is not at `resourceVersion`. */
+export function patchStatus(
+  api: Api,
+  pod: PodId,
+  status: unknown,
+  signal: AbortSignal,
+  resourceVersion?: string,
+): Promise<string> {
+  const body = { metadata: { uid: pod.uid, resourceVersion }, status };
   return write(api, { method: "PATCH", path: `${podPath(pod)}/status`, patch: "strategic-merge", body }, signal);
 }
 

@@ -7,12 +7,14 @@ import type { PodLookup, PodView } from "./lookup.ts";
 import { PodManager } from "./manager.ts";
 import { reportNodeProblems, runtimeCondition } from "./node-affairs.ts";
 import { Allotment } from "./run/allotment.ts";
+import { PullQueue } from "./run/pull-queue.ts";
 import type { Worker } from "./run/worker.ts";
 import { RuntimeMonitor } from "./runtime-monitor.ts";
 import { ApiPods } from "./sources/api-pods.ts";
 import { Checkpoint } from "./sources/checkpoint.ts";
 import { ClusterObjects } from "./sources/cluster-objects.ts";
 import { keepMirrors } from "./sources/mirrors.ts";
+import { ObjectCache } from "./sources/object-cache.ts";
 import { StaticPods } from "./sources/static-pods.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import { Steward } from "./upkeep/steward.ts";
@@ -39,6 +41,8 @@ export class Pods implements PodLookup {
       monitor,
       apiPods: new ApiPods(outside),
       objects: new ClusterObjects(outside, stopping),
+      objectCache: new ObjectCache(outside.api, outside.system, stopping),
+      pulls: new PullQueue(outside.settings, outside.system),
       checkpoint: new Checkpoint(outside),
       allotment: new Allotment(outside, monitor),
     };

@@ -67,6 +67,11 @@ export const CATALOGUE = {
     "Use an https:// server without insecure-skip-tls-verify, and give the cluster's CA in certificate-authority.",
   ),
   "http1-only": warning("Let the balancer pass TLS through, or offer HTTP/2, to use fewer connections and less data."),
+  "large-packets-dropped": warning(
+    "limpet gets through with small ones, but image pulls may hang. Lower the MTU: ip link set dev DEVICE mtu 1280",
+  ),
+  "endpoint-down": warning("Check that API server, or take it out of --api-servers."),
+  "data-use-high": warning("Find the cause with: limpet status"),
   "clock-skew": warning("Keep the clock in step: timedatectl set-ntp true"),
   "clock-not-set": warning("Give the agent CAP_SYS_TIME. For the service, run: sudo limpet install"),
   "version-skew": warning("Set kubeletVersion in the config file to the cluster's version."),

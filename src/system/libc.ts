@@ -6,6 +6,9 @@ export interface TcpCounters {
   receivedBytes: number;
   sentSegments: number;
   receivedSegments: number;
+  /** Segments that wait behind a lost one. Always 0 before Linux 5.4. */
+  outOfOrderSegments: number;
+  isEstablished: boolean;
 }
 
 export interface Libc {
@@ -16,19 +19,34 @@ export interface Libc {
   tcpCounters(fd: number): TcpCounters | undefined;
   /** Has the kernel hold back its next acknowledgement for a moment, so that one covers several segments. */
   delayAck(fd: number): void;
+  /** Begins to connect, asking for segments of at most that size both ways. Gives the socket's descriptor. */
+  connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined;
   isClockSynchronised(): boolean;
   setClock(wallMs: number): boolean;
 }
 
 const AF_UNIX = 1;
+const AF_INET = 2;
+const AF_INET6 = 10;
+const SOCK_STREAM_CLOEXEC_NONBLOCK = 1 | 0o2000000 | 0o4000;
 const SOCK_DGRAM_CLOEXEC_NONBLOCK = 2 | 0o2000000 | 0o4000;
 const MSG_NOSIGNAL = 0x4000;
 const LOCK_EX_NB = 2 | 4;
 const IPPROTO_TCP = 6;
+const TCP_MAXSEG = 2;
+const TCP_ESTABLISHED = 1;
 const TCP_INFO = 11;
 const TCP_QUICKACK = 12;
 /** Offsets in Linux's `struct tcp_info`. `bytesSent`, which counts retransmissions, came in 4.19. */
-const INFO = { bytesAcked: 120, bytesReceived: 128, segmentsOut: 136, segmentsIn: 140, bytesSent: 200, size: 208 };
+const INFO = {
+  bytesAcked: 120,
+  bytesReceived: 128,
+  segmentsOut: 136,
+  segmentsIn: 140,
+  bytesSent: 200,
+  outOfOrder: 224,
+  size: 228,
+};
 /** Linux's `struct timex`. An unsynchronised clock has the greatest error there is, which is timedatectl's test too. */
 const TIMEX = { maxErrorUs: 24, size: 208 };
 const UNSYNCHRONISED_US = 16_000_000n;
@@ -40,6 +58,8 @@ function bind(): Libc {
     flock: { args: ["i32", "i32"], returns: "i32" },
     socket: { args: ["i32", "i32", "i32"], returns: "i32" },
     sendto: { args: ["i32", "ptr", "u64", "i32", "ptr", "u32"], returns: "i32" },
+    connect: { args: ["i32", "ptr", "u32"], returns: "i32" },
+    inet_pton: { args: ["i32", "ptr", "ptr"], returns: "i32" },
     adjtimex: { args: ["ptr"], returns: "i32" },
     clock_settime: { args: ["i32", "ptr"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
@@ -66,11 +86,26 @@ function bind(): Libc {
       const size = infoSize.readUInt32LE();
       if (size < INFO.segmentsIn + 4) return undefined;
       return {
-        sentBytes: Number(info.readBigUInt64LE(size >= INFO.size ? INFO.bytesSent : INFO.bytesAcked)),
+        sentBytes: Number(info.readBigUInt64LE(size > INFO.bytesSent ? INFO.bytesSent : INFO.bytesAcked)),
         receivedBytes: Number(info.readBigUInt64LE(INFO.bytesReceived)),
         sentSegments: info.readUInt32LE(INFO.segmentsOut),
         receivedSegments: info.readUInt32LE(INFO.segmentsIn),
+        outOfOrderSegments: size >= INFO.size ? info.readUInt32LE(INFO.outOfOrder) : 0,
+        isEstablished: info[0] === TCP_ESTABLISHED,
       };
+    },
+    connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined {
+      // `struct sockaddr_in` or `sockaddr_in6`.
+      const [family, addressAt, size] = address.includes(":") ? [AF_INET6, 8, 28] : [AF_INET, 4, 16];
+      const target = Buffer.alloc(size);
+      target.writeUInt16LE(family);
+      target.writeUInt16BE(port, 2);
+      if (symbols.inet_pton(family, Buffer.from(`${address}\0`), target.subarray(addressAt)) !== 1) return undefined;
+      const fd = symbols.socket(family, SOCK_STREAM_CLOEXEC_NONBLOCK, 0);
+      if (fd < 0) return undefined;
+      symbols.setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, new Int32Array([maxSegmentBytes]), 4);
+      symbols.connect(fd, target, size);
+      return fd;
     },
     isClockSynchronised(): boolean {
       // With its modes zero, the call only reads.

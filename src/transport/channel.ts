@@ -2,14 +2,23 @@ import { ProblemError } from "../problems/problem.ts";
 import { VERSION } from "../system/version.ts";
 import type { Access } from "./access.ts";
 
+/** An `object-watch` follows one of the many objects that pods use, and never takes the place of a `watch`. */
+export type WatchKind = "watch" | "object-watch";
+
 export interface Request {
   method: "GET" | "POST" | "PUT" | "PATCH" | "DELETE";
   /** With its query, already escaped, and without the server's path prefix. */
   path: string;
   headers: Record<string, string>;
   body?: string | undefined;
-  /** A watch is ended as soon as its connection is replaced; other requests are given a moment to finish. */
-  kind: "call" | "watch" | "heartbeat";
+  /** When its connection is replaced, a watch is ended after its present event, and a call is let finish. */
+  kind: "call" | "heartbeat" | WatchKind;
+  /** It is a read or a list, which the API server allows a minute. */
+  timeLimited?: boolean;
+}
+
+export function isWatch({ kind }: Request): boolean {
+  return kind === "watch" || kind === "object-watch";
 }
 
 export interface Response {

@@ -13,6 +13,13 @@ export class OutsideValidity extends ProblemError {
   }
 }
 
+/** TCP connected, and then nothing came. */
+export class HandshakeStalled extends ProblemError {
+  constructor(message: string) {
+    super("connection-timeout", message);
+  }
+}
+
 export function tcpError(target: string, error: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   const message = `cannot reach ${target}: ${reasonOf(error)}`;

@@ -1,15 +1,16 @@
 import { isIP, type Socket } from "node:net";
 import type { Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
-import { withDeadline } from "../system/async.ts";
+import { scoped, settlesWithin, withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
 import { hostOf, joinHostPort, portOf } from "../values/url.ts";
 import type { Access } from "./access.ts";
-import { tcpError, tlsError } from "./dial-errors.ts";
+import { HandshakeStalled, tcpError, tlsError } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
+import { SMALL_SEGMENT_BYTES } from "./segment-size.ts";
 import { type Sockets, socketEvent } from "./sockets.ts";
 import { firstToSucceed } from "./staggered.ts";
 import { secureProxy, secureServer } from "./tls.ts";
@@ -24,6 +25,9 @@ export interface Wire {
   forceClose(): void;
   /** Saves a packet on the next reply. */
   delayAck(): void;
+  /** Marks the end of its handshakes, for the count of what they cost. */
+  established(): void;
+  receivedBytes(): number;
 }
 
 export type Resolve = (host: string) => Promise<string[]>;
@@ -33,9 +37,12 @@ export async function resolveHost(host: string): Promise<string[]> {
   return (await Bun.dns.lookup(host, { backend: "system", socketType: "tcp" })).map((entry) => entry.address);
 }
 
+/** A step of a dial goes on while bytes arrive, for at most this many times its limit. */
+const MAX_STEP_PERIODS = 4;
+
 /** The one way that a byte gets to the API server: name, TCP, proxy, TLS. */
 export class Dialer {
-  #lastResolved: { host: string; addresses: string[] } | undefined;
+  readonly #lastResolved = new Map<string, string[]>();
 
   constructor(
     private readonly clock: Clock,
@@ -68,35 +75,42 @@ export class Dialer {
       const late = (): Error => new Error(`no answer in ${formatDuration(options.stepTimeoutMs)}`);
       const addresses = await withDeadline(this.clock, options.stepTimeoutMs, signal, late, () => this.resolve(host));
       if (addresses.length === 0) throw new Error("it has no address");
-      this.#lastResolved = { host, addresses: [...new Set(addresses)] };
+      this.#lastResolved.set(host, [...new Set(addresses)]);
     } catch (error) {
       signal.throwIfAborted();
       const reason = codeOf(error)?.endsWith("ENOTFOUND") ? "no such name" : reasonOf(error);
-      if (this.#lastResolved?.host !== host) throw new ProblemError("dns-failed", `cannot resolve ${host}: ${reason}`);
+      if (!this.#lastResolved.has(host)) throw new ProblemError("dns-failed", `cannot resolve ${host}: ${reason}`);
     }
-    options.onStep?.("dns", `${host} is ${this.#lastResolved.addresses.join(", ")}`);
-    return this.#lastResolved.addresses;
+    const addresses = this.#lastResolved.get(host) ?? [];
+    options.onStep?.("dns", `${host} is ${addresses.join(", ")}`);
+    return addresses;
   }
 
   async #attempt(
     access: Access,
     address: string,
     offer: string[],
-    { stepTimeoutMs, onStep, time }: DialOptions,
+    { stepTimeoutMs, onStep, time, smallSegments }: DialOptions,
     signal: AbortSignal,
     progressed: () => void,
   ): Promise<Wire> {
     const { server, proxy } = access.endpoint;
     const port = portOf(proxy ?? server);
     const target = joinHostPort(address, port);
-    const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> => {
-      const late = (): Error =>
-        new ProblemError("connection-timeout", `${what}: no answer in ${formatDuration(stepTimeoutMs)}`);
-      return withDeadline(this.clock, stepTimeoutMs, signal, late, work).catch((error: unknown) => {
+    const raw = this.sockets.open(address, port, smallSegments ? SMALL_SEGMENT_BYTES : undefined);
+    let isConnected = false;
+    const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> =>
+      scoped(signal, async () => {
+        const done = work();
+        for (let periods = 0, bytes = -1; periods < MAX_STEP_PERIODS && bytes !== raw.bytesRead; periods++) {
+          bytes = raw.bytesRead;
+          if (await settlesWithin(this.clock, stepTimeoutMs, done)) return done;
+        }
+        const message = `${what}: no answer in ${formatDuration(stepTimeoutMs)}`;
+        throw isConnected ? new HandshakeStalled(message) : new ProblemError("connection-timeout", message);
+      }).catch((error: unknown) => {
         throw signal.aborted ? error : explain(error);
       });
-    };
-    const raw = this.sockets.open(address, port);
     let stream: Socket = raw;
     const forceClose = (): void => {
       this.sockets.forceClose(raw);
@@ -109,6 +123,7 @@ export class Dialer {
         (error) => (proxy ? proxyError(proxy, error) : tcpError(target, error)),
       );
       progressed();
+      isConnected = true;
       const localAddress = raw.localAddress ?? "";
       onStep?.("tcp", `${target} from ${localAddress}`);
       if (proxy) {
@@ -132,8 +147,12 @@ export class Dialer {
         onStep?.("tls", `${secured.stream.getProtocol()}, ${isHttp2 ? "HTTP/2" : "HTTP/1.1"}`);
       }
       stream.once("close", () => this.sockets.forceClose(raw));
-      const delayAck = (): void => this.sockets.delayAck(raw);
-      return { stream, isHttp2, validity, localAddress, remoteAddress: address, forceClose, delayAck };
+      return {
+        ...{ stream, isHttp2, validity, localAddress, remoteAddress: address, forceClose },
+        delayAck: () => this.sockets.delayAck(raw),
+        established: () => this.sockets.established(raw),
+        receivedBytes: this.sockets.arrivals(raw),
+      };
     } catch (error) {
       forceClose();
       throw error;

@@ -1,5 +1,5 @@
 import { ProblemError } from "../problems/problem.ts";
-import { scoped, settlesWithin, withDeadline } from "../system/async.ts";
+import { onAbort, scoped, settlesWithin } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatDuration } from "../values/duration.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
@@ -7,6 +7,8 @@ import type { Link, ReconnectCause } from "./link.ts";
 import type { Session } from "./session.ts";
 
 const RENEWAL_TIMEOUT_MS = 10_000;
+/** A renewal gets that time twice if this much arrives meanwhile, since its reply may be queued behind it. */
+const BUSY_LINK_BYTES = 2048;
 const MIN_MARGIN_MS = 1100;
 /** HTTP/2 waits its margin twice, for the reply and then for PING. HTTP/1.1 pays a dial each time its one runs out. */
 const MAX_MARGIN_MS = { h2: 6000, "http/1.1": 9500 };
@@ -51,9 +53,9 @@ export class Failover implements Channel {
 
   send(request: Request, signal: AbortSignal): Promise<Response> {
     return this.link.sendWith(async (session) => {
-      const startedMs = this.clock.monotonicMs();
+      const receivedBefore = session.receivedBytes();
       const outcome = await scoped(signal, (race) => this.#race(session, { ...request, kind: "heartbeat" }, race));
-      const silent = "error" in outcome && session.lastHeardMs <= startedMs;
+      const silent = "error" in outcome && session.receivedBytes() === receivedBefore;
       this.#silentAttempts = silent ? this.#silentAttempts + 1 : 0;
       if (this.#silentAttempts >= 2) {
         this.link.abandon(session);
@@ -67,7 +69,7 @@ export class Failover implements Channel {
   async #race(old: Session, request: Request, signal: AbortSignal): Promise<Outcome> {
     const sentMs = this.clock.monotonicMs();
     const onOld = this.#attempt(old, request, signal);
-    const cause = await this.#suspect(old, onOld, signal);
+    const cause = await this.#suspect(old, onOld);
     if (!cause) return onOld;
     const onNew = this.#replace(old, onOld, request, cause, sentMs, signal);
     const first = await Promise.race([onOld, onNew]);
@@ -77,7 +79,7 @@ export class Failover implements Channel {
   }
 
   /** Resolves to the reason for trying a new connection, or to `undefined` once the request on the old one is over. */
-  async #suspect(old: Session, onOld: Promise<Outcome>, signal: AbortSignal): Promise<ReconnectCause | undefined> {
+  async #suspect(old: Session, onOld: Promise<Outcome>): Promise<ReconnectCause | undefined> {
     const nowMs = this.clock.monotonicMs();
     const due = this.#failedRenewals <= EAGER_FAILURES || nowMs - this.#lastForcedMs >= SLOW_REDIAL_MS;
     // A connection dialled for this very request is as new as one can be.
@@ -85,21 +87,28 @@ export class Failover implements Channel {
       this.#lastForcedMs = nowMs;
       return "renewals-failing";
     }
-    const roundTripMs = this.#roundTripsMs.length > 0 ? this.roundTripMs : old.dialMs / 2;
-    const marginMs = Math.min(MAX_MARGIN_MS[old.connection.protocol], MIN_MARGIN_MS + 1.5 * roundTripMs);
+    const marginMs = this.#marginMs(old);
+    if (!old.connection.ping) return (await this.#settlesWhileHeard(old, onOld, marginMs)) ? undefined : "unresponsive";
     if (await settlesWithin(this.clock, marginMs, onOld)) return undefined;
-    if (!old.connection.ping) return "unresponsive";
+    if (!(await this.#settlesWhileHeard(old, Promise.race([onOld, old.connection.ping()]), marginMs)))
+      return "unresponsive";
+    // A server that answers only PING is worth waiting for if there is no other.
+    const isStuck = this.link.endpoints.areSeveral && !(await this.#settlesWhileHeard(old, onOld, 2 * marginMs));
+    return isStuck ? "unresponsive" : undefined;
+  }
 
-    const pong = old.connection.ping().then(() => {
-      old.lastHeardMs = this.clock.monotonicMs();
-    });
-    // While bytes keep coming, the answer may only be queued behind them.
-    for (let heardMs = -1; heardMs !== old.lastHeardMs; ) {
-      heardMs = old.lastHeardMs;
-      if (await settlesWithin(this.clock, marginMs, Promise.race([onOld, pong]))) return undefined;
-      signal.throwIfAborted();
+  #marginMs(session: Session): number {
+    const roundTripMs = this.#roundTripsMs.length > 0 ? this.roundTripMs : session.dialMs / 2;
+    return Math.min(MAX_MARGIN_MS[session.connection.protocol], MIN_MARGIN_MS + 1.5 * roundTripMs);
+  }
+
+  /** While bytes keep coming, the answer may only be queued behind them. False once nothing has come for `silenceMs`. */
+  async #settlesWhileHeard(session: Session, answer: Promise<unknown>, silenceMs: number): Promise<boolean> {
+    for (;;) {
+      const before = session.receivedBytes();
+      if (await settlesWithin(this.clock, silenceMs, answer)) return true;
+      if (session.receivedBytes() === before) return false;
     }
-    return "unresponsive";
   }
 
   async #replace(
@@ -110,9 +119,10 @@ export class Failover implements Channel {
     sentMs: number,
     signal: AbortSignal,
   ): Promise<Outcome> {
+    const receivedBefore = old.receivedBytes();
     let fresh: Session;
     try {
-      fresh = await this.link.open(old.access, signal, old.connection.remoteAddress);
+      fresh = await this.link.open(old.access, signal, old);
     } catch (error) {
       return { error };
     }
@@ -121,7 +131,11 @@ export class Failover implements Channel {
     if (cause === "unresponsive" && fresh.dialMs > 1.5 * old.dialMs + 900) {
       await settlesWithin(this.clock, Math.min(MAX_STALL_GRACE_MS, this.clock.monotonicMs() - sentMs), onOld);
     }
+    if (cause === "unresponsive" && old.receivedBytes() !== receivedBefore) {
+      await this.#settlesWhileHeard(old, onOld, this.#marginMs(old));
+    }
     const outcome = await this.#attempt(fresh, request, signal);
+    if (!isSound(outcome) && !signal.aborted) this.link.endpoints.fail(fresh.server, "it did not renew the Lease");
     const stillWanted = !signal.aborted && (this.link.current ?? old) === old;
     if (isSound(outcome) && stillWanted) this.link.install(fresh, cause);
     else fresh.close();
@@ -130,16 +144,25 @@ export class Failover implements Channel {
 
   async #attempt(session: Session, request: Request, signal: AbortSignal): Promise<Outcome> {
     const sentMs = this.clock.monotonicMs();
-    const { host } = session.access.endpoint.server;
-    const late = (): Error =>
-      new ProblemError(
-        "connection-timeout",
-        `${host} did not answer a heartbeat in ${formatDuration(RENEWAL_TIMEOUT_MS)}`,
-      );
+    const receivedBefore = session.receivedBytes();
     try {
-      const response = await withDeadline(this.clock, RENEWAL_TIMEOUT_MS, signal, late, async (own) =>
-        buffered(await session.send(request, own)),
-      );
+      const response = await scoped(signal, async (own, abort) => {
+        const giveUp = (): void => {
+          const waited = formatDuration(this.clock.monotonicMs() - sentMs);
+          abort(
+            new ProblemError("connection-timeout", `${session.server.host} did not answer a heartbeat in ${waited}`),
+          );
+        };
+        const timers = [
+          this.clock.after(
+            RENEWAL_TIMEOUT_MS,
+            () => session.receivedBytes() - receivedBefore >= BUSY_LINK_BYTES || giveUp(),
+          ),
+          this.clock.after(2 * RENEWAL_TIMEOUT_MS, giveUp),
+        ];
+        for (const cancel of timers) onAbort(own, cancel);
+        return buffered(await session.send(request, own));
+      });
       this.#roundTripsMs = [this.clock.monotonicMs() - sentMs, ...this.#roundTripsMs].slice(0, 2);
       return { response };
     } catch (error) {

@@ -3,14 +3,11 @@ import type { Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
 import type { Access } from "./access.ts";
 import { wholeBody } from "./body.ts";
-import { type Request, type Response, requestHead } from "./channel.ts";
+import { isWatch, type Request, type Response, requestHead } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
 import type { Wire } from "./dialer.ts";
 import type { Connection } from "./network.ts";
 import { StreamLimits } from "./stream-limits.ts";
-
-const MAX_CALLS = 3;
-const MAX_WATCHES = 64;
 
 /** A socket, with the agent that keeps it alive between requests and can open no other. */
 interface Pooled {
@@ -24,10 +21,11 @@ interface Pooled {
  */
 export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSignal) => Promise<Wire>): Connection {
   const { server } = access.endpoint;
-  const limits = new StreamLimits(MAX_CALLS, MAX_WATCHES);
+  const limits = StreamLimits.forPool();
   const pool = new Set<Pooled>();
   const closed = new AbortController();
   const listeners: ((how: "closed") => void)[] = [];
+  let discardedBytes = 0;
   let idle: Pooled | undefined = adopt(first);
 
   function adopt(wire: Wire): Pooled {
@@ -35,6 +33,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     agent.createConnection = (): Socket => wire.stream;
     // TCP keep-alive would cost data, and its fixed probes are too harsh for a flaky link.
     agent.keepSocketAlive = (): boolean => true;
+    wire.established();
     const pooled = { wire, agent };
     pool.add(pooled);
     wire.stream.once("close", () => discard(pooled));
@@ -43,7 +42,9 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
 
   function discard(pooled: Pooled): void {
     if (idle === pooled) idle = undefined;
-    if (pool.delete(pooled)) pooled.wire.forceClose();
+    if (!pool.delete(pooled)) return;
+    discardedBytes += pooled.wire.receivedBytes();
+    pooled.wire.forceClose();
   }
 
   function forceClose(reason: Error): void {
@@ -54,7 +55,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
   }
 
   function takeIdle(request: Request): Pooled | undefined {
-    const kept = request.kind === "watch" || idle?.wire.stream.destroyed ? undefined : idle;
+    const kept = isWatch(request) || idle?.wire.stream.destroyed ? undefined : idle;
     if (kept) idle = undefined;
     return kept;
   }
@@ -141,6 +142,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     localAddress: first.localAddress,
     remoteAddress: first.remoteAddress,
     send,
+    receivedBytes: (): number => [...pool].reduce((sum, { wire }) => sum + wire.receivedBytes(), discardedBytes),
     ping: undefined,
     onEnd: (listener: (how: "closed") => void): void => void listeners.push(listener),
     forceClose,

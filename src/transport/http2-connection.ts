@@ -1,25 +1,27 @@
 import * as http2 from "node:http2";
 import { abortable, onAbort } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
 import type { Access } from "./access.ts";
 import { wholeBody } from "./body.ts";
 import { ConnectionReplaced, type Request, type Response, requestHead } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
 import type { Wire } from "./dialer.ts";
 import type { Connection } from "./network.ts";
+import { FIRST_WINDOW_BYTES, ReceiveWindow } from "./receive-window.ts";
 import { StreamLimits } from "./stream-limits.ts";
 
 const { NGHTTP2_CANCEL, NGHTTP2_REFUSED_STREAM } = http2.constants;
 
-/** The default 64 KiB window makes a large list crawl on a long round trip. */
-const STREAM_WINDOW_BYTES = 1 << 20;
+/** Wide enough that only the streams' own windows count. */
 const SESSION_WINDOW_BYTES = 4 << 20;
 
 /** Resolves once the server has sent its SETTINGS: a stream opened before them may be refused. */
-export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal): Promise<Connection> {
+export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal: AbortSignal): Promise<Connection> {
+  const startedMs = clock.monotonicMs();
   const { server } = access.endpoint;
   const session = http2.connect(server.origin, {
     createConnection: () => wire.stream,
-    settings: { enablePush: false, initialWindowSize: STREAM_WINDOW_BYTES },
+    settings: { enablePush: false, initialWindowSize: FIRST_WINDOW_BYTES },
   });
   const settings = Promise.withResolvers<http2.Settings>();
   const listeners: ((how: "goaway" | "closed") => void)[] = [];
@@ -44,6 +46,10 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
   });
   const limits = StreamLimits.sharing((await abortable(settings.promise, signal)).maxConcurrentStreams ?? 100);
   session.setLocalWindowSize(SESSION_WINDOW_BYTES);
+  wire.established();
+  const window = new ReceiveWindow(clock, clock.monotonicMs() - startedMs, (initialWindowSize) => {
+    if (!closedFor && !session.destroyed) session.settings({ initialWindowSize });
+  });
 
   async function send(request: Request, signal: AbortSignal): Promise<Response> {
     const release = await limits.take(request, signal);
@@ -64,6 +70,10 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
       return closedFor ?? lostError(server.host, error);
     };
     const body = wholeBody(stream, failure);
+    const sentMs = clock.monotonicMs();
+    const leaveWindow = window.opened(stream, request);
+    if (request.kind === "heartbeat") stream.once("end", () => window.heartbeatTook(clock.monotonicMs() - sentMs));
+    else stream.on("data", (chunk: Uint8Array) => window.arrived(stream, chunk.length));
     const head = Promise.withResolvers<http2.IncomingHttpHeaders>();
     const detach = onAbort(signal, () => {
       head.reject(signal.reason);
@@ -74,6 +84,7 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
     stream.on("error", (error) => head.reject(failure(error)));
     stream.once("close", () => {
       detach();
+      leaveWindow();
       release();
       head.reject(failure() ?? lostError(server.host));
     });
@@ -91,6 +102,7 @@ export async function openHttp2(wire: Wire, access: Access, signal: AbortSignal)
     localAddress: wire.localAddress,
     remoteAddress: wire.remoteAddress,
     send,
+    receivedBytes: wire.receivedBytes,
     ping: (): Promise<void> =>
       new Promise((resolve, reject) => {
         session.ping((error) => (error ? reject(error) : resolve()));

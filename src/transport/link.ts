@@ -2,26 +2,31 @@ import type { TrustedTime } from "../pki/trusted-time.ts";
 import { hasCode, ProblemError } from "../problems/problem.ts";
 import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
 import { Backoff, handshakeBackoff } from "../system/backoff.ts";
+import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import type { Access, CredentialSource } from "./access.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
 import { connectDespiteClock } from "./clock-diagnosis.ts";
 import { lostError } from "./dial-errors.ts";
+import { Endpoints } from "./endpoints.ts";
 import type { DialOptions, Network } from "./network.ts";
 import { Session } from "./session.ts";
+import { firstToSucceed } from "./staggered.ts";
 
 /** Why a connection gave way to another. These appear in `/status` and as a metric's label. */
 export type ReconnectCause = "unresponsive" | "renewals-failing" | "closed" | "goaway" | "credential-changed";
 
 export interface LinkParts {
-  system: Pick<System, "clock" | "random">;
+  system: Pick<System, "clock" | "random" | "env">;
   network: Network;
   time: TrustedTime;
   credentials: CredentialSource;
   /** The longest pause between dials that cost next to nothing, such as refused ones. */
   maxRedialMs: number;
   metered?: boolean;
+  /** Further endpoints of the same cluster. */
+  apiServers?: URL[];
   /** Closes the link for good. */
   signal: AbortSignal;
   onStep?: DialOptions["onStep"];
@@ -34,6 +39,7 @@ const STEADY_MS = 10_000;
 const MAX_SPREAD_MS = 7000;
 /** A request that waited longer for the next dial would time out, and the timeout would hide the real cause. */
 const MAX_GATE_WAIT_MS = 14_000;
+const EARLY_SILENCE_MS = 60_000;
 
 /** A pause between dials with one credential. */
 interface Gate {
@@ -47,6 +53,7 @@ interface Gate {
 export class Link implements Channel {
   readonly connected = new Topic();
   readonly reconnected = new Topic<ReconnectCause>();
+  readonly endpoints: Endpoints;
   readonly #sessions = new Set<Session>();
   /** Connections that got a GOAWAY. Their watches go on until there is a new one to move to. */
   readonly #goneAway = new Set<Session>();
@@ -56,10 +63,13 @@ export class Link implements Channel {
   #current: Session | undefined;
   #dialing: Promise<void> | undefined;
   #gate: Gate | undefined;
-  #lastEnd: { cause: ReconnectCause; address: string } | undefined;
+  #lastEnd: { cause: ReconnectCause; session: Session } | undefined;
   #timeouts = 0;
+  /** Connections in a row that fell silent soon after their dial, as they do if only small packets get through. */
+  #earlySilences = 0;
 
   constructor(private readonly parts: LinkParts) {
+    this.endpoints = new Endpoints(parts.apiServers ?? [], parts.system.env, parts.system.clock);
     this.#cheap = new Backoff(parts.system.random, 250, parts.maxRedialMs);
     this.#costly = handshakeBackoff(parts.system.random, parts.metered);
     onAbort(parts.signal, () => this.#closeAll(new ProblemError("connection-lost", "the agent is stopping")));
@@ -87,21 +97,47 @@ export class Link implements Channel {
     }
   }
 
-  /** Dials a connection beside the current one. The caller owes `install` or `close`. */
-  async open(access: Access, signal: AbortSignal, avoid?: string): Promise<Session> {
+  /** Dials a connection beside the current one, trying last where `suspect` leads. The caller owes `install` or `close`. */
+  async open(access: Access, signal: AbortSignal, suspect?: Session): Promise<Session> {
     const { network, time, onStep, system } = this.parts;
-    const startedMs = system.clock.monotonicMs();
-    // Every third try is patient, or a link that is slower than the timeout would never connect.
-    const stepTimeoutMs = this.#timeouts % 3 === 2 ? 3 * STEP_TIMEOUT_MS : STEP_TIMEOUT_MS;
-    const options = { stepTimeoutMs, avoid, onStep, time };
-    const connection = await connectDespiteClock(network, system.clock, access, options, signal).catch(
+    const { clock } = system;
+    const options = {
+      // Every third try is patient, or a link that is slower than the timeout would never connect.
+      stepTimeoutMs: this.#timeouts % 3 === 2 ? 3 * STEP_TIMEOUT_MS : STEP_TIMEOUT_MS,
+      avoid: suspect?.connection.remoteAddress,
+      smallSegments: this.#earlySilences >= 2,
+      time,
+    };
+    const candidates = this.endpoints.inOrder(access, suspect?.server);
+    const unanswered = new Set<Access>();
+    const dial = async (to: Access, own: AbortSignal, progressed: () => void): Promise<Session> => {
+      const startedMs = clock.monotonicMs();
+      const tell: DialOptions["onStep"] = (step, detail) => {
+        if (step === "tcp") progressed();
+        onStep?.(step, detail);
+      };
+      unanswered.add(to);
+      try {
+        const connection = await connectDespiteClock(network, clock, to, { ...options, onStep: tell }, own);
+        for (const passed of candidates.slice(0, candidates.indexOf(to))) {
+          if (unanswered.has(passed)) this.endpoints.fail(passed.endpoint.server, "it did not answer in time");
+        }
+        return new Session(connection, access, to.endpoint.server, clock.monotonicMs() - startedMs, clock, time);
+      } catch (error) {
+        if (!own.aborted) this.endpoints.fail(to.endpoint.server, messageOf(error));
+        throw error;
+      } finally {
+        unanswered.delete(to);
+      }
+    };
+    const session = await firstToSucceed(clock, candidates, dial, (late) => late.close(), signal).catch(
       (error: unknown) => {
         if (hasCode(error, "connection-timeout")) this.#timeouts++;
         throw error;
       },
     );
+    const { connection } = session;
     this.#timeouts = 0;
-    const session = new Session(connection, access, system.clock.monotonicMs() - startedMs, system.clock, time);
     this.#sessions.add(session);
     connection.onEnd((how) => this.#ended(session, how));
     if (signal.aborted || this.parts.signal.aborted) session.close();
@@ -131,7 +167,7 @@ export class Link implements Channel {
     });
   }
 
-  /** Makes `session` the connection. A failed predecessor is force-closed; a sound one may finish its calls. */
+  /** Makes `session` the connection. Its predecessor is closed once nothing more arrives on it. */
   install(session: Session, cause: ReconnectCause): void {
     if (!this.#sessions.has(session) || this.#goneAway.has(session)) {
       session.retire();
@@ -142,8 +178,12 @@ export class Link implements Channel {
     this.#current = session;
     this.#gate = undefined;
     this.#lastEnd = undefined;
+    const hasFailed = cause === "unresponsive" || cause === "renewals-failing";
+    if (replaced && hasFailed) this.#blame(replaced, cause);
+    this.endpoints.use(session.server);
     for (const old of [...this.#goneAway, ...(replaced ? [replaced] : [])]) {
-      if (cause === "unresponsive" || cause === "renewals-failing") old.close();
+      // TCP may pause for a few round trips after a loss, and a dial is a few round trips.
+      if (hasFailed) old.giveUp(3 * session.dialMs);
       else old.retire();
     }
     this.#gateOpened.ring();
@@ -155,8 +195,9 @@ export class Link implements Channel {
   abandon(session: Session): void {
     if (session !== this.#current) return;
     this.#current = undefined;
-    this.#lastEnd = { cause: "unresponsive", address: session.connection.remoteAddress };
-    const reason = new ProblemError("connection-timeout", `${session.access.endpoint.server.host} stopped answering`);
+    this.#lastEnd = { cause: "unresponsive", session };
+    this.#blame(session, "unresponsive");
+    const reason = new ProblemError("connection-timeout", `${session.server.host} stopped answering`);
     for (const old of [...this.#goneAway, session]) old.close(reason);
   }
 
@@ -191,12 +232,11 @@ export class Link implements Channel {
     const startedMs = system.clock.monotonicMs();
     const before = this.#current;
     try {
-      const avoid = this.#lastEnd?.cause === "unresponsive" ? this.#lastEnd.address : undefined;
-      const session = await this.open(access, signal, avoid);
+      const suspect = this.#lastEnd?.cause === "unresponsive" ? this.#lastEnd.session : undefined;
+      const session = await this.open(access, signal, suspect);
       if (this.#current && this.#current !== before) session.close();
       else this.install(session, "credential-changed");
-      if (!this.#current)
-        throw new ProblemError("connection-lost", `${access.endpoint.server.host} closed a new connection`);
+      if (!this.#current) throw new ProblemError("connection-lost", `${session.server.host} closed a new connection`);
     } catch (error) {
       const costly = hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed");
       // A server that is down has refused its whole fleet, which short pauses would bring back all at once.
@@ -204,6 +244,12 @@ export class Link implements Channel {
       this.#closeGate(access, startedMs, costly, () => error, spreadMs && spreadMs * system.random());
       throw error;
     }
+  }
+
+  #blame(session: Session, cause: ReconnectCause): void {
+    const isEarly = this.parts.system.clock.monotonicMs() - session.openedMs < EARLY_SILENCE_MS;
+    this.#earlySilences = cause === "unresponsive" && isEarly ? this.#earlySilences + 1 : 0;
+    this.endpoints.fail(session.server, cause === "unresponsive" ? "it stopped answering" : "renewals kept failing");
   }
 
   #closeGate(access: Access, fromMs: number, costly: boolean, cause: Gate["cause"], minMs = 0): void {
@@ -215,19 +261,20 @@ export class Link implements Channel {
     if (how === "closed") for (const set of [this.#sessions, this.#goneAway]) set.delete(session);
     if (session !== this.#current) return;
     this.#current = undefined;
-    this.#lastEnd = { cause: how, address: session.connection.remoteAddress };
+    this.#lastEnd = { cause: how, session };
     const { system, maxRedialMs } = this.parts;
     let fromMs = system.clock.monotonicMs();
     if (fromMs - session.openedMs >= STEADY_MS) {
       this.#cheap.reset();
       this.#costly.reset();
       // A waiting call may be a renewal that met a NAT's reset, and a GOAWAY often goes to one node alone.
-      const share = how === "closed" && session.idle ? 1 : 0.5;
+      // With another endpoint to go to, the move must not cost the heartbeat much time.
+      const share = how === "closed" && session.idle && !this.endpoints.areSeveral ? 1 : 0.5;
       fromMs += system.random() * share * Math.min(MAX_SPREAD_MS, maxRedialMs);
     }
     // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
     const costly = session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0);
-    const { host } = session.access.endpoint.server;
+    const { host } = session.server;
     // The 401 itself may come after its GOAWAY.
     this.#closeGate(session.access, fromMs, costly, () =>
       session.lastStatus === 401

@@ -10,6 +10,8 @@ export interface DialOptions {
   stepTimeoutMs: number;
   /** An address to try last, since the connection to it has just failed. */
   avoid?: string | undefined;
+  /** Asks for small TCP segments from the start, and not only once a handshake has hung. */
+  smallSegments?: boolean;
   /** Judges the dates of certificates. Without it, the device's clock alone does. */
   time?: TrustedTime | undefined;
   /** Told as each step succeeds. */
@@ -23,6 +25,9 @@ export interface Connection extends Channel {
   readonly remoteAddress: string;
   /** The dates of the server's certificates, if they were verified. */
   readonly validity?: Validity | undefined;
+  readonly hasSmallSegments?: boolean;
+  /** Grows with all data that arrives on its sockets, even what cannot be read yet. */
+  receivedBytes(): number;
   /** Resolves when the peer answers. HTTP/1.1 has no PING. */
   readonly ping: (() => Promise<void>) | undefined;
   /** `listener` is told when the peer wants no new requests here, and when the connection is gone. */
@@ -35,6 +40,8 @@ export interface Connection extends Channel {
 export interface Traffic {
   sentBytes: number;
   receivedBytes: number;
+  /** The part of both that went into dials, failed ones too. */
+  handshakeBytes: number;
   openSockets: number;
 }
 

@@ -1,15 +1,17 @@
-import { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Libc } from "../system/libc.ts";
 import type { Access } from "./access.ts";
+import { HandshakeStalled } from "./dial-errors.ts";
 import { Dialer, type Resolve, resolveHost, type Wire } from "./dialer.ts";
 import { openHttp2 } from "./http2-connection.ts";
 import type { Connection, DialOptions, Network, Traffic } from "./network.ts";
+import { SegmentSize } from "./segment-size.ts";
 import { Sockets } from "./sockets.ts";
 
 export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resolve = resolveHost): Network {
-  const sockets = new Sockets(libc);
+  const sockets = new Sockets(clock, libc);
+  const segments = new SegmentSize(clock);
   const dialer = new Dialer(clock, sockets, resolve);
 
   async function open(wire: Wire, access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
@@ -17,12 +19,14 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
     try {
       if (wire.isHttp2) {
         const late = (): Error =>
-          new ProblemError("connection-timeout", `${access.endpoint.server.host} finished TLS and then fell silent`);
-        return await withDeadline(clock, stepTimeoutMs, signal, late, (own) => openHttp2(wire, access, own));
+          new HandshakeStalled(`${access.endpoint.server.host} finished TLS and then fell silent`);
+        return await withDeadline(clock, stepTimeoutMs, signal, late, (own) => openHttp2(wire, access, clock, own));
       }
       const { openHttp1 } = await import("./http1-connection.ts");
       const dialMore = (own: AbortSignal): Promise<Wire> =>
-        dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time }, own);
+        segments.dial(options.smallSegments ?? false, (smallSegments) =>
+          dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time, smallSegments }, own),
+        );
       return openHttp1(wire, access, dialMore);
     } catch (error) {
       wire.forceClose();
@@ -31,15 +35,22 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   }
 
   /** A socket that the peer closes takes the kernel's count with it, so that is read after every call. */
-  async function connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+  async function connectOnce(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
     const connection = await open(wire, access, options, signal);
     return {
       ...connection,
       validity: wire.validity,
+      hasSmallSegments: Boolean(options.smallSegments && libc),
       send: (request, own) => connection.send(request, own).finally(() => sockets.read()),
     };
   }
 
-  return { connect, traffic: (): Traffic => sockets.traffic() };
+  return {
+    connect: (access, options, signal) =>
+      segments.dial(options.smallSegments ?? false, (smallSegments) =>
+        connectOnce(access, { ...options, smallSegments }, signal),
+      ),
+    traffic: (): Traffic => sockets.traffic(),
+  };
 }

@@ -1,16 +1,24 @@
-import { connect, isIPv6, type Socket } from "node:net";
+import { connect, isIPv6, type NetConnectOpts, type Socket } from "node:net";
+import type { Clock } from "../system/clock.ts";
 import type { Libc } from "../system/libc.ts";
 import type { Traffic } from "./network.ts";
+import { SMALL_SEGMENT_BYTES } from "./segment-size.ts";
 
 /** TCP's header with its timestamp option, and IP's. */
 const HEADER_BYTES = { ipv4: 52, ipv6: 72 };
+/** The runtime tells nothing of a socket that it did not connect itself, so the kernel is asked this often. */
+const CONNECTED_POLL_MS = 20;
 
 interface Meter {
   fd: number | undefined;
   headerBytes: number;
   sentBytes: number;
   receivedBytes: number;
+  /** What it had cost when it was ready for requests. Until then, all of its cost is its handshake's. */
+  handshakeBytes?: number;
 }
+
+const handshakeCost = (meter: Meter): number => meter.handshakeBytes ?? meter.sentBytes + meter.receivedBytes;
 
 /** The descriptor is not public API. Without it, traffic is counted without headers. */
 function descriptorOf(socket: Socket): number | undefined {
@@ -34,11 +42,23 @@ export class Sockets {
   readonly #open = new Map<Socket, Meter>();
   #sentBytes = 0;
   #receivedBytes = 0;
+  #handshakeBytes = 0;
 
-  constructor(private readonly libc: Libc | undefined) {}
+  constructor(
+    private readonly clock: Clock,
+    private readonly libc: Libc | undefined,
+  ) {}
 
-  open(address: string, port: number): Socket {
-    const socket = connect({ host: address, port, noDelay: true });
+  /** The size of segments is agreed as a socket connects, so one with `maxSegmentBytes` is connected through libc. */
+  open(address: string, port: number, maxSegmentBytes?: number): Socket {
+    const fd =
+      maxSegmentBytes === undefined ? undefined : this.libc?.connectWithSegments(address, port, maxSegmentBytes);
+    // Bun's `connect` takes a descriptor, which Node's types lack.
+    const socket = connect({
+      ...(fd === undefined ? { host: address, port } : { fd }),
+      noDelay: true,
+    } as NetConnectOpts);
+    if (fd !== undefined) this.#tellWhenConnected(socket, fd);
     const headerBytes = isIPv6(address) ? HEADER_BYTES.ipv6 : HEADER_BYTES.ipv4;
     // Until the kernel can be asked, a dial has cost its SYN.
     const meter: Meter = { fd: undefined, headerBytes, sentBytes: headerBytes, receivedBytes: 0 };
@@ -62,6 +82,26 @@ export class Sockets {
     if (fd !== undefined && !socket.destroyed) this.libc?.delayAck(fd);
   }
 
+  /** Marks the end of its handshakes. */
+  established(socket: Socket): void {
+    const meter = this.#open.get(socket);
+    if (!meter) return;
+    this.#read(socket, meter);
+    meter.handshakeBytes = meter.sentBytes + meter.receivedBytes;
+  }
+
+  /** Gives a count of the data that has arrived on it, be that half a TLS record or segments behind a lost one. */
+  arrivals(socket: Socket): () => number {
+    let bytes = 0;
+    return (): number => {
+      const fd = socket.destroyed ? undefined : this.#open.get(socket)?.fd;
+      const counted = fd === undefined ? undefined : this.libc?.tcpCounters(fd);
+      const now = counted ? counted.receivedBytes + counted.outOfOrderSegments * SMALL_SEGMENT_BYTES : socket.bytesRead;
+      bytes = Math.max(bytes, now || 0);
+      return bytes;
+    };
+  }
+
   /** Takes the kernel's present count of every socket. */
   read(): void {
     for (const [socket, meter] of this.#open) this.#read(socket, meter);
@@ -69,12 +109,26 @@ export class Sockets {
 
   traffic(): Traffic {
     this.read();
-    const total = { sentBytes: this.#sentBytes, receivedBytes: this.#receivedBytes, openSockets: this.#open.size };
+    const total = {
+      sentBytes: this.#sentBytes,
+      receivedBytes: this.#receivedBytes,
+      handshakeBytes: this.#handshakeBytes,
+      openSockets: this.#open.size,
+    };
     for (const meter of this.#open.values()) {
       total.sentBytes += meter.sentBytes;
       total.receivedBytes += meter.receivedBytes;
+      total.handshakeBytes += handshakeCost(meter);
     }
     return total;
+  }
+
+  #tellWhenConnected(socket: Socket, fd: number): void {
+    this.clock.after(CONNECTED_POLL_MS, () => {
+      if (socket.destroyed) return;
+      if (this.libc?.tcpCounters(fd)?.isEstablished) socket.setNoDelay(true).emit("connect");
+      else this.#tellWhenConnected(socket, fd);
+    });
   }
 
   #read(socket: Socket, meter: Meter): void {
@@ -91,6 +145,7 @@ export class Sockets {
     this.#read(socket, meter);
     this.#sentBytes += meter.sentBytes;
     this.#receivedBytes += meter.receivedBytes;
+    this.#handshakeBytes += handshakeCost(meter);
     this.#open.delete(socket);
   }
 }

@@ -1,32 +1,33 @@
 import { onAbort } from "../system/async.ts";
 import type { Cancel, Clock } from "../system/clock.ts";
 
-/** How long an address may be silent before the next is tried beside it. */
+/** How long a candidate may be silent before the next is tried beside it. */
 const SILENT_MS = 500;
-/** The same, once it has shown progress. */
-const PROGRESSING_MS = 3000;
+/** The same once it has shown progress, plus this many times what that took: a handshake is a few round trips. */
+const PROGRESSING = { ms: 1000, roundTrips: 4 };
 
 /**
- * Tries addresses in order, without letting one that hangs hold up the others. The first success wins and the rest
+ * Tries candidates in order, without letting one that hangs hold up the others. The first success wins and the rest
  * are aborted. If all fail, the error is that of the one that got furthest.
  */
-export function firstToSucceed<T>(
+export function firstToSucceed<Candidate, T>(
   clock: Clock,
-  addresses: string[],
-  attempt: (address: string, signal: AbortSignal, progressed: () => void) => Promise<T>,
+  candidates: Candidate[],
+  attempt: (candidate: Candidate, signal: AbortSignal, progressed: () => void) => Promise<T>,
   discard: (late: T) => void,
   signal: AbortSignal,
 ): Promise<T> {
   const { promise, resolve, reject } = Promise.withResolvers<T>();
-  const waiting = [...addresses];
-  const running = new Set<AbortController>();
+  const waiting = [...candidates];
+  /** In the order that they began. */
+  const running = new Set<{ candidate: Candidate; stop: AbortController; progressed: boolean }>();
   let best: { error: unknown; progressed: boolean } | undefined;
   let cancelTimer: Cancel = () => {};
 
   const stopAll = (): void => {
     waiting.length = 0;
     cancelTimer();
-    for (const each of running) each.abort(signal.reason ?? "another address answered");
+    for (const { stop } of running) stop.abort(signal.reason ?? "another answered");
     running.clear();
   };
   const nextIn = (delayMs: number): void => {
@@ -34,27 +35,34 @@ export function firstToSucceed<T>(
     if (waiting.length > 0) cancelTimer = clock.after(delayMs, next);
   };
   function next(): void {
-    const address = waiting.shift();
-    if (address === undefined) {
+    const candidate = waiting.shift();
+    if (candidate === undefined) {
       if (running.size === 0) reject(best?.error);
       return;
     }
-    const own = new AbortController();
-    let progressed = false;
+    const own = { candidate, stop: new AbortController(), progressed: false };
+    const startedMs = clock.monotonicMs();
+    const progressed = (): void => {
+      if (!running.has(own)) return;
+      own.progressed = true;
+      // It was only far away. Those begun after it go back in line before they cost a handshake.
+      const later = [...running].slice([...running].indexOf(own) + 1).filter((other) => !other.progressed);
+      for (const other of later) if (running.delete(other)) other.stop.abort("another answered");
+      waiting.unshift(...later.map((other) => other.candidate));
+      nextIn(PROGRESSING.ms + PROGRESSING.roundTrips * (clock.monotonicMs() - startedMs));
+    };
     running.add(own);
     nextIn(SILENT_MS);
-    attempt(address, own.signal, () => {
-      progressed = true;
-      nextIn(PROGRESSING_MS);
-    }).then(
+    attempt(candidate, own.stop.signal, progressed).then(
       (result) => {
         if (!running.delete(own)) return discard(result);
         stopAll();
         resolve(result);
       },
       (error: unknown) => {
-        if (!best || (progressed && !best.progressed)) best = { error, progressed };
-        if (running.delete(own)) next();
+        if (!running.delete(own)) return;
+        if (!best || (own.progressed && !best.progressed)) best = { error, progressed: own.progressed };
+        next();
       },
     );
   }
@@ -63,6 +71,6 @@ export function firstToSucceed<T>(
     stopAll();
     reject(signal.reason);
   });
-  next();
+  if (!signal.aborted) next();
   return promise.finally(detach);
 }

@@ -13,3 +13,8 @@ export function portOf(url: URL): number {
 export function joinHostPort(host: string, port: number): string {
   return `${host.includes(":") ? `[${host}]` : host}:${port}`;
 }
+
+/** A server's URL with its path prefix, and without any login or query. */
+export function formatServer(server: URL): string {
+  return server.origin + server.pathname.replace(/\/$/, "");
+}

@@ -66,7 +66,11 @@ export async function ensureImage(
     const reference = await scoped(signal, (scope, abort) => {
       const giveUp = (): void => void (fallback && !state.online && abort(new Error("the network is down")));
       onAbort(scope, context.apiPods.linkChanged.subscribe(giveUp));
-      return pull(state, name, logins, sandboxConfig, scope);
+      return context.pulls.run(scope, async () => {
+        // Another pod may have pulled it while this one waited.
+        const arrived = policy !== "Always" && (await find(name.reference));
+        return arrived ? name.reference : pull(state, name, logins, sandboxConfig, scope);
+      });
     });
     const pulled = await find(reference);
     if (!pulled) throw new Error("it was removed as soon as it was pulled");

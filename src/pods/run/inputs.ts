@@ -1,5 +1,4 @@
-import { CALL_TIMEOUT_MS } from "../../kube/api.ts";
-import { withDeadline } from "../../system/async.ts";
+import { abortable, withDeadline } from "../../system/async.ts";
 import type { Content } from "../spec/environment.ts";
 import { environmentReferences, type Reference } from "../spec/traits.ts";
 import type { PodState } from "./pod-state.ts";
@@ -22,7 +21,7 @@ export class Inputs {
     const key = keyOfReference(reference);
     const what = `${reference.kind.toLowerCase()} "${reference.name}"`;
     const content = await this.#freshOr(record.objects[key], what, signal, (scope) =>
-      context.objects.read(pod.metadata.namespace, reference, this.#sinceMs(), scope),
+      context.objectCache.read(pod.metadata.namespace, reference, record.objects[key], this.#sinceMs(), scope),
     );
     // The last copy of a required object is kept, since the pod is still running with it.
     if (!content && !reference.optional) throw new Error(`${what} not found`);
@@ -57,8 +56,9 @@ export class Inputs {
     for (const { name } of pod.spec.imagePullSecrets ?? []) {
       if (!name) continue;
       const reference = { kind: "Secret", name } as const;
-      const content = await this.#freshOr(record.objects[keyOfReference(reference)], name, signal, (scope) =>
-        context.objects.read(pod.metadata.namespace, reference, this.#sinceMs(), scope),
+      const held = record.objects[keyOfReference(reference)];
+      const content = await this.#freshOr(held, name, signal, (scope) =>
+        context.objectCache.read(pod.metadata.namespace, reference, held, this.#sinceMs(), scope),
       ).catch(() => signal.throwIfAborted());
       if (content) secrets.push(content);
       else
@@ -97,8 +97,9 @@ export class Inputs {
     const unreachable = (): Error => new Error(`cannot get ${what}: the API server does not answer`);
     try {
       if (!this.state.online) throw unreachable();
-      const timeoutMs = held === undefined ? CALL_TIMEOUT_MS : PATIENCE_MS;
-      return await withDeadline(this.state.context.system.clock, timeoutMs, signal, unreachable, ask);
+      // With no older copy, it waits for as long as the answer keeps arriving.
+      if (held === undefined) return await abortable(ask(signal), signal);
+      return await withDeadline(this.state.context.system.clock, PATIENCE_MS, signal, unreachable, ask);
     } catch (error) {
       if (held === undefined || signal.aborted) throw error;
       return held;

@@ -3,6 +3,7 @@ import type { Run } from "../plan/situation.ts";
 import type { Container, Probe } from "../spec/pod.ts";
 import { perform } from "./actions.ts";
 import type { PodState } from "./pod-state.ts";
+import { ReadinessDamper } from "./readiness-damper.ts";
 
 type Kind = "Startup" | "Liveness" | "Readiness";
 
@@ -71,6 +72,7 @@ export class Probes {
     // Probes that can kill begin somewhere in their first period, as the kubelet's do, and manifests count on it.
     const offsetMs = kind === "Readiness" ? 0 : periodMs * (0.5 + random() / 2);
     const eagerUntilMs = clock.monotonicMs() + delayMs + periodMs;
+    const damper = kind === "Readiness" && state.context.settings.metered ? new ReadinessDamper() : undefined;
     await sleep(clock, Math.max(delayMs, offsetMs), signal);
     for (let streak = 0, passing = false; ; ) {
       const beganMs = clock.monotonicMs();
@@ -86,7 +88,7 @@ export class Probes {
         passing = result.kind === "passed";
         const decided = streak >= (passing ? probe.successThreshold || 1 : probe.failureThreshold || 3);
         if (decided && (passing || kind === "Readiness" || (await this.#stillRuns(run, signal))))
-          this.#conclude(kind, probe, run, passing);
+          this.#conclude(kind, probe, run, damper?.report(passing, clock.monotonicMs()) ?? passing);
       }
       await sleep(clock, beganMs + (eager ? EAGER_MS : periodMs) - clock.monotonicMs(), signal);
     }

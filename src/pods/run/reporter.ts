@@ -3,14 +3,14 @@ import { Backoff } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
 import { IDLE_MS } from "../context.ts";
 import { statusPatch } from "../plan/status.ts";
-import { deletePod, patchStatus } from "../pod-api.ts";
+import { deletePod } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { fullName } from "../spec/traits.ts";
 import type { PodState } from "./pod-state.ts";
 
 /** A pod that starts or stops within this time costs one write, not several. */
-const QUICK_MS = 1500;
+const QUICK_MS = { usual: 1500, metered: 10_000 };
 /** How long after a write the watch may still bring what came before it. */
 const ECHO_MS = 10_000;
 
@@ -68,22 +68,24 @@ export class Reporter {
   /** Says how long to wait if there is no news. */
   async #report(signal: AbortSignal): Promise<number> {
     const { state } = this;
-    const { api, system } = state.context;
+    const { api, apiPods, settings, system } = state.context;
     const target = this.#target;
     const status = target && state.online ? this.source.status() : undefined;
     if (!target || !status) return IDLE_MS;
     const nowMs = system.clock.monotonicMs();
     if (state.ending) this.#endingSinceMs ??= nowMs;
     const inTransit = state.ending ? !state.finalStatus : status.phase === "Pending";
-    const holdMs = (this.#endingSinceMs ?? state.createdAtMs) + QUICK_MS - nowMs;
+    // A pod that is being deleted already gets no traffic. One that ends for another reason must show it soon.
+    const mayWait = settings.metered && (!state.ending || target.metadata.deletionTimestamp);
+    const holdMs = (this.#endingSinceMs ?? state.createdAtMs) + QUICK_MS[mayWait ? "metered" : "usual"] - nowMs;
     if (inTransit && holdMs > 0) return Math.ceil(holdMs);
     const patch = statusPatch(state.serverStatus, status);
     if (patch) {
-      const version = Number(await patchStatus(api, target.metadata, patch, signal));
+      const version = Number(await apiPods.patchStatus(target.metadata, patch, this.#with(status), signal));
       this.#written = { version, atMs: system.clock.monotonicMs() };
       // Once the watch has shown the write, that is the truth. But what the server drops must not be sent for ever.
       const shown = Number(this.#target?.metadata.resourceVersion) >= version;
-      if (!shown || version === Number(target.metadata.resourceVersion)) this.#assume(status);
+      if (!shown || version === Number(target.metadata.resourceVersion)) state.serverStatus = this.#with(status);
       return 0;
     }
     const { deletionTimestamp, deletionGracePeriodSeconds } = target.metadata;
@@ -95,10 +97,11 @@ export class Reporter {
     return IDLE_MS;
   }
 
-  #assume(status: PodStatus): void {
+  /** The server's status once ours is merged into it. */
+  #with(status: PodStatus): PodStatus {
     const held = this.state.serverStatus;
     const ours = status.conditions ?? [];
     const others = (held.conditions ?? []).filter(({ type }) => !ours.some((each) => each.type === type));
-    this.state.serverStatus = { ...held, ...status, conditions: [...others, ...ours] };
+    return { ...held, ...status, conditions: [...others, ...ours] };
   }
 }

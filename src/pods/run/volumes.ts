@@ -125,12 +125,17 @@ export class Volumes {
 
   /** Says whether every object is watched. */
   #follow(): boolean {
-    const { context, pod } = this.state;
+    const { context, pod, record } = this.state;
     const references = volumeReferences(pod);
     for (const reference of references) {
       const key = keyOfReference(reference);
       if (this.#following.has(key)) continue;
-      const cancel = context.objects.follow(pod.metadata.namespace, reference, this.invalidate);
+      const cancel = context.objectCache.follow(
+        pod.metadata.namespace,
+        reference,
+        record.objects[key],
+        this.invalidate,
+      );
       if (cancel) this.#following.set(key, cancel);
     }
     return references.every((reference) => this.#following.has(keyOfReference(reference)));

@@ -3,8 +3,9 @@ import { path } from "../../kube/paths.ts";
 import { reflect } from "../../kube/reflector.ts";
 import { Topic } from "../../system/async.ts";
 import type { Outside } from "../context.ts";
-import { type PodId, podsOn } from "../pod-api.ts";
+import { type PodId, patchStatus, podsOn } from "../pod-api.ts";
 import { BoundPodSchema, type Pod } from "../spec/pod.ts";
+import type { PodStatus } from "../spec/pod-status.ts";
 
 const Uids = v.object({ items: v.nullish(v.array(v.object({ metadata: v.object({ uid: v.string() }) })), []) });
 
@@ -19,6 +20,9 @@ export class ApiPods {
   pods: Map<string, Pod> | undefined;
   /** Whether the watch is open, which is the best sign of whether any other call would be answered. */
   link: "unknown" | "up" | "down" = "unknown";
+  readonly #writes = new Set<Promise<unknown>>();
+  /** The versions that this agent's own writes made, until the watch has told of them. */
+  readonly #ownVersions = new Set<string>();
 
   constructor(private readonly outside: Outside) {}
 
@@ -26,6 +30,7 @@ export class ApiPods {
     const { api, system, settings } = this.outside;
     const onList = (items: Pod[]): void => {
       this.pods = new Map(items.map((pod) => [pod.metadata.uid, pod]));
+      this.#ownVersions.clear();
       this.#setLink("up");
       this.changed.publish();
     };
@@ -36,13 +41,44 @@ export class ApiPods {
       } else this.pods?.set(pod.metadata.uid, pod);
       this.changed.publish();
     };
+    const onNamed = (name: string, items: Pod[]): void => {
+      const isListed = ({ metadata }: Pod): boolean => items.some((item) => item.metadata.uid === metadata.uid);
+      for (const pod of this.pods?.values() ?? [])
+        if (pod.metadata.name === name && !isListed(pod)) onEvent("DELETED", pod);
+      for (const pod of items) onEvent("MODIFIED", pod);
+    };
+    const isKnown = async (version: string): Promise<boolean> => {
+      // The event may have overtaken the write's reply.
+      await Promise.allSettled(this.#writes);
+      return this.#ownVersions.delete(version);
+    };
+    const byName = settings.metered ? { isKnown, onNamed } : undefined;
     const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
     return reflect(
       api,
       system,
-      { ...podsOn(settings.nodeName), schema: BoundPodSchema, onList, onEvent, onHealth },
+      { ...podsOn(settings.nodeName), schema: BoundPodSchema, onList, onEvent, onHealth, byName },
       signal,
     );
+  }
+
+  /**
+   * Gives the pod's new version. On a metered link the watch does not bring the pod back, so `result` is taken for its
+   * status. That is sound because the write is refused if anyone else has changed the pod unseen.
+   */
+  patchStatus(id: PodId, patch: unknown, result: PodStatus, signal: AbortSignal): Promise<string> {
+    const { api, settings } = this.outside;
+    const pod = settings.metered ? this.pods?.get(id.uid) : undefined;
+    if (!pod) return patchStatus(api, id, patch, signal);
+    const write = patchStatus(api, id, patch, signal, pod.metadata.resourceVersion).then((resourceVersion) => {
+      if (resourceVersion === pod.metadata.resourceVersion || this.pods?.get(id.uid) !== pod) return resourceVersion;
+      this.#ownVersions.add(resourceVersion);
+      this.pods.set(id.uid, { ...pod, metadata: { ...pod.metadata, resourceVersion }, status: result });
+      this.changed.publish();
+      return resourceVersion;
+    });
+    this.#writes.add(write);
+    return write.finally(() => this.#writes.delete(write));
   }
 
   /** A consistent read. It is a list because a node that asks for a deleted pod by name is told 403, not 404. */

@@ -29,7 +29,10 @@ const RecordSchema = v.object({
   /** The device's resolv.conf, as it was when it last named a server. */
   resolver: v.optional(v.object({ servers: strings, searches: strings, options: strings })),
   /** By "Kind/name". Null for an optional one that does not exist. */
-  objects: v.optional(v.record(v.string(), v.nullable(v.object({ text: Strings, binary: Strings }))), {}),
+  objects: v.optional(
+    v.record(v.string(), v.nullable(v.object({ text: Strings, binary: Strings, version: text }))),
+    {},
+  ),
   services: v.optional(Strings),
   runtimeHandler: text,
 });

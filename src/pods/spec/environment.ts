@@ -18,6 +18,8 @@ export interface Surroundings {
 export interface Content {
   text: Record<string, string>;
   binary: Record<string, string>;
+  /** The object's resourceVersion, by which a stored copy is known to be still right. */
+  version?: string | undefined;
 }
 
 export type Environment = Map<string, string>;

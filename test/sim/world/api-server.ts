@@ -5,13 +5,14 @@ import type { Access } from "../../../src/transport/access.ts";
 import type { Request } from "../../../src/transport/channel.ts";
 import { CSRS, type Json, LEASES } from "../../support/api.ts";
 import type { Authority } from "./authority.ts";
+import { type Encoding, encodingFor } from "./encodings.ts";
 import { type Change, Objects, patched } from "./objects.ts";
 import { MINUTE, SECOND, type Time } from "./time.ts";
 
 /** Where a reply goes. */
 export interface Sink {
   head(status: number, headers: Record<string, string>): void;
-  data(text: string): void;
+  data(data: string | Buffer): void;
   end(): void;
   /** Resets the connection. */
   cut(): void;
@@ -88,9 +89,9 @@ export class ApiServer {
     const head = (status: number, more = {}): void =>
       sink.head(status, { date: new Date(this.time.dateMs).toUTCString(), ...more });
     const reply = ([status, body]: Reply, more = {}): Cancel => {
-      const text = typeof body === "string" ? body : JSON.stringify(body);
+      const data = typeof body === "string" || Buffer.isBuffer(body) ? body : JSON.stringify(body);
       head(status, more);
-      sink.data(fault === "cut" ? text.slice(0, text.length >> 1) : text);
+      sink.data(fault === "cut" ? data.slice(0, data.length >> 1) : data);
       if (fault === "cut") sink.cut();
       else sink.end();
       return (): void => {};
@@ -101,9 +102,13 @@ export class ApiServer {
       if (path === "/livez") return reply([200, "ok"]);
       if (!user) return reply(refusal(401, "Unauthorized"));
       if (!this.#allows(user, request, path, query)) return reply(refusal(403, `${user} is forbidden`));
-      if (!query.has("watch")) return reply(this.#call(user, request, path, query));
+      const encoding = encodingFor(request, path);
+      if (!query.has("watch")) {
+        const [status, body] = this.#call(user, request, path, query);
+        return reply([status, status === 200 ? encoding.reply(body) : body]);
+      }
       head(200);
-      if (fault !== "cut") return this.#watch(path, query, sink);
+      if (fault !== "cut") return this.#watch(path, query, encoding, sink);
       sink.data('{"type":"DELETED","object":{"metadata":');
       sink.cut();
       return (): void => {};
@@ -178,21 +183,24 @@ export class ApiServer {
     return [200, { metadata: { resourceVersion: String(version) }, items }];
   }
 
-  #watch(collection: string, query: URLSearchParams, sink: Sink): Cancel {
+  #watch(collection: string, query: URLSearchParams, encoding: Encoding, sink: Sink): Cancel {
     const { objects, time } = this;
     const from = Number(query.get("resourceVersion"));
-    const send = (type: string, object: Json): void => sink.data(`${JSON.stringify({ type, object })}\n`);
+    const send = (type: string, object: Json): void => sink.data(encoding.event(type, object));
     if (from > 0 && from < objects.oldestVersion) {
       send("ERROR", refusal(410, "too old resource version")[1]);
       sink.end();
       return (): void => {};
     }
     const selects = selector(collection, query);
-    const tell = ({ type, path, object }: Change): unknown => selects(path, object) && send(type, object);
+    const tell = ({ type, path, object }: Change): unknown =>
+      Number(object.metadata.resourceVersion) > from && selects(path, object) && send(type, object);
     if (from > 0) objects.since(from).forEach(tell);
     else for (const [path, object] of objects.byPath) tell({ type: "ADDED", path, object });
     const bookmark = (): unknown =>
-      query.has("allowWatchBookmarks") && send("BOOKMARK", { metadata: { resourceVersion: String(objects.version) } });
+      query.has("allowWatchBookmarks") &&
+      objects.version >= from &&
+      send("BOOKMARK", { metadata: { resourceVersion: String(objects.version) } });
     const undo = [
       objects.changed.subscribe(tell),
       time.every(MINUTE, bookmark),

@@ -4,14 +4,15 @@ import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
 import type { Access } from "../../../src/transport/access.ts";
-import { ConnectionReplaced, type Request, type Response } from "../../../src/transport/channel.ts";
+import { ConnectionReplaced, isWatch, type Request, type Response } from "../../../src/transport/channel.ts";
 import { checkFloor, lostError, tcpError, tlsError } from "../../../src/transport/dial-errors.ts";
 import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
 import { StreamLimits } from "../../../src/transport/stream-limits.ts";
 import type { ApiServer } from "./api-server.ts";
 import type { Authority } from "./authority.ts";
 import { systemError } from "./disk.ts";
-import { SECOND } from "./time.ts";
+import { StreamWindows } from "./stream-windows.ts";
+import { MINUTE, SECOND } from "./time.ts";
 import { Flow, type Wire } from "./wire.ts";
 
 export type Protocol = Connection["protocol"];
@@ -26,6 +27,8 @@ export interface Path {
 }
 
 export const HOST = "cluster.test:6443";
+/** The API server cuts any reply but a watch that it has not finished writing by then. */
+const REQUEST_TIMEOUT_MS = MINUTE;
 const ADDRESSES = { localAddress: "192.0.2.10", remoteAddress: "192.0.2.1" };
 
 /** Sizes are rounded, so that the length of a real signature cannot change a run's timing. */
@@ -38,8 +41,8 @@ export class SimNetwork implements Network {
   ) {}
 
   traffic(): Traffic {
-    const { bytes, flows } = this.path.wire;
-    return { sentBytes: bytes.up, receivedBytes: bytes.down, openSockets: flows.size };
+    const { bytes, flows, handshakeBytes } = this.path.wire;
+    return { sentBytes: bytes.up, receivedBytes: bytes.down, handshakeBytes, openSockets: flows.size };
   }
 
   async connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
@@ -64,7 +67,7 @@ export class SimNetwork implements Network {
     const { wire, server, protocol } = this.path;
     const { stepTimeoutMs } = options;
     signal.throwIfAborted();
-    const flow = new Flow(wire);
+    const flow = new Flow(wire, access.endpoint.server.host);
     const late = (): Error => new ProblemError("connection-timeout", `cannot reach ${HOST}: no answer`);
     const roundTrip = (upBytes: number, downBytes: number, retryMs?: number): Promise<boolean> =>
       withDeadline(this.clock, stepTimeoutMs, signal, late, () => {
@@ -75,10 +78,12 @@ export class SimNetwork implements Network {
       });
     try {
       if (!(await roundTrip(0, 0, SECOND))) throw tcpError(HOST, systemError("ECONNREFUSED"));
+      options.onStep?.("tcp", flow.host);
       await roundTrip(500, 2000);
       if (!access.endpoint.insecure) this.#verify(access, options);
       // The client's certificate, answered by the server's SETTINGS.
       if (protocol === "h2") await roundTrip(800, 100);
+      flow.isEstablished = true;
       return flow;
     } catch (error) {
       flow.close();
@@ -91,6 +96,7 @@ export class SimNetwork implements Network {
     flow: Flow,
     access: Access,
     request: Request,
+    windows: StreamWindows,
     signal: AbortSignal,
     done: (status: number | undefined) => void,
   ): Promise<Response> {
@@ -128,27 +134,30 @@ export class SimNetwork implements Network {
     const down = (bytes: number, arrive: () => void): void => {
       if (flow.works) flow.down.send(bytes, () => end || arrive());
     };
+    const stream = windows.open(request, down, (chunk) => {
+      chunks.push(chunk);
+      wake();
+    });
+    undo.push(stream.close);
     this.path.wire.sent.publish(access);
     flow.up.send(100 + sizeOf(request.body), () => {
       if (!flow.works) return;
       // A request that the client has given up on may be carried out all the same.
       stopServing = this.path.server.serve(access, request, {
         head(code, headers): void {
-          if (request.kind === "watch" && code === 200 && !end) flow.watches.add(watch);
+          if (isWatch(request) && code === 200 && !end) flow.watches.add(watch);
           down(50, () => {
             status = code;
             head.resolve({ status: code, header: (name) => headers[name], body: body() });
           });
         },
-        data: (text) =>
-          down(sizeOf(text), () => {
-            chunks.push(Buffer.from(text));
-            wake();
-          }),
-        end: () => down(0, () => finish("whole")),
+        data: (data) => stream.write(Buffer.from(data), typeof data === "string" ? sizeOf(data) : data.length),
+        end: () => stream.end(() => finish("whole")),
         cut: () => flow.reset(),
       });
-      if (end) stopServing();
+      if (end) return stopServing();
+      const cutIfUnwritten = (): unknown => stream.isBlocked && down(0, () => finish({ error: lostError(HOST) }));
+      if (!request.path.includes("watch=1")) undo.push(this.path.wire.time.after(REQUEST_TIMEOUT_MS, cutIfUnwritten));
     });
     undo.push(onAbort(signal, () => finish({ error: signal.reason })));
     undo.push(flow.ended.subscribe(() => finish({ error: lostError(HOST) })));
@@ -160,7 +169,10 @@ export class SimNetwork implements Network {
     limits: StreamLimits,
     closeSockets: () => void,
     send: (request: Request, signal: AbortSignal, release: Cancel) => Promise<Response>,
-  ): Omit<Connection, "protocol" | "ping"> & { ends: Topic<"goaway" | "closed">; closed: AbortSignal } {
+  ): Omit<Connection, "protocol" | "ping" | "receivedBytes"> & {
+    ends: Topic<"goaway" | "closed">;
+    closed: AbortSignal;
+  } {
     const closed = new AbortController();
     const ends = new Topic<"goaway" | "closed">();
     return {
@@ -195,6 +207,7 @@ export class SimNetwork implements Network {
   #http2(flow: Flow, access: Access): Connection {
     let streams = 0;
     let goneAway = false;
+    const windows = StreamWindows.http2(flow, this.clock, this.path.wire.roundTripMs);
     const goAway = (): void => {
       if (!goneAway) connection.ends.publish("goaway");
       goneAway = true;
@@ -206,7 +219,7 @@ export class SimNetwork implements Network {
       (request, signal, release) => {
         if (goneAway) throw new ConnectionReplaced();
         streams++;
-        return this.#exchange(flow, access, request, signal, (status) => {
+        return this.#exchange(flow, access, request, windows, signal, (status) => {
           streams--;
           release();
           if (status === 401 || (goneAway && !flow.closed)) goAway();
@@ -217,20 +230,24 @@ export class SimNetwork implements Network {
     flow.ended.subscribe(() => connection.forceClose(lostError(HOST)));
     const ping = (): Promise<void> =>
       abortable(new Promise<void>((pong) => flow.up.send(17, () => flow.down.send(17, pong))), connection.closed);
-    return { ...connection, protocol: "h2", ping };
+    return { ...connection, protocol: "h2", ping, receivedBytes: () => flow.down.arrivedBytes };
   }
 
   /** The pool of src/transport/http1-connection.ts: a socket for each watch, and one kept idle. */
   #http1(first: Flow, access: Access, options: DialOptions): Connection {
     const pool = new Set<Flow>();
+    let discardedBytes = 0;
     const adopt = (flow: Flow): Flow => {
       pool.add(flow);
-      flow.ended.subscribe(() => pool.delete(flow));
+      flow.ended.subscribe(() => {
+        pool.delete(flow);
+        discardedBytes += flow.down.arrivedBytes;
+      });
       return flow;
     };
     let idle: Flow | undefined = adopt(first);
     const checkOut = async (request: Request, signal: AbortSignal): Promise<Flow> => {
-      const kept = request.kind === "watch" || idle?.closed ? undefined : idle;
+      const kept = isWatch(request) || idle?.closed ? undefined : idle;
       if (kept) idle = undefined;
       try {
         return kept ?? adopt(await this.#dial(access, options, signal));
@@ -240,17 +257,18 @@ export class SimNetwork implements Network {
       }
     };
     const connection = this.#connection(
-      new StreamLimits(3, 64),
+      StreamLimits.forPool(),
       () => [...pool].map((flow) => flow.close()),
       async (request, signal, release) => {
         const flow = await checkOut(request, signal);
-        return this.#exchange(flow, access, request, signal, (status) => {
+        return this.#exchange(flow, access, request, StreamWindows.socketBuffer(flow), signal, (status) => {
           if (status && (!idle || idle.closed)) idle = flow;
           else flow.close();
           release();
         });
       },
     );
-    return { ...connection, protocol: "http/1.1", ping: undefined };
+    const receivedBytes = (): number => [...pool].reduce((sum, flow) => sum + flow.down.arrivedBytes, discardedBytes);
+    return { ...connection, protocol: "http/1.1", ping: undefined, receivedBytes };
   }
 }

@@ -74,6 +74,17 @@ export class Objects {
     this.oldestVersion = ++this.version;
   }
 
+  /** Returns what puts every object and the version back to how they are now, as a restore of etcd does. */
+  snapshot(): () => void {
+    const [byPath, version] = [new Map(this.byPath), this.version];
+    return (): void => {
+      this.byPath.clear();
+      for (const [path, object] of byPath) this.byPath.set(path, object);
+      this.version = version;
+      this.compact();
+    };
+  }
+
   #commit(type: Change["type"], path: string, content: Json): Json {
     const object = { ...content, metadata: { ...content.metadata, resourceVersion: String(++this.version) } };
     if (type === "DELETED") this.byPath.delete(path);

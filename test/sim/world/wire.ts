@@ -5,10 +5,13 @@ import type { Access } from "../../../src/transport/access.ts";
 import { MINUTE, SECOND, type Time } from "./time.ts";
 
 const HEADER_BYTES = 80;
+const SEGMENT_BYTES = 1400;
 
 export class Wire {
   roundTripMs = 40;
   bytesPerSecond = 1_000_000;
+  /** A packet that would wait longer than this for its turn is dropped. */
+  queueMs = 2000;
   /** The device's open sockets. */
   readonly flows = new Set<Flow>();
   readonly dialled = new Topic();
@@ -16,6 +19,9 @@ export class Wire {
   readonly sent = new Topic<Access>();
   readonly bytes = { up: 0, down: 0 };
   readonly busyUntilMs = { up: 0, down: 0 };
+  handshakeBytes = 0;
+  /** The API servers that answer nothing, by host. */
+  readonly silentHosts = new Set<string>();
   partitions = 0;
   heldUntilMs = 0;
 
@@ -24,6 +30,13 @@ export class Wire {
   /** A NAT forgets every open flow, and tells neither end. New flows work. */
   killFlows(): void {
     for (const flow of this.flows) flow.dead = true;
+  }
+
+  /** One of the cluster's API servers falls silent, until the returned function is called. */
+  silence(host: string): Cancel {
+    this.silentHosts.add(host);
+    for (const flow of this.flows) flow.dead ||= flow.host === host;
+    return (): void => void this.silentHosts.delete(host);
   }
 
   /** A balancer keeps answering PING on every open flow, for a server that answers nothing. */
@@ -50,7 +63,8 @@ export class Wire {
 /** One direction of a flow. What is sent arrives in order, or not at all. */
 class Pipe {
   readonly #unsent: { bytes: number; arrive(): void }[] = [];
-  readonly #inFlight: (() => void)[] = [];
+  readonly #inFlight: { bytes: number; arrive(): void }[] = [];
+  arrivedBytes = 0;
   #retrying = false;
 
   constructor(
@@ -60,20 +74,28 @@ class Pipe {
   ) {}
 
   send(bytes: number, arrive: () => void, firstRetryMs = 200 + this.wire.roundTripMs): void {
-    this.wire.bytes[this.way] += bytes + HEADER_BYTES;
-    this.#unsent.push({ bytes: bytes + HEADER_BYTES, arrive });
+    let left = bytes;
+    for (; left > SEGMENT_BYTES; left -= SEGMENT_BYTES) this.#unsent.push({ bytes: SEGMENT_BYTES, arrive: () => {} });
+    this.#unsent.push({ bytes: left, arrive });
     if (!this.#retrying) this.#transmit(firstRetryMs);
   }
 
   #transmit(retryMs: number): void {
     const { wire, way } = this;
     const { time } = wire;
-    if (this.flow.dead || (this.flow.closed && wire.partitions > 0)) return void this.#unsent.splice(0);
+    if (this.flow.dead || this.flow.closed) return void this.#unsent.splice(0);
     this.#retrying = wire.partitions > 0;
     if (this.#retrying) return void time.after(retryMs, () => this.#transmit(Math.min(2 * MINUTE, 2 * retryMs)));
-    for (const { bytes, arrive } of this.#unsent.splice(0)) {
+    for (let segment = this.#unsent[0]; segment; segment = this.#unsent[0]) {
+      // TCP sends a dropped segment again, at half the pace.
+      this.#retrying = wire.busyUntilMs[way] - time.elapsedMs >= wire.queueMs;
+      if (this.#retrying) return void time.after(wire.queueMs / 2, () => this.#transmit(retryMs));
+      const bytes = segment.bytes + HEADER_BYTES;
+      wire.bytes[way] += bytes;
+      if (!this.flow.isEstablished) wire.handshakeBytes += bytes;
       wire.busyUntilMs[way] = Math.max(wire.busyUntilMs[way], time.elapsedMs) + (bytes * SECOND) / wire.bytesPerSecond;
-      this.#inFlight.push(arrive);
+      this.#inFlight.push(segment);
+      this.#unsent.shift();
       time.after(wire.busyUntilMs[way] - time.elapsedMs + wire.roundTripMs / 2, () => this.#deliver());
     }
   }
@@ -81,8 +103,10 @@ class Pipe {
   #deliver(): void {
     const heldMs = this.wire.heldUntilMs - this.wire.time.elapsedMs;
     if (heldMs > 0) return void this.wire.time.after(heldMs, () => this.#deliver());
-    const arrive = this.#inFlight.shift();
-    if (!this.flow.dead && !this.flow.closed) arrive?.();
+    const segment = this.#inFlight.shift();
+    if (!segment || this.flow.dead || this.flow.closed) return;
+    this.arrivedBytes += segment.bytes;
+    segment.arrive();
   }
 }
 
@@ -92,7 +116,8 @@ export class Flow {
   readonly down: Pipe;
   /** Published when the device's socket closes. */
   readonly ended = new Topic();
-  dead = false;
+  dead: boolean;
+  isEstablished = false;
   wedged = false;
   /** The server has closed its end, and the device may not know yet. */
   wasReset = false;
@@ -100,7 +125,11 @@ export class Flow {
   /** The paths of the watches that the server feeds on it. */
   readonly watches = new Set<{ path: string }>();
 
-  constructor(private readonly wire: Wire) {
+  constructor(
+    private readonly wire: Wire,
+    readonly host: string,
+  ) {
+    this.dead = wire.silentHosts.has(host);
     this.up = new Pipe(wire, this, "up");
     this.down = new Pipe(wire, this, "down");
     wire.flows.add(this);

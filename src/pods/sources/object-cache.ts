@@ -1,0 +1,188 @@
+/** The ConfigMaps and Secrets that pods use. Each is downloaded once for each of its versions, for all pods. */
+import type { Api, Call } from "../../kube/api.ts";
+import { listAndWatch } from "../../kube/list-watch.ts";
+import { path } from "../../kube/paths.ts";
+import { asTable, readTable, TABLE_CHECK_BYTES } from "../../kube/table.ts";
+import { abortable, onAbort } from "../../system/async.ts";
+import type { Cancel } from "../../system/clock.ts";
+import type { System } from "../../system/system.ts";
+import type { Content } from "../spec/environment.ts";
+import type { Reference } from "../spec/traits.ts";
+import { downloadByList, downloadByWatch, type ObjectId, TooSlowForList } from "./object-download.ts";
+
+/** The API server allows a connection about 100 streams. Objects past this many are checked now and then. */
+const MAX_WATCHES = 64;
+/** What is kept of the objects that no pod follows, for the next pod that needs them. */
+const MAX_UNFOLLOWED = { objects: 256, bytes: 2 << 20 };
+
+/** A copy of an object. Null if it does not exist, and undefined if that is not known. */
+export type Copy = Content | null | undefined;
+
+interface Entry {
+  id: ObjectId;
+  copy: Copy;
+  /** The latest look at the API server, unless it failed. It resolves to the version to watch from. */
+  refresh: { askedAtMs: number; done: Promise<string> } | undefined;
+  /** A look has failed, so a pod may be waiting for news. */
+  failed: boolean;
+  /** Its list was too slow, so its next download is by a watch. */
+  slow: boolean;
+  watch: { stop: AbortController; listeners: Set<() => void>; isCurrent: boolean } | undefined;
+}
+
+function sizeOf(copy: Copy): number {
+  return [...Object.values(copy?.text ?? {}), ...Object.values(copy?.binary ?? {})].reduce(
+    (sum, value) => sum + value.length,
+    0,
+  );
+}
+
+export class ObjectCache {
+  /** Least recently used first. */
+  readonly #entries = new Map<string, Entry>();
+
+  constructor(
+    private readonly api: Api,
+    private readonly system: Pick<System, "clock" | "random">,
+    private readonly stopping: AbortSignal,
+  ) {}
+
+  /** Calls `listener` when the object changes. Undefined if there is no watch to spare. `held` is as for `read`. */
+  follow(namespace: string, reference: Reference, held: Copy, listener: () => void): Cancel | undefined {
+    const entry = this.#entry(namespace, reference, held);
+    if (!entry.watch && [...this.#entries.values()].filter(({ watch }) => watch).length >= MAX_WATCHES)
+      return undefined;
+    const watch = entry.watch ?? this.#startWatch(entry);
+    watch.listeners.add(listener);
+    return (): void => {
+      watch.listeners.delete(listener);
+      if (watch.listeners.size > 0) return;
+      watch.stop.abort("unused");
+      entry.watch = undefined;
+      this.#trim();
+    };
+  }
+
+  /**
+   * Null if the object does not exist. The answer is no older than `sinceMs`, or is kept up to date by a watch.
+   * `held` is the caller's own copy, from before a restart say, which is not downloaded again if it is still right.
+   */
+  async read(
+    namespace: string,
+    reference: Reference,
+    held: Copy,
+    sinceMs: number,
+    signal: AbortSignal,
+  ): Promise<Content | null> {
+    const entry = this.#entry(namespace, reference, held);
+    if (!entry.watch?.isCurrent) await abortable(this.#refresh(entry, sinceMs), signal);
+    this.#trim();
+    return entry.copy ?? null;
+  }
+
+  #entry(namespace: string, { kind, name }: Reference, held: Copy): Entry {
+    const collection = path`/api/v1/namespaces/${namespace}/${kind === "Secret" ? "secrets" : "configmaps"}`;
+    const key = `${collection}/${name}`;
+    const entry: Entry = this.#entries.get(key) ?? {
+      ...{ id: { collection, kind, name }, copy: undefined },
+      ...{ refresh: undefined, failed: false, slow: false, watch: undefined },
+    };
+    if (entry.copy === undefined) entry.copy = held;
+    this.#entries.delete(key);
+    this.#entries.set(key, entry);
+    return entry;
+  }
+
+  #trim(): void {
+    const kept = { objects: 0, bytes: 0 };
+    for (const [key, { watch, copy }] of [...this.#entries].reverse()) {
+      if (watch) continue;
+      kept.bytes += sizeOf(copy);
+      const isDownloading = copy === undefined;
+      if (++kept.objects > MAX_UNFOLLOWED.objects || (kept.bytes > MAX_UNFOLLOWED.bytes && !isDownloading)) {
+        this.#entries.delete(key);
+      }
+    }
+  }
+
+  /** Looks at the API server, unless a look has begun since `sinceMs`. One that began earlier ends first. */
+  #refresh(entry: Entry, sinceMs: number): Promise<string> {
+    const earlier = entry.refresh;
+    if (earlier && earlier.askedAtMs >= sinceMs) return earlier.done;
+    const look = (): Promise<string> => this.#look(entry);
+    const refresh = { askedAtMs: this.system.clock.monotonicMs(), done: earlier?.done.then(look, look) ?? look() };
+    const forget = (): void => {
+      if (entry.refresh === refresh) entry.refresh = undefined;
+    };
+    entry.refresh = refresh;
+    refresh.done.then(
+      // One that is missing may be made at any moment.
+      () => entry.copy || forget(),
+      () => {
+        entry.failed = true;
+        forget();
+      },
+    );
+    return refresh.done;
+  }
+
+  async #look(entry: Entry): Promise<string> {
+    const { api, system, stopping } = this;
+    const { id, copy } = entry;
+    // To ask about a small object costs more than to get it.
+    if (entry.slow || (copy?.version && sizeOf(copy) > TABLE_CHECK_BYTES)) {
+      const list = await readTable(api, id.collection, `metadata.name=${id.name}`, stopping);
+      if (list.names.length === 0) return this.#take(entry, null, list.version);
+      const { version } = await readTable(api, id.collection + path`/${id.name}`, undefined, stopping);
+      if (version === copy?.version) return list.version;
+      if (entry.slow) {
+        const content = await downloadByWatch(api, id, stopping);
+        // The server's cache may have been behind, and a watch from the copy's own version would show that.
+        return this.#take(entry, content, content.version === version ? list.version : (content.version ?? ""));
+      }
+    }
+    try {
+      const { content, listVersion } = await downloadByList(api, system.clock, id, stopping);
+      return this.#take(entry, content, listVersion);
+    } catch (error) {
+      if (!(error instanceof TooSlowForList) || stopping.aborted) throw error;
+      entry.slow = true;
+      return this.#look(entry);
+    }
+  }
+
+  #take(entry: Entry, content: Content | null, watchFrom: string): string {
+    entry.slow = false;
+    if (Bun.deepEquals(content, entry.copy)) return watchFrom;
+    // Those who wait for the first copy get it from `read`, and need not be told twice.
+    const isAwaited = entry.copy === undefined && !entry.failed;
+    entry.copy = content;
+    if (!isAwaited) for (const listener of entry.watch?.listeners ?? []) listener();
+    return watchFrom;
+  }
+
+  /** Its events carry no content, so the versions that an outage has missed are never downloaded. */
+  #startWatch(entry: Entry): NonNullable<Entry["watch"]> {
+    const { api, system, stopping } = this;
+    const watch = { stop: new AbortController(), listeners: new Set<() => void>(), isCurrent: false };
+    entry.watch = watch;
+    let listed = "";
+    const list = async (): Promise<string> => {
+      listed = await this.#refresh(entry, system.clock.monotonicMs());
+      watch.isCurrent = true;
+      return listed;
+    };
+    const onEvent = (_type: string, _table: unknown, version: string): string | Promise<string> =>
+      Number(version) <= Number(listed) ? listed : list();
+    const call = (): Call => asTable(entry.id.collection, { fieldSelector: `metadata.name=${entry.id.name}` });
+    const detach = onAbort(stopping, () => watch.stop.abort(stopping.reason));
+    // It ends only by being stopped.
+    listAndWatch(
+      api,
+      system,
+      { path: entry.id.collection, call, kind: "object-watch", quiet: () => true, list, onEvent },
+      watch.stop.signal,
+    ).catch(detach);
+    return watch;
+  }
+}

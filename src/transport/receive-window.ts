@@ -1,0 +1,100 @@
+/**
+ * Sizes HTTP/2's stream window to the link. It bounds what a download can queue ahead of a heartbeat's reply: about a
+ * second's worth, whatever the rate. It starts small, and grows fourfold with each round trip on a fast link.
+ */
+import type { Cancel, Clock } from "../system/clock.ts";
+import type { Request } from "./channel.ts";
+
+export const FIRST_WINDOW_BYTES = 8 << 10;
+const MIN_WINDOW_BYTES = 2 << 10;
+const MAX_WINDOW_BYTES = 1 << 20;
+const QUEUE_MS = 1000;
+const MAX_ROUND_TRIP_MS = 4000;
+/** After this long without a download, the link's rate is no longer known. */
+const IDLE_MS = 8000;
+
+/** The API server cuts a read or a list that it has not finished writing in a minute, by default. */
+export const REPLY_LIMIT_MS = 58_000;
+/** So from this age, such a reply may queue more, and its end waits in the server's kernel and not in the server. */
+const LAST_BURST_FROM_MS = 54_000;
+
+/** As much as a kernel can be counted on to take, and as holds a heartbeat's reply up for little over one period. */
+export function lastBurstBytes(bytesPerMs: number): number {
+  return Math.min(56 << 10, 14_000 * bytesPerMs);
+}
+
+export class ReceiveWindow {
+  #bytes = FIRST_WINDOW_BYTES;
+  #roundTripMs: number;
+  #bytesPerMs = 0;
+  /** What downloads have brought since the window was last judged. */
+  #round: { fromMs: number; bytes: number } | undefined;
+  /** The streams that have brought data lately. */
+  readonly #streams = new Map<unknown, { bytes: number; lastMs: number }>();
+  #lastBursts = 0;
+
+  constructor(
+    private readonly clock: Clock,
+    roundTripMs: number,
+    private readonly resize: (bytes: number) => void,
+  ) {
+    this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
+  }
+
+  /** Told of all data but the heartbeat's. A stream counts as a download once it has filled half of a first window. */
+  arrived(stream: unknown, bytes: number): void {
+    const nowMs = this.clock.monotonicMs();
+    this.#forgetIdle();
+    const total = bytes + (this.#streams.get(stream)?.bytes ?? 0);
+    this.#streams.set(stream, { bytes: total, lastMs: nowMs });
+    if (total < FIRST_WINDOW_BYTES / 2) return;
+    const round = this.#round;
+    if (round) {
+      round.bytes += bytes;
+      if (round.bytes < this.#bytes) return;
+      this.#bytesPerMs = round.bytes / Math.max(1, nowMs - round.fromMs);
+      const downloads = [...this.#streams.values()].filter((each) => each.bytes > FIRST_WINDOW_BYTES).length;
+      const forAll = Math.max(FIRST_WINDOW_BYTES, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
+      const wanted = forAll / Math.max(1, downloads);
+      const isFar = wanted > 1.3 * this.#bytes || wanted < this.#bytes / 1.5;
+      if (isFar && this.#lastBursts === 0) this.#set(Math.min(wanted, 4 * this.#bytes));
+    }
+    this.#round = { fromMs: nowMs, bytes: 0 };
+  }
+
+  /** Told of each heartbeat. One that met no download shows the bare round trip. */
+  heartbeatTook(roundTripMs: number): void {
+    this.#forgetIdle();
+    if (this.#round || this.#lastBursts > 0) return;
+    this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
+    this.#set(FIRST_WINDOW_BYTES);
+  }
+
+  /** Told of each request. Widens the window if the reply is about to be cut. The caller owes the result at its end. */
+  opened(stream: unknown, request: Request): Cancel {
+    let isWidened = false;
+    const widen = (): void => {
+      isWidened = true;
+      if (this.#lastBursts++ === 0) this.#set(this.#bytes + lastBurstBytes(this.#bytesPerMs));
+    };
+    const cancel = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
+    return (): void => {
+      cancel?.();
+      this.#streams.delete(stream);
+      if (isWidened && --this.#lastBursts === 0) this.#set(FIRST_WINDOW_BYTES);
+    };
+  }
+
+  #forgetIdle(): void {
+    const idleFromMs = this.clock.monotonicMs() - IDLE_MS;
+    for (const [stream, { lastMs }] of this.#streams) if (lastMs < idleFromMs) this.#streams.delete(stream);
+    if (this.#round && this.#round.fromMs < idleFromMs - IDLE_MS) this.#round = undefined;
+    if (this.#streams.size === 0) this.#round = undefined;
+  }
+
+  #set(wanted: number): void {
+    const bytes = Math.round(Math.min(MAX_WINDOW_BYTES, Math.max(MIN_WINDOW_BYTES, wanted)));
+    if (bytes !== this.#bytes) this.resize(bytes);
+    this.#bytes = bytes;
+  }
+}
