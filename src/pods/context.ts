@@ -7,14 +7,14 @@ import type { ProblemBoard } from "../problems/board.ts";
 import type { Log } from "../system/log.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
+import type { Allotment } from "./cgroups/cgroup-manager.ts";
+import type { Checkpoint } from "./checkpoint/store.ts";
+import type { ApiPods } from "./config/api-pods.ts";
+import type { ClusterObjects } from "./config/cluster-objects.ts";
+import type { ObjectCache } from "./config/object-cache.ts";
 import type { Host } from "./host/host.ts";
-import type { Allotment } from "./run/allotment.ts";
-import type { PullQueue } from "./run/pull-queue.ts";
-import type { RuntimeMonitor } from "./runtime-monitor.ts";
-import type { ApiPods } from "./sources/api-pods.ts";
-import type { Checkpoint } from "./sources/checkpoint.ts";
-import type { ClusterObjects } from "./sources/cluster-objects.ts";
-import type { ObjectCache } from "./sources/object-cache.ts";
+import type { PullQueue } from "./images/pull-queue.ts";
+import type { RuntimeMonitor } from "./pleg.ts";
 
 /** All that the code which runs pods is given. */
 export interface Outside {

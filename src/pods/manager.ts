@@ -4,15 +4,15 @@ import { Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import { formatTime } from "../values/time.ts";
-import { Admitter } from "./admitter.ts";
+import { Admitter } from "./admission/admitter.ts";
+import { refusal } from "./admission/predicates.ts";
+import { newRecord, type PodRecord } from "./checkpoint/store.ts";
+import type { StaticPods } from "./config/static-pods.ts";
 import type { Context } from "./context.ts";
-import { refusal } from "./plan/admission.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
-import { type Standing, Worker } from "./run/worker.ts";
-import { newRecord, type PodRecord } from "./sources/checkpoint.ts";
-import type { StaticPods } from "./sources/static-pods.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
+import { type Standing, Worker } from "./worker/worker.ts";
 
 const TURN_MS = 60_000;
 /** How long checkpointed pods wait for word from the API server, so that one deleted meanwhile is not started. */

@@ -11,8 +11,8 @@ import { messageOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
+import { Rejections } from "./admission/rejections.ts";
 import { deletePod, isTerminal, patchStatus, podsOn } from "./pod-api.ts";
-import { Rejections } from "./rejections.ts";
 
 const BoundPod = v.object({
   metadata: v.object({

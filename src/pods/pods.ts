@@ -2,23 +2,23 @@ import { noPodNetwork } from "../cri/client.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
 import { Topic } from "../system/async.ts";
 import type { Loops } from "../system/loops.ts";
+import { Allotment } from "./cgroups/cgroup-manager.ts";
+import { Checkpoint } from "./checkpoint/store.ts";
+import { ApiPods } from "./config/api-pods.ts";
+import { ClusterObjects } from "./config/cluster-objects.ts";
+import { keepMirrors } from "./config/mirrors.ts";
+import { ObjectCache } from "./config/object-cache.ts";
+import { StaticPods } from "./config/static-pods.ts";
 import type { Context, Outside } from "./context.ts";
+import { Steward } from "./eviction/eviction-manager.ts";
+import { PullQueue } from "./images/pull-queue.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
 import { PodManager } from "./manager.ts";
-import { reportNodeProblems, runtimeCondition } from "./node-affairs.ts";
-import { Allotment } from "./run/allotment.ts";
-import { PullQueue } from "./run/pull-queue.ts";
-import type { Worker } from "./run/worker.ts";
-import { RuntimeMonitor } from "./runtime-monitor.ts";
-import { ApiPods } from "./sources/api-pods.ts";
-import { Checkpoint } from "./sources/checkpoint.ts";
-import { ClusterObjects } from "./sources/cluster-objects.ts";
-import { keepMirrors } from "./sources/mirrors.ts";
-import { ObjectCache } from "./sources/object-cache.ts";
-import { StaticPods } from "./sources/static-pods.ts";
+import { RuntimeMonitor } from "./pleg.ts";
+import { reportNodeProblems, runtimeCondition } from "./runtime-condition.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
-import { Steward } from "./upkeep/steward.ts";
 import { redactedPod, type Summary, summaryOf, viewOf, waitingSummary } from "./views.ts";
+import type { Worker } from "./worker/worker.ts";
 
 /** Everything that runs pods, put together. */
 export class Pods implements PodLookup {

@@ -1,14 +1,14 @@
 /** What others are shown of the pods: the health routes, `limpet status` and the node API. */
 import { isRecord } from "../values/json.ts";
+import { keyOfReference } from "./config/inputs.ts";
 import type { PodView, RunView } from "./lookup.ts";
-import { currentSandbox, type Run, runsOf } from "./plan/situation.ts";
-import { waitingOf } from "./plan/status.ts";
-import { keyOfReference } from "./run/inputs.ts";
-import type { Worker } from "./run/worker.ts";
+import { currentSandbox, type Run, runsOf } from "./plan/sync-input.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
 import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
 import { allContainers, environmentReferences, plannedContainers, volumeReferences } from "./spec/traits.ts";
+import { waitingOf } from "./status/generate.ts";
+import type { Worker } from "./worker/worker.ts";
 
 export interface Summary {
   namespace: string;

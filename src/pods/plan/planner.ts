@@ -15,7 +15,7 @@ import {
   type Sandbox,
   type Sentence,
   type Situation,
-} from "./situation.ts";
+} from "./sync-input.ts";
 
 export interface Start {
   kind: "start";

@@ -1,10 +1,10 @@
 import { describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { OPTIONS } from "../../../src/config/options.ts";
-import { GRPC, GrpcError } from "../../../src/grpc/client.ts";
+import { GRPC, GrpcError } from "../../../src/grpc/protocol.ts";
 import { readHostFeatures } from "../../../src/pods/host/features.ts";
 import { cgroupProblems, driverProblems, programProblems } from "../../../src/pods/host/host-problems.ts";
-import { containerResources } from "../../../src/pods/run/linux-resources.ts";
+import { containerResources } from "../../../src/pods/kuberuntime/linux-resources.ts";
 import { learnRuntimeFacts } from "../../../src/pods/runtime-facts.ts";
 import { thresholdAmount } from "../../../src/values/threshold.ts";
 import { tempDir } from "../../support/cleanup.ts";

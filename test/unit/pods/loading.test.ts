@@ -25,6 +25,10 @@ async function reachable(closed: string[]): Promise<string[]> {
 }
 
 test("without a runtime, the only code for pods that can be loaded is what turns them away", async () => {
-  expect(await reachable(GATES)).toEqual(["src/pods/no-runtime.ts", "src/pods/pod-api.ts", "src/pods/rejections.ts"]);
+  expect(await reachable(GATES)).toEqual([
+    "src/pods/admission/rejections.ts",
+    "src/pods/no-runtime.ts",
+    "src/pods/pod-api.ts",
+  ]);
   expect(await reachable([])).toContain("src/server/server.ts");
 });

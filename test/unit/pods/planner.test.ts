@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { keyOf, plan } from "../../../src/pods/plan/planner.ts";
-import { hasRunItsCourse, type Run, type Situation } from "../../../src/pods/plan/situation.ts";
-import { statusPatch } from "../../../src/pods/plan/status.ts";
+import { hasRunItsCourse, type Run, type Situation } from "../../../src/pods/plan/sync-input.ts";
+import { statusPatch } from "../../../src/pods/status/generate.ts";
 import type { Json } from "../../support/api.ts";
 import { box, podOf } from "./examples.ts";
 

@@ -1,6 +1,6 @@
 import { describe, expect, test } from "bun:test";
-import { admit, type Berth } from "../../../src/pods/plan/admission.ts";
-import { parseManifest } from "../../../src/pods/sources/manifest.ts";
+import { admit, type Berth } from "../../../src/pods/admission/predicates.ts";
+import { parseManifest } from "../../../src/pods/config/manifest.ts";
 import { environmentOf, expand } from "../../../src/pods/spec/environment.ts";
 import { loginsFor, parseImageName, pullPolicyOf } from "../../../src/pods/spec/image-name.ts";
 import { outageToleranceSeconds } from "../../../src/pods/spec/placement.ts";

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { Steward } from "../../../src/pods/upkeep/steward.ts";
+import { Steward } from "../../../src/pods/eviction/eviction-manager.ts";
 import { silentLog } from "../../../src/system/log.ts";
 import type { Amount } from "../../../src/system/machine.ts";
 

@@ -1,16 +1,16 @@
 import { isIPv4 } from "node:net";
-import { messageOf } from "../../system/errors.ts";
-import { formatTime } from "../../values/time.ts";
-import type { Context } from "../context.ts";
-import { Layout } from "../layout.ts";
-import type { Observed, Run, Sentence, Setback, Situation } from "../plan/situation.ts";
-import { podIpsOf } from "../plan/status.ts";
-import { isTerminal, subjectOf } from "../pod-api.ts";
-import type { PodRecord } from "../sources/checkpoint.ts";
-import type { Surroundings } from "../spec/environment.ts";
-import type { Container, Pod } from "../spec/pod.ts";
-import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
-import { allContainers } from "../spec/traits.ts";
+import { messageOf } from "../system/errors.ts";
+import { formatTime } from "../values/time.ts";
+import type { PodRecord } from "./checkpoint/store.ts";
+import type { Context } from "./context.ts";
+import { Layout } from "./layout.ts";
+import type { Observed, Run, Sentence, Setback, Situation } from "./plan/sync-input.ts";
+import { isTerminal, subjectOf } from "./pod-api.ts";
+import type { Surroundings } from "./spec/environment.ts";
+import type { Container, Pod } from "./spec/pod.ts";
+import { allStatuses, type ContainerStatus, type PodStatus } from "./spec/pod-status.ts";
+import { allContainers } from "./spec/traits.ts";
+import { podIpsOf } from "./status/generate.ts";
 
 /** A step's failure, with the reason that the container's status is to show. */
 export class StepError extends Error {

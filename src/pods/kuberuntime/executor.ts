@@ -2,19 +2,19 @@ import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { Inputs } from "../config/inputs.ts";
+import { ensureImage } from "../images/puller.ts";
+import { type PodState, StepError } from "../managed-pod.ts";
 import type { Start, Step } from "../plan/planner.ts";
-import { type Run, roleOf, type Sentence } from "../plan/situation.ts";
+import { type Run, roleOf, type Sentence } from "../plan/sync-input.ts";
+import { perform } from "../prober/handlers.ts";
 import { environmentOf, startFailure } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
 import type { Container } from "../spec/pod.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
-import { perform } from "./actions.ts";
+import type { Volumes } from "../volumes/volume-manager.ts";
 import { containerConfig, logName, readDeviceFile, sandboxConfig } from "./configs.ts";
-import { ensureImage } from "./images.ts";
-import type { Inputs } from "./inputs.ts";
 import { unlessGone } from "./observer.ts";
-import { type PodState, StepError } from "./pod-state.ts";
-import type { Volumes } from "./volumes.ts";
 
 /** A container always gets this long after SIGTERM, however long its preStop hook took. */
 const MIN_GRACE_SECONDS = 2;

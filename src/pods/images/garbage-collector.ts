@@ -2,7 +2,7 @@ import type { Image } from "../../cri/messages.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import type { Context } from "../context.ts";
-import { unlessGone } from "../run/observer.ts";
+import { unlessGone } from "../kuberuntime/observer.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";

@@ -1,8 +1,8 @@
-import { imageChanged, runsOf } from "../plan/situation.ts";
-import { encodeRecord, type PodRecord } from "../sources/checkpoint.ts";
+import type { PodState } from "../managed-pod.ts";
+import { imageChanged, runsOf } from "../plan/sync-input.ts";
 import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
 import { allContainers } from "../spec/traits.ts";
-import type { PodState } from "./pod-state.ts";
+import { encodeRecord, type PodRecord } from "./store.ts";
 
 /** Keeps one pod's checkpoint entry up to date. What changes without mattering is left out, to spare the disk. */
 export class Recorder {

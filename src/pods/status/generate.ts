@@ -1,10 +1,6 @@
 /** A pod's status, as the kubelet would put it. */
 import { formatTime } from "../../values/time.ts";
-import type { Container } from "../spec/pod.ts";
-import type { ContainerStateStatus, ContainerStatus, PodCondition, PodStatus } from "../spec/pod-status.ts";
-import { qosOf } from "../spec/resources.ts";
-import { isSidecar } from "../spec/traits.ts";
-import { startKey } from "./planner.ts";
+import { startKey } from "../plan/planner.ts";
 import {
   currentSandbox,
   pendingInit,
@@ -14,7 +10,11 @@ import {
   roleOf,
   runsOf,
   type Situation,
-} from "./situation.ts";
+} from "../plan/sync-input.ts";
+import type { Container } from "../spec/pod.ts";
+import type { ContainerStateStatus, ContainerStatus, PodCondition, PodStatus } from "../spec/pod-status.ts";
+import { qosOf } from "../spec/resources.ts";
+import { isSidecar } from "../spec/traits.ts";
 
 /** Why the node, and not its own containers, ended a pod. */
 export interface Failure {

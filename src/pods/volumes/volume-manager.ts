@@ -2,15 +2,15 @@ import { relative, resolve } from "node:path";
 import type { Mount } from "../../cri/messages.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import { type Inputs, keyOfReference } from "../config/inputs.ts";
 import type { ProjectedFile } from "../host/host.ts";
+import type { PodState } from "../managed-pod.ts";
 import { type Content, downwardValue, type Environment, expand } from "../spec/environment.ts";
 import { own } from "../spec/fields.ts";
 import type { Container, Projection, Volume } from "../spec/pod.ts";
 import { amountOf, podLimit } from "../spec/resources.ts";
 import { userOf } from "../spec/security.ts";
 import { plannedContainers, projectionOf, referenceIn, volumeReferences } from "../spec/traits.ts";
-import { type Inputs, keyOfReference } from "./inputs.ts";
-import type { PodState } from "./pod-state.ts";
 
 const DAY_MS = 86_400_000;
 const UNWATCHED_REFRESH_MS = 300_000;

@@ -1,7 +1,7 @@
-import type { EventSink } from "../kube/events.ts";
-import { TokenBucket } from "../system/backoff.ts";
-import { formatDuration } from "../values/duration.ts";
-import { type PodId, subjectOf } from "./pod-api.ts";
+import type { EventSink } from "../../kube/events.ts";
+import { TokenBucket } from "../../system/backoff.ts";
+import { formatDuration } from "../../values/duration.ts";
+import { type PodId, subjectOf } from "../pod-api.ts";
 
 type Rejected = PodId & { ownerReferences?: { uid: string }[] | undefined };
 type Why = { reason: string; message: string };

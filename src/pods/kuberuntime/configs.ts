@@ -2,17 +2,17 @@
 import { join } from "node:path";
 import type * as cri from "../../cri/messages.ts";
 import { reasonOf } from "../../system/errors.ts";
+import { unconfinable } from "../admission/predicates.ts";
 import { cgroupPath } from "../host/host.ts";
-import { unconfinable } from "../plan/admission.ts";
+import type { PodState } from "../managed-pod.ts";
 import type { Start } from "../plan/planner.ts";
-import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import { POD_UID_LABEL } from "../pleg.ts";
 import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, parseResolvConf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
 import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
 import { CONFIG_SOURCE, hostPorts } from "../spec/traits.ts";
 import { containerResources, sandboxResources } from "./linux-resources.ts";
-import type { PodState } from "./pod-state.ts";
 
 /** What a container carries, so that an agent that starts afresh can adopt it. These names must never change. */
 export const ANNOTATION = {

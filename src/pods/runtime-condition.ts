@@ -4,7 +4,7 @@ import { problem } from "../problems/problem.ts";
 import { formatDuration } from "../values/duration.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
 import { IDLE_MS, type Outside } from "./context.ts";
-import type { RuntimeMonitor } from "./runtime-monitor.ts";
+import type { RuntimeMonitor } from "./pleg.ts";
 
 /** A restart of the runtime that is over within this time does not make the Node, and so its pods, unready. */
 const RESTART_GRACE_MS = 10_000;

@@ -2,7 +2,7 @@ import { afterAll, expect, test } from "bun:test";
 import { createServer } from "node:http2";
 import type { AddressInfo } from "node:net";
 import { frame } from "../../../src/grpc/protocol.ts";
-import { knockGrpc, knockHttp, knockTcp } from "../../../src/pods/run/knock.ts";
+import { knockGrpc, knockHttp, knockTcp } from "../../../src/pods/prober/http.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { Authority } from "../../support/pki.ts";
 import { freePort } from "../../support/ports.ts";

@@ -1,7 +1,7 @@
 import { abortable, withDeadline } from "../../system/async.ts";
+import type { PodState } from "../managed-pod.ts";
 import type { Content } from "../spec/environment.ts";
 import { environmentReferences, type Reference } from "../spec/traits.ts";
-import type { PodState } from "./pod-state.ts";
 
 /** How long a pod waits for a fresh copy of something that it has an older copy of. */
 const PATIENCE_MS = 5000;

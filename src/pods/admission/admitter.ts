@@ -1,10 +1,10 @@
-import type { Pressure } from "../node/pressure.ts";
-import { Backoff } from "../system/backoff.ts";
-import { type Context, IDLE_MS } from "./context.ts";
-import { admit } from "./plan/admission.ts";
+import type { Pressure } from "../../node/pressure.ts";
+import { Backoff } from "../../system/backoff.ts";
+import { type Context, IDLE_MS } from "../context.ts";
+import type { Pod } from "../spec/pod.ts";
+import type { PodStatus } from "../spec/pod-status.ts";
+import { admit } from "./predicates.ts";
 import { Rejections } from "./rejections.ts";
-import type { Pod } from "./spec/pod.ts";
-import type { PodStatus } from "./spec/pod-status.ts";
 
 export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
 

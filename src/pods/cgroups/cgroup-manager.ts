@@ -3,7 +3,7 @@ import { reasonOf } from "../../system/errors.ts";
 import type { Amount, MachineUsage } from "../../system/machine.ts";
 import type { Outside } from "../context.ts";
 import type { Cgroup, CgroupLimits } from "../host/host.ts";
-import type { RuntimeMonitor } from "../runtime-monitor.ts";
+import type { RuntimeMonitor } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 

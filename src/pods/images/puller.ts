@@ -2,10 +2,10 @@ import type * as cri from "../../cri/messages.ts";
 import { onAbort, scoped } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
+import type { Inputs } from "../config/inputs.ts";
+import { type PodState, StepError } from "../managed-pod.ts";
 import { type ImageName, loginsFor, parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
-import type { Inputs } from "./inputs.ts";
-import { type PodState, StepError } from "./pod-state.ts";
 
 /** Long, for a large image on a slow link. The runtime keeps the layers that it has finished. */
 const PULL_TIMEOUT_MS = 3_600_000;

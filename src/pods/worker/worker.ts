@@ -1,23 +1,23 @@
 import { scoped, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
+import { Recorder } from "../checkpoint/checkpointer.ts";
+import type { PodRecord } from "../checkpoint/store.ts";
+import { Inputs } from "../config/inputs.ts";
 import type { Context } from "../context.ts";
+import { Executor } from "../kuberuntime/executor.ts";
+import { observe } from "../kuberuntime/observer.ts";
+import { PodState, StepError } from "../managed-pod.ts";
 import { hasStopped, isStartKey, keyOf, plan, startKey } from "../plan/planner.ts";
-import { currentSandbox, hasRunItsCourse, type Observed } from "../plan/situation.ts";
-import { type Failure, statusOf, waitingOf } from "../plan/status.ts";
+import { currentSandbox, hasRunItsCourse, type Observed } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
-import type { PodRecord } from "../sources/checkpoint.ts";
+import { Probes } from "../prober/prober.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { allContainers, fullName } from "../spec/traits.ts";
-import { Executor } from "./executor.ts";
-import { Inputs } from "./inputs.ts";
-import { observe } from "./observer.ts";
-import { PodState, StepError } from "./pod-state.ts";
-import { Probes } from "./probes.ts";
-import { Recorder } from "./recorder.ts";
-import { Reporter } from "./reporter.ts";
+import { type Failure, statusOf, waitingOf } from "../status/generate.ts";
+import { Reporter } from "../status/reporter.ts";
+import { Volumes } from "../volumes/volume-manager.ts";
 import { Tasks } from "./tasks.ts";
-import { Volumes } from "./volumes.ts";
 
 /** A look at the runtime though nothing has been heard, in case something was missed. */
 const RESYNC_MS = 600_000;

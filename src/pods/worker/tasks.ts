@@ -1,6 +1,6 @@
 import { messageOf } from "../../system/errors.ts";
-import { PULL_FAILED } from "./images.ts";
-import { type PodState, StepError } from "./pod-state.ts";
+import { PULL_FAILED } from "../images/puller.ts";
+import { type PodState, StepError } from "../managed-pod.ts";
 
 interface Task {
   cancel: AbortController;

@@ -1,8 +1,8 @@
 import { sleep } from "../../system/async.ts";
-import type { Run } from "../plan/situation.ts";
+import type { PodState } from "../managed-pod.ts";
+import type { Run } from "../plan/sync-input.ts";
 import type { Container, Probe } from "../spec/pod.ts";
-import { perform } from "./actions.ts";
-import type { PodState } from "./pod-state.ts";
+import { perform } from "./handlers.ts";
 import { ReadinessDamper } from "./readiness-damper.ts";
 
 type Kind = "Startup" | "Liveness" | "Readiness";

@@ -5,8 +5,8 @@ import { InvalidValue, quote } from "../../values/invalid.ts";
 import { isRecord } from "../../values/json.ts";
 import { isDnsSubdomain } from "../../values/names.ts";
 import { parseYamlDocuments } from "../../values/yaml.ts";
+import { refusal } from "../admission/predicates.ts";
 import { checkRelative } from "../host/host.ts";
-import { refusal } from "../plan/admission.ts";
 import { type Container, type Pod, PodSchema } from "../spec/pod.ts";
 import {
   allContainers,

@@ -7,10 +7,10 @@ import { sleep, withDeadline } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { joinHostPort } from "../../values/url.ts";
+import type { PodState } from "../managed-pod.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
-import { knockGrpc, knockHttp, knockTcp } from "./knock.ts";
-import type { PodState } from "./pod-state.ts";
+import { knockGrpc, knockHttp, knockTcp } from "./http.ts";
 
 /** `unknown` says nothing of the container: the runtime could not be asked, say. */
 export type Result = { kind: "passed" } | { kind: "failed" | "unknown"; message: string };

@@ -1,7 +1,7 @@
 import { basename, dirname, join } from "node:path";
 import { formatTime } from "../../values/time.ts";
 import type { Context } from "../context.ts";
-import type { Run } from "../plan/situation.ts";
+import type { Run } from "../plan/sync-input.ts";
 
 function stamp(ms: number): string {
   return formatTime(ms).replace(/[-:Z]/g, "").replace("T", "-");

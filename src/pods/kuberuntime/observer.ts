@@ -2,14 +2,14 @@
 
 import type { ReplyOf } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
-import { neverRan, type Observed, type Run, type Sandbox } from "../plan/situation.ts";
-import { LOST_EXIT_CODE, LOST_REASON } from "../plan/status.ts";
-import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import type { PodState } from "../managed-pod.ts";
+import { neverRan, type Observed, type Run, type Sandbox } from "../plan/sync-input.ts";
+import { POD_UID_LABEL } from "../pleg.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
 import { allContainers } from "../spec/traits.ts";
+import { LOST_EXIT_CODE, LOST_REASON } from "../status/generate.ts";
 import { ANNOTATION } from "./configs.ts";
-import type { PodState } from "./pod-state.ts";
 
 const SIGKILLED = 137;
 const MAX_MESSAGE_BYTES = 4096;

@@ -3,11 +3,11 @@ import { join } from "node:path";
 import type { ContainerStats } from "../../cri/messages.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import type { Context } from "../context.ts";
-import { NODE_LOW } from "../plan/status.ts";
-import type { Worker } from "../run/worker.ts";
-import { POD_UID_LABEL } from "../runtime-monitor.ts";
+import { POD_UID_LABEL } from "../pleg.ts";
 import { amountOf, limitOf, podLimit, podRequest } from "../spec/resources.ts";
 import { hasCriticalPriority, plannedContainers } from "../spec/traits.ts";
+import { NODE_LOW } from "../status/generate.ts";
+import type { Worker } from "../worker/worker.ts";
 
 export type Scarce = "memory" | "ephemeral-storage" | "inodes" | "pids";
 

@@ -2,12 +2,12 @@ import { Wakeup } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
 import { IDLE_MS } from "../context.ts";
-import { statusPatch } from "../plan/status.ts";
+import type { PodState } from "../managed-pod.ts";
 import { deletePod } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { fullName } from "../spec/traits.ts";
-import type { PodState } from "./pod-state.ts";
+import { statusPatch } from "./generate.ts";
 
 /** A pod that starts or stops within this time costs one write, not several. */
 const QUICK_MS = { usual: 1500, metered: 10_000 };
