@@ -120,6 +120,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
       ...{ settings, system, facts, log, loops, problems, api, events, nowMs, signal },
       connected: link.connected,
       view: node.view,
+      resources: observer.resources,
       nodeIps: observer.nodeIps,
       clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
     });

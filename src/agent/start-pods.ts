@@ -1,5 +1,8 @@
 /** Wires the code that runs pods, and the node API, into the agent. It is loaded only when a runtime is set. */
+
 import { RuntimeClient } from "../cri/client.ts";
+import type { Runtime } from "../cri/runtime.ts";
+import type { Host } from "../pods/host/host.ts";
 import { prepareHost } from "../pods/host/prepare.ts";
 import { realHost } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
@@ -8,14 +11,26 @@ import { NodeApi } from "../server/node-api.ts";
 import { onAbort } from "../system/async.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
-/** Waits for neither the runtime nor the network. */
-export async function startPods(parts: AgentParts): Promise<Workloads> {
-  const { settings, system, signal } = parts;
+/** What running pods touches, besides the agent's own world. A simulation passes its own. */
+export interface PodsWorld {
+  runtime: Runtime;
+  host: Host;
+}
+
+function realPodsWorld({ settings, system, signal }: AgentParts): PodsWorld {
   const runtime = new RuntimeClient(settings.containerRuntimeEndpoint ?? "", system.clock);
   onAbort(signal, () => runtime.close());
-  const host = realHost(system, signal);
+  return { runtime, host: realHost(system, signal) };
+}
+
+/** Waits for neither the runtime nor the network. */
+export async function startPods(
+  parts: AgentParts,
+  { runtime, host }: PodsWorld = realPodsWorld(parts),
+): Promise<Workloads> {
+  const { settings, system, signal } = parts;
   await prepareHost(host, podsFolder(settings), parts.problems, system.clock, signal);
-  const pods = new Pods({ ...parts, runtime, host }, signal);
+  const pods = new Pods({ ...parts, ...system, runtime, host, stopping: signal });
   pods.start(parts.loops);
   const nodeApi = new NodeApi({ ...parts, runtime, pods }, signal);
   // The Node's status has the port, once it is open.
@@ -25,5 +40,6 @@ export async function startPods(parts: AgentParts): Promise<Workloads> {
     runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: nodeApi.port }) },
     summaries: () => pods.summaries(),
     podList: () => pods.podList(),
+    suspend: (graceSeconds) => pods.suspend(graceSeconds),
   };
 }

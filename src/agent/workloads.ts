@@ -3,6 +3,7 @@ import type { StatusReport } from "../health/status-report.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { NodeView } from "../node/node-view.ts";
+import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { RuntimeSource } from "../node/runtime.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import type { Topic } from "../system/async.ts";
@@ -24,6 +25,7 @@ export interface AgentParts {
   connected: Topic;
   events: EventSink;
   view: NodeView;
+  resources: ResourceMonitor;
   /** The date by the API server's clock where the device's is known to be wrong. */
   nowMs(): number;
   /** The Node's addresses. Empty until one is set or a connection has shown it. */
@@ -41,4 +43,6 @@ export interface Workloads {
   summaries(): StatusReport["pods"];
   /** For `/pods`: a PodList with environment values removed. */
   podList(): unknown;
+  /** Stops every pod's containers without ending the pod, as before a shutdown. */
+  suspend(graceSeconds: number): void;
 }

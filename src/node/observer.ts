@@ -1,7 +1,7 @@
 import type { Settings } from "../config/settings.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
-import { LingeringPressure, pressureNow } from "./pressure.ts";
+import { ResourceMonitor } from "./resource-monitor.ts";
 import type { RuntimeSource } from "./runtime.ts";
 import type { Observation } from "./status.ts";
 
@@ -9,17 +9,17 @@ import type { Observation } from "./status.ts";
 export class Observer {
   /** Set once the code that runs pods is loaded. */
   runtime: RuntimeSource | undefined;
-  readonly #pressure: LingeringPressure;
+  readonly resources: ResourceMonitor;
   #sourceAddress: string | undefined;
 
   /** `sourceAddress` is the local end of the connection to the API server, while there is one. */
   constructor(
     private readonly settings: Settings,
-    private readonly system: System,
+    system: System,
     readonly facts: MachineFacts,
     private readonly sourceAddress: () => string | undefined,
   ) {
-    this.#pressure = new LingeringPressure(settings.evictionPressureTransitionPeriod);
+    this.resources = new ResourceMonitor(settings, system, facts);
   }
 
   readonly nodeIps = (): string[] => {
@@ -30,15 +30,16 @@ export class Observer {
   };
 
   async observe(): Promise<Observation> {
-    const usage = await this.system.machine.usage(this.settings.rootDir);
-    const runtime = this.runtime?.report();
-    const own = pressureNow(usage, this.settings.evictionHard);
-    const now = {
-      ...own,
-      memory: own.memory || !!runtime?.podsMemoryShort,
-      disk: own.disk || !!runtime?.imageDiskFull,
+    const usage = await this.resources.measure();
+    const { capacity, allocatable, pressure } = this.resources;
+    return {
+      facts: this.facts,
+      usage,
+      capacity,
+      allocatable,
+      pressure,
+      runtime: this.runtime?.report(),
+      ips: this.nodeIps(),
     };
-    const pressure = this.#pressure.update(now, this.system.clock.monotonicMs());
-    return { facts: this.facts, usage, pressure, runtime, ips: this.nodeIps() };
   }
 }

@@ -3,18 +3,19 @@ import type { MachineFacts, MachineUsage } from "../system/machine.ts";
 import { formatBytesQuantity, formatMilliQuantity } from "../values/quantity.ts";
 import { thresholdAmount } from "../values/threshold.ts";
 
-export interface Resources {
-  milliCpu: number;
-  memoryBytes: number;
-  storageBytes: number;
+/** Amounts by Kubernetes's name for the resource, of which there may be any. CPU is in thousandths. */
+export interface Resources extends Record<string, number> {
+  cpu: number;
+  memory: number;
+  "ephemeral-storage": number;
   pods: number;
 }
 
-export function capacityOf(settings: Settings, facts: MachineFacts, usage: MachineUsage): Resources {
+export function capacityOf(settings: Settings, facts: MachineFacts, usage?: MachineUsage): Resources {
   return {
-    milliCpu: facts.cpus * 1000,
-    memoryBytes: usage.memoryBytes?.total ?? 0,
-    storageBytes: usage.disk?.bytes.total ?? 0,
+    cpu: facts.cpus * 1000,
+    memory: usage?.memoryBytes?.total ?? 0,
+    "ephemeral-storage": usage?.disk?.bytes.total ?? 0,
     pods: settings.containerRuntimeEndpoint ? settings.maxPods : 0,
   };
 }
@@ -24,21 +25,22 @@ export function allocatableOf(
   { systemReserved, kubeReserved, evictionHard }: Settings,
   capacity: Resources,
 ): Resources {
-  const left = (resource: "milliCpu" | "memoryBytes" | "storageBytes", keptFree: number): number =>
-    Math.max(0, capacity[resource] - systemReserved[resource] - kubeReserved[resource] - keptFree);
+  const { cpu, memory, "ephemeral-storage": storage } = capacity;
+  const less = (amount: number, reserved: "milliCpu" | "memoryBytes" | "storageBytes"): number =>
+    Math.max(0, amount - systemReserved[reserved] - kubeReserved[reserved]);
   return {
-    milliCpu: left("milliCpu", 0),
-    memoryBytes: left("memoryBytes", thresholdAmount(evictionHard["memory.available"], capacity.memoryBytes)),
-    storageBytes: left("storageBytes", thresholdAmount(evictionHard["nodefs.available"], capacity.storageBytes)),
-    pods: capacity.pods,
+    ...capacity,
+    cpu: less(cpu, "milliCpu"),
+    memory: less(memory - thresholdAmount(evictionHard["memory.available"], memory), "memoryBytes"),
+    "ephemeral-storage": less(storage - thresholdAmount(evictionHard["nodefs.available"], storage), "storageBytes"),
   };
 }
 
+function formatAmount(name: string, amount: number): string {
+  if (name === "cpu") return formatMilliQuantity(amount);
+  return name === "memory" || name === "ephemeral-storage" ? formatBytesQuantity(amount) : String(amount);
+}
+
 export function toResourceList(resources: Resources): Record<string, string> {
-  return {
-    cpu: formatMilliQuantity(resources.milliCpu),
-    memory: formatBytesQuantity(resources.memoryBytes),
-    "ephemeral-storage": formatBytesQuantity(resources.storageBytes),
-    pods: String(resources.pods),
-  };
+  return Object.fromEntries(Object.entries(resources).map(([name, amount]) => [name, formatAmount(name, amount)]));
 }

@@ -1,15 +1,11 @@
 import type { Topic } from "../system/async.ts";
 
-/** What the Node's status needs to know of the container runtime. `cli/` supplies it when one is set. */
+/** What the Node's status needs to know of the container runtime. `agent/` supplies it when one is set. */
 export interface RuntimeReport {
   /** `unknown` until the runtime has been asked once: Ready is then left as it stands, so a restart does not flap it. */
   condition: { state: "unknown" } | { state: "ready" } | { state: "not-ready"; message: string };
   /** Like `containerd://1.6.20`. */
   version: string | undefined;
-  /** The disk that holds images is short of room, which the figures for the root folder may not show. */
-  imageDiskFull: boolean;
-  /** Pods have nearly used up the memory that is not reserved, though the device may have room. */
-  podsMemoryShort?: boolean;
   /** The port of the node API, if it is served. */
   servingPort: number | undefined;
 }

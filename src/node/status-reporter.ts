@@ -41,7 +41,7 @@ export class StatusReporter {
 
   constructor(private readonly parts: ReporterParts) {
     this.#reportDueMs = this.#nextReportMs();
-    parts.view.changed.subscribe(this.look);
+    for (const topic of [parts.view.changed, parts.observer.resources.pressureChanged]) topic.subscribe(this.look);
   }
 
   /** Sends a report even if nothing has changed. */

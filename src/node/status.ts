@@ -1,16 +1,20 @@
 /** What the Node's status should say, and the patch that makes it so. Pure. */
+
 import type { Settings } from "../config/settings.ts";
 import type { Condition, Node } from "../kube/objects.ts";
 import type { MachineFacts, MachineUsage } from "../system/machine.ts";
 import { parseMilliQuantity } from "../values/quantity.ts";
 import { formatTime } from "../values/time.ts";
 import type { Pressure } from "./pressure.ts";
-import { allocatableOf, capacityOf, toResourceList } from "./resources.ts";
+import type { Resources } from "./resources.ts";
+import { toResourceList } from "./resources.ts";
 import type { RuntimeReport } from "./runtime.ts";
 
 export interface Observation {
   facts: MachineFacts;
   usage: MachineUsage;
+  capacity: Resources;
+  allocatable: Resources;
   pressure: Pressure;
   ips: string[];
   runtime: RuntimeReport | undefined;
@@ -69,7 +73,7 @@ export function statusPatch(
   held: Status | undefined,
   nowMs: number,
 ): { changed: boolean; status: Record<string, unknown> } {
-  const { facts, usage, ips, runtime } = observed;
+  const { facts, usage, capacity, allocatable, ips, runtime } = observed;
   const now = formatTime(nowMs);
   let changed = false;
   const conditions = verdicts(observed, held).map((verdict) => {
@@ -80,7 +84,6 @@ export function statusPatch(
     return { ...verdict, lastHeartbeatTime: now, lastTransitionTime };
   });
 
-  const capacity = capacityOf(settings, facts, usage);
   const addresses = [
     ...ips.map((address) => ({ type: "InternalIP", address })),
     { type: "Hostname", address: settings.nodeName },
@@ -104,8 +107,7 @@ export function statusPatch(
   const measured = !held || (usage.memoryBytes && usage.disk);
   const rest = {
     capacity: measured && differing(toResourceList(capacity), held?.capacity, sameQuantity),
-    allocatable:
-      measured && differing(toResourceList(allocatableOf(settings, capacity)), held?.allocatable, sameQuantity),
+    allocatable: measured && differing(toResourceList(allocatable), held?.allocatable, sameQuantity),
     addresses: keepAddresses ? undefined : [...addresses, ...(held ? [{ $patch: "replace" }] : [])],
     daemonEndpoints:
       Port === (held?.daemonEndpoints?.kubeletEndpoint?.Port ?? 0) ? undefined : { kubeletEndpoint: { Port } },

@@ -17,6 +17,7 @@ export class Layout {
   readonly folder: string;
   /** Holds all that is mounted, and goes when the pod stops. */
   readonly mounts: string;
+  readonly subPaths: string;
   readonly hostsFile: string;
   readonly logs: string;
 
@@ -26,6 +27,7 @@ export class Layout {
   ) {
     this.folder = join(podsFolder(roots), pod.uid);
     this.mounts = join(this.folder, "mounts");
+    this.subPaths = join(this.mounts, "subpaths");
     this.hostsFile = join(this.folder, "etc-hosts");
     this.logs = join(roots.podLogsDir, `${pod.namespace}_${pod.name}_${pod.uid}`.slice(-255));
   }
@@ -40,7 +42,7 @@ export class Layout {
   }
 
   subPath(container: string, mountIndex: number): string {
-    return join(this.mounts, "subpaths", container, String(mountIndex));
+    return join(this.subPaths, container, String(mountIndex));
   }
 
   terminationFile(container: string, attempt: number): string {

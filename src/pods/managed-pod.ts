@@ -1,120 +1,77 @@
 import { isIPv4 } from "node:net";
-import { messageOf } from "../system/errors.ts";
-import { formatTime } from "../values/time.ts";
-import type { PodRecord } from "./checkpoint/store.ts";
-import type { Context } from "./context.ts";
+import type { Settings } from "../config/settings.ts";
+import type { EventSink } from "../kube/events.ts";
+import type { ResourceMonitor } from "../node/resource-monitor.ts";
+import type { Clock } from "../system/clock.ts";
+import type { Log } from "../system/log.ts";
+import type { Machine } from "../system/machine.ts";
 import { Layout } from "./layout.ts";
-import type { Observed, Run, Sentence, Setback, Situation } from "./plan/sync-input.ts";
-import { isTerminal, subjectOf } from "./pod-api.ts";
+import type { Observed } from "./plan/runtime-state.ts";
+import { podIpsOf } from "./plan/runtime-state.ts";
+import { subjectOf } from "./pod-api.ts";
 import type { Surroundings } from "./spec/environment.ts";
-import type { Container, Pod } from "./spec/pod.ts";
-import { allStatuses, type ContainerStatus, type PodStatus } from "./spec/pod-status.ts";
-import { allContainers } from "./spec/traits.ts";
-import { podIpsOf } from "./status/generate.ts";
+import type { Pod } from "./spec/pod.ts";
+import { fullName } from "./spec/traits.ts";
 
-/** A step's failure, with the reason that the container's status is to show. */
-export class StepError extends Error {
-  constructor(
-    readonly reason: string,
-    cause: unknown,
-  ) {
-    super(messageOf(cause));
-  }
+export interface ManagedPodParts {
+  settings: Pick<Settings, "rootDir" | "podLogsDir">;
+  clock: Clock;
+  machine: Pick<Machine, "addresses">;
+  log: Log;
+  events: EventSink;
+  resources: ResourceMonitor;
+  nodeIps(): string[];
 }
 
-/** All that the parts which run one pod know of it. */
-export class PodState implements Situation {
-  observed: Observed = { sandboxes: [], runs: [] };
-  volumesReady = false;
-  ending = false;
-  /** When the grace of a deletion or an eviction runs out. */
-  killAtMs: number | undefined;
-  /** The status that it ended with, which never changes again. */
-  finalStatus: PodStatus | undefined;
-  /** What the API server holds, for the pod or for its mirror. */
-  serverStatus: PodStatus = {};
+/** How the parts that run a pod see it. Only its worker changes it. */
+export type PodHandle = Readonly<ManagedPod>;
 
-  readonly condemned = new Map<string, Sentence>();
-  readonly released = new Set<string>();
-  readonly setbacks = new Map<string, Setback>();
-  /** The runs whose postStart hook has not returned. */
-  readonly hooking = new Set<string>();
-  /** By run id. A run is absent until its readiness probe has come to a verdict. */
-  readonly readiness = new Map<string, boolean>();
+/** One pod on this device: its spec, what the runtime has of it, and where its files and Events go. */
+export class ManagedPod {
+  observed: Observed = { sandboxes: [], runs: [] };
   readonly layout: Layout;
-  readonly startTime: string;
   readonly createdAtMs: number;
 
   constructor(
-    readonly context: Context,
-    readonly record: PodRecord,
-    /** Tells the worker that something here has changed. */
-    readonly touch: () => void,
+    private readonly parts: ManagedPodParts,
+    public pod: Pod,
+    /** The file of a static pod. */
+    readonly manifest: string | undefined,
+    /** The Node's addresses, as they were when last known. */
+    public lastHostIps: string[],
   ) {
-    const { pod } = record;
-    this.layout = new Layout(context.settings, pod.metadata);
-    this.startTime = pod.status.startTime ?? formatTime(context.nowMs());
-    this.createdAtMs = context.system.clock.monotonicMs();
-    if (isTerminal(pod.status)) this.finalStatus = pod.status;
-  }
-
-  get pod(): Pod {
-    return this.record.pod;
-  }
-
-  get online(): boolean {
-    return this.context.apiPods.link === "up";
-  }
-
-  containerNamed(name: string): Container | undefined {
-    return allContainers(this.pod).find((container) => container.name === name);
-  }
-
-  hasStarted(run: Run): boolean {
-    if (this.hooking.has(run.id)) return false;
-    if (!this.containerNamed(run.name)?.startupProbe) return true;
-    return this.record.started.includes(run.id) || this.#reported(run)?.started === true;
-  }
-
-  /** After a restart of the agent, a run is as ready as it was last reported until its probe says otherwise. */
-  isReady(run: Run): boolean {
-    if (!this.containerNamed(run.name)?.readinessProbe) return true;
-    return this.readiness.get(run.id) ?? this.#reported(run)?.ready ?? false;
-  }
-
-  /** With no connection to show the Node's address, the last one known serves while the device still has it. */
-  hostIps(): string[] {
-    const known = this.context.nodeIps();
-    if (known.length > 0) return known;
-    const { hostIps } = this.record;
-    const present = this.context.system.machine.addresses();
-    if (hostIps.some((ip) => present.includes(ip))) return hostIps;
-    return [present.find((ip) => isIPv4(ip) && !ip.startsWith("127.")) ?? hostIps[0] ?? "127.0.0.1"];
+    this.layout = new Layout(parts.settings, pod.metadata);
+    this.createdAtMs = parts.clock.monotonicMs();
   }
 
   surroundings(): Surroundings {
-    const hostIps = this.hostIps();
-    return { hostIps, podIps: podIpsOf(this, hostIps), allocatable: this.context.allotment.allocatable };
+    const hostIps = this.#hostIps();
+    return {
+      hostIps,
+      podIps: podIpsOf(this.pod, this.observed, hostIps),
+      allocatable: this.parts.resources.allocatable,
+    };
   }
 
-  /** Posts an Event about the pod or one of its containers. Warnings are logged too, for a device that is offline. */
-  tell(type: "Normal" | "Warning", reason: string, message: string, containerName?: string): void {
+  /** About the pod or one of its containers. Warnings are logged too, for a device that is offline. */
+  recordEvent(type: "Normal" | "Warning", reason: string, message: string, containerName?: string): void {
     const { metadata, spec } = this.pod;
     const kinds = ["initContainers", "ephemeralContainers"] as const;
     const kind = kinds.find((each) => spec[each]?.some(({ name }) => name === containerName)) ?? "containers";
-    this.context.events.record(
-      subjectOf(metadata, containerName && `spec.${kind}{${containerName}}`),
-      type,
-      reason,
-      message,
-    );
+    const subject = subjectOf(metadata, containerName && `spec.${kind}{${containerName}}`);
+    this.parts.events.record(subject, type, reason, message);
     // A probe's or a hook's output is the container's own, and may hold anything.
     const shown = /^(Unhealthy|Failed\w+Hook)$/.test(reason) ? reason : message;
     const level = type === "Warning" && reason !== "Unhealthy" ? "warn" : "debug";
-    this.context.log[level](shown, { pod: `${metadata.namespace}/${metadata.name}`, container: containerName, reason });
+    this.parts.log[level](shown, { pod: fullName(this.pod), container: containerName, reason });
   }
 
-  #reported(run: Run): ContainerStatus | undefined {
-    return allStatuses(this.serverStatus).find(({ containerID }) => containerID?.endsWith(`://${run.id}`));
+  /** With no connection to show the Node's address, the last one known serves while the device still has it. */
+  #hostIps(): string[] {
+    const known = this.parts.nodeIps();
+    if (known.length > 0) return known;
+    const present = this.parts.machine.addresses();
+    if (this.lastHostIps.some((ip) => present.includes(ip))) return this.lastHostIps;
+    return [present.find((ip) => isIPv4(ip) && !ip.startsWith("127.")) ?? this.lastHostIps[0] ?? "127.0.0.1"];
   }
 }

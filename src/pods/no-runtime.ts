@@ -1,11 +1,12 @@
 /** What a node without a runtime does with a pod that is bound to it anyway. */
+
 import * as v from "valibot";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
 import { MetadataSchema } from "../kube/objects.ts";
 import { reflect } from "../kube/reflector.ts";
 import type { NodeView } from "../node/node-view.ts";
-import { Wakeup } from "../system/async.ts";
+import { IDLE_MS, Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
@@ -38,7 +39,6 @@ const WHY = {
   reason: "NoContainerRuntime",
   message: "this node runs no pods: limpet has no containerRuntimeEndpoint (--container-runtime-endpoint)",
 };
-const IDLE_MS = 3_600_000;
 
 /** Rejects each such pod, and finishes its deletion so that a drain never hangs. */
 export async function refusePods(parts: Parts, signal: AbortSignal): Promise<never> {

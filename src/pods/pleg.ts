@@ -1,23 +1,37 @@
+import type { Settings } from "../config/settings.ts";
 import { runtimeUnreachable, unmetCondition } from "../cri/client.ts";
+import type { Runtime } from "../cri/runtime.ts";
 import { GRPC, hasGrpcStatus } from "../grpc/protocol.ts";
+import type { NodeView } from "../node/node-view.ts";
+import type { ProblemBoard } from "../problems/board.ts";
 import { Topic, Wakeup } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
+import type { Log } from "../system/log.ts";
 import type { Pulse } from "../system/loops.ts";
-import type { Outside } from "./context.ts";
+import type { Host } from "./host/host.ts";
 import { driverProblems } from "./host/host-problems.ts";
 import { isPathSafe } from "./layout.ts";
 import type { PodId } from "./pod-api.ts";
 import { learnRuntimeFacts, type RuntimeFacts } from "./runtime-facts.ts";
-import { CONFIG_SOURCE } from "./spec/traits.ts";
+import { CONFIG_SOURCE, POD_UID_LABEL } from "./spec/traits.ts";
 
-export const POD_UID_LABEL = "io.kubernetes.pod.uid";
+export interface PlegParts {
+  settings: Settings;
+  clock: Clock;
+  log: Log;
+  problems: ProblemBoard;
+  view: Pick<NodeView, "node">;
+  runtime: Runtime;
+  host: Pick<Host, "features">;
+}
 
 export type RuntimeState =
   | { kind: "unknown" }
   | { kind: "down"; message: string; sinceMs: number }
   | { kind: "up"; networkTrouble: string | undefined };
 
-export interface Tenant extends PodId {
+export interface RuntimePod extends PodId {
   isStatic: boolean;
 }
 
@@ -29,9 +43,9 @@ const HURRY_MS = 1500;
 const FULL_LOOK_MS = 9000;
 const CALL_TIMEOUT_MS = 20_000;
 
-/** Watches the runtime with one cheap call a turn, and tells which pods' containers have changed. */
-export class RuntimeMonitor {
-  /** Published when `state` or the set of tenants changes. */
+/** The pod lifecycle event generator: watches the runtime, and tells which pods' containers have changed. */
+export class Pleg {
+  /** Published when `state` or the set of pods changes. */
   readonly changed = new Topic();
   readonly podChanged = new Topic<string>();
   state: RuntimeState = { kind: "unknown" };
@@ -39,28 +53,27 @@ export class RuntimeMonitor {
   facts: (RuntimeFacts & { appArmor: boolean }) | undefined;
 
   readonly #wakeup = new Wakeup();
-  #sandboxes = new Map<string, { state: string; tenant: Tenant }>();
+  #sandboxes = new Map<string, { state: string; pod: RuntimePod }>();
   #containers = new Map<string, { state: string; sandboxId: string }>();
   #fullLookAtMs = 0;
   #hurryUntilMs = 0;
   #podCidr = "";
 
-  constructor(private readonly outside: Outside) {}
+  constructor(private readonly parts: PlegParts) {}
 
   /** The pods that have a sandbox, whether or not anybody wants them. */
-  tenants(): Tenant[] {
-    return [...this.#sandboxes.values()].map(({ tenant }) => tenant);
+  pods(): RuntimePod[] {
+    return [...this.#sandboxes.values()].map(({ pod }) => pod);
   }
 
   /** Looks more often for a moment, since a container that has just started may be a short one. */
   hurry(): void {
-    this.#hurryUntilMs = this.outside.system.clock.monotonicMs() + HURRY_MS;
+    this.#hurryUntilMs = this.parts.clock.monotonicMs() + HURRY_MS;
     this.#wakeup.ring();
   }
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
-    const { system, problems, settings } = this.outside;
-    const { clock } = system;
+    const { clock, problems, settings } = this.parts;
     for (;;) {
       pulse(8 * CALL_TIMEOUT_MS);
       try {
@@ -78,7 +91,7 @@ export class RuntimeMonitor {
   }
 
   async #look(signal: AbortSignal): Promise<void> {
-    const { runtime, system, view } = this.outside;
+    const { runtime, clock, view } = this.parts;
     const wasUp = this.state.kind === "up";
     if (!wasUp) {
       await this.#learnFacts(signal);
@@ -96,17 +109,17 @@ export class RuntimeMonitor {
       this.#podCidr = podCidr;
       await runtime.call("UpdateRuntimeConfig", { config: { podCidr } }, signal, CALL_TIMEOUT_MS).catch((error) => {
         if (hasGrpcStatus(error, GRPC.unavailable, GRPC.deadline)) throw error;
-        this.outside.log.warn("the runtime refused the Node's pod CIDR", { podCidr, cause: messageOf(error) });
+        this.parts.log.warn("the runtime refused the Node's pod CIDR", { podCidr, cause: messageOf(error) });
       });
     }
     const settled = this.state.kind === "up" && !this.state.networkTrouble;
-    if (settled && touched.size === 0 && system.clock.monotonicMs() < this.#fullLookAtMs) return;
-    this.#fullLookAtMs = system.clock.monotonicMs() + FULL_LOOK_MS;
+    if (settled && touched.size === 0 && clock.monotonicMs() < this.#fullLookAtMs) return;
+    this.#fullLookAtMs = clock.monotonicMs() + FULL_LOOK_MS;
     await this.#lookFully(touched, signal);
   }
 
   async #lookFully(touchedSandboxes: Set<string>, signal: AbortSignal): Promise<void> {
-    const { runtime, problems } = this.outside;
+    const { runtime, problems } = this.parts;
     const status = await runtime.call("Status", {}, signal, CALL_TIMEOUT_MS);
     const unmet = unmetCondition(status, "RuntimeReady");
     if (unmet) throw new Error(`it is not ready: ${unmet}`);
@@ -119,7 +132,7 @@ export class RuntimeMonitor {
       if (labels[POD_UID_LABEL] !== uid || ![namespace, name, uid].every(isPathSafe)) continue;
       this.#sandboxes.set(id, {
         state,
-        tenant: { namespace, name, uid, isStatic: annotations[CONFIG_SOURCE] === "file" },
+        pod: { namespace, name, uid, isStatic: annotations[CONFIG_SOURCE] === "file" },
       });
     }
     const moved = differences(held, this.#sandboxes);
@@ -129,12 +142,12 @@ export class RuntimeMonitor {
     problems.report("runtime", undefined);
     if (!same || moved.length > 0) this.changed.publish();
     const touched = [...touchedSandboxes].flatMap((id) => this.#sandboxes.get(id) ?? []);
-    const uids = [...touched, ...moved.map(([, sandbox]) => sandbox)].map(({ tenant }) => tenant.uid);
+    const uids = [...touched, ...moved.map(([, sandbox]) => sandbox)].map(({ pod }) => pod.uid);
     for (const uid of new Set(uids)) this.podChanged.publish(uid);
   }
 
   async #learnFacts(signal: AbortSignal): Promise<void> {
-    const { runtime, settings, host, problems } = this.outside;
+    const { runtime, settings, host, problems } = this.parts;
     const features = await host.features();
     this.facts = { ...(await learnRuntimeFacts(runtime, settings.cgroupDriver, signal)), appArmor: features.appArmor };
     const set = settings.given.has("cgroupDriver") ? settings.cgroupDriver : undefined;

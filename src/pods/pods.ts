@@ -1,71 +1,125 @@
+import type { Settings } from "../config/settings.ts";
 import { noPodNetwork } from "../cri/client.ts";
+import type { Runtime } from "../cri/runtime.ts";
+import type { Api } from "../kube/api.ts";
+import type { EventSink } from "../kube/events.ts";
+import type { NodeView } from "../node/node-view.ts";
+import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
+import type { ProblemBoard } from "../problems/board.ts";
 import { Topic } from "../system/async.ts";
+import type { Log } from "../system/log.ts";
+import { orWarn } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
-import { Allotment } from "./cgroups/cgroup-manager.ts";
-import { Checkpoint } from "./checkpoint/store.ts";
+import type { MachineFacts } from "../system/machine.ts";
+import type { System } from "../system/system.ts";
+import { reportNodeProblems } from "./admission/node-problems.ts";
+import { CgroupManager } from "./cgroups/cgroup-manager.ts";
+import { CheckpointStore } from "./checkpoint/store.ts";
 import { ApiPods } from "./config/api-pods.ts";
 import { ClusterObjects } from "./config/cluster-objects.ts";
 import { keepMirrors } from "./config/mirrors.ts";
 import { ObjectCache } from "./config/object-cache.ts";
 import { StaticPods } from "./config/static-pods.ts";
-import type { Context, Outside } from "./context.ts";
-import { Steward } from "./eviction/eviction-manager.ts";
+import { EvictionManager } from "./eviction/eviction-manager.ts";
+import type { Host } from "./host/host.ts";
+import { ImageGarbageCollector } from "./images/garbage-collector.ts";
 import { PullQueue } from "./images/pull-queue.ts";
+import { rotateLogs } from "./kuberuntime/log-rotation.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
+import type { ManagerParts } from "./manager.ts";
 import { PodManager } from "./manager.ts";
-import { RuntimeMonitor } from "./pleg.ts";
-import { reportNodeProblems, runtimeCondition } from "./runtime-condition.ts";
+import { sweepOrphans } from "./orphans.ts";
+import { Pleg } from "./pleg.ts";
+import { runtimeCondition } from "./runtime-condition.ts";
+import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
-import { redactedPod, type Summary, summaryOf, viewOf, waitingSummary } from "./views.ts";
-import type { Worker } from "./worker/worker.ts";
+import type { Summary } from "./views.ts";
+import { redactedPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
+import type { PodWorker } from "./worker/worker.ts";
+
+/** All that the code which runs pods is given. Each of its parts declares the few of these that it takes. */
+export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "machine"> {
+  settings: Settings;
+  facts: MachineFacts;
+  log: Log;
+  problems: ProblemBoard;
+  api: Api;
+  events: EventSink;
+  view: NodeView;
+  resources: ResourceMonitor;
+  runtime: Runtime;
+  host: Host;
+  /** Aborts when the agent stops. */
+  stopping: AbortSignal;
+  nowMs(): number;
+  nodeIps(): string[];
+}
+
+/** Adds the parts that all pods share. */
+function wire(given: PodsParts): PodsParts & ManagerParts {
+  const { settings, api, clock, stopping } = given;
+  const pleg = new Pleg(given);
+  return {
+    ...given,
+    pleg,
+    apiPods: new ApiPods(given),
+    statics: new StaticPods(given),
+    objects: new ClusterObjects(api, clock, stopping),
+    objectCache: new ObjectCache(api, given, stopping),
+    checkpoints: new CheckpointStore(given),
+    pulls: new PullQueue(settings, given),
+    cgroups: new CgroupManager({ ...given, pleg }),
+  };
+}
 
 /** Everything that runs pods, put together. */
 export class Pods implements PodLookup {
   /** Published when `report` would give something new. */
   readonly changed = new Topic();
-  readonly #context: Context;
-  readonly #statics: StaticPods;
+  readonly #parts: ReturnType<typeof wire>;
   readonly #manager: PodManager;
-  readonly #steward: Steward;
-  #report: Omit<RuntimeReport, "servingPort"> = {
-    condition: { state: "unknown" },
-    version: undefined,
-    imageDiskFull: false,
-  };
+  #report: Omit<RuntimeReport, "servingPort"> = { condition: { state: "unknown" }, version: undefined };
 
-  constructor(outside: Outside, stopping: AbortSignal) {
-    const monitor = new RuntimeMonitor(outside);
-    this.#context = {
-      ...outside,
-      monitor,
-      apiPods: new ApiPods(outside),
-      objects: new ClusterObjects(outside, stopping),
-      objectCache: new ObjectCache(outside.api, outside.system, stopping),
-      pulls: new PullQueue(outside.settings, outside.system),
-      checkpoint: new Checkpoint(outside),
-      allotment: new Allotment(outside, monitor),
-    };
-    this.#statics = new StaticPods(outside);
-    this.#manager = new PodManager(this.#context, this.#statics, stopping);
-    this.#steward = new Steward(this.#context, this.#manager, this.#statics);
-    for (const topic of [monitor.changed, this.#steward.changed]) topic.subscribe(() => this.#reviseReport());
+  constructor(given: PodsParts) {
+    this.#parts = wire(given);
+    this.#manager = new PodManager(this.#parts);
+    this.#parts.pleg.changed.subscribe(() => this.#reviseReport());
   }
 
   /** Returns at once. */
   start(loops: Loops): void {
-    const context = this.#context;
+    const parts = this.#parts;
+    const manager = this.#manager;
+    const workers = (): PodWorker[] => [...manager.workers.values()];
+    const images = new ImageGarbageCollector(parts, () => manager.wantedPods());
+    const eviction = new EvictionManager(parts, workers, async (signal) => {
+      await orWarn(
+        parts.log,
+        "clear what pods left behind",
+        sweepOrphans(parts, (uid) => manager.isUnknown(uid)),
+        signal,
+      );
+      await orWarn(parts.log, "remove unused images", images.collect(signal), signal);
+    });
     const restored = this.#restore();
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
-    loops.start("runtime", (signal, pulse) => context.monitor.run(signal, pulse));
-    loops.start("pod-watch", (signal) => context.apiPods.run(signal));
-    loops.start("pod-node", (signal) => reportNodeProblems(context, signal));
-    afterRestore("syncloop", (signal, pulse) => this.#manager.run(signal, pulse));
-    afterRestore("manifests", async (signal) => this.#statics.run(await restored, signal));
-    afterRestore("mirrors", (signal) => keepMirrors(context, this.#statics, signal));
-    afterRestore("resources", (signal) => this.#steward.guardResources(signal));
-    afterRestore("log-rotation", (signal) => this.#steward.rotateLogs(signal));
+    loops.start("runtime", (signal, pulse) => parts.pleg.run(signal, pulse));
+    loops.start("pod-watch", (signal) => parts.apiPods.run(signal));
+    loops.start("pod-node", (signal) => reportNodeProblems(parts, signal));
+    afterRestore("syncloop", (signal, pulse) => manager.run(signal, pulse));
+    afterRestore("manifests", async (signal) => parts.statics.run(await restored, signal));
+    afterRestore("mirrors", (signal) => keepMirrors(parts, signal));
+    afterRestore("resources", (signal) => eviction.run(signal));
+    afterRestore("log-rotation", (signal) =>
+      rotateLogs(parts, () => workers().flatMap(({ handle }) => handle.observed.runs), signal),
+    );
+  }
+
+  /** Stops every pod's containers and ends no pod, so that the next agent starts them again. */
+  suspend(graceSeconds: number): void {
+    for (const worker of this.#workers()) worker.request({ type: "suspend", graceSeconds });
   }
 
   report(): Omit<RuntimeReport, "servingPort"> {
@@ -73,13 +127,14 @@ export class Pods implements PodLookup {
   }
 
   summaries(): Summary[] {
-    const waiting = [...(this.#context.apiPods.pods?.values() ?? [])].filter(
+    const waiting = [...(this.#parts.apiPods.pods?.values() ?? [])].filter(
       ({ metadata }) => !this.#manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
-    return [...this.#workers().map(summaryOf), ...waiting.map(waitingSummary)].sort((a, b) =>
-      key(a) < key(b) ? -1 : 1,
-    );
+    return [
+      ...this.#workers().map((worker) => summaryOf(worker, this.#parts.settings.checkpointSecrets)),
+      ...waiting.map(waitingSummary),
+    ].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }
 
   podList(): unknown {
@@ -88,7 +143,7 @@ export class Pods implements PodLookup {
 
   find(namespace: string, name: string): PodView | undefined {
     // A pod that is still leaving may share its name with the one that replaces it.
-    const worker = this.#workers().findLast(({ state }) => fullName(state.pod) === `${namespace}/${name}`);
+    const worker = this.#workers().findLast(({ handle }) => fullName(handle.pod) === `${namespace}/${name}`);
     return worker && viewOf(worker);
   }
 
@@ -96,28 +151,25 @@ export class Pods implements PodLookup {
     return this.#workers().map(viewOf);
   }
 
-  #workers(): Worker[] {
-    return [...this.#manager.workers.values()].filter(({ standing }) => standing !== "stray");
+  #workers(): PodWorker[] {
+    return [...this.#manager.workers.values()].filter(({ admission }) => admission !== "orphan");
   }
 
   /** Gives the static pods that the checkpoint has, by file. */
-  async #restore(): Promise<NonNullable<StaticPods["pods"]>> {
-    const { checkpoint, allotment, system, settings } = this.#context;
-    const [records, usage] = await Promise.all([checkpoint.load(), system.machine.usage(settings.rootDir)]);
-    allotment.measure(usage);
+  async #restore(): Promise<Map<string, Pod>> {
+    const [records] = await Promise.all([this.#parts.checkpoints.load(), this.#parts.resources.measure()]);
     this.#manager.restore(records);
     return new Map(records.flatMap(({ manifest, pod }) => (manifest ? [[manifest, { ...pod, status: {} }]] : [])));
   }
 
   #reviseReport(): void {
-    const { monitor, system, problems } = this.#context;
-    const { facts, state } = monitor;
+    const { pleg, clock, problems } = this.#parts;
+    const { facts, state } = pleg;
     const trouble = state.kind === "up" && state.networkTrouble;
     problems.report("pod network", trouble ? noPodNetwork(trouble).problem : undefined);
     const report = {
-      condition: runtimeCondition(monitor, this.#report.condition.state === "ready", system.clock.monotonicMs()),
+      condition: runtimeCondition(pleg, this.#report.condition.state === "ready", clock.monotonicMs()),
       version: facts && `${facts.name}://${facts.version}`,
-      imageDiskFull: this.#steward.imageDiskFull,
     };
     if (Bun.deepEquals(report, this.#report)) return;
     this.#report = report;

@@ -1,14 +1,18 @@
 /** What others are shown of the pods: the health routes, `limpet status` and the node API. */
+
 import { isRecord } from "../values/json.ts";
 import { keyOfReference } from "./config/inputs.ts";
 import type { PodView, RunView } from "./lookup.ts";
-import { currentSandbox, type Run, runsOf } from "./plan/sync-input.ts";
+import { endingOf } from "./plan/lifecycle.ts";
+import type { Run } from "./plan/runtime-state.ts";
+import { currentSandbox, runsOf } from "./plan/runtime-state.ts";
+import { isTerminal } from "./pod-api.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
 import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
 import { allContainers, environmentReferences, plannedContainers, volumeReferences } from "./spec/traits.ts";
 import { waitingOf } from "./status/generate.ts";
-import type { Worker } from "./worker/worker.ts";
+import type { PodWorker } from "./worker/worker.ts";
 
 export interface Summary {
   namespace: string;
@@ -23,13 +27,14 @@ export interface Summary {
 }
 
 /** Why the pod would not start again after a reboot with no network. */
-function offlineObstacle({ state, recorder }: Worker): string | undefined {
-  const { pod, record, context } = state;
-  if (state.ending) return state.finalStatus ? "it has finished" : "it is being stopped";
+function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string | undefined {
+  const record = worker.record();
+  const { pod } = record;
+  if (endingOf(worker.lifecycle)) return isTerminal(pod.status) ? "it has finished" : "it is being stopped";
   if (pod.spec.restartPolicy === "Never") return "its restartPolicy is Never";
   for (const reference of [...volumeReferences(pod), ...environmentReferences(pod)]) {
     const content = record.objects[keyOfReference(reference)];
-    if (reference.kind === "Secret" && content !== null && !context.settings.checkpointSecrets) {
+    if (reference.kind === "Secret" && content !== null && !checkpointSecrets) {
       return `it needs the Secret ${reference.name}, and checkpointSecrets is off`;
     }
     if (!content && !(content === null && reference.optional))
@@ -38,13 +43,13 @@ function offlineObstacle({ state, recorder }: Worker): string | undefined {
   const absent = plannedContainers(pod).find(({ image }) => !record.images.includes(image));
   if (absent) return `it has not yet run the image ${absent.image}`;
   if (!record.manifest && !record.services) return "the Services have not been read";
-  return record.manifest || recorder.isCurrent ? undefined : "its checkpoint has not been written";
+  return record.manifest || worker.isCheckpointed ? undefined : "its checkpoint has not been written";
 }
 
-export function summaryOf(worker: Worker): Summary {
-  const { pod, record } = worker.state;
+export function summaryOf(worker: PodWorker, checkpointSecrets: boolean): Summary {
+  const { pod, manifest } = worker.handle;
   const status = worker.status() ?? {};
-  const reason = offlineObstacle(worker);
+  const reason = offlineObstacle(worker, checkpointSecrets);
   return {
     namespace: pod.metadata.namespace,
     name: pod.metadata.name,
@@ -52,7 +57,7 @@ export function summaryOf(worker: Worker): Summary {
     ready: status.conditions?.some((it) => it.type === "Ready" && it.status === "True") ?? false,
     restarts: allStatuses(status).reduce((sum, { restartCount }) => sum + restartCount, 0),
     offline: reason ? { survives: false, reason } : { survives: true },
-    toleratesOutageSeconds: record.manifest ? null : outageToleranceSeconds(pod),
+    toleratesOutageSeconds: manifest ? null : outageToleranceSeconds(pod),
   };
 }
 
@@ -88,8 +93,8 @@ function withoutLastWords(status: PodStatus): unknown {
   return JSON.parse(JSON.stringify(status, blank));
 }
 
-export function redactedPod(worker: Worker): unknown {
-  const { metadata, spec } = worker.state.pod;
+export function redactedPod(worker: PodWorker): unknown {
+  const { metadata, spec } = worker.handle.pod;
   // That annotation repeats the whole manifest.
   const { "kubectl.kubernetes.io/last-applied-configuration": _, ...annotations } = metadata.annotations;
   return {
@@ -110,11 +115,12 @@ function runView(run: Run | undefined): RunView | undefined {
     : undefined;
 }
 
-export function viewOf({ state }: Worker): PodView {
-  const { namespace, name, uid } = state.pod.metadata;
-  const containers = allContainers(state.pod).map((container) => {
-    const [run, before] = runsOf(state.observed, container.name);
-    const waitingReason = waitingOf(state, container)?.reason;
+export function viewOf(worker: PodWorker): PodView {
+  const input = worker.syncInput();
+  const { namespace, name, uid } = input.pod.metadata;
+  const containers = allContainers(input.pod).map((container) => {
+    const [run, before] = runsOf(input.observed, container.name);
+    const waitingReason = waitingOf(input, container)?.reason;
     return {
       name: container.name,
       current: runView(run),
@@ -122,5 +128,5 @@ export function viewOf({ state }: Worker): PodView {
       waitingReason,
     };
   });
-  return { namespace, name, uid, sandboxId: currentSandbox(state.observed)?.id, containers };
+  return { namespace, name, uid, sandboxId: currentSandbox(input.observed)?.id, containers };
 }

@@ -1,5 +1,8 @@
 import type { Cancel, Clock } from "./clock.ts";
 
+/** A wait that only news is expected to end. */
+export const IDLE_MS = 3_600_000;
+
 /** Calls `action` when the signal aborts, or at once if it already has. */
 export function onAbort(signal: AbortSignal, action: () => void): Cancel {
   if (signal.aborted) action();

@@ -1,5 +1,5 @@
 import type { Clock } from "./clock.ts";
-import { oneLine } from "./errors.ts";
+import { messageOf, oneLine } from "./errors.ts";
 
 export type Fields = Record<string, string | number | boolean | undefined>;
 type Level = "debug" | "info" | "warn" | "error";
@@ -41,4 +41,15 @@ export function createLog(clock: Clock, write: (line: string) => void, options: 
 export function silentLog(): Log {
   const ignore = (): void => {};
   return { debug: ignore, info: ignore, warn: ignore, error: ignore };
+}
+
+/** For a chore whose failure costs only a warning, since it is tried again at the next turn. */
+export async function orWarn<T>(log: Log, what: string, work: Promise<T>, signal: AbortSignal): Promise<T | undefined> {
+  try {
+    return await work;
+  } catch (error) {
+    signal.throwIfAborted();
+    log.warn(`cannot ${what}`, { cause: messageOf(error) });
+    return undefined;
+  }
 }

@@ -1,12 +1,30 @@
-import type { Pressure } from "../../node/pressure.ts";
+import type { Settings } from "../../config/settings.ts";
+import type { EventSink } from "../../kube/events.ts";
+import type { NodeView } from "../../node/node-view.ts";
+import type { ResourceMonitor } from "../../node/resource-monitor.ts";
+import { IDLE_MS } from "../../system/async.ts";
+import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
-import { type Context, IDLE_MS } from "../context.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { MachineFacts } from "../../system/machine.ts";
+import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { admit } from "./predicates.ts";
 import { Rejections } from "./rejections.ts";
 
 export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
+
+export interface AdmitterParts {
+  settings: Pick<Settings, "nodeName">;
+  clock: Clock;
+  random: Random;
+  facts: MachineFacts;
+  events: EventSink;
+  view: NodeView;
+  resources: ResourceMonitor;
+  pleg: Pick<Pleg, "facts">;
+}
 
 /** How long a reading of the Node counts as fresh. */
 const FRESH_MS = 5000;
@@ -21,17 +39,17 @@ export class Admitter {
   #nextReadAtMs = 0;
 
   constructor(
-    private readonly context: Context,
+    private readonly parts: AdmitterParts,
     private readonly wake: () => void,
   ) {
-    this.#rejections = new Rejections(context.events);
-    this.#backoff = new Backoff(context.system.random, 1000, 30_000);
+    this.#rejections = new Rejections(parts.events);
+    this.#backoff = new Backoff(parts.random, 1000, 30_000);
   }
 
-  decide(pod: Pod, others: Pod[], pressure: Pressure, signal: AbortSignal): Decision {
-    const { view, monitor, allotment, settings, facts, system } = this.context;
+  decide(pod: Pod, others: Pod[], signal: AbortSignal): Decision {
+    const { view, pleg, resources, settings, facts, clock } = this.parts;
     const { node } = view;
-    if (!node || !monitor.facts) return { kind: "wait", waitMs: IDLE_MS };
+    if (!node || !pleg.facts) return { kind: "wait", waitMs: IDLE_MS };
     // These are true of the device even if the Node was made by hand and has not been given them yet.
     const builtIn = {
       "kubernetes.io/os": "linux",
@@ -42,14 +60,14 @@ export class Admitter {
       nodeName: settings.nodeName,
       labels: { ...builtIn, ...node.metadata.labels },
       taints: node.spec.taints ?? [],
-      allocatable: allotment.allocatable,
-      strictGroups: monitor.facts.strictGroups,
-      appArmor: monitor.facts.appArmor,
-      pressure,
+      allocatable: resources.allocatable,
+      strictGroups: pleg.facts.strictGroups,
+      appArmor: pleg.facts.appArmor,
+      pressure: resources.pressure,
       others,
     });
     if (!rejection) return { kind: "admit" };
-    const nowMs = system.clock.monotonicMs();
+    const nowMs = clock.monotonicMs();
     if (rejection.restsOnNode && !this.#doubtedAtMs.has(pod.metadata.uid))
       this.#doubtedAtMs.set(pod.metadata.uid, nowMs);
     const readSince = this.#lastRead.beganAtMs >= (this.#doubtedAtMs.get(pod.metadata.uid) ?? 0);
@@ -67,19 +85,19 @@ export class Admitter {
   }
 
   #readNode(nowMs: number, signal: AbortSignal): Decision {
-    const { view, system } = this.context;
+    const { view, clock } = this.parts;
     if (nowMs < this.#nextReadAtMs) return { kind: "wait", waitMs: this.#nextReadAtMs - nowMs };
     this.#nextReadAtMs = Number.POSITIVE_INFINITY;
     view
       .refresh(signal)
       .then(
         () => {
-          this.#lastRead = { beganAtMs: nowMs, endedAtMs: system.clock.monotonicMs() };
+          this.#lastRead = { beganAtMs: nowMs, endedAtMs: clock.monotonicMs() };
           this.#nextReadAtMs = 0;
           this.#backoff.reset();
         },
         () => {
-          this.#nextReadAtMs = system.clock.monotonicMs() + this.#backoff.nextMs();
+          this.#nextReadAtMs = clock.monotonicMs() + this.#backoff.nextMs();
         },
       )
       .finally(this.wake);

@@ -9,7 +9,7 @@ import { forbiddenSysctl } from "../spec/security.ts";
 import { type HostPort, hasCriticalPriority, hostPorts, plannedContainers } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
 
-export interface Berth {
+export interface AdmitAttributes {
   nodeName: string;
   labels: Record<string, string>;
   taints: Taint[];
@@ -51,14 +51,8 @@ function pressed(pod: Pod, { memory, disk, pids }: Pressure): Rejection | undefi
   return { reason: "Evicted", message: `The node had condition: [${named}]. ` };
 }
 
-function shortage(pod: Pod, { allocatable, others }: Berth): Rejection | undefined {
-  const kinds = [
-    ["pods", allocatable.pods],
-    ["cpu", allocatable.milliCpu],
-    ["memory", allocatable.memoryBytes],
-    ["ephemeral-storage", allocatable.storageBytes],
-  ] as const;
-  for (const [name, capacity] of kinds) {
+function shortage(pod: Pod, { allocatable, others }: AdmitAttributes): Rejection | undefined {
+  for (const [name, capacity] of [["pods", allocatable.pods] as const, ...Object.entries(allocatable)]) {
     const need = (each: Pod): number => (name === "pods" ? 1 : podRequest(each, name));
     const requested = need(pod);
     const used = requested > 0 ? others.reduce((sum, other) => sum + need(other), 0) : 0;
@@ -74,7 +68,7 @@ function clash(a: HostPort, b: HostPort): boolean {
   return a.hostPort === b.hostPort && a.protocol === b.protocol && (everywhere || a.hostIp === b.hostIp);
 }
 
-function misplaced(pod: Pod, berth: Berth): Rejection | undefined {
+function misplaced(pod: Pod, attributes: AdmitAttributes): Rejection | undefined {
   const failed = (reason: string, why: string): Rejection => ({
     reason,
     message: `Predicate ${reason} failed: ${why}`,
@@ -83,16 +77,16 @@ function misplaced(pod: Pod, berth: Berth): Rejection | undefined {
     const message = "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label";
     return { reason: "PodOSSelectorNodeLabelDoesNotMatch", message };
   }
-  if (!matchesNode(pod, berth.nodeName, berth.labels)) {
+  if (!matchesNode(pod, attributes.nodeName, attributes.labels)) {
     return { ...failed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector"), restsOnNode: true };
   }
-  if (hostPorts(pod).some((port) => berth.others.flatMap(hostPorts).some((taken) => clash(port, taken)))) {
+  if (hostPorts(pod).some((port) => attributes.others.flatMap(hostPorts).some((taken) => clash(port, taken)))) {
     return failed("NodePorts", "node(s) didn't have free ports for the requested pod ports");
   }
-  if (berth.taints.some((taint) => taint.effect === "NoExecute" && !tolerationOf(pod, taint))) {
+  if (attributes.taints.some((taint) => taint.effect === "NoExecute" && !tolerationOf(pod, taint))) {
     return { ...failed("TaintToleration", "node(s) had taints that the pod didn't tolerate"), restsOnNode: true };
   }
-  if (pod.spec.securityContext?.supplementalGroupsPolicy === "Strict" && !berth.strictGroups) {
+  if (pod.spec.securityContext?.supplementalGroupsPolicy === "Strict" && !attributes.strictGroups) {
     const message = "the container runtime does not support spec.securityContext.supplementalGroupsPolicy: Strict";
     return { reason: "SupplementalGroupsPolicyNotSupported", message };
   }
@@ -106,12 +100,12 @@ export function unconfinable({ spec }: Pod, containers: Container[], appArmor: b
   return { reason: "AppArmor", message: "Cannot enforce AppArmor: AppArmor is not enabled on the host" };
 }
 
-export function admit(pod: Pod, berth: Berth): Rejection | undefined {
+export function admit(pod: Pod, attributes: AdmitAttributes): Rejection | undefined {
   return (
     refusal(pod) ??
-    unconfinable(pod, plannedContainers(pod), berth.appArmor) ??
-    pressed(pod, berth.pressure) ??
-    shortage(pod, berth) ??
-    misplaced(pod, berth)
+    unconfinable(pod, plannedContainers(pod), attributes.appArmor) ??
+    pressed(pod, attributes.pressure) ??
+    shortage(pod, attributes) ??
+    misplaced(pod, attributes)
   );
 }

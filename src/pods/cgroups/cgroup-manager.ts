@@ -1,9 +1,10 @@
-import { allocatableOf, capacityOf, type Resources } from "../../node/resources.ts";
+import type { Settings } from "../../config/settings.ts";
+import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import { reasonOf } from "../../system/errors.ts";
-import type { Amount, MachineUsage } from "../../system/machine.ts";
-import type { Outside } from "../context.ts";
-import type { Cgroup, CgroupLimits } from "../host/host.ts";
-import type { RuntimeMonitor } from "../pleg.ts";
+import type { Log } from "../../system/log.ts";
+import type { Amount } from "../../system/machine.ts";
+import type { Cgroup, CgroupLimits, Host } from "../host/host.ts";
+import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 
@@ -11,40 +12,30 @@ import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/reso
 const AGENT_ROOM_BYTES = 100 << 20;
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
 
-/** The share of the device that pods get, and the cgroups that hold them to it. */
-export class Allotment {
-  capacity: Resources = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pods: 0 };
-  allocatable: Resources = this.capacity;
-  #maxMemoryBytes = 0;
-  #unreservedBytes = 0;
-  #maxPids = 0;
+export interface CgroupParts {
+  settings: Settings;
+  log: Log;
+  resources: ResourceMonitor;
+  host: Pick<Host, "limitCgroup" | "removeCgroup" | "workingSetBytes">;
+  pleg: Pick<Pleg, "facts">;
+}
+
+/** Keeps the cgroups that hold pods to their share of the device. */
+export class CgroupManager {
   /** The CPU requests of burstable pods, by UID. Their class's weight is the sum. */
   readonly #burstable = new Map<string, number>();
   /** What the shared cgroups were last set to. */
   readonly #applied = new Map<string, CgroupLimits>();
 
-  constructor(
-    private readonly outside: Outside,
-    private readonly monitor: RuntimeMonitor,
-  ) {}
+  constructor(private readonly parts: CgroupParts) {}
 
-  measure(usage: MachineUsage): void {
-    const { settings, facts } = this.outside;
-    const reservedPids = settings.systemReserved.pids + settings.kubeReserved.pids;
-    this.capacity = capacityOf(settings, facts, usage);
-    this.allocatable = allocatableOf(settings, this.capacity);
-    const unreserved =
-      this.capacity.memoryBytes - settings.systemReserved.memoryBytes - settings.kubeReserved.memoryBytes;
-    const room = Math.min(AGENT_ROOM_BYTES, unreserved - this.allocatable.memoryBytes);
-    this.#unreservedBytes = unreserved;
-    this.#maxMemoryBytes = Math.max(0, Math.min(unreserved, this.capacity.memoryBytes - room));
-    this.#maxPids = reservedPids > 0 && usage.pids ? Math.max(1, usage.pids.total - reservedPids) : 0;
-  }
-
-  /** The memory that is not reserved, and how much of it pods have left. Undefined until a pod has run. */
+  /** The memory that is not reserved, and how much of it pods have left. Undefined where the device's figure serves. */
   async podsMemory(): Promise<Amount | undefined> {
-    const used = await this.outside.host.workingSetBytes(this.#cgroup([]));
-    return used === undefined ? undefined : { total: this.#unreservedBytes, available: this.#unreservedBytes - used };
+    const { settings, resources, host } = this.parts;
+    const total = this.#unreservedBytes();
+    if (total === resources.capacity.memory && !settings.evictionHard["allocatableMemory.available"]) return undefined;
+    const used = await host.workingSetBytes(this.#cgroup([]));
+    return used === undefined ? undefined : { total, available: total - used };
   }
 
   cgroupOf(pod: Pod): Cgroup {
@@ -59,12 +50,7 @@ export class Allotment {
     if (qos === "Burstable") this.#burstable.set(pod.metadata.uid, milliCpu);
     const classMilliCpu = qos === "Burstable" ? [...this.#burstable.values()].reduce((sum, each) => sum + each) : 0;
     await Promise.all([
-      this.#limitShared([], {
-        ...UNLIMITED,
-        cpuShares: cpuShares(this.allocatable.milliCpu),
-        memoryBytes: this.#maxMemoryBytes,
-        pids: this.#maxPids,
-      }),
+      this.#limitShared([], this.#limitsOfAll()),
       qos === "Guaranteed" ||
         this.#limitShared([qos.toLowerCase()], { ...UNLIMITED, cpuShares: cpuShares(classMilliCpu) }),
       this.#limit(this.cgroupOf(pod), {
@@ -76,17 +62,35 @@ export class Allotment {
     ]);
   }
 
-  /** `known` is false for a stray, whose class cannot be told. */
-  async release(pod: Pod, known: boolean): Promise<void> {
-    const { uid } = pod.metadata;
+  /** The class of a pod whose spec is unknown cannot be told, so each is tried. */
+  async release(uid: string, pod: Pod | undefined): Promise<void> {
     this.#burstable.delete(uid);
     const anyClass = [[], ["burstable"], ["besteffort"]].map((names) => this.#cgroup([...names, `pod${uid}`]));
-    for (const cgroup of known ? [this.cgroupOf(pod)] : anyClass) await this.outside.host.removeCgroup(cgroup);
+    for (const cgroup of pod ? [this.cgroupOf(pod)] : anyClass) await this.parts.host.removeCgroup(cgroup);
+  }
+
+  #unreservedBytes(): number {
+    const { settings, resources } = this.parts;
+    return resources.capacity.memory - settings.systemReserved.memoryBytes - settings.kubeReserved.memoryBytes;
+  }
+
+  #limitsOfAll(): CgroupLimits {
+    const { settings, resources } = this.parts;
+    const { capacity, allocatable, usage } = resources;
+    const unreserved = this.#unreservedBytes();
+    const room = Math.min(AGENT_ROOM_BYTES, unreserved - allocatable.memory);
+    const reservedPids = settings.systemReserved.pids + settings.kubeReserved.pids;
+    return {
+      cpuShares: cpuShares(allocatable.cpu),
+      cpuQuotaUs: 0,
+      memoryBytes: Math.max(0, Math.min(unreserved, capacity.memory - room)),
+      pids: reservedPids > 0 && usage?.pids ? Math.max(1, usage.pids.total - reservedPids) : 0,
+    };
   }
 
   #cgroup(names: string[]): Cgroup {
     return {
-      driver: this.monitor.facts?.cgroupDriver ?? this.outside.settings.cgroupDriver,
+      driver: this.parts.pleg.facts?.cgroupDriver ?? this.parts.settings.cgroupDriver,
       names: ["kubepods", ...names],
     };
   }
@@ -98,10 +102,10 @@ export class Allotment {
 
   async #limit(cgroup: Cgroup, limits: CgroupLimits): Promise<boolean> {
     try {
-      await this.outside.host.limitCgroup(cgroup, limits);
+      await this.parts.host.limitCgroup(cgroup, limits);
       return true;
     } catch (error) {
-      this.outside.log.warn("cannot set a cgroup's limits", { cgroup: cgroup.names.join("/"), cause: reasonOf(error) });
+      this.parts.log.warn("cannot set a cgroup's limits", { cgroup: cgroup.names.join("/"), cause: reasonOf(error) });
       return false;
     }
   }

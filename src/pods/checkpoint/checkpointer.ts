@@ -1,72 +1,57 @@
-import type { PodState } from "../managed-pod.ts";
-import { imageChanged, runsOf } from "../plan/sync-input.ts";
-import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
-import { allContainers } from "../spec/traits.ts";
-import { encodeRecord, type PodRecord } from "./store.ts";
+import { IDLE_MS, Slots, Wakeup } from "../../system/async.ts";
+import type { Random } from "../../system/backoff.ts";
+import { Backoff } from "../../system/backoff.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { PodRecord } from "./record.ts";
+import type { CheckpointStore } from "./store.ts";
 
-/** Keeps one pod's checkpoint entry up to date. What changes without mattering is left out, to spare the disk. */
-export class Recorder {
-  #savedHash: number | bigint | undefined;
+const RETRY = { firstMs: 250, capMs: 60_000 };
+
+/** Keeps one pod's checkpoint entry up to date. */
+export class Checkpointer {
+  readonly #wakeup = new Wakeup();
+  readonly #turns = new Slots(1);
+  #wanted: PodRecord | undefined;
+  #saved: PodRecord | undefined;
+
+  constructor(
+    private readonly parts: { clock: Clock; random: Random; checkpoints: CheckpointStore },
+    private readonly uid: string,
+  ) {}
+
   /** The entry holds all that is known. */
-  isCurrent = false;
-
-  constructor(private readonly state: PodState) {}
-
-  /** The write that is due, if one is. */
-  pending(status: PodStatus | undefined): (() => Promise<void>) | undefined {
-    const { context, pod } = this.state;
-    const stored = encodeRecord(this.#snapshot(status));
-    const hash = Bun.hash(stored);
-    this.isCurrent = hash === this.#savedHash;
-    if (this.isCurrent) return undefined;
-    return async (): Promise<void> => {
-      await context.checkpoint.save(pod.metadata.uid, stored);
-      this.#savedHash = hash;
-    };
+  get isCurrent(): boolean {
+    return this.#saved !== undefined && this.#saved === this.#wanted;
   }
 
-  /** Brings the record into line with what the runtime has. */
-  absorb(): void {
-    const { record, pod, observed, context } = this.state;
-    const ran = allContainers(pod).filter((container) =>
-      runsOf(observed, container.name).some((run) => !run.lost && !imageChanged(container, run)),
-    );
-    const named = allContainers(pod).map(({ image }) => image);
-    record.images = [...new Set([...record.images, ...ran.map(({ image }) => image)])].filter((it) =>
-      named.includes(it),
-    );
-    record.started = record.started.filter((id) => observed.runs.some((run) => run.id === id));
-    if (context.nodeIps().length > 0) record.hostIps = context.nodeIps();
+  /** The caller owes that nothing in `record` is changed afterwards. */
+  keep(record: PodRecord): void {
+    if (Bun.deepEquals(record, this.#wanted)) return;
+    this.#wanted = record;
+    this.#wakeup.ring();
   }
 
-  #snapshot(status: PodStatus | undefined): PodRecord {
-    const { record, pod, finalStatus, startTime, context } = this.state;
-    const steady = (statuses: ContainerStatus[] | undefined): ContainerStatus[] | undefined =>
-      statuses?.filter(({ containerID }) => containerID).map((each) => ({ ...each, ready: false, started: false }));
-    // Some runtimes forget their containers at a reboot, and these may not run twice.
-    const once = pod.spec.restartPolicy === "Never" && {
-      initContainerStatuses: steady(status?.initContainerStatuses),
-      containerStatuses: steady(status?.containerStatuses),
-    };
-    const kept = Object.entries(record.objects).filter(
-      ([key, content]) =>
-        !finalStatus && (context.settings.checkpointSecrets || !content || !key.startsWith("Secret/")),
-    );
-    return {
-      pod: {
-        ...pod,
-        metadata: { ...pod.metadata, resourceVersion: "" },
-        status: finalStatus ?? { startTime, ...once },
-      },
-      manifest: record.manifest,
-      failure: record.failure,
-      images: record.images,
-      started: record.started,
-      hostIps: record.hostIps,
-      resolver: record.resolver,
-      objects: Object.fromEntries(kept.sort(([a], [b]) => (a < b ? -1 : 1))),
-      services: record.services,
-      runtimeHandler: record.runtimeHandler,
-    };
+  /** Never fails: the store reports the problem, and the pod runs on without its entry. */
+  async flush(signal: AbortSignal): Promise<void> {
+    const endTurn = await this.#turns.take(signal);
+    const record = this.#wanted;
+    if (record && !this.isCurrent && (await this.parts.checkpoints.save(record))) this.#saved = record;
+    endTurn();
+  }
+
+  async remove(signal: AbortSignal): Promise<void> {
+    this.#wanted = undefined;
+    const endTurn = await this.#turns.take(signal);
+    await this.parts.checkpoints.remove(this.uid).finally(endTurn);
+  }
+
+  async run(signal: AbortSignal): Promise<never> {
+    const { clock, random } = this.parts;
+    const backoff = new Backoff(random, RETRY.firstMs, RETRY.capMs);
+    for (;;) {
+      await this.flush(signal);
+      if (this.isCurrent) backoff.reset();
+      await this.#wakeup.wait(clock, this.isCurrent || !this.#wanted ? IDLE_MS : backoff.nextMs(), signal);
+    }
   }
 }

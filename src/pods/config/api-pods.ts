@@ -1,11 +1,21 @@
 import * as v from "valibot";
+import type { Settings } from "../../config/settings.ts";
+import type { Api } from "../../kube/api.ts";
 import { path } from "../../kube/paths.ts";
 import { reflect } from "../../kube/reflector.ts";
 import { Topic } from "../../system/async.ts";
-import type { Outside } from "../context.ts";
+import type { Random } from "../../system/backoff.ts";
+import type { Clock } from "../../system/clock.ts";
 import { type PodId, patchStatus, podsOn } from "../pod-api.ts";
 import { BoundPodSchema, type Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
+
+interface ApiPodsParts {
+  settings: Pick<Settings, "nodeName" | "metered">;
+  clock: Clock;
+  random: Random;
+  api: Api;
+}
 
 const Uids = v.object({ items: v.nullish(v.array(v.object({ metadata: v.object({ uid: v.string() }) })), []) });
 
@@ -24,10 +34,10 @@ export class ApiPods {
   /** The versions that this agent's own writes made, until the watch has told of them. */
   readonly #ownVersions = new Set<string>();
 
-  constructor(private readonly outside: Outside) {}
+  constructor(private readonly parts: ApiPodsParts) {}
 
   run(signal: AbortSignal): Promise<never> {
-    const { api, system, settings } = this.outside;
+    const { api, settings } = this.parts;
     const onList = (items: Pod[]): void => {
       this.pods = new Map(items.map((pod) => [pod.metadata.uid, pod]));
       this.#ownVersions.clear();
@@ -56,7 +66,7 @@ export class ApiPods {
     const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
     return reflect(
       api,
-      system,
+      this.parts,
       { ...podsOn(settings.nodeName), schema: BoundPodSchema, onList, onEvent, onHealth, byName },
       signal,
     );
@@ -67,7 +77,7 @@ export class ApiPods {
    * status. That is sound because the write is refused if anyone else has changed the pod unseen.
    */
   patchStatus(id: PodId, patch: unknown, result: PodStatus, signal: AbortSignal): Promise<string> {
-    const { api, settings } = this.outside;
+    const { api, settings } = this.parts;
     const pod = settings.metered ? this.pods?.get(id.uid) : undefined;
     if (!pod) return patchStatus(api, id, patch, signal);
     const write = patchStatus(api, id, patch, signal, pod.metadata.resourceVersion).then((resourceVersion) => {
@@ -83,7 +93,7 @@ export class ApiPods {
 
   /** A consistent read. It is a list because a node that asks for a deleted pod by name is told 403, not 404. */
   async isGone({ namespace, name, uid }: PodId, signal: AbortSignal): Promise<boolean> {
-    const { api, settings } = this.outside;
+    const { api, settings } = this.parts;
     const query = { fieldSelector: `${podsOn(settings.nodeName).fieldSelector},metadata.name=${name}` };
     const call = { method: "GET", path: path`/api/v1/namespaces/${namespace}/pods`, query } as const;
     return (await api.call(call, Uids, signal)).items.every(({ metadata }) => metadata.uid !== uid);

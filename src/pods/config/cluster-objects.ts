@@ -1,7 +1,9 @@
 /** Services, RuntimeClasses and tokens, read as rarely as it can be and shared between pods. */
+
 import * as v from "valibot";
+import type { Api } from "../../kube/api.ts";
 import { path } from "../../kube/paths.ts";
-import type { Outside } from "../context.ts";
+import type { Clock } from "../../system/clock.ts";
 import type { PodId } from "../pod-api.ts";
 import { type Service, serviceVariables } from "../spec/environment.ts";
 import { int, list, text } from "../spec/fields.ts";
@@ -26,7 +28,8 @@ export class ClusterObjects {
   readonly #answers = new Map<string, { askedAtMs: number; answer: Promise<unknown> }>();
 
   constructor(
-    private readonly outside: Outside,
+    private readonly api: Api,
+    private readonly clock: Clock,
     private readonly stopping: AbortSignal,
   ) {}
 
@@ -39,7 +42,7 @@ export class ClusterObjects {
         query: { fieldSelector },
       } as const;
       const { items } = await this.#shared(`${call.path}?${fieldSelector}`, sinceMs, () =>
-        this.outside.api.call(call, ServiceList, this.stopping),
+        this.api.call(call, ServiceList, this.stopping),
       );
       return items.flatMap(({ metadata: { name }, spec: { clusterIP: clusterIp, ports = [] } }) =>
         clusterIp && clusterIp !== "None" ? [{ name, clusterIp, ports }] : [],
@@ -54,7 +57,7 @@ export class ClusterObjects {
 
   async runtimeHandler(className: string, signal: AbortSignal): Promise<string> {
     const target = path`/apis/node.k8s.io/v1/runtimeclasses/${className}`;
-    const found = await this.outside.api.find(target, v.object({ handler: v.string() }), signal);
+    const found = await this.api.find(target, v.object({ handler: v.string() }), signal);
     if (!found) throw new Error(`RuntimeClass "${className}" not found`);
     return found.handler;
   }
@@ -64,13 +67,13 @@ export class ClusterObjects {
     const boundObjectRef = { apiVersion: "v1", kind: "Pod", name: pod.name, uid: pod.uid };
     const body = { spec: { audiences: audience ? [audience] : undefined, expirationSeconds, boundObjectRef } };
     const target = path`/api/v1/namespaces/${pod.namespace}/serviceaccounts/${serviceAccount}/token`;
-    const { spec, status } = await this.outside.api.call({ method: "POST", path: target, body }, TokenReply, signal);
+    const { spec, status } = await this.api.call({ method: "POST", path: target, body }, TokenReply, signal);
     return { token: status.token, lifeMs: 1000 * (spec.expirationSeconds ?? expirationSeconds) };
   }
 
   /** Pods that start together ask once. A key always stands for the same type of answer. */
   #shared<T>(key: string, sinceMs: number, ask: () => Promise<T>): Promise<T> {
-    const { clock } = this.outside.system;
+    const { clock } = this;
     const held = this.#answers.get(key);
     if (held && held.askedAtMs >= sinceMs) return held.answer as Promise<T>;
     const entry = { askedAtMs: clock.monotonicMs(), answer: ask() };

@@ -1,16 +1,33 @@
 /** Keeps a mirror in the API server for each static pod, so that it can be seen and its resources are counted. */
+
+import type { Api } from "../../kube/api.ts";
 import type { Node } from "../../kube/objects.ts";
 import { path } from "../../kube/paths.ts";
 import { hasStatus } from "../../kube/status-error.ts";
-import { Wakeup } from "../../system/async.ts";
+import type { NodeView } from "../../node/node-view.ts";
+import { IDLE_MS, Wakeup } from "../../system/async.ts";
+import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
+import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { Log } from "../../system/log.ts";
 import { formatTime } from "../../values/time.ts";
-import { type Context, IDLE_MS } from "../context.ts";
 import { deletePod } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
+import type { ApiPods } from "./api-pods.ts";
 import type { StaticPods } from "./static-pods.ts";
+
+interface MirrorParts {
+  clock: Clock;
+  random: Random;
+  log: Log;
+  api: Api;
+  view: NodeView;
+  apiPods: ApiPods;
+  statics: StaticPods;
+  nowMs(): number;
+}
 
 /** Long enough for the watch to show what a write did, so that it is not made twice. */
 const ECHO_MS = 5000;
@@ -30,8 +47,8 @@ function mirrorOf({ metadata, spec }: Pod, node: Node, nowMs: number): unknown {
   };
 }
 
-export async function keepMirrors(context: Context, statics: StaticPods, signal: AbortSignal): Promise<never> {
-  const { api, apiPods, view, system, log } = context;
+export async function keepMirrors(parts: MirrorParts, signal: AbortSignal): Promise<never> {
+  const { api, apiPods, statics, view, clock, random, log } = parts;
   const wakeup = new Wakeup();
   const tries = new Map<string, { atMs: number; backoff: Backoff }>();
   for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed])
@@ -54,7 +71,7 @@ export async function keepMirrors(context: Context, statics: StaticPods, signal:
     for (const pod of wanted.values()) {
       const pods = path`/api/v1/namespaces/${pod.metadata.namespace}/pods`;
       due.set(pod.metadata.uid, () =>
-        api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, context.nowMs()) }, signal),
+        api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, parts.nowMs()) }, signal),
       );
     }
     return due;
@@ -64,16 +81,16 @@ export async function keepMirrors(context: Context, statics: StaticPods, signal:
     const due = apiPods.link === "up" ? chores() : new Map<string, () => Promise<unknown>>();
     for (const uid of tries.keys()) if (!due.has(uid)) tries.delete(uid);
     for (const [uid, write] of due) {
-      const attempt = tries.get(uid) ?? { atMs: 0, backoff: new Backoff(system.random, 2 * ECHO_MS, 900_000) };
+      const attempt = tries.get(uid) ?? { atMs: 0, backoff: new Backoff(random, 2 * ECHO_MS, 900_000) };
       tries.set(uid, attempt);
-      if (attempt.atMs > system.clock.monotonicMs()) continue;
+      if (attempt.atMs > clock.monotonicMs()) continue;
       await write().catch((error) => {
         signal.throwIfAborted();
         if (!hasStatus(error, 409)) log.warn("cannot update a mirror pod", { cause: messageOf(error) });
       });
-      attempt.atMs = system.clock.monotonicMs() + attempt.backoff.nextMs();
+      attempt.atMs = clock.monotonicMs() + attempt.backoff.nextMs();
     }
-    const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - system.clock.monotonicMs()), IDLE_MS);
-    await wakeup.wait(system.clock, nextMs, signal);
+    const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - clock.monotonicMs()), IDLE_MS);
+    await wakeup.wait(clock, nextMs, signal);
   }
 }

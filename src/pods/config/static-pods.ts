@@ -1,12 +1,24 @@
 import { basename, join } from "node:path";
+import type { Settings } from "../../config/settings.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
 import { problem } from "../../problems/problem.ts";
 import { onAbort, sleep, Topic, Wakeup } from "../../system/async.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { Disk } from "../../system/disk.ts";
 import { codeOf, reasonOf } from "../../system/errors.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
-import type { Outside } from "../context.ts";
+import type { Host } from "../host/host.ts";
 import type { Pod } from "../spec/pod.ts";
 import { fullName } from "../spec/traits.ts";
 import { parseManifest } from "./manifest.ts";
+
+interface StaticPodsParts {
+  settings: Pick<Settings, "staticPodPath" | "nodeName">;
+  clock: Clock;
+  disk: Disk;
+  problems: ProblemBoard;
+  host: Pick<Host, "watch" | "sizeOf">;
+}
 
 const POLL_MS = 20_000;
 /** A file that is half written may still parse, and an editor may remove one to replace it. */
@@ -25,11 +37,11 @@ export class StaticPods {
   hasUnknown = false;
   #reported: string[] = [];
 
-  constructor(private readonly outside: Outside) {}
+  constructor(private readonly parts: StaticPodsParts) {}
 
   /** `remembered` is what the checkpoint has, by file. */
   async run(remembered: Map<string, Pod>, signal: AbortSignal): Promise<void> {
-    const { settings, system, host, problems } = this.outside;
+    const { settings, clock, host, problems } = this.parts;
     const path = settings.staticPodPath;
     if (!path) return this.#apply(new Map(), remembered);
     const wakeup = new Wakeup();
@@ -49,7 +61,7 @@ export class StaticPods {
         const trusted = fingerprint === seen || (!this.pods && this.#agrees(snapshot, remembered));
         seen = fingerprint;
         if (fingerprint !== applied && !trusted) {
-          await sleep(system.clock, SETTLE_MS, signal);
+          await sleep(clock, SETTLE_MS, signal);
           continue;
         }
         if (fingerprint !== applied) this.#apply(snapshot, this.pods ?? remembered);
@@ -63,12 +75,12 @@ export class StaticPods {
           this.changed.publish();
         }
       }
-      if (await wakeup.wait(system.clock, POLL_MS, signal)) await sleep(system.clock, 50, signal);
+      if (await wakeup.wait(clock, POLL_MS, signal)) await sleep(clock, 50, signal);
     }
   }
 
   async #read(path: string): Promise<Snapshot> {
-    const { disk } = this.outside.system;
+    const { disk } = this.parts;
     const files = await disk.list(path).then(
       (names) =>
         names
@@ -88,7 +100,7 @@ export class StaticPods {
         // A pipe has no size either, and reading one would wait for ever.
         snapshot.set(
           file,
-          (await this.outside.host.sizeOf(file)) === 0 ? "it is empty" : await disk.read(file, MAX_FILE_BYTES),
+          (await this.parts.host.sizeOf(file)) === 0 ? "it is empty" : await disk.read(file, MAX_FILE_BYTES),
         );
       } catch (error) {
         if (codeOf(error) !== "EISDIR") snapshot.set(file, reasonOf(error));
@@ -100,7 +112,7 @@ export class StaticPods {
   #parse(file: string, content: Buffer | string | undefined): Pod | string {
     if (!Buffer.isBuffer(content)) return content ?? "it is gone";
     try {
-      return parseManifest(content, file, this.outside.settings.nodeName);
+      return parseManifest(content, file, this.parts.settings.nodeName);
     } catch (error) {
       return reasonOf(error);
     }
@@ -114,7 +126,7 @@ export class StaticPods {
   }
 
   #apply(snapshot: Snapshot, before: Map<string, Pod>): void {
-    const { problems } = this.outside;
+    const { problems } = this.parts;
     const pods = new Map<string, Pod>();
     const faults = new Map<string, string>();
     const owners = new Map<string, string>();

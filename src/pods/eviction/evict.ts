@@ -1,15 +1,21 @@
 /** Ends pods that take more than they may, or that the device can no longer afford. */
+
 import { join } from "node:path";
 import type { ContainerStats } from "../../cri/messages.ts";
+import type { Runtime } from "../../cri/runtime.ts";
+import type { Scarce } from "../../node/pressure.ts";
 import { formatBytes } from "../../values/quantity.ts";
-import type { Context } from "../context.ts";
-import { POD_UID_LABEL } from "../pleg.ts";
+import type { CgroupManager } from "../cgroups/cgroup-manager.ts";
+import type { Host } from "../host/host.ts";
 import { amountOf, limitOf, podLimit, podRequest } from "../spec/resources.ts";
-import { hasCriticalPriority, plannedContainers } from "../spec/traits.ts";
-import { NODE_LOW } from "../status/generate.ts";
-import type { Worker } from "../worker/worker.ts";
+import { hasCriticalPriority, POD_UID_LABEL, plannedContainers } from "../spec/traits.ts";
+import type { PodWorker } from "../worker/worker.ts";
 
-export type Scarce = "memory" | "ephemeral-storage" | "inodes" | "pids";
+export interface EvictParts {
+  runtime: Runtime;
+  host: Pick<Host, "usedBytes" | "countProcesses">;
+  cgroups: Pick<CgroupManager, "cgroupOf">;
+}
 
 interface Candidate {
   priority: number;
@@ -34,12 +40,18 @@ function firstToEvict<T extends Candidate>(candidates: T[], scarce: Scarce): T |
 }
 
 /** Nothing would bring a static pod back, and a critical one is what the device is for. */
-function evictable(workers: Worker[]): Worker[] {
-  return workers.filter(({ state }) => !state.ending && !state.record.manifest && !hasCriticalPriority(state.pod));
+function evictable(workers: PodWorker[]): PodWorker[] {
+  return workers.filter(
+    ({ handle, lifecycle }) => lifecycle.state === "running" && !handle.manifest && !hasCriticalPriority(handle.pod),
+  );
 }
 
-function statsOf({ state }: Worker, all: ContainerStats[]): ContainerStats[] {
-  return all.filter(({ attributes }) => attributes.labels[POD_UID_LABEL] === state.pod.metadata.uid);
+function evict(worker: PodWorker, message: string, disruption?: true): void {
+  worker.request({ type: "terminate", failure: { reason: "Evicted", message, disruption }, graceSeconds: 0 });
+}
+
+function statsOf({ handle }: PodWorker, all: ContainerStats[]): ContainerStats[] {
+  return all.filter(({ attributes }) => attributes.labels[POD_UID_LABEL] === handle.pod.metadata.uid);
 }
 
 function sum(amounts: (number | undefined)[]): number {
@@ -47,50 +59,50 @@ function sum(amounts: (number | undefined)[]): number {
 }
 
 async function diskBytes(
-  { host }: Context,
-  worker: Worker,
+  { host }: EvictParts,
+  worker: PodWorker,
   stats: ContainerStats[],
   signal: AbortSignal,
 ): Promise<number> {
-  const files = await host.usedBytes(worker.state.layout.ownFiles, signal);
+  const files = await host.usedBytes(worker.handle.layout.ownFiles, signal);
   return sum([files, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
 }
 
 /** Evicts one pod, if there is one whose going would help. Says whether there was. */
-export async function relieve(
-  context: Context,
-  workers: Worker[],
+export async function evictOne(
+  parts: EvictParts,
+  workers: PodWorker[],
   scarce: Scarce,
   signal: AbortSignal,
 ): Promise<boolean> {
-  const { runtime, host, allotment } = context;
+  const { runtime, host, cgroups } = parts;
   const eligible = evictable(workers);
   if (eligible.length === 0) return false;
   const { stats } = await runtime.call("ListContainerStats", {}, signal);
-  const candidates: (Candidate & { worker: Worker })[] = [];
+  const candidates: (Candidate & { worker: PodWorker })[] = [];
   for (const worker of eligible) {
-    const { pod } = worker.state;
+    const { pod } = worker.handle;
     let used = sum(statsOf(worker, stats).map(({ memory }) => memory?.workingSetBytes));
-    if (scarce === "pids") used = await host.countProcesses(allotment.cgroupOf(pod));
-    else if (scarce !== "memory") used = await diskBytes(context, worker, stats, signal);
+    if (scarce === "pids") used = await host.countProcesses(cgroups.cgroupOf(pod));
+    else if (scarce !== "memory") used = await diskBytes(parts, worker, stats, signal);
     const requested = scarce === "pids" || scarce === "inodes" ? 0 : podRequest(pod, scarce);
     candidates.push({ worker, priority: pod.spec.priority ?? 0, used, requested });
   }
   const victim = firstToEvict(candidates, scarce);
   if (!victim) return false;
   const amount = scarce === "pids" ? `${victim.used} processes` : formatBytes(victim.used);
-  victim.worker.fail({ reason: "Evicted", message: `${NODE_LOW}${scarce}. The pod was using ${amount}.` }, 0);
+  evict(victim.worker, `The node was low on resource: ${scarce}. The pod was using ${amount}.`, true);
   return true;
 }
 
 async function excessOf(
-  context: Context,
-  worker: Worker,
+  parts: EvictParts,
+  worker: PodWorker,
   stats: () => Promise<ContainerStats[]>,
   signal: AbortSignal,
 ): Promise<string | undefined> {
-  const { host } = context;
-  const { pod, layout } = worker.state;
+  const { host } = parts;
+  const { pod, layout } = worker.handle;
   for (const { name, emptyDir } of pod.spec.volumes ?? []) {
     // The size of its mount bounds a volume in memory.
     const limit = emptyDir?.medium ? 0 : amountOf("ephemeral-storage", emptyDir?.sizeLimit);
@@ -99,7 +111,7 @@ async function excessOf(
     }
   }
   const limit = podLimit(pod, "ephemeral-storage");
-  if (limit > 0 && (await diskBytes(context, worker, await stats(), signal)) > limit) {
+  if (limit > 0 && (await diskBytes(parts, worker, await stats(), signal)) > limit) {
     return `Pod ephemeral local storage usage exceeds the total limit of containers ${formatBytes(limit)}. `;
   }
   for (const container of plannedContainers(pod).filter((each) => limitOf(each, "ephemeral-storage") > 0)) {
@@ -119,14 +131,14 @@ async function excessOf(
 }
 
 /** Evicts each pod that has passed one of its own limits on disk space. A pod without any costs nothing here. */
-export async function enforceDiskLimits(context: Context, workers: Worker[], signal: AbortSignal): Promise<void> {
+export async function enforceDiskLimits(parts: EvictParts, workers: PodWorker[], signal: AbortSignal): Promise<void> {
   let asked: Promise<ContainerStats[]> | undefined;
   const stats = (): Promise<ContainerStats[]> => {
-    asked ??= context.runtime.call("ListContainerStats", {}, signal).then((reply) => reply.stats);
+    asked ??= parts.runtime.call("ListContainerStats", {}, signal).then((reply) => reply.stats);
     return asked;
   };
   for (const worker of evictable(workers)) {
-    const message = await excessOf(context, worker, stats, signal);
-    if (message) worker.fail({ reason: "Evicted", message }, 0);
+    const message = await excessOf(parts, worker, stats, signal);
+    if (message) evict(worker, message);
   }
 }

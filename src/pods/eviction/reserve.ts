@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { join } from "node:path";
-import type { Context } from "../context.ts";
+import type { Host } from "../host/host.ts";
 
 const RESERVE_BYTES = 256 << 10;
 
@@ -12,13 +12,16 @@ export class Reserve {
   readonly #file: string;
   #held = false;
 
-  constructor(private readonly context: Pick<Context, "host" | "settings">) {
-    this.#file = join(context.settings.rootDir, "reserve");
+  constructor(
+    private readonly host: Pick<Host, "sizeOf" | "writeFile" | "remove">,
+    rootDir: string,
+  ) {
+    this.#file = join(rootDir, "reserve");
   }
 
   async hold(): Promise<void> {
     if (this.#held) return;
-    const { host } = this.context;
+    const { host } = this;
     // Random, since a file system may compress it.
     if ((await host.sizeOf(this.#file)) !== RESERVE_BYTES)
       await host.writeFile(this.#file, randomBytes(RESERVE_BYTES), 0o600);
@@ -27,6 +30,6 @@ export class Reserve {
 
   release(): Promise<void> {
     this.#held = false;
-    return this.context.host.remove(this.#file);
+    return this.host.remove(this.#file);
   }
 }

@@ -1,25 +1,60 @@
+import type { Settings } from "../../config/settings.ts";
 import type { Image } from "../../cri/messages.ts";
+import type { Runtime } from "../../cri/runtime.ts";
+import { unlessGone } from "../../grpc/protocol.ts";
+import { isDiskShort } from "../../node/pressure.ts";
+import type { ResourceMonitor } from "../../node/resource-monitor.ts";
+import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { Log } from "../../system/log.ts";
+import type { Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
-import type { Context } from "../context.ts";
-import { unlessGone } from "../kuberuntime/observer.ts";
+import type { Pleg } from "../pleg.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
 
+interface CollectorParts {
+  settings: Settings;
+  clock: Clock;
+  machine: Machine;
+  log: Log;
+  resources: ResourceMonitor;
+  runtime: Runtime;
+  pleg: Pick<Pleg, "facts">;
+}
+
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
-export class ImageCollector {
+export class ImageGarbageCollector {
   readonly #unusedSinceMs = new Map<string, number>();
+  #imageFolder: string | undefined;
 
   constructor(
-    private readonly context: Context,
+    private readonly parts: CollectorParts,
     private readonly pods: () => Pod[],
   ) {}
 
+  /** Measures the disk that holds images, and frees it if it is past the high threshold or any disk is short. */
+  async collect(signal: AbortSignal): Promise<void> {
+    const { runtime, machine, settings, resources } = this.parts;
+    const { imageGCHighThresholdPercent: highPercent, imageGCLowThresholdPercent: lowPercent } = settings;
+    this.#imageFolder ??= (await runtime.call("ImageFsInfo", {}, signal)).filesystems[0]?.mountpoint;
+    const usedPercent = async (): Promise<number> => {
+      const imageDisk = (await machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
+      await resources.measure({ imageDisk });
+      const { available = 1, total = 1 } = imageDisk?.bytes ?? {};
+      return 100 - (100 * available) / total;
+    };
+    const high = (await usedPercent()) >= highPercent && highPercent < 100;
+    const enough = async (): Promise<boolean> =>
+      ((await usedPercent()) <= lowPercent || !high) && !isDiskShort(resources.scarce);
+    if (high || isDiskShort(resources.scarce)) await this.#removeUnused(isDiskShort(resources.scarce), enough, signal);
+  }
+
   /** Those unused for longest go first, until `enough` holds. `urgent` spares no image for being new. */
-  async collect(urgent: boolean, enough: () => Promise<boolean>, signal: AbortSignal): Promise<void> {
-    const { runtime, log, system, settings } = this.context;
-    const nowMs = system.clock.monotonicMs();
+  async #removeUnused(urgent: boolean, enough: () => Promise<boolean>, signal: AbortSignal): Promise<void> {
+    const { runtime, log, clock, settings } = this.parts;
+    const nowMs = clock.monotonicMs();
     const named = this.#named();
     const unused = await this.#unused(named, signal);
     for (const id of this.#unusedSinceMs.keys())
@@ -42,12 +77,12 @@ export class ImageCollector {
     const images = this.pods()
       .flatMap(allContainers)
       .map(({ image }) => image);
-    const sandboxImage = this.context.monitor.facts?.sandboxImage;
+    const sandboxImage = this.parts.pleg.facts?.sandboxImage;
     return new Set([...images, sandboxImage ?? ""].flatMap((image) => parseImageName(image)?.reference ?? []));
   }
 
   async #unused(named: Set<string>, signal: AbortSignal): Promise<Image[]> {
-    const { runtime } = this.context;
+    const { runtime } = this.parts;
     const { images } = await runtime.call("ListImages", {}, signal);
     const references = new Set(named);
     for (const { id } of (await runtime.call("ListContainers", {}, signal)).containers) {

@@ -1,20 +1,34 @@
 import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
+import { unlessGone } from "../../grpc/protocol.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Inputs } from "../config/inputs.ts";
-import { ensureImage } from "../images/puller.ts";
-import { type PodState, StepError } from "../managed-pod.ts";
-import type { Start, Step } from "../plan/planner.ts";
-import { type Run, roleOf, type Sentence } from "../plan/sync-input.ts";
-import { perform } from "../prober/handlers.ts";
+import type { ImagePuller } from "../images/puller.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { KillReason, Run } from "../plan/runtime-state.ts";
+import { currentSandbox } from "../plan/runtime-state.ts";
+import type { RuntimeStep, Start, Stop } from "../plan/steps.ts";
+import { StepError } from "../plan/steps.ts";
+import { roleOf } from "../plan/sync-input.ts";
+import type { Pleg } from "../pleg.ts";
+import type { HandlerParts } from "../prober/handlers.ts";
+import { runHandler } from "../prober/handlers.ts";
 import { environmentOf, startFailure } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
 import type { Container } from "../spec/pod.ts";
+import { containerNamed } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
-import type { Volumes } from "../volumes/volume-manager.ts";
-import { containerConfig, logName, readDeviceFile, sandboxConfig } from "./configs.ts";
-import { unlessGone } from "./observer.ts";
+import { mountsOf } from "../volumes/mounts.ts";
+import type { ConfigParts } from "./configs.ts";
+import { containerConfig, logName, sandboxConfig } from "./configs.ts";
+
+export type ExecutorParts = ConfigParts &
+  HandlerParts & {
+    pleg: Pleg;
+    /** Aborts only when the agent stops. A call that makes something is seen through, so nothing is left half made. */
+    stopping: AbortSignal;
+  };
 
 /** A container always gets this long after SIGTERM, however long its preStop hook took. */
 const MIN_GRACE_SECONDS = 2;
@@ -36,8 +50,9 @@ function failingAs(reason: string): (error: unknown) => never {
   };
 }
 
-/** Carries out the planner's steps for one pod. */
+/** Carries out the planner's steps in the runtime, for one pod. */
 export class Executor {
+  readonly #inPostStart = new Set<string>();
   /** The runs whose preStop hook has been called, which must happen once. */
   readonly #warned = new Set<string>();
   /** By container name, until the container is made. */
@@ -45,132 +60,125 @@ export class Executor {
   #limited: { key: string; done: Promise<void> } | undefined;
 
   constructor(
-    private readonly state: PodState,
+    private readonly parts: ExecutorParts,
+    private readonly handle: PodHandle,
     private readonly inputs: Inputs,
-    private readonly volumes: Volumes,
-    /** Aborts only when the agent stops. A call that makes something is seen through, so nothing is left half made. */
-    private readonly stopping: AbortSignal,
+    private readonly images: ImagePuller,
+    private readonly kill: (runId: string, reason: KillReason) => void,
   ) {}
 
+  /** The runs whose postStart hook has not returned. */
+  get inPostStart(): ReadonlySet<string> {
+    return this.#inPostStart;
+  }
+
   /** `signal` aborts when the step is no longer wanted. */
-  async run(step: Step, signal: AbortSignal): Promise<void> {
-    const { runtime } = this.state.context;
+  async run(step: RuntimeStep, signal: AbortSignal): Promise<void> {
+    const { runtime } = this.parts;
     switch (step.kind) {
       case "start-sandbox":
-        return this.#startSandbox(step.attempt, signal);
+        return this.#startSandbox(step.attempt, signal).catch(failingAs("FailedCreatePodSandBox"));
       case "start":
         return this.#start(step, signal);
       case "stop":
-        return this.#stop(step.run, step.sentence, signal);
+        return this.#stop(step, signal);
       case "stop-sandbox":
-        await unlessGone(runtime.call("StopPodSandbox", step, signal));
-        return void this.state.released.add(step.id);
+        return void (await unlessGone(runtime.call("StopPodSandbox", step, signal)));
       case "remove":
         return this.#remove(step.run, signal);
       case "remove-sandbox":
-        await unlessGone(runtime.call("RemovePodSandbox", step, signal));
-        return void this.state.released.delete(step.id);
+        return void (await unlessGone(runtime.call("RemovePodSandbox", step, signal)));
     }
   }
 
-  /** Sets the limits of the cgroups around a sandbox, once for each version of the spec. It never fails. */
-  limit(sandboxId: string): Promise<void> {
-    const { pod, context } = this.state;
-    const key = `${sandboxId} ${pod.metadata.generation}`;
-    if (this.#limited?.key !== key) this.#limited = { key, done: context.allotment.enforce(pod) };
-    return this.#limited.done;
-  }
-
-  /** Removes a stopped pod's containers, sandboxes and logs. */
-  async purge(signal: AbortSignal): Promise<void> {
-    const { observed, context, layout } = this.state;
-    for (const run of observed.runs) await this.#remove(run, signal);
-    for (const { id } of observed.sandboxes) await unlessGone(context.runtime.call("RemovePodSandbox", { id }, signal));
-    await context.host.remove(layout.logs);
+  /** Sets the limits of the cgroups around the sandbox, once for each version of the spec. It never fails. */
+  async applyLimits(): Promise<void> {
+    const { pod, observed } = this.handle;
+    const sandbox = currentSandbox(observed);
+    const key = `${sandbox?.id} ${pod.metadata.generation}`;
+    if (sandbox && this.#limited?.key !== key) this.#limited = { key, done: this.parts.cgroups.enforce(pod) };
+    return this.#limited?.done;
   }
 
   async #startSandbox(attempt: number, signal: AbortSignal): Promise<void> {
-    const { state } = this;
-    const { runtime, monitor, host, settings } = state.context;
-    const trouble = monitor.state.kind === "up" && !state.pod.spec.hostNetwork && monitor.state.networkTrouble;
+    const { handle } = this;
+    const { runtime, pleg, host, settings, stopping } = this.parts;
+    const trouble = pleg.state.kind === "up" && !handle.pod.spec.hostNetwork && pleg.state.networkTrouble;
     if (trouble) throw new StepError("NetworkNotReady", `network is not ready: ${trouble}`);
-    if (attempt > 0) state.tell("Normal", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
-    if (wantsClusterDns(state.pod) && settings.clusterDNS.length === 0) {
-      state.tell("Warning", "MissingClusterDNS", 'clusterDNS is not set, so the "Default" DNS policy is used');
+    if (attempt > 0)
+      handle.recordEvent("Normal", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
+    if (wantsClusterDns(handle.pod) && settings.clusterDNS.length === 0) {
+      handle.recordEvent("Warning", "MissingClusterDNS", 'clusterDNS is not set, so the "Default" DNS policy is used');
     }
-    try {
-      const runtimeHandler = await this.inputs.runtimeHandler(signal);
-      const config = await sandboxConfig(state, attempt);
-      await host.makeFolder(state.layout.logs);
-      await runtime.call("RunPodSandbox", { config, runtimeHandler }, this.stopping, SANDBOX_TIMEOUT_MS);
-    } catch (error) {
-      failingAs("FailedCreatePodSandBox")(error);
-    }
+    const runtimeHandler = await this.inputs.runtimeHandler(signal);
+    const config = await sandboxConfig(this.parts, handle, attempt, await this.inputs.resolver());
+    await host.makeFolder(handle.layout.logs);
+    await runtime.call("RunPodSandbox", { config, runtimeHandler }, stopping, SANDBOX_TIMEOUT_MS);
   }
 
   async #start(step: Start, signal: AbortSignal): Promise<void> {
-    const { state } = this;
-    const { runtime, monitor } = state.context;
+    const { handle } = this;
+    const { runtime, pleg } = this.parts;
     const { container } = step;
-    await this.limit(step.sandbox.id);
+    await this.applyLimits();
     const id = step.createdId ?? (await this.#create(step, signal).catch(failingAs("CreateContainerConfigError")));
     const handler = container.lifecycle?.postStart;
     signal.throwIfAborted();
-    if (handler) state.hooking.add(id);
+    if (handler) this.#inPostStart.add(id);
     try {
-      await runtime.call("StartContainer", { id }, this.stopping).catch((error) => {
+      await runtime.call("StartContainer", { id }, this.parts.stopping).catch((error) => {
         throw new StepError("RunContainerError", startFailure(container, messageOf(error)));
       });
-      state.tell("Normal", "Started", `Started container ${container.name}`, container.name);
-      monitor.hurry();
+      handle.recordEvent("Normal", "Started", `Started container ${container.name}`, container.name);
+      pleg.hurry();
       if (!handler) return;
-      const result = await perform(
-        state,
+      const result = await runHandler(
+        this.parts,
+        handle,
         { handler, container, runId: id, timeoutMs: POST_START_TIMEOUT_MS, isHook: true },
         signal,
       );
       if (result.kind === "passed") return;
-      state.tell("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, container.name);
-      state.condemned.set(id, { message: "FailedPostStartHook" });
+      handle.recordEvent("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, container.name);
+      this.kill(id, { message: "FailedPostStartHook" });
     } finally {
-      state.hooking.delete(id);
+      this.#inPostStart.delete(id);
     }
   }
 
   async #create(step: Start, signal: AbortSignal): Promise<string> {
-    const { state, inputs } = this;
-    const { pod, layout, context } = state;
+    const { handle, inputs } = this;
+    const { pod, layout } = handle;
     const { container, sandbox, attempt } = step;
     // Admission has seen every container but one that was added for debugging.
     const unsupported = roleOf(pod, container) === "ephemeral" && unsupportedFields(pod);
     if (unsupported) throw new Error(unsupported);
-    const sandboxNow = await sandboxConfig(state, sandbox.attempt);
+    const sandboxNow = await sandboxConfig(this.parts, handle, sandbox.attempt, await inputs.resolver());
     const { image, services } = await this.#suppliesFor(container, sandboxNow, signal);
-    const env = await environmentOf(pod, container, state.surroundings(), services, (it) => inputs.read(it, signal));
-    const config = await containerConfig(state, step, image, env);
-    const mounts = await this.volumes.mountsOf(container, env);
+    const env = await environmentOf(pod, container, handle.surroundings(), services, (it) => inputs.read(it, signal));
+    const config = await containerConfig(this.parts, handle, step, image, env);
+    const mounts = await mountsOf(this.parts.host, handle, container, env);
     mounts.push(...(await this.#ownMounts(step, mounts)));
-    await context.host.makeFolder(join(layout.logs, container.name));
+    await this.parts.host.makeFolder(join(layout.logs, container.name));
     signal.throwIfAborted();
     const request = { sandboxId: sandbox.id, config: { ...config, mounts }, sandboxConfig: sandboxNow };
-    const { id } = await context.runtime
-      .call("CreateContainer", request, this.stopping)
+    const { id } = await this.parts.runtime
+      .call("CreateContainer", request, this.parts.stopping)
       .catch(failingAs("CreateContainerError"));
     this.#supplies.delete(container.name);
-    state.tell("Normal", "Created", `Created container: ${container.name}`, container.name);
+    handle.recordEvent("Normal", "Created", `Created container: ${container.name}`, container.name);
     // Only log collectors use the link, and the container is not held back for them.
     const log = join(layout.logs, logName(container.name, attempt));
-    await context.host.link(log, layout.logLink(container.name, id)).catch(() => {});
+    await this.parts.host.link(log, layout.logLink(container.name, id)).catch(() => {});
     return id;
   }
 
   async #suppliesFor(container: Container, sandbox: SandboxConfig, signal: AbortSignal): Promise<Supplies> {
-    const { state, inputs } = this;
-    const { clock } = state.context.system;
+    const { clock } = this.parts;
     const held = this.#supplies.get(container.name);
     if (held?.specImage === container.image && clock.monotonicMs() < held.untilMs) return held;
-    const image = await ensureImage(state, inputs, container, sandbox, signal);
-    const services = await inputs.services(signal);
+    const image = await this.images.ensure(container, sandbox, signal);
+    const services = await this.inputs.services(signal);
     const supplies = { image, services, specImage: container.image, untilMs: clock.monotonicMs() + SUPPLIES_KEEP_MS };
     this.#supplies.set(container.name, supplies);
     return supplies;
@@ -178,46 +186,47 @@ export class Executor {
 
   /** The hosts file, unless the pod mounts its own, and the file for a termination message. */
   async #ownMounts({ container, attempt }: Start, given: Mount[]): Promise<Mount[]> {
-    const { state } = this;
-    const { pod, layout, context } = state;
+    const { handle } = this;
+    const { pod, layout } = handle;
     const mounts: Mount[] = [];
     if (!given.some(({ containerPath }) => containerPath === "/etc/hosts")) {
-      const device = pod.spec.hostNetwork ? await readDeviceFile(state, "/etc/hosts") : "";
-      const text = hostsFile(pod, context.settings.clusterDomain, state.surroundings().podIps, device);
+      const device = pod.spec.hostNetwork ? await this.inputs.deviceFile("/etc/hosts") : "";
+      const text = hostsFile(pod, this.parts.settings.clusterDomain, handle.surroundings().podIps, device);
       // Containers that are running share the file, and may be reading it or have added to it.
-      const shared = state.observed.runs.some((run) => run.state === "running");
-      if (!shared || !(await context.host.sizeOf(layout.hostsFile)))
-        await context.host.writeFile(layout.hostsFile, text, 0o644);
+      const shared = handle.observed.runs.some((run) => run.state === "running");
+      if (!shared || !(await this.parts.host.sizeOf(layout.hostsFile)))
+        await this.parts.host.writeFile(layout.hostsFile, text, 0o644);
       mounts.push({ containerPath: "/etc/hosts", hostPath: layout.hostsFile, seLinuxRelabel: true });
     }
     if (container.terminationMessagePath) {
       const hostPath = layout.terminationFile(container.name, attempt);
-      await context.host.writeFile(hostPath, "", 0o666);
+      await this.parts.host.writeFile(hostPath, "", 0o666);
       mounts.push({ containerPath: container.terminationMessagePath, hostPath, seLinuxRelabel: true });
     }
     return mounts;
   }
 
-  async #stop(run: Run, sentence: Sentence | undefined, signal: AbortSignal): Promise<void> {
-    const { state } = this;
-    const { runtime, system } = state.context;
-    const graceSeconds = sentence?.graceSeconds ?? run.graceSeconds ?? state.pod.spec.terminationGracePeriodSeconds;
-    const killAtMs = state.killAtMs ?? system.clock.monotonicMs() + 1000 * graceSeconds;
-    const leftMs = (): number => killAtMs - system.clock.monotonicMs();
-    const container = state.containerNamed(run.name);
+  async #stop({ run, reason, ...step }: Stop, signal: AbortSignal): Promise<void> {
+    const { handle } = this;
+    const { runtime, clock } = this.parts;
+    const graceSeconds = reason?.graceSeconds ?? run.graceSeconds ?? handle.pod.spec.terminationGracePeriodSeconds;
+    const killAtMs = step.killAtMs ?? clock.monotonicMs() + 1000 * graceSeconds;
+    const leftMs = (): number => killAtMs - clock.monotonicMs();
+    const container = containerNamed(handle.pod, run.name);
     const handler = container?.lifecycle?.preStop;
-    if (sentence) state.condemned.set(run.id, sentence);
+    if (reason) this.kill(run.id, reason);
     if (!this.#warned.has(run.id)) {
       this.#warned.add(run.id);
-      state.tell("Normal", "Killing", sentence?.message ?? `Stopping container ${run.name}`, run.name);
+      handle.recordEvent("Normal", "Killing", reason?.message ?? `Stopping container ${run.name}`, run.name);
       if (handler && leftMs() > 0) {
-        const result = await perform(
-          state,
+        const result = await runHandler(
+          this.parts,
+          handle,
           { handler, container, runId: run.id, timeoutMs: leftMs(), isHook: true },
           signal,
         );
         if (result.kind !== "passed")
-          state.tell("Warning", "FailedPreStopHook", `PreStopHook failed: ${result.message}`, run.name);
+          handle.recordEvent("Warning", "FailedPreStopHook", `PreStopHook failed: ${result.message}`, run.name);
       }
     }
     const timeoutSeconds = Math.max(MIN_GRACE_SECONDS, Math.round(leftMs() / 1000));
@@ -227,8 +236,8 @@ export class Executor {
 
   /** Files go first: once the runtime has forgotten the run, nothing would lead to them. */
   async #remove(run: Run, signal: AbortSignal): Promise<void> {
-    const { context, layout } = this.state;
-    const { host, runtime } = context;
+    const { layout } = this.handle;
+    const { host, runtime } = this.parts;
     const log = join(layout.logs, logName(run.name, run.attempt));
     const logs = (await host.list(dirname(log))).filter((name) => name.startsWith(basename(log)));
     const others = [layout.logLink(run.name, run.id), layout.terminationFile(run.name, run.attempt)];

@@ -1,15 +1,22 @@
 /** Asks the runtime what it has of one pod. The runtime is the only record of what runs. */
 
-import type { ReplyOf } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
-import type { PodState } from "../managed-pod.ts";
-import { neverRan, type Observed, type Run, type Sandbox } from "../plan/sync-input.ts";
-import { POD_UID_LABEL } from "../pleg.ts";
+import type { ReplyOf, Runtime } from "../../cri/runtime.ts";
+import { unlessGone } from "../../grpc/protocol.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { Host } from "../host/host.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { Observed, Run, Sandbox } from "../plan/runtime-state.ts";
+import { LOST_EXIT_CODE, LOST_REASON, neverRan } from "../plan/runtime-state.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
-import { allContainers } from "../spec/traits.ts";
-import { LOST_EXIT_CODE, LOST_REASON } from "../status/generate.ts";
+import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
 import { ANNOTATION } from "./configs.ts";
+
+interface ObserverParts {
+  clock: Clock;
+  runtime: Runtime;
+  host: Pick<Host, "readTail">;
+}
 
 const SIGKILLED = 137;
 const MAX_MESSAGE_BYTES = 4096;
@@ -22,14 +29,6 @@ const LOST = {
   message: "The container could not be located",
 } as const;
 
-/** Undefined if the runtime says that there is no such thing. */
-export function unlessGone<T>(work: Promise<T>): Promise<T | undefined> {
-  return work.catch((error) => {
-    if (hasGrpcStatus(error, GRPC.notFound)) return undefined;
-    throw error;
-  });
-}
-
 /** The text in the end of a log, whose lines are `TIME STREAM F|P TEXT`. */
 function logText(tail: string): string {
   const entries = [...tail.matchAll(/^\d{4}-\S+ std(?:out|err) ([FP]) (.*)$/gm)].slice(-LOG_TAIL.lines);
@@ -39,17 +38,21 @@ function logText(tail: string): string {
     .slice(-LOG_TAIL.characters);
 }
 
-async function terminationMessage(state: PodState, run: Run): Promise<string> {
-  const { host } = state.context;
-  const maxBytes = Math.min(MAX_MESSAGE_BYTES, Math.floor(MAX_POD_MESSAGE_BYTES / allContainers(state.pod).length));
-  const written = await host.readTail(state.layout.terminationFile(run.name, run.attempt), maxBytes);
-  const fallBack = state.containerNamed(run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
+async function terminationMessage({ host }: ObserverParts, handle: PodHandle, run: Run): Promise<string> {
+  const maxBytes = Math.min(MAX_MESSAGE_BYTES, Math.floor(MAX_POD_MESSAGE_BYTES / allContainers(handle.pod).length));
+  const written = await host.readTail(handle.layout.terminationFile(run.name, run.attempt), maxBytes);
+  const fallBack = containerNamed(handle.pod, run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
   if (written || !fallBack || run.exitCode === 0) return written;
   return logText(await host.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
 }
 
-async function runFrom(state: PodState, sandboxId: string, status: ReplyOf<"ContainerStatus">["status"]): Promise<Run> {
-  const { clock } = state.context.system;
+async function runFrom(
+  parts: ObserverParts,
+  handle: PodHandle,
+  sandboxId: string,
+  status: ReplyOf<"ContainerStatus">["status"],
+): Promise<Run> {
+  const { clock } = parts;
   const { id, metadata, annotations, exitCode, reason, message, imageRef, logPath } = status;
   const [startedAtMs, finishedAtMs] = [status.startedAt / 1e6, status.finishedAt / 1e6];
   const agoMs = Math.max(0, clock.wallMs() - (status.state === "exited" ? finishedAtMs : startedAtMs));
@@ -63,10 +66,10 @@ async function runFrom(state: PodState, sandboxId: string, status: ReplyOf<"Cont
     lost: false,
   };
   if (run.state !== "exited") return run;
-  const container = state.containerNamed(run.name);
+  const container = containerNamed(handle.pod, run.name);
   if (container && reason === "StartError" && !neverRan(run))
     return { ...run, message: startFailure(container, message) };
-  const own = await terminationMessage(state, run).catch(() => "");
+  const own = await terminationMessage(parts, handle, run).catch(() => "");
   return { ...run, message: [message, own].filter(Boolean).join(": ") };
 }
 
@@ -95,7 +98,7 @@ function recalled({ name, containerID, restartCount, state, lastState, image, im
 }
 
 /** A container's last run is never forgotten, or one that had finished would run again. */
-function withLost({ observed, pod }: PodState, found: Run[]): Run[] {
+function withLost({ observed, pod }: PodHandle, found: Run[]): Run[] {
   const runs = [...found];
   const supersedes = (run: Run, other: Run): boolean => run.name === other.name && run.attempt >= other.attempt;
   for (const run of observed.runs) {
@@ -108,29 +111,29 @@ function withLost({ observed, pod }: PodState, found: Run[]): Run[] {
   return runs.sort((a, b) => b.attempt - a.attempt);
 }
 
-export async function observe(state: PodState, signal: AbortSignal): Promise<Observed> {
-  const { runtime } = state.context;
-  const filter = { labels: { [POD_UID_LABEL]: state.pod.metadata.uid } };
+export async function observe(parts: ObserverParts, handle: PodHandle, signal: AbortSignal): Promise<Observed> {
+  const { runtime } = parts;
+  const filter = { labels: { [POD_UID_LABEL]: handle.pod.metadata.uid } };
   const [{ sandboxes }, { containers }] = await Promise.all([
     runtime.call("ListPodSandbox", { filter }, signal),
     runtime.call("ListContainers", { filter }, signal),
   ]);
   const sandboxesNow = sandboxes.map(async ({ id, metadata, state: readiness }): Promise<Sandbox> => {
     const ready = readiness === "ready";
-    const held = state.observed.sandboxes.find((each) => each.id === id && each.ready === ready);
+    const held = handle.observed.sandboxes.find((each) => each.id === id && each.ready === ready);
     if (held || !ready) return held ?? { id, attempt: metadata.attempt, ready, ips: [] };
     const { network } = (await runtime.call("PodSandboxStatus", { id }, signal)).status;
     const ips = [network, ...network.additionalIps].map(({ ip }) => ip).filter(Boolean);
     return { id, attempt: metadata.attempt, ready, ips };
   });
   const runsNow = containers.map(async ({ id, sandboxId, state: now }): Promise<Run[]> => {
-    const held = state.observed.runs.find((run) => run.id === id && run.state === now && !run.lost);
+    const held = handle.observed.runs.find((run) => run.id === id && run.state === now && !run.lost);
     // The runtime may hear of an OOM kill a moment after the exit that it caused.
     const unsure = held?.exitCode === SIGKILLED && held.reason !== "OOMKilled";
-    if (held && !(unsure && state.context.system.clock.monotonicMs() - held.sinceMs < 5000)) return [held];
+    if (held && !(unsure && parts.clock.monotonicMs() - held.sinceMs < 5000)) return [held];
     const reply = await unlessGone(runtime.call("ContainerStatus", { id }, signal));
-    return reply ? [await runFrom(state, sandboxId, reply.status)] : [];
+    return reply ? [await runFrom(parts, handle, sandboxId, reply.status)] : [];
   });
   const [allSandboxes, runs] = await Promise.all([Promise.all(sandboxesNow), Promise.all(runsNow)]);
-  return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: withLost(state, runs.flat()) };
+  return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: withLost(handle, runs.flat()) };
 }

@@ -1,186 +1,157 @@
-/** Decides what to do next for one pod. Pure: the worker runs the steps, looks again, and asks again. */
-import type { Container } from "../spec/pod.ts";
-import { allContainers, isSidecar } from "../spec/traits.ts";
-import {
-  crashesBefore,
-  currentSandbox,
-  imageChanged,
-  isAlive,
-  neverRan,
-  pendingInit,
-  type Run,
-  restartDelayMs,
-  restarts,
-  runsOf,
-  type Sandbox,
-  type Sentence,
-  type Situation,
-} from "./sync-input.ts";
+/** Decides a pod's next state and steps. Pure: the worker runs the steps, looks again, and asks again. */
 
-export interface Start {
-  kind: "start";
-  container: Container;
-  sandbox: Sandbox;
-  attempt: number;
-  crashes: number;
-  /** A run that was made and not started, to use in place of a new one. */
-  createdId: string | undefined;
-}
-
-export type Step =
-  | Start
-  | { kind: "start-sandbox"; attempt: number }
-  | { kind: "stop"; run: Run; sentence: Sentence | undefined }
-  | { kind: "stop-sandbox"; id: string }
-  | { kind: "remove"; run: Run }
-  | { kind: "remove-sandbox"; id: string };
+import { isSidecar } from "../spec/traits.ts";
+import type { Ending, Grace, Lifecycle } from "./lifecycle.ts";
+import { isEvicted, request } from "./lifecycle.ts";
+import type { Timed } from "./running.ts";
+import { keepRunning } from "./running.ts";
+import type { KillReason, Run } from "./runtime-state.ts";
+import { isAlive } from "./runtime-state.ts";
+import type { Step } from "./steps.ts";
+import { isStart, keyOf, notDone } from "./steps.ts";
+import type { SyncInput } from "./sync-input.ts";
+import { hasRunItsCourse } from "./sync-input.ts";
 
 export interface Plan {
+  lifecycle: Lifecycle;
   /** They may all run at once. */
   steps: Step[];
-  /** When a step that is held back falls due. */
+  /** The keys of the steps in flight that are no longer wanted. */
+  cancel: string[];
+  /** When something falls due, though there is no news. */
   wakeAtMs: number;
 }
 
-const RELEASE_TRIES = 3;
+/** The date may be stepped, so a deadline by it is checked at least this often. */
+const DATE_CHECK_MS = 30_000;
+/** An evicted pod that has not stopped by now gives up its files all the same. */
+const EVICTION_OVERDUE_MS = 10_000;
+const DEADLINE = {
+  reason: "DeadlineExceeded",
+  message: "Pod was active on the node longer than the specified deadline",
+};
 
-const SANDBOX_KEY = "start-sandbox";
-
-export function startKey(containerName: string): string {
-  return `start ${containerName}`;
-}
-
-/** Names a step among those in flight and among the setbacks. */
-export function keyOf(step: Step): string {
-  if (step.kind === "start-sandbox") return SANDBOX_KEY;
-  if (step.kind === "start") return startKey(step.container.name);
-  return `${step.kind} ${"run" in step ? step.run.id : step.id}`;
-}
-
-export function isStartKey(key: string): boolean {
-  return key.startsWith("start");
-}
-
-type Timed = Step & { atMs?: number };
-
-function release({ released }: Situation, sandboxes: Sandbox[]): Step[] {
-  return sandboxes.filter(({ id }) => !released.has(id)).map(({ id }) => ({ kind: "stop-sandbox", id }));
+function timeLeftMs({ pod, ageMs }: SyncInput): number {
+  return 1000 * (pod.spec.activeDeadlineSeconds ?? Infinity) - ageMs;
 }
 
 /** Ordinary containers stop together, then sidecars from the last to the first, then the sandboxes. */
-function windDown(situation: Situation): Step[] {
-  const { pod, observed } = situation;
+function windDown({ pod, observed, progress }: SyncInput, grace: Grace, reason?: KillReason): Step[] {
   const alive = observed.runs.filter(isAlive);
-  if (alive.length === 0) return release(situation, observed.sandboxes);
+  if (alive.length === 0)
+    return notDone(
+      progress,
+      observed.sandboxes.map(({ id }) => ({ kind: "stop-sandbox", id })),
+    );
   const sidecars = (pod.spec.initContainers ?? []).filter(isSidecar).map(({ name }) => name);
   const turn = (run: Run): number => (sidecars.includes(run.name) ? sidecars.indexOf(run.name) : sidecars.length);
   const now = Math.max(...alive.map(turn));
-  return alive.filter((run) => turn(run) === now).map((run) => ({ kind: "stop", run, sentence: undefined }));
+  return alive
+    .filter((run) => turn(run) === now)
+    .map((run) => ({ kind: "stop", run, reason, killAtMs: grace.deadlineMs }));
 }
 
-function sentenceFor({ pod, observed, condemned }: Situation, run: Run): Sentence | undefined {
-  const container = allContainers(pod).find(({ name }) => name === run.name);
-  if (!container || runsOf(observed, run.name)[0] !== run) return { message: `Container ${run.name} is not wanted` };
-  if (run.state === "unknown") return { message: `Container ${run.name} is in an unknown state, will be restarted` };
-  if (imageChanged(container, run)) return { message: `Container ${run.name} definition changed, will be restarted` };
-  return condemned.get(run.id);
+/** The network plugin may be failing, and on a full disk the runtime cannot even record a container's exit. */
+function freeOverdue({ observed }: SyncInput, ending: Ending): Timed[] {
+  if (!isEvicted(ending)) return [];
+  const removals = observed.runs.flatMap((run): Step[] => (run.state === "exited" ? [{ kind: "remove", run }] : []));
+  const steps: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-logs" }, ...removals];
+  return steps.map((step) => ({ ...step, atMs: ending.sinceMs + EVICTION_OVERDUE_MS }));
 }
 
-function startOf(situation: Situation, sandbox: Sandbox, container: Container, again: boolean): Timed[] {
-  const { observed } = situation;
-  const all = observed.runs.filter(({ name }) => name === container.name);
-  const [last] = runsOf(observed, container.name);
-  if (all.some(isAlive) || (last && !again && !restarts(situation, container, last))) return [];
-  const crashes = last?.sandboxId === sandbox.id ? crashesBefore(container, last) + 1 : 0;
-  const step = { kind: "start", container, sandbox, attempt: last ? last.attempt + 1 : 0, crashes } as const;
-  const unused = all.find((run) => neverRan(run) && run.attempt >= step.attempt);
-  if (!unused) {
-    return [
-      { ...step, createdId: undefined, atMs: last ? last.sinceMs + restartDelayMs(observed, container, last) : 0 },
-    ];
-  }
-  const usable = unused.state === "created" && unused.sandboxId === sandbox.id && !imageChanged(container, unused);
-  // One that has failed to start once is made anew.
-  if (usable && !situation.setbacks.has(keyOf({ ...step, createdId: undefined }))) {
-    return [{ ...step, attempt: unused.attempt, createdId: unused.id }];
-  }
-  return [{ kind: "remove", run: unused }];
-}
+const RELEASE: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-cgroup" }];
 
-function starts(situation: Situation, sandbox: Sandbox): Timed[] {
-  const { pod, observed } = situation;
-  const inits = pod.spec.initContainers ?? [];
-  const pending = pendingInit(situation);
-  const sidecars = inits.slice(0, inits.length - pending.length).filter(isSidecar);
-  const next = pending.length > 0 ? pending.slice(0, 1) : pod.spec.containers;
-  return [...sidecars, ...next, ...(pod.spec.ephemeralContainers ?? [])].flatMap((container) => {
-    // An init container runs once in each sandbox, however its last run ended.
-    const again = inits.includes(container) && runsOf(observed, container.name)[0]?.sandboxId !== sandbox.id;
-    return startOf(situation, sandbox, container, again);
-  });
-}
-
-/** A container keeps its last two runs, for its status and `kubectl logs --previous`. */
-function tidy({ observed, released }: Situation): Step[] {
-  const held = observed.runs.filter((run) => !run.lost);
-  const old = held.filter((run) => run.state === "exited" && runsOf(observed, run.name).indexOf(run) >= 2);
-  const empty = observed.sandboxes
-    .slice(1)
-    .filter(({ id }) => released.has(id) && !held.some((run) => run.sandboxId === id));
-  return [
-    ...old.map((run): Step => ({ kind: "remove", run })),
-    ...empty.map(({ id }): Step => ({ kind: "remove-sandbox", id })),
+/** Containers go first, then sandboxes, then files. */
+function clear({ observed, progress }: SyncInput, { keep }: Ending): Step[] {
+  if (keep === "containers") return [];
+  const stages: Step[][] = [
+    observed.runs.map((run) => ({ kind: "remove", run })),
+    observed.sandboxes.map(({ id }) => ({ kind: "remove-sandbox", id })),
+    [{ kind: "remove-logs" }],
+    keep === "nothing" ? [{ kind: "remove-files" }] : [],
   ];
+  return stages.map((steps) => notDone(progress, steps)).find((steps) => steps.length > 0) ?? [];
 }
 
-function keepUp(situation: Situation): Timed[] {
-  const { observed, volumesReady } = situation;
-  const sandbox = currentSandbox(observed);
-  const alive = observed.runs.filter(isAlive);
-  const stops = alive.flatMap((run): Step[] => {
-    if (run.sandboxId !== sandbox?.id) return [{ kind: "stop", run, sentence: { message: "Pod sandbox changed" } }];
-    const sentence = sentenceFor(situation, run);
-    return sentence ? [{ kind: "stop", run, sentence }] : [];
-  });
-  const dead = observed.sandboxes.filter((each) => each !== sandbox && !alive.some((run) => run.sandboxId === each.id));
-  const releases = release(situation, dead);
-  const clearing = [...stops, ...releases, ...tidy(situation)];
-  if (!volumesReady) return clearing;
-  if (sandbox) return [...clearing, ...starts(situation, sandbox)];
-  // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
-  // But if it failed the last sandbox too, each try would leave another that cannot be removed.
-  const [newest] = observed.sandboxes;
-  const failed = newest && !observed.runs.some((run) => run.sandboxId === newest.id) ? newest.id : undefined;
-  const awaited = releases.filter(
-    (step) => ("id" in step && step.id === failed) || (situation.setbacks.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES,
-  );
-  if (stops.length + awaited.length > 0) return clearing;
-  return [...clearing, { kind: "start-sandbox", attempt: (observed.sandboxes[0]?.attempt ?? -1) + 1 }];
-}
-
-/** `busy` holds the keys of the steps in flight. Starts run one at a time and in order, as pods rely on. */
-export function plan(situation: Situation, busy: ReadonlySet<string>, nowMs: number): Plan {
-  let starting = [...busy].some(isStartKey);
-  // What a start in flight makes would be missed by a wind-down that began before it was over.
-  // And a sandbox that is being made is listed as a dead one.
-  if ((situation.ending && starting) || busy.has(SANDBOX_KEY)) return { steps: [], wakeAtMs: Number.POSITIVE_INFINITY };
-  const wanted: Timed[] = situation.ending ? windDown(situation) : keepUp(situation);
-  const steps: Step[] = [];
-  let wakeAtMs = Number.POSITIVE_INFINITY;
-  for (const { atMs = 0, ...step } of wanted) {
-    const key = keyOf(step);
-    const dueMs = Math.max(atMs, situation.setbacks.get(key)?.retryAtMs ?? 0);
-    if (busy.has(key) || (starting && (isStartKey(key) || step.kind === "remove"))) continue;
-    if (dueMs > nowMs) wakeAtMs = Math.min(wakeAtMs, dueMs);
-    else {
-      steps.push(step);
-      starting ||= isStartKey(key);
+/** One move that follows from what has been observed and done, or the same state if none does. */
+function advance(input: SyncInput, nowMs: number): Lifecycle {
+  const { lifecycle, progress, pod } = input;
+  const busy = [...progress.busy.values()];
+  switch (lifecycle.state) {
+    case "running": {
+      if (hasRunItsCourse(input)) return request(lifecycle, { type: "terminate" }, nowMs);
+      const graceSeconds = pod.spec.terminationGracePeriodSeconds;
+      return timeLeftMs(input) > 0
+        ? lifecycle
+        : request(lifecycle, { type: "terminate", failure: DEADLINE, graceSeconds }, nowMs);
     }
+    case "terminating": {
+      const isOver = windDown(input, lifecycle).length === 0 && !busy.some(isStart);
+      return isOver ? { ...lifecycle, state: "stopped" } : lifecycle;
+    }
+    case "stopped":
+      return notDone(progress, RELEASE).length === 0 ? { ...lifecycle, state: "terminated" } : lifecycle;
+    case "terminated": {
+      const isGone = lifecycle.keep === "nothing" && clear(input, lifecycle).length === 0 && busy.length === 0;
+      return isGone ? { state: "removed" } : lifecycle;
+    }
+    default:
+      return lifecycle;
   }
-  return { steps, wakeAtMs };
 }
 
-/** Whether an ending pod has nothing left that runs or holds an address. */
-export function hasStopped(situation: Situation): boolean {
-  return situation.ending && windDown(situation).length === 0;
+function wanted(input: SyncInput): Timed[] {
+  const { lifecycle, progress, volumes } = input;
+  const busy = [...progress.busy.values()];
+  // Volumes are kept fresh even while the runtime is away.
+  const setUp: Timed[] = lifecycle.state === "running" ? [{ kind: "set-up-volumes", atMs: volumes.dueAtMs }] : [];
+  // A sandbox that is being made is listed as a dead one.
+  if (!input.isFresh || progress.busy.has("start-sandbox")) return setUp;
+  if (lifecycle.state === "running") return [...setUp, ...keepRunning(input)];
+  // What a start in flight makes would be missed by a wind-down that began before it was over.
+  if (busy.some(isStart)) return [];
+  switch (lifecycle.state) {
+    case "suspended":
+      return windDown(input, lifecycle, { message: "The node is shutting down" });
+    case "terminating":
+      return [...windDown(input, lifecycle), ...freeOverdue(input, lifecycle)];
+    case "stopped":
+      return RELEASE;
+    case "terminated":
+      return clear(input, lifecycle);
+    default:
+      return [];
+  }
+}
+
+function isUnwanted(step: Step, lifecycle: Lifecycle): boolean {
+  if (!("deadlineMs" in lifecycle)) return false;
+  // It is planned again, with the nearer deadline.
+  if (step.kind === "stop") return (lifecycle.deadlineMs ?? Infinity) < (step.killAtMs ?? Infinity);
+  return isStart(step) || step.kind === "set-up-volumes";
+}
+
+/** Starts run one at a time and in order, as pods rely on. */
+function mustWait(step: Step, others: Step[]): boolean {
+  if (step.kind === "tear-down-volumes") return others.some(({ kind }) => kind === "set-up-volumes");
+  return (isStart(step) || step.kind === "remove") && others.some(isStart);
+}
+
+export function plan(input: SyncInput, nowMs: number): Plan {
+  const { lifecycle, progress } = input;
+  const next = input.isFresh ? advance(input, nowMs) : lifecycle;
+  if (next !== lifecycle) return plan({ ...input, lifecycle: next }, nowMs);
+  const hasDeadline = lifecycle.state === "running" && input.isFresh && Number.isFinite(timeLeftMs(input));
+  let wakeAtMs = hasDeadline ? nowMs + Math.min(DATE_CHECK_MS, timeLeftMs(input)) : Infinity;
+  const steps: Step[] = [];
+  for (const { atMs = 0, ...step } of wanted(input)) {
+    const key = keyOf(step);
+    if (progress.busy.has(key) || progress.done.has(key) || mustWait(step, [...progress.busy.values(), ...steps]))
+      continue;
+    const dueMs = Math.max(atMs, progress.retries.get(key)?.retryAtMs ?? 0);
+    if (dueMs > nowMs) wakeAtMs = Math.min(wakeAtMs, dueMs);
+    else steps.push(step);
+  }
+  const cancel = [...progress.busy].filter(([, step]) => isUnwanted(step, lifecycle)).map(([key]) => key);
+  return { lifecycle, steps, cancel, wakeAtMs };
 }

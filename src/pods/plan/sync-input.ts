@@ -1,75 +1,25 @@
 /** All that is known of one pod, and the questions that both the planner and the status ask of it. */
-import type { ContainerState } from "../../cri/messages.ts";
+
 import type { Container, Pod } from "../spec/pod.ts";
 import { isSidecar } from "../spec/traits.ts";
+import type { Lifecycle } from "./lifecycle.ts";
+import type { KillReason, Observed, Run } from "./runtime-state.ts";
+import { currentSandbox, neverRan, runsOf } from "./runtime-state.ts";
+import type { Progress } from "./steps.ts";
 
-export interface Sandbox {
-  id: string;
-  attempt: number;
-  ready: boolean;
-  ips: string[];
-}
-
-/** One run of a container. */
-export interface Run {
-  id: string;
-  name: string;
-  /** Orders a container's runs, as the device's clock cannot. It is also the restart count. */
-  attempt: number;
-  sandboxId: string;
-  state: ContainerState;
-  /** By the device's clock, and 0 for what has not happened. */
-  startedAtMs: number;
-  finishedAtMs: number;
-  /** When it started or, once it has, exited, in monotonic time. */
-  sinceMs: number;
-  exitCode: number;
-  reason: string;
-  message: string;
-  image: string;
-  imageRef: string;
-  /** The spec's image when it was made. Unknown for a run that another agent made. */
-  specImage: string | undefined;
-  /** How many short runs came straight before it. */
-  crashes: number;
-  graceSeconds: number | undefined;
-  logPath: string;
-  /** The runtime no longer has it. It is remembered so that it is not taken for a container that never ran. */
-  lost: boolean;
-}
-
-/** What the runtime has of a pod, newest first. */
-export interface Observed {
-  sandboxes: Sandbox[];
-  runs: Run[];
-}
-
-/** A step that failed: what to show, and when to try again. */
-export interface Setback {
-  reason: string;
-  message: string;
-  count: number;
-  retryAtMs: number;
-}
-
-/** Why a run must stop though its pod goes on. */
-export interface Sentence {
-  message: string;
-  graceSeconds?: number | undefined;
-}
-
-export interface Situation {
+export interface SyncInput {
   readonly pod: Pod;
+  readonly lifecycle: Lifecycle;
   readonly observed: Observed;
-  /** It was deleted, evicted or has finished: nothing more starts. */
-  readonly ending: boolean;
-  readonly volumesReady: boolean;
+  /** The runtime has been asked since anything of the pod last changed. */
+  readonly isFresh: boolean;
+  /** Whether they are good enough to start with, and when they next need setting up. */
+  readonly volumes: { readonly ready: boolean; readonly dueAtMs: number };
   /** By run id. */
-  readonly condemned: ReadonlyMap<string, Sentence>;
-  /** The sandboxes whose network has been given back, which a dead one's still must be. */
-  readonly released: ReadonlySet<string>;
-  /** By step key. */
-  readonly setbacks: ReadonlyMap<string, Setback>;
+  readonly containersToKill: ReadonlyMap<string, KillReason>;
+  readonly progress: Progress;
+  /** How long ago it was admitted, by the date. */
+  readonly ageMs: number;
   /** Its postStart hook and its startup probe are behind it. */
   hasStarted(run: Run): boolean;
 }
@@ -81,36 +31,17 @@ export function roleOf({ spec }: Pod, container: Container): Role {
   return spec.containers.includes(container) ? "main" : "ephemeral";
 }
 
-export function currentSandbox({ sandboxes }: Observed): Sandbox | undefined {
-  return sandboxes[0]?.ready ? sandboxes[0] : undefined;
-}
-
-export function isAlive(run: Run): boolean {
-  return run.state === "running" || run.state === "unknown";
-}
-
-/** It was made but its program never ran, for no fault of its own: the agent or the device stopped midway. */
-export function neverRan(run: Run): boolean {
-  if (run.state === "created") return true;
-  const interrupted = run.reason === "Unknown" || /context canceled/.test(run.message);
-  return run.state === "exited" && run.startedAtMs === 0 && interrupted;
-}
-
-export function runsOf({ runs }: Observed, name: string): Run[] {
-  return runs.filter((run) => run.name === name && !neverRan(run));
-}
-
 export function imageChanged(container: Container, run: Run): boolean {
   return run.specImage !== undefined && run.specImage !== container.image;
 }
 
 /** Whether a run that has exited is to be followed by another. */
-export function restarts({ pod, condemned }: Situation, container: Container, run: Run): boolean {
+export function restarts({ pod, containersToKill }: SyncInput, container: Container, run: Run): boolean {
   const role = roleOf(pod, container);
   if (role === "sidecar" || role === "ephemeral") return role === "sidecar";
-  if (condemned.has(run.id) && imageChanged(container, run)) return true;
+  if (containersToKill.has(run.id) && imageChanged(container, run)) return true;
   if (pod.spec.restartPolicy === "Never") return false;
-  return run.exitCode !== 0 || condemned.has(run.id) || (role === "main" && pod.spec.restartPolicy === "Always");
+  return run.exitCode !== 0 || containersToKill.has(run.id) || (role === "main" && pod.spec.restartPolicy === "Always");
 }
 
 const STEADY_RUN_MS = 600_000;
@@ -128,8 +59,8 @@ export function restartDelayMs(observed: Observed, container: Container, run: Ru
 }
 
 /** The init containers that are still to be got through in the newest sandbox, in order. */
-export function pendingInit(situation: Situation): Container[] {
-  const { pod, observed } = situation;
+export function pendingInit(input: SyncInput): Container[] {
+  const { pod, observed } = input;
   const inits = pod.spec.initContainers ?? [];
   const here = ({ name }: Container): Run | undefined =>
     runsOf(observed, name).find((run) => run.sandboxId === observed.sandboxes[0]?.id);
@@ -139,14 +70,14 @@ export function pendingInit(situation: Situation): Container[] {
   const run = container && here(container);
   if (!container || !run) return inits;
   const passed = isSidecar(container)
-    ? run.state === "running" && situation.hasStarted(run)
+    ? run.state === "running" && input.hasStarted(run)
     : run.state === "exited" && run.exitCode === 0;
   return inits.slice(passed ? reached + 1 : reached);
 }
 
 /** Whether nothing is left to run, by the pod's own restart policy. */
-export function hasRunItsCourse(situation: Situation): boolean {
-  const { pod, observed } = situation;
+export function hasRunItsCourse(input: SyncInput): boolean {
+  const { pod, observed } = input;
   const last = ({ name }: Container): Run | undefined => runsOf(observed, name)[0];
   if (pod.spec.restartPolicy === "Never") {
     // Its containers may not run twice, and a new sandbox would start from the first of them.
@@ -156,6 +87,6 @@ export function hasRunItsCourse(situation: Situation): boolean {
   }
   return pod.spec.containers.every((container) => {
     const run = last(container);
-    return run?.state === "exited" && !restarts(situation, container, run);
+    return run?.state === "exited" && !restarts(input, container, run);
   });
 }

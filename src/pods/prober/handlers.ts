@@ -1,16 +1,29 @@
 /** Carries out the action of a probe or a lifecycle hook. */
 
 import { isIPv6 } from "node:net";
+import type { Runtime } from "../../cri/runtime.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import { sleep, withDeadline } from "../../system/async.ts";
+import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { Machine } from "../../system/machine.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { joinHostPort } from "../../values/url.ts";
-import type { PodState } from "../managed-pod.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { Pleg } from "../pleg.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
-import { knockGrpc, knockHttp, knockTcp } from "./http.ts";
+import { probeGrpc } from "./grpc.ts";
+import { probeHttp } from "./http.ts";
+import { probeTcp } from "./tcp.ts";
+
+export interface HandlerParts {
+  clock: Clock;
+  machine: Pick<Machine, "addresses">;
+  runtime: Runtime;
+  pleg: Pick<Pleg, "state">;
+}
 
 /** `unknown` says nothing of the container: the runtime could not be asked, say. */
 export type Result = { kind: "passed" } | { kind: "failed" | "unknown"; message: string };
@@ -26,16 +39,21 @@ export interface Action {
 
 const PASSED: Result = { kind: "passed" };
 
-async function execute({ context }: PodState, action: Action, command: string[], signal: AbortSignal): Promise<Result> {
+async function execute(
+  { runtime, pleg }: HandlerParts,
+  action: Action,
+  command: string[],
+  signal: AbortSignal,
+): Promise<Result> {
   const request = { id: action.runId, command, timeoutSeconds: Math.ceil(action.timeoutMs / 1000) };
   try {
-    const reply = await context.runtime.call("ExecSync", request, signal, action.timeoutMs + RUNTIME_TIMEOUT_MS);
+    const reply = await runtime.call("ExecSync", request, signal, action.timeoutMs + RUNTIME_TIMEOUT_MS);
     if (reply.exitCode === 0) return PASSED;
     const output = Buffer.concat([reply.stdout.subarray(0, 1000), reply.stderr.subarray(0, 1000)]).toString();
     return { kind: "failed", message: output.trim() || `exit code ${reply.exitCode}` };
   } catch (error) {
     signal.throwIfAborted();
-    const timedOut = hasGrpcStatus(error, GRPC.deadline) && context.monitor.state.kind === "up";
+    const timedOut = hasGrpcStatus(error, GRPC.deadline) && pleg.state.kind === "up";
     if (timedOut) return { kind: "failed", message: `command timed out after ${formatDuration(action.timeoutMs)}` };
     return { kind: "unknown", message: messageOf(error) };
   }
@@ -47,16 +65,21 @@ function commandOf({ container, isHook }: Action, words: string[]): string[] {
   return isHook ? words : words.map((word) => expand(word, (name) => values.get(name)));
 }
 
-export async function perform(state: PodState, action: Action, signal: AbortSignal): Promise<Result> {
+export async function runHandler(
+  parts: HandlerParts,
+  handle: PodHandle,
+  action: Action,
+  signal: AbortSignal,
+): Promise<Result> {
   const { handler, container, timeoutMs } = action;
   const { exec, httpGet, tcpSocket, grpc } = handler;
-  const { clock, machine } = state.context.system;
-  if (exec) return execute(state, action, commandOf(action, exec.command), signal);
+  const { clock, machine } = parts;
+  if (exec) return execute(parts, action, commandOf(action, exec.command), signal);
   const network = httpGet ?? tcpSocket ?? grpc;
   const named = (httpGet ?? tcpSocket)?.host;
-  const [own = ""] = state.surroundings().podIps;
+  const [own = ""] = handle.surroundings().podIps;
   // A modem that drops takes the device's address with it, and that must not pass for a container's failure.
-  const adrift = network && !named && state.pod.spec.hostNetwork && !machine.addresses().includes(own);
+  const adrift = network && !named && handle.pod.spec.hostNetwork && !machine.addresses().includes(own);
   const host = named || (adrift ? (isIPv6(own) ? "::1" : "127.0.0.1") : own);
   const port =
     container.ports?.find(({ name }) => name && name === network?.port)?.containerPort ?? Number(network?.port);
@@ -65,12 +88,12 @@ export async function perform(state: PodState, action: Action, signal: AbortSign
   const late = (): Error => new Error(`no answer in ${formatDuration(timeoutMs)}`);
   try {
     await withDeadline(clock, timeoutMs, signal, late, async (scope) => {
-      if (tcpSocket) return knockTcp(host, port, scope);
-      if (grpc) return knockGrpc(host, port, grpc.service ?? "", timeoutMs, clock, scope);
+      if (tcpSocket) return probeTcp(host, port, scope);
+      if (grpc) return probeGrpc(host, port, grpc.service ?? "", timeoutMs, clock, scope);
       if (!httpGet) return sleep(clock, 1000 * (handler.sleep?.seconds ?? 0), scope);
       const origin = `${httpGet.scheme === "HTTPS" ? "https" : "http"}://${joinHostPort(host, port)}`;
       const url = new URL(origin + (httpGet.path ?? "").replace(/^\/?/, "/"));
-      const status = await knockHttp(url, httpGet.httpHeaders ?? [], scope);
+      const status = await probeHttp(url, httpGet.httpHeaders ?? [], scope);
       if (status >= 400 && !action.isHook) throw new Error(`HTTP probe failed with statuscode: ${status}`);
     });
     return PASSED;

@@ -1,9 +1,18 @@
+import type { Settings } from "../../config/settings.ts";
 import { sleep } from "../../system/async.ts";
-import type { PodState } from "../managed-pod.ts";
-import type { Run } from "../plan/sync-input.ts";
+import type { Random } from "../../system/backoff.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { KillReason, Run } from "../plan/runtime-state.ts";
+import type { SyncInput } from "../plan/sync-input.ts";
 import type { Container, Probe } from "../spec/pod.ts";
-import { perform } from "./handlers.ts";
+import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
+import { allStatuses } from "../spec/pod-status.ts";
+import { containerNamed } from "../spec/traits.ts";
+import type { HandlerParts } from "./handlers.ts";
+import { runHandler } from "./handlers.ts";
 import { ReadinessDamper } from "./readiness-damper.ts";
+
+export type ProberParts = HandlerParts & { settings: Pick<Settings, "metered">; random: Random };
 
 type Kind = "Startup" | "Liveness" | "Readiness";
 
@@ -11,22 +20,55 @@ type Kind = "Startup" | "Liveness" | "Readiness";
 const EAGER_MS = 1000;
 
 /** Runs the probes of one pod's running containers. */
-export class Probes {
+export class Prober {
   /** By kind and run id. */
   readonly #running = new Map<string, AbortController>();
+  /** By run id. A run is absent until its readiness probe has come to a verdict. */
+  readonly #readiness = new Map<string, boolean>();
+  #started: string[];
 
-  constructor(private readonly state: PodState) {}
+  constructor(
+    private readonly parts: ProberParts,
+    private readonly handle: PodHandle,
+    started: string[],
+    private readonly worker: {
+      /** The status that the API server holds. */
+      reported(): PodStatus;
+      kill(runId: string, reason: KillReason): void;
+      changed(): void;
+    },
+  ) {
+    this.#started = started;
+  }
+
+  /** The runs that have passed their startup probe. */
+  get started(): string[] {
+    return this.#started;
+  }
+
+  hasStarted(run: Run): boolean {
+    if (!containerNamed(this.handle.pod, run.name)?.startupProbe) return true;
+    return this.#started.includes(run.id) || this.#reported(run)?.started === true;
+  }
+
+  /** After a restart of the agent, a run is as ready as it was last reported until its probe says otherwise. */
+  isReady(run: Run): boolean {
+    if (!containerNamed(this.handle.pod, run.name)?.readinessProbe) return true;
+    return this.#readiness.get(run.id) ?? this.#reported(run)?.ready ?? false;
+  }
 
   /** Starts and stops probes to match what is running now. */
-  sync(): void {
-    const { state } = this;
+  sync({ pod, observed, lifecycle, containersToKill, isFresh }: SyncInput, inPostStart: ReadonlySet<string>): void {
+    const exists = (id: string): boolean => !isFresh || observed.runs.some((run) => run.id === id);
+    this.#started = this.#started.filter(exists);
+    for (const id of this.#readiness.keys()) if (!exists(id)) this.#readiness.delete(id);
     const wanted = new Set<string>();
-    for (const run of state.observed.runs) {
-      const container = state.containerNamed(run.name);
-      if (run.state !== "running" || !container || state.hooking.has(run.id)) continue;
-      const started = state.hasStarted(run);
+    for (const run of observed.runs) {
+      const container = containerNamed(pod, run.name);
+      if (run.state !== "running" || !container || inPostStart.has(run.id)) continue;
+      const started = this.hasStarted(run);
       // A container that is being stopped must not be cut short for failing a probe.
-      const mayKill = !state.ending && !state.condemned.has(run.id);
+      const mayKill = lifecycle.state === "running" && !containersToKill.has(run.id);
       const probes: [Kind, Probe | false | undefined][] = [
         ["Startup", !started && mayKill && container.startupProbe],
         ["Liveness", started && mayKill && container.livenessProbe],
@@ -49,6 +91,10 @@ export class Probes {
     this.#keep(new Set());
   }
 
+  #reported(run: Run): ContainerStatus | undefined {
+    return allStatuses(this.worker.reported()).find(({ containerID }) => containerID?.endsWith(`://${run.id}`));
+  }
+
   #keep(wanted: Set<string>): void {
     for (const [key, stop] of this.#running) {
       if (wanted.has(key)) continue;
@@ -58,8 +104,7 @@ export class Probes {
   }
 
   async #repeat(kind: Kind, probe: Probe, container: Container, run: Run, signal: AbortSignal): Promise<never> {
-    const { state } = this;
-    const { clock, random } = state.context.system;
+    const { clock, random, settings } = this.parts;
     const periodMs = 1000 * (probe.periodSeconds || 10);
     const action = {
       handler: probe,
@@ -72,16 +117,16 @@ export class Probes {
     // Probes that can kill begin somewhere in their first period, as the kubelet's do, and manifests count on it.
     const offsetMs = kind === "Readiness" ? 0 : periodMs * (0.5 + random() / 2);
     const eagerUntilMs = clock.monotonicMs() + delayMs + periodMs;
-    const damper = kind === "Readiness" && state.context.settings.metered ? new ReadinessDamper() : undefined;
+    const damper = kind === "Readiness" && settings.metered ? new ReadinessDamper() : undefined;
     await sleep(clock, Math.max(delayMs, offsetMs), signal);
     for (let streak = 0, passing = false; ; ) {
       const beganMs = clock.monotonicMs();
-      const result = await perform(state, action, signal);
+      const result = await runHandler(this.parts, this.handle, action, signal);
       signal.throwIfAborted();
-      const eager = kind === "Readiness" && result.kind !== "passed" && beganMs < eagerUntilMs && !state.isReady(run);
+      const eager = kind === "Readiness" && result.kind !== "passed" && beganMs < eagerUntilMs && !this.isReady(run);
       if (result.kind !== "passed" && !(eager && streak > 0)) {
         const verb = result.kind === "failed" ? "failed" : "errored";
-        state.tell("Warning", "Unhealthy", `${kind} probe ${verb}: ${result.message}`, run.name);
+        this.handle.recordEvent("Warning", "Unhealthy", `${kind} probe ${verb}: ${result.message}`, run.name);
       }
       if (result.kind !== "unknown") {
         streak = passing === (result.kind === "passed") ? streak + 1 : 1;
@@ -96,22 +141,21 @@ export class Probes {
 
   /** A container that has just finished fails its probes too, and must not be restarted for that. */
   async #stillRuns({ id }: Run, signal: AbortSignal): Promise<boolean> {
-    const reply = await this.state.context.runtime.call("ContainerStatus", { id }, signal).catch(() => undefined);
+    const reply = await this.parts.runtime.call("ContainerStatus", { id }, signal).catch(() => undefined);
     signal.throwIfAborted();
     return reply?.status.state === "running";
   }
 
   #conclude(kind: Kind, probe: Probe, run: Run, passing: boolean): void {
-    const { state } = this;
     if (kind === "Readiness") {
-      if (state.readiness.get(run.id) === passing) return;
-      state.readiness.set(run.id, passing);
+      if (this.#readiness.get(run.id) === passing) return;
+      this.#readiness.set(run.id, passing);
     } else if (!passing) {
-      const outlook = state.pod.spec.restartPolicy === "Never" ? "" : ", will be restarted";
+      const outlook = this.handle.pod.spec.restartPolicy === "Never" ? "" : ", will be restarted";
       const message = `Container ${run.name} failed ${kind.toLowerCase()} probe${outlook}`;
-      state.condemned.set(run.id, { message, graceSeconds: probe.terminationGracePeriodSeconds });
-    } else if (kind === "Startup") state.record.started.push(run.id);
+      this.worker.kill(run.id, { message, graceSeconds: probe.terminationGracePeriodSeconds });
+    } else if (kind === "Startup") this.#started = [...this.#started, run.id];
     else return;
-    state.touch();
+    this.worker.changed();
   }
 }

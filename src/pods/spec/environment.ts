@@ -94,9 +94,9 @@ export function downwardValue(pod: Pod, source: Downward, around: Surroundings, 
   const container = containerName ? plannedContainers(pod).find(({ name }) => name === containerName) : within;
   const resource = RESOURCES.find((name) => path === `limits.${name}` || path === `requests.${name}`);
   if (!container || !resource) throw new Error(`unsupported resourceFieldRef: ${path} of ${containerName}`);
-  const { milliCpu, memoryBytes, storageBytes } = around.allocatable;
-  const wholeNode = { cpu: milliCpu, memory: memoryBytes, "ephemeral-storage": storageBytes }[resource];
-  const amount = path.startsWith("limits") ? limitOf(container, resource) || wholeNode : requestOf(container, resource);
+  const amount = path.startsWith("limits")
+    ? limitOf(container, resource) || around.allocatable[resource]
+    : requestOf(container, resource);
   return String(Math.ceil(amount / (amountOf(resource, divisor) || amountOf(resource, "1"))));
 }
 

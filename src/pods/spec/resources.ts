@@ -3,25 +3,25 @@ import { parseMilliQuantity, parseQuantity } from "../../values/quantity.ts";
 import type { Container, Pod } from "./pod.ts";
 import { isSidecar, plannedContainers } from "./traits.ts";
 
+/** Those that a container may ask for. */
 export const RESOURCES = ["cpu", "memory", "ephemeral-storage"] as const;
-export type Resource = (typeof RESOURCES)[number];
 export type QosClass = "Guaranteed" | "Burstable" | "BestEffort";
 
-export function amountOf(resource: Resource, quantity = "0"): number {
+export function amountOf(resource: string, quantity = "0"): number {
   return resource === "cpu" ? parseMilliQuantity(quantity) : parseQuantity(quantity);
 }
 
 /** 0 means no limit. */
-export function limitOf({ resources }: Container, resource: Resource): number {
+export function limitOf({ resources }: Container, resource: string): number {
   return amountOf(resource, resources?.limits?.[resource]);
 }
 
-export function requestOf({ resources }: Container, resource: Resource): number {
+export function requestOf({ resources }: Container, resource: string): number {
   return amountOf(resource, resources?.requests?.[resource] ?? resources?.limits?.[resource]);
 }
 
 /** The most that is needed at once: each init container runs beside the sidecars before it, and no others. */
-function peak(pod: Pod, resource: Resource, of: typeof requestOf): number {
+function peak(pod: Pod, resource: string, of: typeof requestOf): number {
   let sidecars = 0;
   let duringInit = 0;
   for (const container of pod.spec.initContainers ?? []) {
@@ -32,12 +32,12 @@ function peak(pod: Pod, resource: Resource, of: typeof requestOf): number {
   return Math.max(duringInit, afterInit) + amountOf(resource, pod.spec.overhead?.[resource]);
 }
 
-export function podRequest(pod: Pod, resource: Resource): number {
+export function podRequest(pod: Pod, resource: string): number {
   return peak(pod, resource, requestOf);
 }
 
 /** 0 unless every container has a limit. */
-export function podLimit(pod: Pod, resource: Resource): number {
+export function podLimit(pod: Pod, resource: string): number {
   return plannedContainers(pod).every((each) => limitOf(each, resource) > 0) ? peak(pod, resource, limitOf) : 0;
 }
 

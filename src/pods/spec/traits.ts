@@ -1,6 +1,7 @@
 /** Plain facts that follow from a pod's spec. */
 import type { Container, Pod, Projection, Volume } from "./pod.ts";
 
+export const POD_UID_LABEL = "io.kubernetes.pod.uid";
 export const CONFIG_SOURCE = "kubernetes.io/config.source";
 export const CONFIG_HASH = "kubernetes.io/config.hash";
 export const CONFIG_MIRROR = "kubernetes.io/config.mirror";
@@ -82,4 +83,8 @@ export function environmentReferences(pod: Pod): Reference[] {
     ...envFrom.flatMap((source) => referenceIn(source.configMapRef, source.secretRef) ?? []),
     ...env.flatMap(({ valueFrom }) => referenceIn(valueFrom?.configMapKeyRef, valueFrom?.secretKeyRef) ?? []),
   ]);
+}
+
+export function containerNamed(pod: Pod, name: string): Container | undefined {
+  return allContainers(pod).find((container) => container.name === name);
 }

@@ -1,11 +1,10 @@
+import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { PULL_FAILED } from "../images/puller.ts";
-import { type PodState, StepError } from "../managed-pod.ts";
-
-interface Task {
-  cancel: AbortController;
-  done: boolean;
-}
+import type { PodHandle } from "../managed-pod.ts";
+import type { Observed } from "../plan/runtime-state.ts";
+import type { Progress, RetryState, Step } from "../plan/steps.ts";
+import { isNeededOnce, keyOf, StepError, startKey, targetOf } from "../plan/steps.ts";
 
 const PULL_RETRY = { firstMs: 10_000, capMs: 300_000 };
 const OTHER_RETRY = { firstMs: 250, capMs: 60_000 };
@@ -15,62 +14,83 @@ function gistOf(message: string): string {
   return message.replace(/[\da-f]{8,}|\d{4,}/g, "");
 }
 
-/** One pod's steps in flight. They run beside its loop, so that a slow one keeps no news from being acted on. */
-export class Tasks {
-  readonly #tasks = new Map<string, Task>();
+/** Runs one pod's steps beside its loop, so that a slow one keeps no news from being acted on. */
+export class Tasks implements Progress {
+  /** A step stays in here until it is reaped, so that it is not planned again from a look taken before it ended. */
+  readonly busy = new Map<string, Step>();
+  readonly done = new Map<string, Step>();
+  readonly retries = new Map<string, RetryState>();
+  /** A step that fails after news has come for it is not kept waiting. */
+  readonly #running = new Map<string, { cancel: AbortController; hasNews: boolean }>();
 
-  constructor(private readonly state: PodState) {}
+  constructor(
+    private readonly clock: Clock,
+    private readonly handle: PodHandle,
+    private readonly onSettled: () => void,
+  ) {}
 
-  /** A task stays in here until it is reaped, so that it is not planned again from a look taken before it ended. */
-  get busy(): ReadonlySet<string> {
-    return new Set(this.#tasks.keys());
-  }
-
-  /** Forgets the tasks that are over, and gives their keys. */
-  reap(): string[] {
-    const over = [...this.#tasks].filter(([, { done }]) => done).map(([key]) => key);
-    for (const key of over) this.#tasks.delete(key);
-    return over;
-  }
-
-  cancel(matches: (key: string) => boolean): void {
-    for (const [key, task] of this.#tasks) if (matches(key)) task.cancel.abort("no longer wanted");
-  }
-
-  /** When the task may next be tried, or never while it is in flight. */
-  dueAtMs(key: string): number {
-    return this.#tasks.has(key) ? Number.POSITIVE_INFINITY : (this.state.setbacks.get(key)?.retryAtMs ?? 0);
-  }
-
-  launch(key: string, work: (signal: AbortSignal) => Promise<void>, containerName?: string): void {
-    const task: Task = { cancel: new AbortController(), done: false };
-    this.#tasks.set(key, task);
-    work(task.cancel.signal)
+  launch(step: Step, work: (signal: AbortSignal) => Promise<void>): void {
+    const key = keyOf(step);
+    const cancel = new AbortController();
+    this.busy.set(key, step);
+    this.#running.set(key, { cancel, hasNews: false });
+    work(cancel.signal)
       .then(
-        () => this.state.setbacks.delete(key),
-        (error) => task.cancel.signal.aborted || this.#setBack(key, error, containerName),
+        () => {
+          this.retries.delete(key);
+          if (isNeededOnce(step)) this.done.set(key, step);
+        },
+        (error) => cancel.signal.aborted || this.#fail(step, error),
       )
       .finally(() => {
-        task.done = true;
-        this.state.touch();
+        if (this.#running.get(key)?.hasNews) this.retryNow(key);
+        this.#running.delete(key);
+        this.onSettled();
       });
   }
 
-  #setBack(key: string, error: unknown, containerName: string | undefined): void {
-    const { state } = this;
+  /** Gives the steps that have ended since the last call. */
+  reap(): Step[] {
+    const over = [...this.busy].filter(([key]) => !this.#running.has(key));
+    for (const [key] of over) this.busy.delete(key);
+    return over.map(([, step]) => step);
+  }
+
+  /** Aborts a step if it is in flight, and forgets its failures. */
+  cancel(key: string): void {
+    this.#running.get(key)?.cancel.abort("no longer wanted");
+    this.retries.delete(key);
+  }
+
+  /** Ends the back-off of one step, or of all. */
+  retryNow(key?: string): void {
+    for (const [each, retry] of this.retries) if (each === (key ?? each)) retry.retryAtMs = 0;
+    for (const [each, task] of this.#running) if (each === (key ?? each)) task.hasNews = true;
+  }
+
+  /** Forgets what no longer bears on the pod, given what the runtime has of it now. */
+  prune({ sandboxes, runs }: Observed): void {
+    const isGone = (id?: string): boolean => id !== undefined && ![...sandboxes, ...runs].some((it) => it.id === id);
+    for (const [key, step] of this.done) if (isGone(targetOf(step))) this.done.delete(key);
+    // A start whose answer was lost may have worked after all.
+    for (const run of runs) if (run.state === "running") this.retries.delete(startKey(run.name));
+  }
+
+  #fail(step: Step, error: unknown): void {
     const reason = error instanceof StepError ? error.reason : "FailedSync";
-    const before = state.setbacks.get(key);
+    const before = this.retries.get(keyOf(step));
     const message = before && gistOf(before.message) === gistOf(messageOf(error)) ? before.message : messageOf(error);
     const count = (before?.count ?? 0) + 1;
     const { firstMs, capMs } = reason === PULL_FAILED ? PULL_RETRY : OTHER_RETRY;
-    const retryAtMs = state.context.system.clock.monotonicMs() + Math.min(capMs, firstMs * 2 ** (count - 1));
+    const retryAtMs = this.clock.monotonicMs() + Math.min(capMs, firstMs * 2 ** (count - 1));
     // The kubelet flips between the two reasons, and each flip would cost a write to the API server.
     const shown = reason === PULL_FAILED && count > 1 ? "ImagePullBackOff" : reason;
-    state.setbacks.set(key, { reason: shown, message, count, retryAtMs });
+    this.retries.set(keyOf(step), { reason: shown, message, count, retryAtMs });
     // The API server's authorizer may learn of a new pod a moment after its node does.
     if (reason === "FailedMount" && count === 1) return;
     // A failure that goes on is told ever more rarely.
     if (before?.message === message && !Number.isInteger(Math.log2(count))) return;
-    state.tell("Warning", containerName && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, containerName);
+    const name = step.kind === "start" ? step.container.name : undefined;
+    this.handle.recordEvent("Warning", name && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, name);
   }
 }

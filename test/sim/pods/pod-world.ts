@@ -1,8 +1,8 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
+import { startPods } from "../../../src/agent/start-pods.ts";
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { HostFeatures } from "../../../src/pods/host/features.ts";
 import type { Host } from "../../../src/pods/host/host.ts";
-import { Pods } from "../../../src/pods/pods.ts";
 import { condition, type Json } from "../../support/api.ts";
 import { MINUTE } from "../world/time.ts";
 import { NAME, World, type WorldOptions } from "../world/world.ts";
@@ -11,6 +11,7 @@ import { ModelRuntime } from "./model-runtime.ts";
 export const PODS = "/api/v1/namespaces/default/pods";
 export const POD_FLAGS = [
   "--container-runtime-endpoint=/run/model.sock",
+  "--enable-server=false",
   "--node-labels=site=quay",
   "--resolv-conf=/etc/resolv.conf",
 ];
@@ -21,6 +22,7 @@ const isUnder = (folder: string, path: string): boolean => `${path}/`.startsWith
 export class PodWorld {
   world!: World;
   runtime!: ModelRuntime;
+  workloads!: Workloads;
   /** What was last projected into each volume, by its path. */
   readonly volumes = new Map<string, Record<string, string | undefined>>();
   /** When each pod's containers were started, by pod name. */
@@ -153,16 +155,9 @@ export class PodWorld {
       this.runtime.cutPower();
       this.volumes.clear();
     });
-    const pods = new Pods(
-      { ...parts, runtime: this.runtime.client(parts.system.clock), host: this.#host() },
-      parts.signal,
-    );
-    pods.start(parts.loops);
-    return {
-      runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: undefined }) },
-      summaries: () => pods.summaries(),
-      podList: () => pods.podList(),
-    };
+    const runtime = this.runtime.client(parts.system.clock, parts.signal);
+    this.workloads = await startPods(parts, { runtime, host: this.#host() });
+    return this.workloads;
   }
 
   /** Only volumes' contents and what pods use up are modelled. The real host has tests of its own. */

@@ -3,7 +3,7 @@
  * them, one a line. Never change it: a new format gets a file of its own.
  */
 import { expect, test } from "bun:test";
-import { decodeRecord } from "../../../src/pods/checkpoint/store.ts";
+import { decodeRecord } from "../../../src/pods/checkpoint/record.ts";
 import { MINUTE } from "../world/time.ts";
 import { ROOT } from "../world/world.ts";
 import { PodWorld } from "./pod-world.ts";

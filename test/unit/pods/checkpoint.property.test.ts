@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { decodeRecord, encodeRecord, newRecord, type PodRecord } from "../../../src/pods/checkpoint/store.ts";
+import { decodeRecord, encodeRecord, newRecord, type PodRecord } from "../../../src/pods/checkpoint/record.ts";
 import { SEEDED } from "../../support/fuzz.ts";
 import { box, podOf } from "./examples.ts";
 

@@ -1,7 +1,10 @@
 import { expect, test } from "bun:test";
-import { keyOf, plan } from "../../../src/pods/plan/planner.ts";
-import { hasRunItsCourse, type Run, type Situation } from "../../../src/pods/plan/sync-input.ts";
-import { statusPatch } from "../../../src/pods/status/generate.ts";
+import { type Lifecycle, type LifecycleRequest, request } from "../../../src/pods/plan/lifecycle.ts";
+import { plan } from "../../../src/pods/plan/planner.ts";
+import type { Run } from "../../../src/pods/plan/runtime-state.ts";
+import { keyOf } from "../../../src/pods/plan/steps.ts";
+import { hasRunItsCourse, type SyncInput } from "../../../src/pods/plan/sync-input.ts";
+import { statusPatch } from "../../../src/pods/status/patch.ts";
 import type { Json } from "../../support/api.ts";
 import { box, podOf } from "./examples.ts";
 
@@ -10,7 +13,7 @@ const LIVE = { id: "s0", attempt: 0, ready: true, ips: [] };
 const DEAD = { ...LIVE, ready: false };
 const NEXT = { ...LIVE, id: "s1", attempt: 1 };
 const sidecar = (name: string): Json => box(name, { restartPolicy: "Always" });
-const setback = (count: number): Json => ({ count, retryAtMs: NOW + 1 });
+const failed = (count: number): Json => ({ count, retryAtMs: NOW + 1 });
 
 function run(name: string, fields: Partial<Run> = {}): Run {
   const times = { startedAtMs: 1000, finishedAtMs: 2000, sinceMs: NOW };
@@ -29,25 +32,35 @@ function run(name: string, fields: Partial<Run> = {}): Run {
 const exited = (name: string, exitCode: number, fields: Partial<Run> = {}): Run =>
   run(name, { state: "exited", exitCode, ...fields });
 
-function situation({
+const byKey = (keys: string[]): Map<string, Json> => new Map(keys.map((key) => [key, { kind: key.split(" ")[0] }]));
+
+function input({
   spec,
   sandboxes = [LIVE],
   runs = [],
-  released = [],
-  setbacks = {},
-  condemned = [],
+  busy = [],
+  done = [],
+  retries = {},
+  toKill = [],
   ...rest
-}: Json): Situation {
+}: Json): SyncInput {
   return {
     pod: podOf(spec),
     observed: { sandboxes, runs },
-    ...{ ending: false, volumesReady: true, hasStarted: () => true },
-    condemned: new Map(condemned.map((id: string) => [id, { message: "" }])),
-    released: new Set(released),
-    setbacks: new Map(Object.entries(setbacks)),
+    ...{ lifecycle: { state: "running" }, isFresh: true, ageMs: 0, hasStarted: () => true },
+    volumes: { ready: true, dueAtMs: Number.POSITIVE_INFINITY },
+    containersToKill: new Map(toKill.map((id: string) => [id, { message: "" }])),
+    progress: { busy: byKey(busy), done: byKey(done), retries: new Map(Object.entries(retries)) },
     ...rest,
   };
 }
+
+const after = (...requests: LifecycleRequest[]): Lifecycle =>
+  requests.reduce((lifecycle: Lifecycle, asked) => request(lifecycle, asked, NOW), { state: "running" });
+const ENDING = after({ type: "terminate", graceSeconds: 30 });
+const EVICTED = { type: "terminate", failure: { reason: "Evicted", message: "" }, graceSeconds: 0 } as const;
+const SUSPENDED = after({ type: "suspend", graceSeconds: 30 });
+const RELEASED = ["stop-sandbox s0", "tear-down-volumes", "remove-cgroup"];
 
 const TWO = { containers: [box("a"), box("b")] };
 const INIT = { initContainers: [box("init")] };
@@ -55,50 +68,77 @@ const SIDECARS = { initContainers: [sidecar("x"), sidecar("y")] };
 
 // biome-ignore format: a state and its steps a line
 test.each<[string, Json, string[]]>([
-  ["a new pod waits for its volumes", { sandboxes: [], volumesReady: false }, []],
+  ["a new pod waits for its volumes", { sandboxes: [], volumes: { ready: false, dueAtMs: 0 } }, ["set-up-volumes"]],
   ["a new pod gets a sandbox", { sandboxes: [] }, ["start-sandbox"]],
   ["a sandbox that is being made is not taken for a dead one", { sandboxes: [DEAD], busy: ["start-sandbox"] }, []],
   ["what runs is left alone", { runs: [run("main")] }, []],
   ["what another agent started is left alone", { runs: [run("main", { specImage: undefined })] }, []],
   ["containers start one at a time", { spec: TWO }, ["start a"]],
   ["the next waits for the first one's hook", { spec: TWO, runs: [run("a")], busy: ["start a"] }, []],
-  ["one that cannot start holds back no other", { spec: TWO, setbacks: { "start a": setback(1) } }, ["start b"]],
+  ["one that cannot start holds back no other", { spec: TWO, retries: { "start a": failed(1) } }, ["start b"]],
   ["an init container goes first", { spec: INIT }, ["start init"]],
   ["and is waited for", { spec: INIT, runs: [run("init")] }, []],
   ["and is tried again if it fails", { spec: INIT, runs: [exited("init", 1)] }, ["start init"]],
-  ["and runs again in a new sandbox", { spec: INIT, sandboxes: [NEXT, DEAD], released: ["s0"], runs: [exited("init", 0), exited("main", 255)] }, ["start init"]],
+  ["and runs again in a new sandbox", { spec: INIT, sandboxes: [NEXT, DEAD], done: ["stop-sandbox s0"], runs: [exited("init", 0), exited("main", 255)] }, ["start init"]],
   ["but not because its container was removed", { spec: INIT, runs: [exited("main", 1)] }, ["start main"]],
   ["a sidecar is waited for until it has started", { spec: SIDECARS, runs: [run("x")], hasStarted: () => false }, []],
   ["a sidecar is restarted under any policy", { spec: { ...SIDECARS, restartPolicy: "Never" }, runs: [exited("x", 0), run("y"), run("main")] }, ["start x"]],
   ["OnFailure leaves a success alone", { spec: { ...TWO, restartPolicy: "OnFailure" }, runs: [exited("a", 0), run("b")] }, []],
-  ["unless a probe ended it", { spec: { restartPolicy: "OnFailure" }, runs: [exited("main", 0)], condemned: ["main0"] }, ["start main"]],
+  ["unless a probe ended it", { spec: { restartPolicy: "OnFailure" }, runs: [exited("main", 0)], toKill: ["main0"] }, ["start main"]],
   ["a second crash waits", { runs: [exited("main", 1, { crashes: 1 })] }, []],
   ["but not after ten good minutes", { runs: [exited("main", 1, { crashes: 5, finishedAtMs: 601_000 })] }, ["start main"]],
-  ["nor after a reboot", { sandboxes: [NEXT, DEAD], released: ["s0"], runs: [exited("main", 255, { crashes: 5 })] }, ["start main"]],
+  ["nor after a reboot", { sandboxes: [NEXT, DEAD], done: ["stop-sandbox s0"], runs: [exited("main", 255, { crashes: 5 })] }, ["start main"]],
   ["a new image stops its container", { runs: [run("main", { specImage: "app:0" })] }, ["stop main0"]],
   ["of two runs at once, the older stops", { runs: [run("main", { attempt: 1 }), run("main")] }, ["stop main0"]],
   ["a start that was cut short is cleared away", { runs: [exited("main", 128, { startedAtMs: 0, message: "context canceled" })] }, ["remove main0"]],
   ["a dead sandbox's containers stop first", { sandboxes: [DEAD], runs: [run("main")] }, ["stop main0"]],
   ["then its network is given back", { sandboxes: [DEAD], runs: [exited("main", 0)] }, ["stop-sandbox s0"]],
-  ["then a new one is made", { sandboxes: [DEAD], released: ["s0"] }, ["start-sandbox"]],
-  ["even if the network cannot be given back", { sandboxes: [DEAD], runs: [exited("main", 255)], setbacks: { "stop-sandbox s0": setback(3) } }, ["start-sandbox"]],
-  ["but not on top of one that could be neither made nor undone", { sandboxes: [{ ...NEXT, ready: false }, DEAD], runs: [exited("main", 255)], setbacks: { "stop-sandbox s0": setback(9), "stop-sandbox s1": setback(9) } }, []],
-  ["a third run and an empty sandbox are removed", { sandboxes: [NEXT, DEAD], released: ["s0"], runs: [2, 1, 0].map((attempt) => run("main", { attempt, sandboxId: "s1", state: attempt === 2 ? "running" : "exited" })) }, ["remove main0", "remove-sandbox s0"]],
-  ["at the end, ordinary containers stop together", { spec: { ...TWO, ...SIDECARS }, ending: true, runs: ["x", "y", "a", "b"].map((name) => run(name)) }, ["stop a0", "stop b0"]],
-  ["then the last sidecar", { spec: SIDECARS, ending: true, runs: [run("x"), run("y")] }, ["stop y0"]],
-  ["then the sandbox", { ending: true, runs: [exited("main", 0)] }, ["stop-sandbox s0"]],
+  ["then a new one is made", { sandboxes: [DEAD], done: ["stop-sandbox s0"] }, ["start-sandbox"]],
+  ["even if the network cannot be given back", { sandboxes: [DEAD], runs: [exited("main", 255)], retries: { "stop-sandbox s0": failed(3) } }, ["start-sandbox"]],
+  ["but not on top of one that could be neither made nor undone", { sandboxes: [{ ...NEXT, ready: false }, DEAD], runs: [exited("main", 255)], retries: { "stop-sandbox s0": failed(9), "stop-sandbox s1": failed(9) } }, []],
+  ["a third run and an empty sandbox are removed", { sandboxes: [NEXT, DEAD], done: ["stop-sandbox s0"], runs: [2, 1, 0].map((attempt) => run("main", { attempt, sandboxId: "s1", state: attempt === 2 ? "running" : "exited" })) }, ["remove main0", "remove-sandbox s0"]],
+  ["at the end, ordinary containers stop together", { spec: { ...TWO, ...SIDECARS }, lifecycle: ENDING, runs: ["x", "y", "a", "b"].map((name) => run(name)) }, ["stop a0", "stop b0"]],
+  ["then the last sidecar", { spec: SIDECARS, lifecycle: ENDING, runs: [run("x"), run("y")] }, ["stop y0"]],
+  ["then the sandbox", { lifecycle: ENDING, runs: [exited("main", 0)] }, ["stop-sandbox s0"]],
 ])("%s", (_, given, expected) => {
-  expect(plan(situation(given), new Set(given.busy), NOW).steps.map(keyOf)).toEqual(expected);
+  expect(plan(input(given), NOW).steps.map(keyOf)).toEqual(expected);
+});
+
+// biome-ignore format: a state and what follows a line
+test.each<[string, Json, string, string[]]>([
+  ["a pod that has run its course ends", { spec: { restartPolicy: "OnFailure" }, runs: [exited("main", 0)] }, "terminating", ["stop-sandbox s0"]],
+  ["so does one that is past its deadline", { spec: { activeDeadlineSeconds: 5 }, ageMs: 5000, runs: [run("main")] }, "terminating", ["stop main0"]],
+  ["nothing moves on a stale look", { lifecycle: ENDING, sandboxes: [], isFresh: false }, "terminating", []],
+  ["nor while a start is in flight", { lifecycle: ENDING, sandboxes: [], busy: ["start-sandbox"] }, "terminating", []],
+  ["a stopped pod gives up its volumes and its cgroup", { lifecycle: ENDING, done: ["stop-sandbox s0"] }, "stopped", ["tear-down-volumes", "remove-cgroup"]],
+  ["and keeps its containers", { lifecycle: ENDING, runs: [exited("main", 0)], done: RELEASED }, "terminated", []],
+  ["unless it was evicted", { lifecycle: after(EVICTED), runs: [exited("main", 0)], done: RELEASED }, "terminated", ["remove main0"]],
+  ["a pod that is gone is removed once its files are", { lifecycle: after({ type: "remove" }), sandboxes: [], done: [...RELEASED, "remove-logs", "remove-files"] }, "removed", []],
+  ["a suspended pod's containers stop", { lifecycle: SUSPENDED, runs: [run("main")] }, "suspended", ["stop main0"]],
+  ["and it does not end for that", { lifecycle: SUSPENDED, spec: { restartPolicy: "OnFailure" }, runs: [exited("main", 0)], done: ["stop-sandbox s0"] }, "suspended", []],
+])("%s", (_, given, state, expected) => {
+  const { lifecycle, steps } = plan(input(given), NOW);
+  expect([lifecycle.state, steps.map(keyOf)]).toEqual([state, expected]);
+});
+
+test("a deadline only comes nearer, and a pod that is already ending is not failed", () => {
+  const deleted = (graceSeconds: number): LifecycleRequest => ({ type: "terminate", graceSeconds });
+  expect(after(deleted(30), deleted(5), deleted(60))).toMatchObject({ deadlineMs: NOW + 5000 });
+  expect(after(deleted(30), EVICTED)).toEqual(ENDING);
+  expect(plan(input({ lifecycle: ENDING, busy: ["start main", "stop a0", "remove b0"] }), NOW).cancel).toEqual([
+    "start main",
+    "stop a0",
+  ]);
 });
 
 test("a container that was made and not started is started, not made again", () => {
-  const { steps } = plan(situation({ runs: [run("main", { state: "created" })] }), new Set(), NOW);
+  const { steps } = plan(input({ runs: [run("main", { state: "created" })] }), NOW);
   expect(steps).toMatchObject([{ kind: "start", createdId: "main0", attempt: 0 }]);
 });
 
 test("a pod that may not restart is over when its sandbox dies, unless nothing of it has run", () => {
   const spec = { ...TWO, restartPolicy: "Never" };
-  const over = (runs: Run[]): boolean => hasRunItsCourse(situation({ spec, sandboxes: [DEAD], runs }));
+  const over = (runs: Run[]): boolean => hasRunItsCourse(input({ spec, sandboxes: [DEAD], runs }));
   expect([over([exited("a", 0)]), over([run("a", { state: "created" })]), over([])]).toEqual([true, false, false]);
 });
 

@@ -2,7 +2,9 @@ import { afterAll, expect, test } from "bun:test";
 import { createServer } from "node:http2";
 import type { AddressInfo } from "node:net";
 import { frame } from "../../../src/grpc/protocol.ts";
-import { knockGrpc, knockHttp, knockTcp } from "../../../src/pods/prober/http.ts";
+import { probeGrpc } from "../../../src/pods/prober/grpc.ts";
+import { probeHttp } from "../../../src/pods/prober/http.ts";
+import { probeTcp } from "../../../src/pods/prober/tcp.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { Authority } from "../../support/pki.ts";
 import { freePort } from "../../support/ports.ts";
@@ -14,6 +16,10 @@ function fetch(request: Request): Response | Promise<Response> {
   heard = request.headers;
   const { pathname, searchParams } = new URL(request.url);
   if (pathname === "/hang") return new Promise(() => {});
+  if (pathname === "/stall") {
+    const start = (body) => body.enqueue(Buffer.alloc(Number(searchParams.get("after"))));
+    return new Response(new ReadableStream({ start }));
+  }
   if (pathname === "/redirect")
     return new Response("", { status: 302, headers: { location: searchParams.get("to") ?? "/redirect" } });
   return new Response("x".repeat(100_000), { status: Number(pathname.slice(1)) });
@@ -21,7 +27,7 @@ function fetch(request: Request): Response | Promise<Response> {
 
 const plain = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch });
 afterAll(() => void plain.stop(true));
-const get = (path: string, own = signal): Promise<number> => knockHttp(new URL(path, plain.url), [], own);
+const get = (path: string, own = signal): Promise<number> => probeHttp(new URL(path, plain.url), [], own);
 
 test("an HTTP probe follows a redirect on its own host only, and not for ever", async () => {
   expect([await get("/redirect?to=/503"), await get("/redirect?to=http://localhost:1/")]).toEqual([503, 302]);
@@ -29,7 +35,7 @@ test("an HTTP probe follows a redirect on its own host only, and not for ever", 
 });
 
 test("an HTTP probe's headers replace the usual ones, and stay one line each", async () => {
-  await knockHttp(
+  await probeHttp(
     new URL("/200", plain.url),
     [{ name: "host", value: "app.test" }, { name: "X-A", value: "1\r\nX-B: 2" }, { name: "Accept" }],
     signal,
@@ -43,15 +49,20 @@ test("an HTTP probe's headers replace the usual ones, and stay one line each", a
   ]);
 });
 
+test("an HTTP probe waits for 10 KiB of a page, and no more", async () => {
+  expect(await get("/stall?after=12000", AbortSignal.timeout(20_000))).toBe(200);
+  await expect(get("/stall?after=9000", AbortSignal.timeout(200))).rejects.toMatchObject({ name: "TimeoutError" });
+});
+
 test("an HTTPS probe accepts any certificate", async () => {
   const tls = await (await Authority.create()).issue("CN=elsewhere", { hosts: ["elsewhere.test"] });
   await using secure = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch, tls });
-  expect(await knockHttp(new URL(`https://127.0.0.1:${secure.port}/204`), [], signal)).toBe(204);
+  expect(await probeHttp(new URL(`https://127.0.0.1:${secure.port}/204`), [], signal)).toBe(204);
 });
 
 test("a probe fails on a closed port, and ends when its time is up", async () => {
-  await knockTcp("127.0.0.1", Number(plain.port), signal);
-  await expect(knockTcp("127.0.0.1", await freePort(), signal)).rejects.toThrow("connection refused");
+  await probeTcp("127.0.0.1", Number(plain.port), signal);
+  await expect(probeTcp("127.0.0.1", await freePort(), signal)).rejects.toThrow("connection refused");
   await expect(get("/hang", AbortSignal.timeout(50))).rejects.toMatchObject({ name: "TimeoutError" });
 });
 
@@ -70,7 +81,7 @@ test("a gRPC probe passes only for a service that is SERVING", async () => {
   });
   await new Promise<void>((listening) => server.listen(0, "127.0.0.1", listening));
   const check = (service: string): Promise<void> =>
-    knockGrpc("127.0.0.1", (server.address() as AddressInfo).port, service, 30_000, realClock(), signal);
+    probeGrpc("127.0.0.1", (server.address() as AddressInfo).port, service, 30_000, realClock(), signal);
   await check("up");
   await expect(check("down")).rejects.toThrow("service unhealthy");
   server.close();

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { admit, type Berth } from "../../../src/pods/admission/predicates.ts";
+import { type AdmitAttributes, admit } from "../../../src/pods/admission/predicates.ts";
 import { parseManifest } from "../../../src/pods/config/manifest.ts";
 import { environmentOf, expand } from "../../../src/pods/spec/environment.ts";
 import { loginsFor, parseImageName, pullPolicyOf } from "../../../src/pods/spec/image-name.ts";
@@ -13,10 +13,10 @@ import { box, podOf } from "./examples.ts";
 
 const main = (fields: Json): Json => ({ containers: [box("main", fields)] });
 const asking = (requests: Json): Json => ({ resources: { requests } });
-const allocatable = { milliCpu: 1000, memoryBytes: 100 << 20, storageBytes: 1 << 30, pods: 2 };
+const allocatable = { cpu: 1000, memory: 100 << 20, "ephemeral-storage": 1 << 30, pods: 2 };
 
 describe("admission", () => {
-  const berth: Berth = {
+  const attributes: AdmitAttributes = {
     ...{ nodeName: "n", labels: { zone: "a", cores: "4" }, taints: [], allocatable, strictGroups: false },
     pressure: { memory: false, disk: false, pids: false },
     others: [
@@ -31,7 +31,7 @@ describe("admission", () => {
   });
   const port = (fields: Json): Json => main({ ports: [{ containerPort: 80, ...fields }] });
   const tainted = (effect: string): Json => ({ taints: [{ key: "k", value: "v", effect }] });
-  const lowOnMemory = { pressure: { ...berth.pressure, memory: true } };
+  const lowOnMemory = { pressure: { ...attributes.pressure, memory: true } };
 
   // biome-ignore format: a pod and its verdict a line
   test.each<[string, Json, string | undefined, Json]>([
@@ -58,7 +58,7 @@ describe("admission", () => {
     ["strict groups on a runtime without them", { securityContext: { supplementalGroupsPolicy: "Strict" } }, "SupplementalGroupsPolicyNotSupported", {}],
     ["a network sysctl on the host's network", { hostNetwork: true, securityContext: { sysctls: [{ name: "net/ipv4/tcp_syncookies", value: "1" }] } }, "SysctlForbidden", {}],
   ])("%s", (_, spec, reason, differences) => {
-    expect(admit(podOf(spec), { ...berth, ...differences })?.reason).toBe(reason);
+    expect(admit(podOf(spec), { ...attributes, ...differences })?.reason).toBe(reason);
   });
 
   test("an init container's request counts with the sidecars before it, and no others", () => {

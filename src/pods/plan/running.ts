@@ -1,0 +1,99 @@
+/** The steps that keep a running pod as its spec asks. */
+
+import type { Container } from "../spec/pod.ts";
+import { containerNamed, isSidecar } from "../spec/traits.ts";
+import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
+import { currentSandbox, isAlive, neverRan, runsOf } from "./runtime-state.ts";
+import type { Step } from "./steps.ts";
+import { keyOf, notDone, targetOf } from "./steps.ts";
+import type { SyncInput } from "./sync-input.ts";
+import { crashesBefore, imageChanged, pendingInit, restartDelayMs, restarts } from "./sync-input.ts";
+
+/** A step, and when it falls due if not at once. */
+export type Timed = Step & { atMs?: number };
+
+const RELEASE_TRIES = 3;
+
+function killReasonOf({ pod, observed, containersToKill }: SyncInput, run: Run): KillReason | undefined {
+  const container = containerNamed(pod, run.name);
+  if (!container || runsOf(observed, run.name)[0] !== run) return { message: `Container ${run.name} is not wanted` };
+  if (run.state === "unknown") return { message: `Container ${run.name} is in an unknown state, will be restarted` };
+  if (imageChanged(container, run)) return { message: `Container ${run.name} definition changed, will be restarted` };
+  return containersToKill.get(run.id);
+}
+
+function startOf(input: SyncInput, sandbox: Sandbox, container: Container, again: boolean): Timed[] {
+  const { observed } = input;
+  const all = observed.runs.filter(({ name }) => name === container.name);
+  const [last] = runsOf(observed, container.name);
+  if (all.some(isAlive) || (last && !again && !restarts(input, container, last))) return [];
+  const crashes = last?.sandboxId === sandbox.id ? crashesBefore(container, last) + 1 : 0;
+  const step = { kind: "start", container, sandbox, attempt: last ? last.attempt + 1 : 0, crashes } as const;
+  const unused = all.find((run) => neverRan(run) && run.attempt >= step.attempt);
+  if (!unused) {
+    return [
+      { ...step, createdId: undefined, atMs: last ? last.sinceMs + restartDelayMs(observed, container, last) : 0 },
+    ];
+  }
+  const usable = unused.state === "created" && unused.sandboxId === sandbox.id && !imageChanged(container, unused);
+  // One that has failed to start once is made anew.
+  if (usable && !input.progress.retries.has(keyOf({ ...step, createdId: undefined }))) {
+    return [{ ...step, attempt: unused.attempt, createdId: unused.id }];
+  }
+  return [{ kind: "remove", run: unused }];
+}
+
+function starts(input: SyncInput, sandbox: Sandbox): Timed[] {
+  const { pod, observed } = input;
+  const inits = pod.spec.initContainers ?? [];
+  const pending = pendingInit(input);
+  const sidecars = inits.slice(0, inits.length - pending.length).filter(isSidecar);
+  const next = pending.length > 0 ? pending.slice(0, 1) : pod.spec.containers;
+  return [...sidecars, ...next, ...(pod.spec.ephemeralContainers ?? [])].flatMap((container) => {
+    // An init container runs once in each sandbox, however its last run ended.
+    const again = inits.includes(container) && runsOf(observed, container.name)[0]?.sandboxId !== sandbox.id;
+    return startOf(input, sandbox, container, again);
+  });
+}
+
+/** A container keeps its last two runs, for its status and `kubectl logs --previous`. */
+function tidy({ observed, progress }: SyncInput): Step[] {
+  const held = observed.runs.filter((run) => !run.lost);
+  const old = held.filter((run) => run.state === "exited" && runsOf(observed, run.name).indexOf(run) >= 2);
+  const empty = observed.sandboxes
+    .slice(1)
+    .filter(
+      ({ id }) => progress.done.has(keyOf({ kind: "stop-sandbox", id })) && !held.some((run) => run.sandboxId === id),
+    );
+  return [
+    ...old.map((run): Step => ({ kind: "remove", run })),
+    ...empty.map(({ id }): Step => ({ kind: "remove-sandbox", id })),
+  ];
+}
+
+export function keepRunning(input: SyncInput): Timed[] {
+  const { observed, progress } = input;
+  const sandbox = currentSandbox(observed);
+  const alive = observed.runs.filter(isAlive);
+  const stops = alive.flatMap((run): Step[] => {
+    const reason = run.sandboxId === sandbox?.id ? killReasonOf(input, run) : { message: "Pod sandbox changed" };
+    return reason ? [{ kind: "stop", run, reason }] : [];
+  });
+  const dead = observed.sandboxes.filter((each) => each !== sandbox && !alive.some((run) => run.sandboxId === each.id));
+  const releases = notDone(
+    progress,
+    dead.map(({ id }) => ({ kind: "stop-sandbox", id })),
+  );
+  const clearing = [...stops, ...releases, ...tidy(input)];
+  if (!input.volumes.ready) return clearing;
+  if (sandbox) return [...clearing, ...starts(input, sandbox)];
+  // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
+  // But if it failed the last sandbox too, each try would leave another that cannot be removed.
+  const [newest] = observed.sandboxes;
+  const failed = newest && !observed.runs.some((run) => run.sandboxId === newest.id) ? newest.id : undefined;
+  const awaited = releases.filter(
+    (step) => targetOf(step) === failed || (progress.retries.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES,
+  );
+  if (stops.length + awaited.length > 0) return clearing;
+  return [...clearing, { kind: "start-sandbox", attempt: (newest?.attempt ?? -1) + 1 }];
+}

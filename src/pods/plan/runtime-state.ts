@@ -1,0 +1,78 @@
+/** What the runtime has of one pod. */
+
+import type { ContainerState } from "../../cri/messages.ts";
+import type { Pod } from "../spec/pod.ts";
+
+/** How a run ended that the runtime has forgotten. */
+export const LOST_REASON = "ContainerStatusUnknown";
+export const LOST_EXIT_CODE = 137;
+
+export interface Sandbox {
+  id: string;
+  attempt: number;
+  ready: boolean;
+  ips: string[];
+}
+
+/** One run of a container. */
+export interface Run {
+  id: string;
+  name: string;
+  /** Orders a container's runs, as the device's clock cannot. It is also the restart count. */
+  attempt: number;
+  sandboxId: string;
+  state: ContainerState;
+  /** By the device's clock, and 0 for what has not happened. */
+  startedAtMs: number;
+  finishedAtMs: number;
+  /** When it started or, once it has, exited, in monotonic time. */
+  sinceMs: number;
+  exitCode: number;
+  reason: string;
+  message: string;
+  image: string;
+  imageRef: string;
+  /** The spec's image when it was made. Unknown for a run that another agent made. */
+  specImage: string | undefined;
+  /** How many short runs came straight before it. */
+  crashes: number;
+  graceSeconds: number | undefined;
+  logPath: string;
+  /** The runtime no longer has it. It is remembered so that it is not taken for a container that never ran. */
+  lost: boolean;
+}
+
+/** What the runtime has of a pod, newest first. */
+export interface Observed {
+  sandboxes: Sandbox[];
+  runs: Run[];
+}
+
+/** Why a run must stop though its pod goes on. */
+export interface KillReason {
+  message: string;
+  graceSeconds?: number | undefined;
+}
+
+export function currentSandbox({ sandboxes }: Observed): Sandbox | undefined {
+  return sandboxes[0]?.ready ? sandboxes[0] : undefined;
+}
+
+export function isAlive(run: Run): boolean {
+  return run.state === "running" || run.state === "unknown";
+}
+
+/** It was made but its program never ran, for no fault of its own: the agent or the device stopped midway. */
+export function neverRan(run: Run): boolean {
+  if (run.state === "created") return true;
+  const interrupted = run.reason === "Unknown" || /context canceled/.test(run.message);
+  return run.state === "exited" && run.startedAtMs === 0 && interrupted;
+}
+
+export function runsOf({ runs }: Observed, name: string): Run[] {
+  return runs.filter((run) => run.name === name && !neverRan(run));
+}
+
+export function podIpsOf({ spec }: Pod, observed: Observed, hostIps: string[]): string[] {
+  return spec.hostNetwork ? hostIps : (currentSandbox(observed)?.ips ?? []);
+}

@@ -1,0 +1,89 @@
+/** What the planner can ask to be done for a pod. */
+import { messageOf } from "../../system/errors.ts";
+import type { Container } from "../spec/pod.ts";
+import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
+
+export interface Start {
+  kind: "start";
+  container: Container;
+  sandbox: Sandbox;
+  attempt: number;
+  crashes: number;
+  /** A run that was made and not started, to use in place of a new one. */
+  createdId: string | undefined;
+}
+
+export interface Stop {
+  kind: "stop";
+  run: Run;
+  /** Undefined when the whole pod is ending. */
+  reason?: KillReason | undefined;
+  /** Undefined gives it its own grace period, from now. */
+  killAtMs?: number | undefined;
+}
+
+export type RuntimeStep =
+  | Start
+  | Stop
+  | { kind: "start-sandbox"; attempt: number }
+  | { kind: "stop-sandbox" | "remove-sandbox"; id: string }
+  | { kind: "remove"; run: Run };
+
+export type Step =
+  RuntimeStep | { kind: "set-up-volumes" | "tear-down-volumes" | "remove-cgroup" | "remove-logs" | "remove-files" };
+
+/** A step that failed: what to show, and when to try again. */
+export interface RetryState {
+  reason: string;
+  message: string;
+  count: number;
+  retryAtMs: number;
+}
+
+/** What has become of the steps that were planned before, by their keys. */
+export interface Progress {
+  readonly busy: ReadonlyMap<string, Step>;
+  /** Those that have succeeded, of the kinds that are needed only once. */
+  readonly done: ReadonlyMap<string, Step>;
+  readonly retries: ReadonlyMap<string, RetryState>;
+}
+
+export function startKey(containerName: string): string {
+  return `start ${containerName}`;
+}
+
+/** The run or the sandbox that a step acts on. */
+export function targetOf(step: Step): string | undefined {
+  return "run" in step ? step.run.id : "id" in step ? step.id : undefined;
+}
+
+export function keyOf(step: Step): string {
+  if (step.kind === "start") return startKey(step.container.name);
+  return targetOf(step) ? `${step.kind} ${targetOf(step)}` : step.kind;
+}
+
+export function isStart({ kind }: Step): boolean {
+  return kind === "start" || kind === "start-sandbox";
+}
+
+export function isRuntimeStep(step: Step): boolean {
+  return isStart(step) || targetOf(step) !== undefined;
+}
+
+export function isNeededOnce(step: Step): boolean {
+  return !isStart(step) && step.kind !== "stop" && step.kind !== "set-up-volumes";
+}
+
+export function notDone({ done }: Progress, steps: Step[]): Step[] {
+  return steps.filter((step) => !done.has(keyOf(step)));
+}
+
+/** A step's failure, with the reason that the container's status is to show. */
+export class StepError extends Error {
+  constructor(
+    readonly reason: string,
+    cause: unknown,
+  ) {
+    super(messageOf(cause));
+  }
+}

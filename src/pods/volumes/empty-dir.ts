@@ -1,0 +1,26 @@
+import type { Volume } from "../spec/pod.ts";
+import { amountOf, podLimit } from "../spec/resources.ts";
+import type { VolumeEnvironment, VolumeKind } from "./kind.ts";
+
+/** Makes a volume's folder, which in memory is no larger than the volume, the pod or the node may be. */
+export function makeFolder(
+  { name, emptyDir }: Volume,
+  inMemory: boolean,
+  { handle, host }: VolumeEnvironment,
+): Promise<void> {
+  const { pod, layout } = handle;
+  const limits = [
+    amountOf("memory", emptyDir?.sizeLimit),
+    podLimit(pod, "memory"),
+    handle.surroundings().allocatable.memory,
+  ];
+  const memoryBytes = inMemory ? Math.min(...limits.filter((limit) => limit > 0), 2 ** 40) : undefined;
+  return host.makeVolume(layout.volume(name), { memoryBytes, group: pod.spec.securityContext?.fsGroup });
+}
+
+export const emptyDir: VolumeKind = {
+  setUp: (volume, environment) => makeFolder(volume, volume.emptyDir?.medium === "Memory", environment),
+  tearDown: ({ name }, { handle, host }) => host.remove(handle.layout.volume(name)),
+  path: ({ name }, layout) => layout.volume(name),
+  writer: "pod",
+};

@@ -1,0 +1,11 @@
+import type { VolumeKind } from "./kind.ts";
+
+export const hostPath: VolumeKind = {
+  async setUp(volume, { host, wasReady }): Promise<void> {
+    if (!wasReady) await host.checkHostPath(volume.hostPath?.path ?? "", volume.hostPath?.type ?? "");
+  },
+  // Its files are the device's, and stay.
+  tearDown: async () => {},
+  path: (volume) => volume.hostPath?.path ?? "",
+  writer: "device",
+};

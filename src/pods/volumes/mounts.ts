@@ -1,0 +1,63 @@
+import { relative, resolve } from "node:path";
+import type { Mount } from "../../cri/messages.ts";
+import { messageOf } from "../../system/errors.ts";
+import type { Host } from "../host/host.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { Environment } from "../spec/environment.ts";
+import { expand } from "../spec/environment.ts";
+import type { Container } from "../spec/pod.ts";
+import { kindOf } from "./kinds.ts";
+
+/** The mounts that the runtime is to give a container, with each subPath bound and each mount point made. */
+export async function mountsOf(
+  host: Pick<Host, "bindSubPath" | "makeMountPoint">,
+  { pod, layout }: PodHandle,
+  container: Container,
+  env: Environment,
+): Promise<Mount[]> {
+  const mounts: (Mount & { containerPath: string; hostPath: string })[] = [];
+  const projected = new Set<string>();
+  for (const [index, mount] of (container.volumeMounts ?? []).entries()) {
+    const volume = pod.spec.volumes?.find(({ name }) => name === mount.name);
+    if (!volume) throw new Error(`cannot find volume "${mount.name}" to mount into container "${container.name}"`);
+    const needed = (name: string): string => {
+      const value = env.get(name);
+      if (!value) throw new Error(`missing value for ${name}`);
+      return value;
+    };
+    const subPath = mount.subPathExpr ? expand(mount.subPathExpr, needed) : mount.subPath;
+    const kind = kindOf(volume);
+    const whole = kind.path(volume, layout);
+    const hostPath = subPath ? layout.subPath(container.name, index) : whole;
+    if (subPath) {
+      const twoWay = mount.mountPropagation === "Bidirectional";
+      await host.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
+        // An expanded path may hold the value of a Secret.
+        const why = mount.subPathExpr ? "" : `: ${messageOf(error)}`;
+        throw new Error(
+          `failed to prepare subPath for volumeMount "${mount.name}" of container "${container.name}"${why}`,
+        );
+      });
+    }
+    if (kind.writer === "limpet") projected.add(whole);
+    mounts.push({
+      containerPath: mount.mountPath.replace(/^\/?/, "/"),
+      hostPath,
+      readOnly: mount.readOnly || kind.writer === "limpet",
+      seLinuxRelabel: kind.writer !== "device",
+      propagation: mount.mountPropagation,
+    });
+  }
+  // The runtime cannot make a mount point inside a volume that it has mounted read-only.
+  for (const inner of mounts) {
+    const [outer] = mounts
+      .map(({ containerPath, hostPath }) => ({
+        hostPath,
+        path: relative(resolve(containerPath), resolve(inner.containerPath)),
+      }))
+      .filter(({ path }) => path !== "" && !path.startsWith(".."))
+      .sort((a, b) => a.path.length - b.path.length);
+    if (outer && projected.has(outer.hostPath)) await host.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
+  }
+  return mounts;
+}

@@ -1,0 +1,72 @@
+/** The volumes whose files limpet writes: configMap, secret, downwardAPI and projected. */
+
+import type { ProjectedFile } from "../host/host.ts";
+import type { Content } from "../spec/environment.ts";
+import { downwardValue } from "../spec/environment.ts";
+import { own } from "../spec/fields.ts";
+import type { Projection, Volume } from "../spec/pod.ts";
+import { userOf } from "../spec/security.ts";
+import { plannedContainers, projectionOf, referenceIn } from "../spec/traits.ts";
+import { emptyDir, makeFolder } from "./empty-dir.ts";
+import type { VolumeEnvironment, VolumeKind } from "./kind.ts";
+
+function bytesAt({ text, binary }: Content, key: string): Buffer | undefined {
+  const plain = own(text, key);
+  if (plain !== undefined) return Buffer.from(plain);
+  const encoded = own(binary, key);
+  return encoded === undefined ? undefined : Buffer.from(encoded, "base64");
+}
+
+async function filesOf(
+  volume: Volume,
+  source: Projection,
+  defaultMode: number,
+  { handle, inputs, tokens, warn }: VolumeEnvironment,
+  signal: AbortSignal,
+): Promise<ProjectedFile[]> {
+  const { pod } = handle;
+  if (source.serviceAccountToken) {
+    const users = new Set(plannedContainers(pod).map((container) => userOf(pod, container)));
+    const [owner] = users.size === 1 ? users : [];
+    const mode = owner === undefined && pod.spec.securityContext?.fsGroup === undefined ? defaultMode : 0o600;
+    const data = await tokens.get(volume.name, source.serviceAccountToken, warn, signal);
+    return [{ path: source.serviceAccountToken.path, data, mode, owner }];
+  }
+  const reference = referenceIn(source.configMap, source.secret);
+  if (!reference) {
+    return (source.downwardAPI?.items ?? []).map((item) => ({
+      path: item.path,
+      data: Buffer.from(downwardValue(pod, item, handle.surroundings())),
+      mode: item.mode ?? defaultMode,
+    }));
+  }
+  const content = await inputs.read(reference, signal);
+  if (!content) return [];
+  const chosen = (source.configMap ?? source.secret)?.items ?? [];
+  const all = Object.keys({ ...content.text, ...content.binary }).map((key) => ({ key, path: key, mode: undefined }));
+  return (chosen.length > 0 ? chosen : all).flatMap(({ key, path, mode = defaultMode }) => {
+    const data = bytesAt(content, key);
+    if (!data && !reference.optional) throw new Error(`${reference.kind} "${reference.name}" has no key ${key}`);
+    return data ? [{ path, data, mode }] : [];
+  });
+}
+
+export const projected: VolumeKind = {
+  ...emptyDir,
+  writer: "limpet",
+  async setUp(volume, environment, signal): Promise<void> {
+    const { handle, host, warn } = environment;
+    const path = handle.layout.volume(volume.name);
+    const { sources = [], defaultMode = 0 } = projectionOf(volume) ?? {};
+    const [made, files] = await Promise.allSettled([
+      makeFolder(volume, !volume.configMap, environment),
+      Promise.all(sources.map((source) => filesOf(volume, source, defaultMode, environment, signal))),
+    ]);
+    if (made.status === "rejected") throw made.reason;
+    if (files.status === "fulfilled")
+      return host.project(path, files.value.flat(), handle.pod.spec.securityContext?.fsGroup);
+    // What an earlier run of the agent wrote is still there, and still good.
+    if (!(await host.isProjected(path))) throw files.reason;
+    warn(files.reason);
+  },
+};
