@@ -8,13 +8,19 @@ import { HttpError } from "./http-error.ts";
 /** A request whose caller is authenticated and authorized. */
 export interface Call {
   method: string;
-  /** The path, split at each slash and not decoded. */
-  parts: string[];
+  /** As it was sent, but for a final slash. */
+  path: string;
+  /** The path's first part, which decides the permission that it needs. */
+  resource: string;
   query: URLSearchParams;
   headers: IncomingHttpHeaders;
   user: string;
-  visitor: InboundConnection;
+  connection: InboundConnection;
+  outlet: Outlet;
 }
+
+/** The names in a path. */
+export type Target = Partial<Record<"namespace" | "pod" | "uid" | "container", string>>;
 
 export interface Upgrade {
   socket: Duplex;
@@ -26,7 +32,7 @@ export interface Upgrade {
 export type Outlet = { response: ServerResponse } | Upgrade;
 
 /** Names from a URL are only ever compared with those of the pods. Every path and id comes from the pod that is found. */
-export function findPod(pods: PodLookup, namespace = "", name = "", uid?: string): PodView {
+export function findPod(pods: PodLookup, { namespace = "", pod: name = "", uid }: Target): PodView {
   const pod = pods.find(namespace, name);
   if (pod?.namespace === namespace && pod.name === name && (uid === undefined || uid === pod.uid)) return pod;
   throw new HttpError(404, `pod ${quote(name)} does not exist on this node`);

@@ -8,8 +8,6 @@ export const LIMITS = {
   requestMs: 10_000,
   /** Between the requests of an authorized caller. Go's clients give a connection up after 90 s. */
   keepAliveMs: 100_000,
-  /** Silence after which TCP asks whether the peer is still there. */
-  probeAfterMs: 120_000,
   /** A handshake costs a small device about 10 ms, so only this many start in each `handshakeSlotMs`. */
   handshakes: 8,
   handshakeSlotMs: 100,

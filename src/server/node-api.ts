@@ -1,8 +1,9 @@
-/** The node API's port. The code that speaks TLS and HTTP is loaded when somebody first connects. */
+/** The node API, on its port and on any other stream. The code that speaks TLS and HTTP is loaded when somebody first connects. */
+import type { Duplex } from "node:stream";
 import { problem } from "../problems/problem.ts";
-import { sleep, Topic } from "../system/async.ts";
+import { onAbort, sleep, Topic } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
-import { type InboundConnection, listen } from "../transport/listener.ts";
+import { InboundConnection, listen } from "../transport/listener.ts";
 import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import type { HttpsServer } from "./server.ts";
@@ -43,6 +44,17 @@ export class NodeApi {
     });
   }
 
+  /** Serves a stream that did not come through the port. TLS and authorization are the same. `from` is for the log. */
+  serve(stream: Duplex, from: string): void {
+    const connection = new InboundConnection(stream, from, this.context.system.clock);
+    onAbort(
+      connection.signal,
+      onAbort(this.signal, () => connection.drop()),
+    );
+    connection.expireIn(LIMITS.requestMs);
+    void this.#serve(connection);
+  }
+
   async #open(): Promise<boolean> {
     const { settings, system, problems } = this.context;
     const { address, port } = settings;
@@ -60,13 +72,13 @@ export class NodeApi {
     return true;
   }
 
-  async #serve(visitor: InboundConnection): Promise<void> {
+  async #serve(connection: InboundConnection): Promise<void> {
     this.#server ??= import("./server.ts").then((it) => new it.HttpsServer(this.context, this.#issued, this.signal));
     try {
-      await (await this.#server).accept(visitor);
+      await (await this.#server).accept(connection);
     } catch (error) {
-      if (!visitor.signal.aborted) this.context.log.debug("cannot serve a connection", { cause: messageOf(error) });
-      visitor.drop();
+      if (!connection.signal.aborted) this.context.log.debug("cannot serve a connection", { cause: messageOf(error) });
+      connection.drop();
     }
   }
 }

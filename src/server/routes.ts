@@ -1,70 +1,85 @@
-import type { ServerResponse } from "node:http";
+import type { Handler, MiddlewareHandler } from "hono";
+import { Hono } from "hono/tiny";
 import { METRICS_TYPE } from "../values/prometheus.ts";
-import type { Call, Outlet } from "./call.ts";
+import type { Call, Target } from "./call.ts";
 import type { Context } from "./context.ts";
 import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { serveLogs } from "./logs/route.ts";
 import { resourceMetrics } from "./resource-metrics.ts";
-import { isSession, serveSession } from "./sessions.ts";
+import { isSession, type SessionKind, serveSession } from "./sessions.ts";
+
+type Env = { Bindings: Call };
 
 const GZIP_FROM_BYTES = 512;
 
-function send({ headers }: Call, response: ServerResponse, type: string, text: string): void {
+function reply({ headers }: Call, type: string, text: string): Response {
   const gzip = text.length >= GZIP_FROM_BYTES && /\bgzip\b(?!;)/.test(headers["accept-encoding"] ?? "");
-  const body = gzip ? Bun.gzipSync(text) : Buffer.from(text);
-  if (gzip) response.setHeader("Content-Encoding", "gzip");
-  response.writeHead(200, { "Content-Type": type, "Content-Length": body.length }).end(body);
+  if (!gzip) return new Response(text, { headers: { "Content-Type": type } });
+  return new Response(Bun.gzipSync(text), { headers: { "Content-Type": type, "Content-Encoding": "gzip" } });
 }
 
-/** The part of the kubelet's API that limpet serves. */
-export class Routes {
-  #streams = 0;
-
-  constructor(private readonly context: Context) {}
-
-  /** Resolves once the answer is complete. Throws a `HttpError`. */
-  async serve(call: Call, outlet: Outlet): Promise<void> {
-    const { context } = this;
-    const { enableDebuggingHandlers, logsOnly } = context.settings;
-    const [name = ""] = call.parts;
-    if (!enableDebuggingHandlers && (name === "containerLogs" || isSession(name))) {
+/** Refuses what the settings turn off, and a method or an upgrade that the path does not take. */
+function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<Env> {
+  return ({ env: { method, resource, outlet } }, next) => {
+    const isLogs = resource === "containerLogs";
+    if (!settings.enableDebuggingHandlers && (isLogs || isSession(resource))) {
       throw new HttpError(405, "Debug endpoints are disabled on this node (enableDebuggingHandlers).");
     }
-    if (logsOnly && name !== "containerLogs") throw new HttpError(405, "This node serves only logs (logsOnly).");
-    if (call.method !== "GET" && !(call.method === "POST" && isSession(name))) {
-      throw new HttpError(405, `${call.method} is not allowed here`);
+    if (settings.logsOnly && !isLogs) throw new HttpError(405, "This node serves only logs (logsOnly).");
+    if (method !== "GET" && !(method === "POST" && isSession(resource))) {
+      throw new HttpError(405, `${method} is not allowed here`);
     }
-    if ("socket" in outlet) {
-      if (isSession(name)) return this.#asStream(() => serveSession(context, name, call, outlet));
+    if ("socket" in outlet && !isSession(resource)) {
       throw new HttpError(400, "only exec, attach and portForward can be upgraded");
     }
-    const { response } = outlet;
-    if (isSession(name)) throw new HttpError(400, "Upgrade request required");
-    if (name === "containerLogs") return this.#asStream(() => serveLogs(context, call, response));
-    switch (call.parts.join("/")) {
-      case "pods":
-        return send(call, response, "application/json", JSON.stringify(context.pods.podList()));
-      case "metrics/resource":
-        return send(call, response, METRICS_TYPE, await resourceMetrics(context, call.visitor.signal));
-      case "healthz":
-      case "healthz/syncloop":
-        if (context.loops.health().some(({ failure }) => failure)) throw new HttpError(500, "healthz check failed");
-        return send(call, response, "text/plain; charset=utf-8", "ok");
-      default:
-        throw new HttpError(404, "404 page not found");
-    }
-  }
+    return next();
+  };
+}
 
-  async #asStream(work: () => Promise<void>): Promise<void> {
-    if (this.#streams >= LIMITS.streams) {
-      throw new HttpError(429, `this node already serves ${LIMITS.streams} streams. Close one, and try again`);
-    }
-    this.#streams++;
-    try {
-      await work();
-    } finally {
-      this.#streams--;
-    }
-  }
+/**
+ * The part of the kubelet's API that limpet serves. A refusal is thrown as an `HttpError`. A stream is written straight
+ * to the call's outlet, and its route returns when it has ended.
+ */
+export function nodeRoutes(context: Context): Hono<Env> {
+  let streams = 0;
+  const stream =
+    (serve: (call: Call, target: Target) => Promise<void>): Handler<Env> =>
+    async (c) => {
+      if (streams >= LIMITS.streams) {
+        throw new HttpError(429, `this node already serves ${LIMITS.streams} streams. Close one, and try again`);
+      }
+      streams++;
+      await serve(c.env, c.req.param()).finally(() => streams--);
+      return c.body(null);
+    };
+  const session = (kind: SessionKind): Handler<Env> =>
+    stream((call, target) => serveSession(context, kind, call, target));
+  const healthz: Handler<Env> = ({ env }) => {
+    if (context.loops.health().some(({ failure }) => failure)) throw new HttpError(500, "healthz check failed");
+    return reply(env, "text/plain; charset=utf-8", "ok");
+  };
+  const metrics: Handler<Env> = async ({ env }) =>
+    reply(env, METRICS_TYPE, await resourceMetrics(context, env.connection.signal));
+  const logs = stream((call, target) => serveLogs(context, call, target));
+
+  // Routes match the path as it was sent and authorized. A normalised /metrics/../exec would be another route's.
+  return new Hono<Env>({ getPath: (_, options) => options?.env?.path ?? "" })
+    .use(onlyWhatIsServed(context))
+    .get("/healthz", healthz)
+    .get("/healthz/syncloop", healthz)
+    .get("/pods", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.podList())))
+    .get("/metrics/resource", metrics)
+    .get("/containerLogs/:namespace/:pod/:container", logs)
+    .all("/exec/:namespace/:pod/:container", session("exec"))
+    .all("/exec/:namespace/:pod/:uid/:container", session("exec"))
+    .all("/attach/:namespace/:pod/:container", session("attach"))
+    .all("/attach/:namespace/:pod/:uid/:container", session("attach"))
+    .all("/portForward/:namespace/:pod/:uid?", session("portForward"))
+    .notFound(() => {
+      throw new HttpError(404, "404 page not found");
+    })
+    .onError((error) => {
+      throw error;
+    });
 }

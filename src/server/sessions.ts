@@ -5,13 +5,13 @@ import { onAbort, withDeadline } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
 import { resetSocket } from "../transport/sockets.ts";
 import { quote } from "../values/invalid.ts";
-import { type Call, findContainer, findPod, isOn, type Upgrade } from "./call.ts";
+import { type Call, findContainer, findPod, isOn, type Target, type Upgrade } from "./call.ts";
 import type { Context } from "./context.ts";
 import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { delayPingsWhileBehind } from "./pings.ts";
 
-type SessionKind = "exec" | "attach" | "portForward";
+export type SessionKind = "exec" | "attach" | "portForward";
 
 /** Only what negotiates the stream goes on. The caller's credential, above all, does not. */
 const FORWARDED = /^(upgrade|x-stream-protocol-version|sec-websocket-(key|version|protocol))$/;
@@ -34,23 +34,20 @@ function portsOf(query: URLSearchParams): number[] {
   return texts.map(Number);
 }
 
-/** Asks the runtime for a session, and gives the URL at which it waits. The pod's uid in the path is optional. */
+/** Asks the runtime for a session, and gives the URL at which it waits. */
 async function prepare(
   { pods, runtime }: Context,
   kind: SessionKind,
-  call: Call,
+  { query }: Call,
+  target: Target,
   signal: AbortSignal,
 ): Promise<string> {
-  const { query } = call;
-  const [, namespace, name, ...rest] = call.parts;
-  const containerName = kind === "portForward" ? undefined : rest.pop();
-  if (rest.length > 1) throw new HttpError(404, "404 page not found");
-  const pod = findPod(pods, namespace, name, rest[0]);
+  const pod = findPod(pods, target);
   if (kind === "portForward") {
     if (!pod.sandboxId) throw new HttpError(400, `pod ${quote(pod.name)} is not running`);
     return (await runtime.call("PortForward", { sandboxId: pod.sandboxId, ports: portsOf(query) }, signal)).url;
   }
-  const container = findContainer(pod, containerName);
+  const container = findContainer(pod, target.container);
   if (container.current?.state !== "running")
     throw new HttpError(400, `container ${quote(container.name)} is not running`);
   const tty = isOn(query, "tty");
@@ -112,7 +109,12 @@ function connect(url: string, { method, headers }: Call, signal: AbortSignal): P
 }
 
 /** Resolves when the caller's connection has closed. Each direction moves at the pace of its reader. */
-function splice({ system, settings }: Context, { visitor }: Call, caller: Upgrade, upstream: Upstream): Promise<void> {
+function splice(
+  { system, settings }: Context,
+  { connection }: Call,
+  caller: Upgrade,
+  upstream: Upstream,
+): Promise<void> {
   const { clock } = system;
   const { rawHeaders } = upstream.reply;
   const lines = rawHeaders.map((text, at) => (at % 2 === 0 ? `${text}: ` : `${text}\r\n`));
@@ -135,35 +137,42 @@ function splice({ system, settings }: Context, { visitor }: Call, caller: Upgrad
   }
   const checkIdle = (): void => {
     const leftMs = activeMs + settings.streamingConnectionIdleTimeout - clock.monotonicMs();
-    if (leftMs > 0) visitor.expireIn(leftMs, checkIdle);
-    else visitor.drop();
+    if (leftMs > 0) connection.expireIn(leftMs, checkIdle);
+    else connection.drop();
   };
   checkIdle();
   // Neither protocol half-closes, so a caller that has ended has left.
-  caller.socket.once("end", () => visitor.expireIn(LIMITS.requestMs));
+  caller.socket.once("end", () => connection.expireIn(LIMITS.requestMs));
   return new Promise((resolve) => {
-    onAbort(visitor.signal, () => {
+    onAbort(connection.signal, () => {
       resetSocket(upstream.socket);
       resolve();
     });
   });
 }
 
-export async function serveSession(context: Context, kind: SessionKind, call: Call, caller: Upgrade): Promise<void> {
-  const { visitor } = call;
+export async function serveSession(context: Context, kind: SessionKind, call: Call, target: Target): Promise<void> {
+  const { connection, outlet: caller } = call;
+  if ("response" in caller) throw new HttpError(400, "Upgrade request required");
   const late = (): Error => new HttpError(504, "the container runtime did not answer in time");
-  const upstream = await withDeadline(context.system.clock, LIMITS.runtimeMs, visitor.signal, late, async (signal) => {
-    const url = await prepare(context, kind, call, signal).catch((error: unknown) => {
-      throw error instanceof HttpError ? error : new HttpError(502, `the container runtime: ${messageOf(error)}`);
-    });
-    return connect(url, call, signal);
-  });
+  const upstream = await withDeadline(
+    context.system.clock,
+    LIMITS.runtimeMs,
+    connection.signal,
+    late,
+    async (signal) => {
+      const url = await prepare(context, kind, call, target, signal).catch((error: unknown) => {
+        throw error instanceof HttpError ? error : new HttpError(502, `the container runtime: ${messageOf(error)}`);
+      });
+      return connect(url, call, signal);
+    },
+  );
   // The command is left out: it may hold a secret.
   context.log.info("session started", {
     kind,
-    target: call.parts.slice(1).join("/"),
+    target: call.path.slice(kind.length + 2),
     user: call.user,
-    from: visitor.address,
+    from: connection.address,
   });
   await splice(context, call, caller, upstream);
 }

@@ -1,5 +1,6 @@
 /** A TCP port that strangers can reach. It bounds the sockets and the time that they can take from the agent. */
-import { createServer, type Server, type Socket } from "node:net";
+import { createServer, type Server, Socket } from "node:net";
+import type { Duplex } from "node:stream";
 import { onAbort } from "../system/async.ts";
 import type { Cancel, Clock } from "../system/clock.ts";
 import { codeOf } from "../system/errors.ts";
@@ -18,20 +19,22 @@ const MAX_ACCEPTING_MS = 250;
 /** A long turn with fewer accepts than this is a busy device, not a flood. */
 const MIN_FLOOD_ACCEPTS = 32;
 const REST_MS = 250;
+/** Silence after which TCP asks whether the peer is still there. */
+const PROBE_AFTER_MS = 120_000;
 
-/** One accepted connection. Its socket starts paused. */
+/** A stream that somebody else opened, with its deadline. It starts paused. */
 export class InboundConnection {
-  readonly address: string;
   /** A trusted connection is never closed to make room for another. */
   trusted = false;
   readonly #gone = new AbortController();
   #cancelDeadline: Cancel | undefined;
 
   constructor(
-    readonly socket: Socket,
+    readonly socket: Duplex,
+    /** Whom it is from, for logs and limits. */
+    readonly address: string,
     private readonly clock: Clock,
   ) {
-    this.address = socket.remoteAddress?.replace(/^::ffff:/, "") ?? "";
     socket.on("error", () => this.drop());
     socket.once("close", () => this.#forget());
   }
@@ -53,7 +56,8 @@ export class InboundConnection {
 
   /** Closes at once, whatever is unsent. */
   drop(): void {
-    resetSocket(this.socket);
+    if (this.socket instanceof Socket) resetSocket(this.socket);
+    else this.socket.destroy();
     this.#forget();
   }
 
@@ -100,19 +104,20 @@ class Listener {
   }
 
   #accept(socket: Socket): void {
-    const connection = new InboundConnection(socket, this.clock);
-    if (this.#connections.size >= this.options.maxConnections) (this.#leastDeserving() ?? connection).drop();
+    const connection = new InboundConnection(socket, socket.remoteAddress?.replace(/^::ffff:/, "") ?? "", this.clock);
+    if (this.#connections.size >= this.options.maxConnections) (this.#firstToDrop() ?? connection).drop();
     if (!connection.signal.aborted) {
       this.#connections.add(connection);
       onAbort(connection.signal, () => this.#connections.delete(connection));
       connection.expireIn(this.options.firstDeadlineMs);
+      socket.setKeepAlive(true, PROBE_AFTER_MS);
       this.serve(connection);
     }
-    this.#yieldIfHogging();
+    this.#pauseIfFlooded();
   }
 
-  /** The oldest stranger from the address that has the most, so that holding sockets open locks nobody out. */
-  #leastDeserving(): InboundConnection | undefined {
+  /** The oldest untrusted connection from the address that has the most, so that holding sockets open locks nobody out. */
+  #firstToDrop(): InboundConnection | undefined {
     const byAddress = new Map<string, { oldest: InboundConnection; count: number }>();
     let worst: { oldest: InboundConnection; count: number } | undefined;
     for (const connection of this.#connections) {
@@ -125,7 +130,7 @@ class Listener {
   }
 
   /** Only closing the port ends a run of accepts. Open connections are not affected. */
-  #yieldIfHogging(): void {
+  #pauseIfFlooded(): void {
     const nowMs = this.clock.monotonicMs();
     if (!this.#run) {
       this.#run = { sinceMs: nowMs, accepts: 0 };

@@ -1,9 +1,8 @@
 /** `/containerLogs/NAMESPACE/POD/CONTAINER` */
-import type { ServerResponse } from "node:http";
 import type { ContainerView, PodView, RunView } from "../../pods/lookup.ts";
 import { abortable } from "../../system/async.ts";
 import { quote } from "../../values/invalid.ts";
-import { type Call, findContainer, findPod, isOn } from "../call.ts";
+import { type Call, findContainer, findPod, isOn, type Target } from "../call.ts";
 import type { Context } from "../context.ts";
 import { HttpError } from "../http-error.ts";
 import { type LogQuery, readLog } from "./reader.ts";
@@ -35,15 +34,12 @@ function runToRead(pod: PodView, container: ContainerView, previous: boolean): R
   throw new HttpError(400, `${which} is ${waitingReason ? `waiting to start: ${waitingReason}` : "not available"}`);
 }
 
-export async function serveLogs(
-  context: Context,
-  { parts, query, visitor }: Call,
-  response: ServerResponse,
-): Promise<void> {
+export async function serveLogs(context: Context, { query, connection, outlet }: Call, target: Target): Promise<void> {
   const { pods, system, settings } = context;
-  if (parts.length !== 4) throw new HttpError(404, "404 page not found");
-  const pod = findPod(pods, parts[1], parts[2]);
-  const run = runToRead(pod, findContainer(pod, parts[3]), isOn(query, "previous"));
+  if ("socket" in outlet) throw new HttpError(400, "logs cannot be upgraded");
+  const { response } = outlet;
+  const pod = findPod(pods, target);
+  const run = runToRead(pod, findContainer(pod, target.container), isOn(query, "previous"));
   if ((query.get("stream") ?? "All") !== "All")
     throw new HttpError(400, "this node serves stdout and stderr together only");
   const isRunning = (): boolean =>
@@ -62,13 +58,13 @@ export async function serveLogs(
   response.setHeader("X-Content-Type-Options", "nosniff");
   if (wanted.followWhile) response.flushHeaders();
   // A quiet log may be followed for ever. Only a reader that takes nothing runs out of time.
-  visitor.clearDeadline();
-  for await (const text of readLog(run.logPath, wanted, system.clock, visitor.signal)) {
+  connection.clearDeadline();
+  for await (const text of readLog(run.logPath, wanted, system.clock, connection.signal)) {
     if (response.write(text, "latin1")) continue;
-    visitor.expireIn(settings.streamingConnectionIdleTimeout);
-    await abortable(new Promise((drained) => response.once("drain", drained)), visitor.signal);
-    visitor.clearDeadline();
+    connection.expireIn(settings.streamingConnectionIdleTimeout);
+    await abortable(new Promise((drained) => response.once("drain", drained)), connection.signal);
+    connection.clearDeadline();
   }
-  visitor.expireIn(settings.streamingConnectionIdleTimeout);
+  connection.expireIn(settings.streamingConnectionIdleTimeout);
   response.end();
 }

@@ -3,7 +3,7 @@ import { once } from "node:events";
 import { connect } from "node:tls";
 import { LIMITS } from "../../../src/server/limits.ts";
 import { ReviewCache } from "../../../src/server/review-cache.ts";
-import { ask, dial, exchange } from "../../support/callers.ts";
+import { ask, dial, exchange, servedCertificate } from "../../support/callers.ts";
 import { Authority } from "../../support/pki.ts";
 import { until } from "../../support/wait.ts";
 import { admin, ca, startRig } from "./rig.ts";
@@ -11,7 +11,7 @@ import { admin, ca, startRig } from "./rig.ts";
 const statusOf = async (rig, path, asking) => (await ask(rig.port, path, asking)).status;
 const guest = await ca.issue("CN=guest");
 
-describe("the node API's guard", () => {
+describe("the node API's authentication and authorization", () => {
   test.each([
     ["GET", "/containerLogs/ns/web/main", "get", ["proxy"]],
     ["POST", "/exec/ns/web/main", "create", ["proxy"]],
@@ -127,6 +127,29 @@ describe("the node API's guard", () => {
       expect(second.isSessionReused()).toBe(true);
       expect(await exchange(second, "/healthz")).toStartWith(`HTTP/1.1 ${status}`);
     }
+  });
+
+  test.each([
+    ["behind", 50],
+    ["ahead", -10],
+  ])("goes by the cluster's date on a device whose clock is years %s", async (_, years) => {
+    const nowMs = () => Date.now() + years * 365 * 86_400_000;
+    const days = (from, to) => ({
+      notBefore: new Date(nowMs() + from * 86_400_000),
+      notAfter: new Date(nowMs() + to * 86_400_000),
+    });
+    const [ours, forged] = [await Authority.create("ca", days(-9, 9)), await Authority.create("ca", days(-9, 9))];
+    using rig = await startRig([], { nowMs, clusterCa: () => ours.cert });
+    const statusWith = async (issuer, options) => statusOf(rig, "/pods", await issuer.issue("O=admins, CN=a", options));
+    expect(await statusWith(ours, days(-1, 1))).toBe(200);
+    expect(await statusWith(forged, days(-1, 1))).toBe(401);
+    expect(await statusWith(ours, days(-2, -1))).toBe(401);
+    expect(await statusWith(ours, days(1, 2))).toBe(401);
+    expect(await statusWith(ours, { ...days(-1, 1), hosts: ["a.server"] })).toBe(401);
+    const served = await servedCertificate(rig.port);
+    expect(nowMs()).toBeWithin(served.validFromDate.getTime(), served.validToDate.getTime());
+    rig.clock.isSynchronised = () => true;
+    expect(await statusWith(ours, days(-1, 1))).toBe(401);
   });
 
   test("forgets the oldest answer when its cache is full", () => {

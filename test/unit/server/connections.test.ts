@@ -1,6 +1,8 @@
 import { describe, expect, test } from "bun:test";
 import { once } from "node:events";
 import { connect, createServer } from "node:net";
+import { duplexPair } from "node:stream";
+import { connect as secure } from "node:tls";
 import { LIMITS } from "../../../src/server/limits.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { listen as openPort } from "../../../src/transport/listener.ts";
@@ -192,27 +194,67 @@ describe("the node API's port", () => {
   });
 });
 
+describe("a stream that is no socket", () => {
+  async function through(rig, caller = {}) {
+    const [near, far] = duplexPair();
+    near.once("close", () => far.destroy());
+    far.once("close", () => near.destroy());
+    rig.nodeApi.serve(far, "a-tunnel");
+    const socket = secure({ socket: near, ...caller, rejectUnauthorized: false }).on("error", () => {});
+    await once(socket, "secureConnect");
+    return socket;
+  }
+
+  test("is served like the port, to each caller by its own certificate", async () => {
+    using rig = await startRig();
+    await Bun.write(rig.run.logPath, "2030-01-01T00:00:00Z stdout F ours\n");
+    const [reader, stranger, session] = await Promise.all([admin, {}, admin].map((who) => through(rig, who)));
+    expect(await exchange(stranger, "/pods")).toStartWith("HTTP/1.1 401");
+    const log = heard(reader);
+    await exchange(reader, FOLLOW);
+    await until("the log", () => log.text.includes("ours\n"));
+    const echo = heard(session);
+    await exchange(session, EXEC, UPGRADE);
+    session.write("there");
+    await until("the echo", () => echo.text.endsWith("hello there"));
+    expect(rig.logged.join()).toContain("user=admin from=a-tunnel");
+    session.destroy();
+    await untilClosed(rig.upgrades[0].socket);
+  });
+
+  test("is closed if it asks nothing, and when the agent stops", async () => {
+    using rig = await startRig();
+    const [silent, follower] = [await through(rig), await through(rig, admin)];
+    await exchange(follower, FOLLOW);
+    rig.clock.skip(LIMITS.requestMs);
+    await untilClosed(silent);
+    expect(follower.destroyed).toBe(false);
+    rig[Symbol.dispose]();
+    await untilClosed(follower);
+  });
+});
+
 describe("a listener", () => {
   async function start(clock, maxConnections) {
-    const [stop, port, visitors] = [new AbortController(), await freePort(), []];
+    const [stop, port, connections] = [new AbortController(), await freePort(), []];
     const options = { host: "127.0.0.1", port, maxConnections, firstDeadlineMs: HOUR_MS };
-    await openPort(options, clock, (visitor) => visitors.push(visitor), stop.signal);
+    await openPort(options, clock, (connection) => connections.push(connection), stop.signal);
     const call = (localAddress = "127.0.0.1") =>
       connect({ host: "127.0.0.1", port, localAddress }).on("error", () => {});
-    return { visitors, call, [Symbol.dispose]: () => stop.abort() };
+    return { connections, call, [Symbol.dispose]: () => stop.abort() };
   }
 
   test("that is full drops the oldest stranger of the busiest address, and never a trusted caller", async () => {
     using port = await start(realClock(), 4);
     for (const [at, from] of ["127.0.0.2", "127.0.0.1", "127.0.0.1", "127.0.0.1", "127.0.0.1"].entries()) {
       port.call(from);
-      await until("the connection", () => port.visitors[at], { intervalMs: 5 });
-      if (at === 1) port.visitors[at].trusted = true;
+      await until("the connection", () => port.connections[at], { intervalMs: 5 });
+      if (at === 1) port.connections[at].trusted = true;
     }
-    expect(port.visitors.map(({ signal }) => signal.aborted)).toEqual([false, false, true, false, false]);
-    for (const visitor of port.visitors) visitor.trusted = true;
+    expect(port.connections.map(({ signal }) => signal.aborted)).toEqual([false, false, true, false, false]);
+    for (const connection of port.connections) connection.trusted = true;
     await untilClosed(port.call());
-    expect(port.visitors).toHaveLength(5);
+    expect(port.connections).toHaveLength(5);
   });
 
   test("closes its port for a moment when many accepts keep the timers from firing, and not for a few slow ones", async () => {
@@ -225,12 +267,12 @@ describe("a listener", () => {
     using port = await start({ monotonicMs: () => nowMs, after }, 100);
     for (let count = 1; count <= 32; count++) {
       port.call();
-      await until("the connection", () => port.visitors.length === count, { intervalMs: 5 });
+      await until("the connection", () => port.connections.length === count, { intervalMs: 5 });
       nowMs += 1000;
     }
     expect((await once(port.call(), "error"))[0].code).toBe("ECONNREFUSED");
     for (const fire of timers.splice(0)) fire();
-    await until("the port to open again", () => port.call() && port.visitors.length > 32);
-    expect(port.visitors[0].signal.aborted).toBe(false);
+    await until("the port to open again", () => port.call() && port.connections.length > 32);
+    expect(port.connections[0].signal.aborted).toBe(false);
   });
 });

@@ -1,0 +1,81 @@
+/** The server's side of TLS, on any stream, and what it shows about the caller. */
+import { createSecureContext, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
+import { hasDateFault, isWithin, presentedChain } from "../../pki/validity.ts";
+import { onAbort, Slots } from "../../system/async.ts";
+import { messageOf } from "../../system/errors.ts";
+import type { InboundConnection } from "../../transport/listener.ts";
+import { socketEvent } from "../../transport/sockets.ts";
+import type { Context } from "../context.ts";
+import { LIMITS } from "../limits.ts";
+import type { IssuedCertificate } from "./issued.ts";
+import { type Material, TlsMaterial } from "./material.ts";
+
+export interface Secured {
+  socket: TLSSocket;
+  /** The caller's certificate, for as long as the CA that verified it is the trusted one. */
+  certificate(): Promise<PeerCertificate | undefined>;
+}
+
+export class Handshaker {
+  readonly #material: TlsMaterial;
+  readonly #slots = new Slots(LIMITS.handshakes);
+  #latest: { material: Material; secureContext: SecureContext } | undefined;
+
+  constructor(
+    private readonly context: Context,
+    issued: IssuedCertificate | undefined,
+  ) {
+    this.#material = new TlsMaterial(context, issued);
+  }
+
+  async secure(connection: InboundConnection): Promise<Secured> {
+    this.context.system.clock.after(LIMITS.handshakeSlotMs, await this.#slots.take(connection.signal));
+    const material = await this.#material.current();
+    const { clientCa } = material;
+    connection.signal.throwIfAborted();
+    const socket = new TLSSocket(connection.socket, {
+      ...{ isServer: true, secureContext: this.#secureContext(material), ALPNProtocols: ["http/1.1"] },
+      // With no CA of our own, the runtime would verify against the public ones.
+      ...{ requestCert: clientCa !== undefined, rejectUnauthorized: false },
+    });
+    socket.on("error", () => connection.drop());
+    onAbort(connection.signal, () => socket.destroy());
+    await socketEvent(socket, "secure");
+    const isVerified =
+      clientCa !== undefined && (socket.authorized || (await this.#verifyByClusterTime(socket, clientCa)));
+    const certificate = isVerified ? socket.getPeerCertificate() : undefined;
+    return {
+      socket,
+      certificate: async () => ((await this.#material.current()).clientCa === clientCa ? certificate : undefined),
+    };
+  }
+
+  /** A new context for new material also ends the resumption of sessions that the old CA verified. */
+  #secureContext(material: Material): SecureContext {
+    if (this.#latest && Bun.deepEquals(this.#latest.material, material)) return this.#latest.secureContext;
+    const { pair, clientCa } = material;
+    if (!pair) throw new Error("there is no usable serving certificate");
+    const secureContext = createSecureContext({
+      ...{ cert: pair.certificatePem, key: pair.keyPem, ca: clientCa, minVersion: "TLSv1.2" },
+      sessionIdContext: "limpet",
+      // As in Go, an intermediate CA in the file is trusted without its root.
+      allowPartialTrustChain: true,
+    });
+    this.#latest = { material, secureContext };
+    return secureContext;
+  }
+
+  /** The TLS library goes by the device's clock. Where that is known to be wrong, the API server's date decides. */
+  async #verifyByClusterTime(socket: TLSSocket, clientCa: string): Promise<boolean> {
+    const { nowMs, system, log } = this.context;
+    const isClockWrong = Math.abs(nowMs() - system.clock.wallMs()) > 1000 && !system.clock.isSynchronised();
+    if (!isClockWrong || !hasDateFault(socket)) return false;
+    try {
+      const { verifyChain } = await import("../../pki/chain.ts");
+      return isWithin(verifyChain(presentedChain(socket), clientCa, "client"), nowMs());
+    } catch (error) {
+      log.debug("a caller's certificate is not trusted", { cause: messageOf(error) });
+      return false;
+    }
+  }
+}
