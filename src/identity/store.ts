@@ -1,10 +1,11 @@
 import type { KeyObject } from "node:crypto";
 import { basename, join } from "node:path";
 import { keyToPem, pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
+import { diskRemedy } from "../problems/disk-remedy.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
-import { codeOf, reasonOf } from "../system/errors.ts";
+import { reasonOf } from "../system/errors.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { type Credential, credentialOf, type Source } from "./credential.ts";
 
@@ -128,12 +129,6 @@ function parse(source: Source, path: string, bytes: Buffer): Credential {
   return credentialOf(source, path, pairOf(parseCertificates(bytes), parsePrivateKey(bytes)));
 }
 
-const DISK_REMEDIES: Record<string, string> = {
-  ENOSPC: "Free some space on that disk.",
-  EIO: "The disk may be failing. See what the kernel says: dmesg --level=err",
-};
-
 export function unwritable(folder: string, error: unknown): ProblemError {
-  const remedy = DISK_REMEDIES[codeOf(error) ?? ""];
-  return new ProblemError("state-unwritable", `cannot write in ${folder}: ${reasonOf(error)}`, remedy);
+  return new ProblemError("state-unwritable", `cannot write in ${folder}: ${reasonOf(error)}`, diskRemedy(error));
 }

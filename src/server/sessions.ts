@@ -7,9 +7,10 @@ import { resetSocket } from "../transport/sockets.ts";
 import { quote } from "../values/invalid.ts";
 import { type Call, findContainer, findPod, isOn, type Target, type Upgrade } from "./call.ts";
 import type { Context } from "./context.ts";
+import { collectGarbageAfter } from "./garbage.ts";
 import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
-import { delayPingsWhileBehind } from "./pings.ts";
+import { delayPingsWhileBehind, pingWhileInputStalls } from "./pings.ts";
 
 export type SessionKind = "exec" | "attach" | "portForward";
 
@@ -123,6 +124,9 @@ function splice(
   if (caller.head.length > 0) upstream.socket.write(caller.head);
   delayPingsWhileBehind(clock, caller.socket, upstream.socket);
   caller.socket.pipe(upstream.socket).pipe(caller.socket);
+  if (/^SPDY\//i.test(upstream.reply.headers.upgrade ?? "")) {
+    onAbort(connection.signal, pingWhileInputStalls(clock, caller.socket, upstream.socket, upstream.head));
+  }
   upstream.socket.once("close", () => {
     // Closing with input unread would reset the connection, and lose the end of the output.
     caller.socket.unpipe(upstream.socket).resume();
@@ -131,7 +135,8 @@ function splice(
 
   let activeMs = clock.monotonicMs();
   for (const socket of [caller.socket, upstream.socket]) {
-    socket.on("data", () => {
+    socket.on("data", (chunk: Buffer) => {
+      collectGarbageAfter(chunk.length);
       activeMs = clock.monotonicMs();
     });
   }

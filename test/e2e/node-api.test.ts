@@ -247,6 +247,17 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     });
   });
 
+  test("keeps nothing open for a client that is killed while its command leaves its input unread", async () => {
+    const command = await cluster.kubectlCommand(inSite(["exec", "-i", "web", "--", "sleep", "3600"]));
+    const env = plainEnv({ KUBECTL_REMOTE_COMMAND_WEBSOCKETS: "false" });
+    const client = new Child(["sh", "-c", 'exec "$@" </dev/zero', "sh", ...command], { env });
+    await agent.until("the input to back up", async () =>
+      /^\d{6,} /m.test(await host.sh(`ss -Htn state established sport :${PORT}`)),
+    );
+    await client.stop("SIGKILL");
+    await agent.until("the session to close", async () => (await held()).sessions === 0, 60_000);
+  });
+
   test("brings all of a command's output over a link so slow that the command ends long before", async () => {
     await host.sh("tc qdisc add dev eth0 root tbf rate 4mbit burst 16kb latency 200ms");
     try {

@@ -1,5 +1,6 @@
 import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
+import { collectGarbageAfter } from "../garbage.ts";
 import { type LogFile, LogFiles } from "./files.ts";
 import { Decoder, headerAt, MAX_HEADER_LENGTH, type Presentation } from "./records.ts";
 
@@ -81,6 +82,7 @@ class LogReader {
   async #text({ handle }: LogFile, offset: number, length: number): Promise<string> {
     this.signal.throwIfAborted();
     const { bytesRead } = await handle.read(this.#buffer, 0, length, offset);
+    collectGarbageAfter(bytesRead);
     return this.#buffer.toString("latin1", 0, bytesRead);
   }
 

@@ -82,6 +82,32 @@ describe("a session", () => {
     await until("the second ping", () => arrived === `${ping}^C${ping}`);
   });
 
+  test("whose input is not read pings its caller between frames, and so ends when that caller has gone", async () => {
+    using rig = await startRig();
+    rig.greeting = "\0\0\0\x01\0\0\0\x04ab";
+    const socket = await dial(rig.port, admin);
+    const ear = heard(socket.setEncoding("latin1"));
+    await exchange(socket, EXEC, UPGRADE);
+    const upstream = rig.upgrades[0].socket.unpipe().pause();
+    socket.write(Buffer.alloc(64 << 20));
+    const tick = async () => {
+      rig.clock.skip(3000);
+      await ask(rig.port, "/healthz", admin);
+    };
+    for (const piece of ["cd\0\0\0", "\x01\0\0\0\x01", "e"]) {
+      for (let count = 0; count < 5; count++) await tick();
+      upstream.write(piece);
+    }
+    await until("a ping", () => tick().then(() => ear.text.includes("\x80")));
+    expect(ear.text).toContain("abcd\0\0\0\x01\0\0\0\x01e\x80\x03\0\x06\0\0\0\x04\xff\xff\xff\xfe");
+    const before = openFiles();
+    socket.destroy();
+    await until("the agent's two sockets to close too", () => {
+      rig.clock.skip(3000);
+      return openFiles() <= before - 3;
+    });
+  });
+
   test("that the runtime refuses ends the connection", async () => {
     using rig = await startRig();
     rig.runtimeRefuses = true;

@@ -70,7 +70,7 @@ export async function startRig(flags: string[] = [], overrides = {}) {
     rig.upgrades.push({ request, socket });
     socket.on("error", () => {});
     if (rig.runtimeRefuses) return void socket.write("HTTP/1.1 403 Forbidden\r\nContent-Length: 2\r\n\r\nno");
-    socket.write("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\r\nhello ");
+    socket.write(`HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n\r\n${rig.greeting}`);
     socket.pipe(socket);
   });
   const streamingUrl = `http://127.0.0.1:${await listen(streaming)}/session`;
@@ -115,6 +115,7 @@ export async function startRig(flags: string[] = [], overrides = {}) {
   const rig = {
     ...{ port, folder, clock, run, problems: context.problems, nodeApi: new NodeApi(context, stop.signal) },
     ...{ ips: ["127.0.0.1"], logged: [], reviews: [], runtimeCalls: [], upgrades: [], runtimeRefuses: false },
+    greeting: "hello ",
     beforeReview: async () => {},
     [Symbol.dispose]() {
       stop.abort();
