@@ -41,6 +41,8 @@ export interface Agent {
   changed: Topic;
   /** Makes the first API call. */
   start(): Promise<void>;
+  /** Once the signal has aborted, resolves when the process may exit without cutting a container's start short. */
+  drain(): Promise<void>;
 }
 
 /** After the first burst, one Event may be posted this often. */
@@ -134,5 +136,5 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     loops.start("clock", (own) => clockWatch.run(own));
   }
 
-  return { health, loops, changed, start };
+  return { health, loops, changed, start, drain: async () => workloads?.drain() };
 }

@@ -8,7 +8,6 @@ import { realHost } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
 import { Pods } from "../pods/pods.ts";
 import { NodeApi } from "../server/node-api.ts";
-import { onAbort } from "../system/async.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** What running pods touches, besides the agent's own world. A simulation passes its own. */
@@ -19,7 +18,6 @@ export interface PodsWorld {
 
 function realPodsWorld({ settings, system, signal }: AgentParts): PodsWorld {
   const runtime = new RuntimeClient(settings.containerRuntimeEndpoint ?? "", system.clock);
-  onAbort(signal, () => runtime.close());
   return { runtime, host: realHost(system, signal) };
 }
 
@@ -40,6 +38,7 @@ export async function startPods(
     runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: nodeApi.port }) },
     summaries: () => pods.summaries(),
     podList: () => pods.podList(),
+    drain: () => runtime.drain(),
     suspend: (graceSeconds) => pods.suspend(graceSeconds),
   };
 }

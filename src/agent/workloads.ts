@@ -45,4 +45,6 @@ export interface Workloads {
   podList(): unknown;
   /** Stops every pod's containers without ending the pod, as before a shutdown. */
   suspend(graceSeconds: number): void;
+  /** For an agent that is stopping: resolves once no container is in the middle of its start. */
+  drain(): Promise<void>;
 }

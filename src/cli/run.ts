@@ -21,6 +21,8 @@ import { untilStopped } from "./stop-signal.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
+/** But a container that is being started is. The unit allows a stop 10 s. */
+const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;
 
@@ -119,6 +121,9 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     signal.aborted || !refusal ? { signal: await stopped } : { cause: "the config file is corrected" },
   );
   stop();
-  await settlesWithin(system.clock, STOP_MS, agent.loops.stopped());
+  await Promise.all([
+    settlesWithin(system.clock, STOP_MS, agent.loops.stopped()),
+    settlesWithin(system.clock, DRAIN_MS, agent.drain()),
+  ]);
   return 0;
 }

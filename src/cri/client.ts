@@ -18,6 +18,7 @@ import {
 /** The runtime behind a unix socket. Nothing is dialled until the first call. */
 export class RuntimeClient implements Runtime {
   readonly #channel: GrpcChannel;
+  readonly #starts = new Set<Promise<unknown>>();
 
   constructor(socketPath: string, clock: Clock) {
     this.#channel = new GrpcChannel({ path: socketPath }, clock);
@@ -31,7 +32,9 @@ export class RuntimeClient implements Runtime {
   ): Promise<ReplyOf<M>> {
     const [input, output]: readonly [Message<unknown, unknown>, Message<unknown, unknown>] = METHODS[method];
     const path = `/runtime.v1.${method in IMAGE_METHODS ? "Image" : "Runtime"}Service/${method}`;
-    const reply = await this.#channel.call(path, input.encode(request), timeoutMs, signal);
+    const calling = this.#channel.call(path, input.encode(request), timeoutMs, signal);
+    if (method === "StartContainer") this.#starts.add(calling);
+    const reply = await calling.finally(() => this.#starts.delete(calling));
     try {
       return output.decode(reply) as ReplyOf<M>;
     } catch (error) {
@@ -46,6 +49,12 @@ export class RuntimeClient implements Runtime {
       if (id) onExit(id);
     };
     return this.#channel.stream(path, request, onMessage, signal);
+  }
+
+  /** Closes once no container is being started. The runtime kills one whose caller goes, though it may have begun. */
+  async drain(): Promise<void> {
+    await Promise.allSettled(this.#starts);
+    this.close();
   }
 
   close(): void {
@@ -91,4 +100,12 @@ export async function checkRuntime(socketPath: string, clock: Clock, signal: Abo
   } finally {
     client.close();
   }
+}
+
+/**
+ * Whether a failed start provably never reached the container's program. CRI has no code for that, but containerd
+ * names the step that failed, and these two come before the one that runs the program. Any other failure may have.
+ */
+export function failedBeforeProgram({ startedAt, reason, message }: ReplyOf<"ContainerStatus">["status"]): boolean {
+  return startedAt === 0 && reason === "StartError" && /^failed to (create|wait for) containerd task/.test(message);
 }

@@ -92,7 +92,11 @@ export const Auth = message({
   identityToken: [5, string],
   registryToken: [6, string],
 });
-export const Filesystem = message({ mountpoint: [2, boxed(string)], usedBytes: [3, maybeInt] });
+export const Filesystem = message({
+  mountpoint: [2, boxed(string)],
+  usedBytes: [3, maybeInt],
+  usedInodes: [4, maybeInt],
+});
 
 const ContainerMetadata = message({ name: [1, string], attempt: [2, int32] });
 export const Mount = message({

@@ -85,6 +85,8 @@ export interface Runtime {
     signal: AbortSignal,
     timeoutMs?: number,
   ): Promise<ReplyOf<M>>;
+  /** Resolves once the agent may exit. */
+  drain(): Promise<void>;
   /** Calls `onExit` with the id of each container that exits, until the stream ends. Lists may show it a moment later. */
   watchExits(source: ExitSource, onExit: (id: string) => void, signal: AbortSignal): Promise<void>;
 }

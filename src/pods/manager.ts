@@ -1,5 +1,5 @@
 import * as v from "valibot";
-import { Wakeup } from "../system/async.ts";
+import { Topic, Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import { formatTime } from "../values/time.ts";
@@ -11,13 +11,15 @@ import { newRecord } from "./checkpoint/record.ts";
 import type { ApiPods } from "./config/api-pods.ts";
 import type { StaticPods } from "./config/static-pods.ts";
 import { endingOf, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
+import type { RuntimePod } from "./pleg.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { Admission, WorkerParts } from "./worker/worker.ts";
 import { PodWorker } from "./worker/worker.ts";
 
-export type ManagerParts = WorkerParts & AdmitterParts & { apiPods: ApiPods; statics: StaticPods };
+export type ManagerParts = WorkerParts &
+  AdmitterParts & { apiPods: ApiPods; statics: StaticPods; stopping: AbortSignal };
 
 const TURN_MS = 60_000;
 /** How long checkpointed pods wait for word from the API server, so that one deleted meanwhile is not started. */
@@ -26,6 +28,8 @@ const BOOT_HOLD_MS = 2000;
 /** Decides which pods belong on this device, and gives each a worker. It waits for none of them. */
 export class PodManager {
   readonly workers = new Map<string, PodWorker>();
+  /** Published when a pod may have come, gone or stopped. */
+  readonly changed = new Topic();
 
   readonly #wakeup = new Wakeup();
   readonly #admitter: Admitter;
@@ -73,9 +77,17 @@ export class PodManager {
   /** Whether it is certain that no pod with this UID belongs here or runs here. */
   isUnknown(uid: string): boolean {
     const { apiPods, statics, pleg } = this.parts;
-    if (!apiPods.pods || !statics.pods || statics.hasUnknown) return false;
+    // A file that cannot be read may stand for any static pod. Their UIDs are hashes, with no dashes.
+    if (!apiPods.pods || !statics.pods || (statics.hasUnknown && !uid.includes("-"))) return false;
     const others = [...pleg.pods(), ...[...statics.pods.values()].map(({ metadata }) => metadata)];
     return !this.workers.has(uid) && !apiPods.pods.has(uid) && !others.some((pod) => pod.uid === uid);
+  }
+
+  /** False only once it is certain that nothing of the pod runs. */
+  mayBeRunning(uid: string): boolean {
+    const worker = this.workers.get(uid);
+    if (worker) return !hasTerminated(worker.lifecycle);
+    return this.parts.pleg.state.kind !== "up" || this.#orphans().some((pod) => pod.uid === uid && pod.isReady);
   }
 
   /** The pods that run, or may yet. */
@@ -90,6 +102,7 @@ export class PodManager {
     for (;;) {
       pulse(TURN_MS);
       const waitMs = Math.min(TURN_MS, this.#reconcile());
+      this.changed.publish();
       await this.#wakeup.wait(this.parts.clock, Math.ceil(waitMs), signal);
     }
   }
@@ -131,6 +144,7 @@ export class PodManager {
     // A new version of a pod needs the old one's ports and files, so the runtime must be heard from first.
     if (!this.parts.pleg.facts || this.parts.pleg.state.kind !== "up") return;
     for (const [uid, record] of wanted) {
+      if (this.workers.get(uid)?.isRemnant) this.workers.get(uid)?.request({ type: "replace" });
       if (this.workers.has(uid)) continue;
       const taken = [...this.workers.values()].some(
         (other) => !hasTerminated(other.lifecycle) && fullName(other.handle.pod) === fullName(record.pod),
@@ -212,7 +226,7 @@ export class PodManager {
   }
 
   /** The pods that the runtime has and no worker looks after. */
-  #orphans(): (PodId & { isStatic: boolean })[] {
+  #orphans(): RuntimePod[] {
     const found = this.parts.pleg.pods();
     for (const uid of this.#removed) if (!found.some((pod) => pod.uid === uid)) this.#removed.delete(uid);
     return found.filter(({ uid }) => !this.workers.has(uid) && !this.#removed.has(uid));

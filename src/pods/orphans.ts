@@ -1,26 +1,45 @@
 import { join } from "node:path";
 import type { Settings } from "../config/settings.ts";
+import type { Clock } from "../system/clock.ts";
+import type { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import type { CheckpointStore } from "./checkpoint/store.ts";
 import type { Host } from "./host/host.ts";
 import { podsFolder } from "./layout.ts";
 
-interface SweepParts {
+interface SweeperParts {
   settings: Pick<Settings, "rootDir" | "podLogsDir">;
+  clock: Clock;
   host: Pick<Host, "list" | "remove">;
   checkpoints: CheckpointStore;
+  cgroups: Pick<CgroupManager, "podUids" | "release">;
 }
 
-/** Removes the folders and checkpoint entries of pods that nothing knows of any more. */
-export async function sweepOrphans(
-  { host, settings, checkpoints }: SweepParts,
-  isUnknown: (uid: string) => boolean,
-): Promise<void> {
-  for (const uid of checkpoints.damaged) if (isUnknown(uid)) await checkpoints.remove(uid);
-  for (const uid of await host.list(podsFolder(settings))) {
-    if (!isUnknown(uid)) continue;
-    // Only the logs of a pod that had a folder here are ours to remove.
-    const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
-    for (const name of logs) await host.remove(join(settings.podLogsDir, name));
-    if (isUnknown(uid)) await host.remove(join(podsFolder(settings), uid));
+/** Listing them takes dozens of reads, and one is left behind only by a crash or a fault. */
+const LIST_CGROUPS_MS = 3_600_000;
+
+/** Removes the folders, cgroups and checkpoint entries of pods that nothing knows of any more. */
+export class OrphanSweeper {
+  #cgroups = { uids: new Set<string>(), listAtMs: 0 };
+
+  constructor(
+    private readonly parts: SweeperParts,
+    private readonly isUnknown: (uid: string) => boolean,
+  ) {}
+
+  async sweep(signal: AbortSignal): Promise<void> {
+    const { isUnknown } = this;
+    const { settings, clock, host, checkpoints, cgroups } = this.parts;
+    for (const uid of checkpoints.damaged) if (isUnknown(uid)) await checkpoints.remove(uid, signal);
+    if (clock.monotonicMs() >= this.#cgroups.listAtMs)
+      this.#cgroups = { uids: new Set(await cgroups.podUids()), listAtMs: clock.monotonicMs() + LIST_CGROUPS_MS };
+    for (const uid of this.#cgroups.uids)
+      if (isUnknown(uid) && this.#cgroups.uids.delete(uid)) await cgroups.release(uid, undefined);
+    for (const uid of await host.list(podsFolder(settings))) {
+      if (!isUnknown(uid)) continue;
+      // Only the logs of a pod that had a folder here are ours to remove.
+      const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
+      for (const name of logs) await host.remove(join(settings.podLogsDir, name));
+      if (isUnknown(uid)) await host.remove(join(podsFolder(settings), uid));
+    }
   }
 }

@@ -4,7 +4,7 @@ import type { Runtime } from "../cri/runtime.ts";
 import { GRPC, hasGrpcStatus } from "../grpc/protocol.ts";
 import type { NodeView } from "../node/node-view.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { Topic, Wakeup } from "../system/async.ts";
+import { IDLE_MS, Topic, Wakeup } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
@@ -21,7 +21,7 @@ export interface PlegParts {
   clock: Clock;
   log: Log;
   problems: ProblemBoard;
-  view: Pick<NodeView, "node">;
+  view: Pick<NodeView, "node" | "changed">;
   runtime: Runtime;
   host: Pick<Host, "features">;
 }
@@ -33,14 +33,19 @@ export type RuntimeState =
 
 export interface RuntimePod extends PodId {
   isStatic: boolean;
+  /** Its sandbox runs. */
+  isReady: boolean;
 }
 
-/** With the time that a look takes, a crash is noticed within 2 s. */
+/** For a runtime that does not tell of exits. With the time that a look takes, a crash is noticed within 2 s. */
 const POLL_MS = 1600;
 const HURRIED_POLL_MS = 200;
 const HURRY_MS = 1500;
 /** Sandboxes and the runtime's own health change rarely, and cost as much to ask for. */
 const FULL_LOOK_MS = 9000;
+/** An exit is told of a moment before the lists show it, so they are asked for again and again, for a while. */
+const AFTER_EXIT = { pollMs: 15, forMs: 2000 };
+const NO_STREAM_MS = 600_000;
 const CALL_TIMEOUT_MS = 20_000;
 
 /** The pod lifecycle event generator: watches the runtime, and tells which pods' containers have changed. */
@@ -58,8 +63,13 @@ export class Pleg {
   #fullLookAtMs = 0;
   #hurryUntilMs = 0;
   #podCidr = "";
+  #isToldOfExits = false;
+  /** The containers and sandboxes that are said to have exited, and until when the lists are expected to agree. */
+  readonly #exits = new Map<string, number>();
 
-  constructor(private readonly parts: PlegParts) {}
+  constructor(private readonly parts: PlegParts) {
+    parts.view.changed.subscribe(() => this.#wantedCidr() === this.#podCidr || this.#wakeup.ring());
+  }
 
   /** The pods that have a sandbox, whether or not anybody wants them. */
   pods(): RuntimePod[] {
@@ -68,6 +78,7 @@ export class Pleg {
 
   /** Looks more often for a moment, since a container that has just started may be a short one. */
   hurry(): void {
+    if (this.#isToldOfExits) return;
     this.#hurryUntilMs = this.parts.clock.monotonicMs() + HURRY_MS;
     this.#wakeup.ring();
   }
@@ -86,12 +97,46 @@ export class Pleg {
         problems.report("runtime", problem);
         this.changed.publish();
       }
-      await this.#wakeup.wait(clock, clock.monotonicMs() < this.#hurryUntilMs ? HURRIED_POLL_MS : POLL_MS, signal);
+      await this.#wakeup.wait(clock, this.#pollMs(), signal);
     }
   }
 
+  /** Keeps the runtime's stream of exits open. It only prompts a look, so one that is missed costs no more than time. */
+  async watchExits(signal: AbortSignal): Promise<never> {
+    const { clock, runtime } = this.parts;
+    const onExit = (id: string): void => {
+      this.#exits.set(id, clock.monotonicMs() + AFTER_EXIT.forMs);
+      this.#wakeup.ring();
+    };
+    for (;;) {
+      while (this.state.kind !== "up") await this.changed.next(clock, IDLE_MS, signal);
+      this.#isToldOfExits = true;
+      const source = this.facts?.name === "containerd" ? "containerd" : "cri";
+      const end = await runtime.watchExits(source, onExit, signal).catch((error: unknown) => error);
+      this.#isToldOfExits = false;
+      this.#wakeup.ring();
+      await this.changed.next(clock, hasGrpcStatus(end, GRPC.unavailable) ? POLL_MS : NO_STREAM_MS, signal);
+    }
+  }
+
+  #pollMs(): number {
+    const nowMs = this.parts.clock.monotonicMs();
+    for (const [id, untilMs] of this.#exits) {
+      const { state = "gone" } = this.#containers.get(id) ?? this.#sandboxes.get(id) ?? {};
+      if (nowMs >= untilMs || !["created", "running", "ready"].includes(state)) this.#exits.delete(id);
+    }
+    const isSettled = this.state.kind === "up" && !this.state.networkTrouble;
+    if (this.state.kind === "up" && this.#exits.size > 0) return AFTER_EXIT.pollMs;
+    if (isSettled && this.#isToldOfExits) return FULL_LOOK_MS;
+    return nowMs < this.#hurryUntilMs ? HURRIED_POLL_MS : POLL_MS;
+  }
+
+  #wantedCidr(): string {
+    return this.parts.view.node?.spec.podCIDRs?.join() ?? "";
+  }
+
   async #look(signal: AbortSignal): Promise<void> {
-    const { runtime, clock, view } = this.parts;
+    const { runtime, clock } = this.parts;
     const wasUp = this.state.kind === "up";
     if (!wasUp) {
       await this.#learnFacts(signal);
@@ -104,7 +149,7 @@ export class Pleg {
       this.#containers = new Map(containers.map((container) => [container.id, container]));
       for (const [, { sandboxId }] of differences(held, this.#containers)) touched.add(sandboxId);
     }
-    const podCidr = view.node?.spec.podCIDRs?.join() ?? "";
+    const podCidr = this.#wantedCidr();
     if (podCidr && podCidr !== this.#podCidr) {
       this.#podCidr = podCidr;
       await runtime.call("UpdateRuntimeConfig", { config: { podCidr } }, signal, CALL_TIMEOUT_MS).catch((error) => {
@@ -113,7 +158,8 @@ export class Pleg {
       });
     }
     const settled = this.state.kind === "up" && !this.state.networkTrouble;
-    if (settled && touched.size === 0 && clock.monotonicMs() < this.#fullLookAtMs) return;
+    const sandboxExited = [...this.#exits.keys()].some((id) => !this.#containers.has(id));
+    if (settled && !sandboxExited && touched.size === 0 && clock.monotonicMs() < this.#fullLookAtMs) return;
     this.#fullLookAtMs = clock.monotonicMs() + FULL_LOOK_MS;
     await this.#lookFully(touched, signal);
   }
@@ -132,7 +178,7 @@ export class Pleg {
       if (labels[POD_UID_LABEL] !== uid || ![namespace, name, uid].every(isPathSafe)) continue;
       this.#sandboxes.set(id, {
         state,
-        pod: { namespace, name, uid, isStatic: annotations[CONFIG_SOURCE] === "file" },
+        pod: { namespace, name, uid, isStatic: annotations[CONFIG_SOURCE] === "file", isReady: state === "ready" },
       });
     }
     const moved = differences(held, this.#sandboxes);

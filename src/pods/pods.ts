@@ -29,7 +29,7 @@ import { rotateLogs } from "./kuberuntime/log-rotation.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
 import type { ManagerParts } from "./manager.ts";
 import { PodManager } from "./manager.ts";
-import { sweepOrphans } from "./orphans.ts";
+import { OrphanSweeper } from "./orphans.ts";
 import { Pleg } from "./pleg.ts";
 import { runtimeCondition } from "./runtime-condition.ts";
 import type { Pod } from "./spec/pod.ts";
@@ -93,24 +93,21 @@ export class Pods implements PodLookup {
     const manager = this.#manager;
     const workers = (): PodWorker[] => [...manager.workers.values()];
     const images = new ImageGarbageCollector(parts, () => manager.wantedPods());
+    const orphans = new OrphanSweeper(parts, (uid) => manager.isUnknown(uid));
     const eviction = new EvictionManager(parts, workers, async (signal) => {
-      await orWarn(
-        parts.log,
-        "clear what pods left behind",
-        sweepOrphans(parts, (uid) => manager.isUnknown(uid)),
-        signal,
-      );
+      await orWarn(parts.log, "clear what pods left behind", orphans.sweep(signal), signal);
       await orWarn(parts.log, "remove unused images", images.collect(signal), signal);
     });
     const restored = this.#restore();
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
     loops.start("runtime", (signal, pulse) => parts.pleg.run(signal, pulse));
+    loops.start("runtime-exits", (signal) => parts.pleg.watchExits(signal));
     loops.start("pod-watch", (signal) => parts.apiPods.run(signal));
     loops.start("pod-node", (signal) => reportNodeProblems(parts, signal));
     afterRestore("syncloop", (signal, pulse) => manager.run(signal, pulse));
     afterRestore("manifests", async (signal) => parts.statics.run(await restored, signal));
-    afterRestore("mirrors", (signal) => keepMirrors(parts, signal));
+    afterRestore("mirrors", (signal) => keepMirrors(parts, manager, signal));
     afterRestore("resources", (signal) => eviction.run(signal));
     afterRestore("log-rotation", (signal) =>
       rotateLogs(parts, () => workers().flatMap(({ handle }) => handle.observed.runs), signal),
@@ -152,7 +149,9 @@ export class Pods implements PodLookup {
   }
 
   #workers(): PodWorker[] {
-    return [...this.#manager.workers.values()].filter(({ admission }) => admission !== "orphan");
+    return [...this.#manager.workers.values()].filter(
+      ({ admission, isRemnant }) => admission !== "orphan" && !isRemnant,
+    );
   }
 
   /** Gives the static pods that the checkpoint has, by file. */

@@ -84,6 +84,11 @@ export const CATALOGUE = {
   "node-api-unavailable": warning("Stop what holds the port (a kubelet?), or choose another --port or --address."),
   "serving-file-invalid": warning("Correct the file. limpet reads it again by itself."),
   "manifest-invalid": warning("Correct the file. The pod that it last described keeps running."),
+  "pod-sync-failing": warning(
+    "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",
+  ),
+  "pod-not-starting": warning("Mend what the pod lacks. Its Events say more: kubectl describe pod NAME"),
+  "pod-cleanup-failing": warning("limpet keeps trying. Look at the container runtime's log, and reboot if this lasts."),
   "checkpoint-damaged": warning(
     "Connect the device: that pod starts, and is stored again, once the API server answers.",
   ),

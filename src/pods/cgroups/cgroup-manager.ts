@@ -10,13 +10,15 @@ import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/reso
 
 /** Where less is reserved, up to this much of the eviction threshold is kept from pods, however fast one grows. */
 const AGENT_ROOM_BYTES = 100 << 20;
+/** The parents of pods' cgroups, for Guaranteed, Burstable and BestEffort pods. */
+const CLASSES = [[], ["burstable"], ["besteffort"]];
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
 
 export interface CgroupParts {
   settings: Settings;
   log: Log;
   resources: ResourceMonitor;
-  host: Pick<Host, "limitCgroup" | "removeCgroup" | "workingSetBytes">;
+  host: Pick<Host, "limitCgroup" | "listCgroups" | "removeCgroup" | "workingSetBytes">;
   pleg: Pick<Pleg, "facts">;
 }
 
@@ -62,10 +64,16 @@ export class CgroupManager {
     ]);
   }
 
+  /** Of the pods that have a cgroup. */
+  async podUids(): Promise<string[]> {
+    const names = await Promise.all(CLASSES.map((each) => this.parts.host.listCgroups(this.#cgroup(each))));
+    return names.flat().flatMap((name) => /^pod([\w-]+)$/.exec(name)?.[1] ?? []);
+  }
+
   /** The class of a pod whose spec is unknown cannot be told, so each is tried. */
   async release(uid: string, pod: Pod | undefined): Promise<void> {
     this.#burstable.delete(uid);
-    const anyClass = [[], ["burstable"], ["besteffort"]].map((names) => this.#cgroup([...names, `pod${uid}`]));
+    const anyClass = CLASSES.map((names) => this.#cgroup([...names, `pod${uid}`]));
     for (const cgroup of pod ? [this.cgroupOf(pod)] : anyClass) await this.parts.host.removeCgroup(cgroup);
   }
 

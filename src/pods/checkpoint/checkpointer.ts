@@ -35,14 +35,14 @@ export class Checkpointer {
   async flush(signal: AbortSignal): Promise<void> {
     const endTurn = await this.#turns.take(signal);
     const record = this.#wanted;
-    if (record && !this.isCurrent && (await this.parts.checkpoints.save(record))) this.#saved = record;
+    if (record && !this.isCurrent && (await this.parts.checkpoints.save(record, signal))) this.#saved = record;
     endTurn();
   }
 
   async remove(signal: AbortSignal): Promise<void> {
     this.#wanted = undefined;
     const endTurn = await this.#turns.take(signal);
-    await this.parts.checkpoints.remove(this.uid).finally(endTurn);
+    await this.parts.checkpoints.remove(this.uid, signal).finally(endTurn);
   }
 
   async run(signal: AbortSignal): Promise<never> {

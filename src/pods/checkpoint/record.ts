@@ -1,17 +1,15 @@
 /** A pod's checkpoint entry: all that it takes to start the pod with no network. */
 
-import { createHash } from "node:crypto";
 import * as v from "valibot";
-import { parseJson } from "../../values/json.ts";
 import { isTerminal } from "../pod-api.ts";
 import { flag, Strings, text } from "../spec/fields.ts";
 import type { Pod } from "../spec/pod.ts";
 import { PodSchema } from "../spec/pod.ts";
 import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
-
-const FORMAT = 1;
+import { seal, unseal } from "./envelope.ts";
 
 const strings = v.optional(v.array(v.string()), []);
+export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text });
 const RecordSchema = v.object({
   /** Its status holds only what must not be forgotten: when it started, and what has run for the last time. */
   pod: PodSchema,
@@ -22,23 +20,23 @@ const RecordSchema = v.object({
   images: strings,
   /** The runs that have passed their startup probe. */
   started: strings,
+  /** The runs that limpet stopped, whose exit code therefore says nothing of their work. */
+  killed: strings,
+  /** Under restartPolicy Never, set before its first container is started. */
+  mayHaveRun: flag,
   hostIps: strings,
   /** The device's resolv.conf, as it was when it last named a server. */
   resolver: v.optional(v.object({ servers: strings, searches: strings, options: strings })),
-  /** By "Kind/name". Null for an optional one that does not exist. */
-  objects: v.optional(
-    v.record(v.string(), v.nullable(v.object({ text: Strings, binary: Strings, version: text }))),
-    {},
-  ),
+  /** By "Kind/name". Null for an optional one that does not exist. The others are stored apart, once for all pods. */
+  objects: v.optional(v.record(v.string(), v.nullable(ContentSchema)), {}),
   services: v.optional(Strings),
   runtimeHandler: text,
 });
-const Envelope = v.object({ format: v.number(), sha256: v.string(), record: v.unknown() });
 
 export type PodRecord = v.InferOutput<typeof RecordSchema>;
 
 export function newRecord(pod: PodRecord["pod"], manifest?: string): PodRecord {
-  return { pod, manifest, images: [], started: [], hostIps: [], objects: {} };
+  return { pod, manifest, images: [], started: [], killed: [], hostIps: [], objects: {} };
 }
 
 /** The pod with only what must not be forgotten of its status, so that a change that does not matter costs no write. */
@@ -57,23 +55,8 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string): Pod {
   };
 }
 
-function digest(json: string): string {
-  return createHash("sha256").update(json).digest("hex");
-}
+export const encodeRecord: (record: PodRecord) => string = seal;
 
-export function encodeRecord(record: PodRecord): string {
-  const json = JSON.stringify(record);
-  return `{"format":${FORMAT},"sha256":"${digest(json)}","record":${json}}\n`;
-}
-
-/** Throws unless the text is whole. An error never repeats the text, which may hold a Secret. */
 export function decodeRecord(stored: string): PodRecord {
-  const envelope = v.safeParse(Envelope, parseJson(stored));
-  if (!envelope.success) throw new Error("it is not a checkpoint entry");
-  const { format, sha256, record } = envelope.output;
-  if (format !== FORMAT) throw new Error(`it has format ${format}, and this limpet reads format ${FORMAT}`);
-  if (digest(JSON.stringify(record ?? null)) !== sha256) throw new Error("its checksum does not match");
-  const parsed = v.safeParse(RecordSchema, record);
-  if (!parsed.success) throw new Error(`${v.getDotPath(parsed.issues[0])} is not valid`);
-  return parsed.output;
+  return unseal(stored, RecordSchema);
 }

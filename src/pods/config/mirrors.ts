@@ -5,6 +5,7 @@ import type { Node } from "../../kube/objects.ts";
 import { path } from "../../kube/paths.ts";
 import { hasStatus } from "../../kube/status-error.ts";
 import type { NodeView } from "../../node/node-view.ts";
+import type { Topic } from "../../system/async.ts";
 import { IDLE_MS, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
@@ -47,11 +48,15 @@ function mirrorOf({ metadata, spec }: Pod, node: Node, nowMs: number): unknown {
   };
 }
 
-export async function keepMirrors(parts: MirrorParts, signal: AbortSignal): Promise<never> {
+export async function keepMirrors(
+  parts: MirrorParts,
+  running: { readonly changed: Topic; mayBeRunning(uid: string): boolean },
+  signal: AbortSignal,
+): Promise<never> {
   const { api, apiPods, statics, view, clock, random, log } = parts;
   const wakeup = new Wakeup();
   const tries = new Map<string, { atMs: number; backoff: Backoff }>();
-  for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed])
+  for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed, running.changed])
     topic.subscribe(wakeup.ring);
 
   /** The writes that are due, by the UID of the mirror to delete or of the static pod to mirror. */
@@ -65,7 +70,9 @@ export async function keepMirrors(parts: MirrorParts, signal: AbortSignal): Prom
       const pod = wanted.get(fullName(held));
       wanted.delete(fullName(held));
       if (!annotations[CONFIG_MIRROR] || deletionGracePeriodSeconds === 0) continue;
-      const outdated = pod ? annotations[CONFIG_MIRROR] !== pod.metadata.uid : !statics.hasUnknown;
+      // Until its pod has stopped, the mirror is what tells the scheduler that its resources are taken.
+      const outdated =
+        annotations[CONFIG_MIRROR] !== pod?.metadata.uid && !running.mayBeRunning(annotations[CONFIG_MIRROR]);
       if (outdated || deletionTimestamp) due.set(uid, () => deletePod(api, held.metadata, signal));
     }
     for (const pod of wanted.values()) {

@@ -13,7 +13,7 @@ import type { PodWorker } from "../worker/worker.ts";
 
 export interface EvictParts {
   runtime: Runtime;
-  host: Pick<Host, "usedBytes" | "countProcesses">;
+  host: Pick<Host, "usedBytes" | "usedInodes" | "countProcesses">;
   cgroups: Pick<CgroupManager, "cgroupOf">;
 }
 
@@ -27,7 +27,7 @@ interface Candidate {
 const WORTH_EVICTING: Record<Scarce, number> = {
   memory: 1 << 20,
   "ephemeral-storage": 1 << 20,
-  inodes: 1 << 20,
+  inodes: 256,
   pids: 32,
 };
 
@@ -84,13 +84,17 @@ export async function evictOne(
     const { pod } = worker.handle;
     let used = sum(statsOf(worker, stats).map(({ memory }) => memory?.workingSetBytes));
     if (scarce === "pids") used = await host.countProcesses(cgroups.cgroupOf(pod));
-    else if (scarce !== "memory") used = await diskBytes(parts, worker, stats, signal);
+    else if (scarce === "inodes") {
+      const layers = statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedInodes);
+      used = sum([await host.usedInodes(worker.handle.layout.ownFiles, signal), ...layers]);
+    } else if (scarce !== "memory") used = await diskBytes(parts, worker, stats, signal);
     const requested = scarce === "pids" || scarce === "inodes" ? 0 : podRequest(pod, scarce);
     candidates.push({ worker, priority: pod.spec.priority ?? 0, used, requested });
   }
   const victim = firstToEvict(candidates, scarce);
   if (!victim) return false;
-  const amount = scarce === "pids" ? `${victim.used} processes` : formatBytes(victim.used);
+  const unit = scarce === "pids" ? "processes" : scarce === "inodes" && "inodes";
+  const amount = unit ? `${victim.used} ${unit}` : formatBytes(victim.used);
   evict(victim.worker, `The node was low on resource: ${scarce}. The pod was using ${amount}.`, true);
   return true;
 }

@@ -59,15 +59,32 @@ export class Cgroups {
     return Number((await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"))) ?? 0);
   }
 
+  /** Each name as `Cgroup.names` has it. On version 1, a cgroup may be left in only some of the hierarchies. */
+  async list(cgroup: Cgroup): Promise<string[]> {
+    const names = new Set<string>();
+    for (const hierarchy of await this.#hierarchies()) {
+      const entries = await fs
+        .readdir(join(this.root, hierarchy, cgroupPath(cgroup)), { withFileTypes: true })
+        .catch(() => []);
+      for (const { name } of entries.filter((entry) => entry.isDirectory()))
+        names.add(cgroup.driver === "systemd" ? name.replace(/^.*-|\.slice$/g, "").replaceAll("_", "-") : name);
+    }
+    return [...names];
+  }
+
   async remove(cgroup: Cgroup): Promise<void> {
     const path = cgroupPath(cgroup);
-    const hierarchies = (await this.isUnified()) ? [""] : await fs.readdir(this.root);
+    const hierarchies = await this.#hierarchies();
     if (cgroup.driver === "systemd") {
       await this.tool(["systemctl", "stop", "--", basename(path)]).catch(() => {});
       await fs.rm(`/run/systemd/system.control/${basename(path)}.d`, { recursive: true, force: true });
     }
     // One that is still busy holds nothing but a name, until the next boot.
     await Promise.allSettled(hierarchies.map((name) => fs.rmdir(join(this.root, name, path))));
+  }
+
+  async #hierarchies(): Promise<string[]> {
+    return (await this.isUnified()) ? [""] : fs.readdir(this.root);
   }
 
   async #file(cgroup: Cgroup, name: string): Promise<string> {

@@ -6,7 +6,8 @@ export interface ProjectedFile {
   /** Relative to the volume. */
   path: string;
   /** Undefined keeps what the volume has under that path, if anything. */
-  data: Buffer | undefined;
+  data: string | undefined;
+  encoding?: "base64" | undefined;
   mode: number;
   owner?: number | undefined;
 }
@@ -58,6 +59,8 @@ export interface Host {
   sizeOf(path: string): Promise<number | undefined>;
   /** The disk space under the paths that exist, together. */
   usedBytes(paths: string[], signal: AbortSignal): Promise<number>;
+  /** How many files and folders those paths hold. */
+  usedInodes(paths: string[], signal: AbortSignal): Promise<number>;
   /** Empty if there is no such folder. */
   list(folder: string): Promise<string[]>;
   rename(from: string, to: string): Promise<void>;
@@ -74,6 +77,8 @@ export interface Host {
   limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
   /** Its memory, less the cache that the kernel can drop at once. Undefined if there is no such cgroup. */
   workingSetBytes(cgroup: Cgroup): Promise<number | undefined>;
+  /** The names of the cgroups directly under one. */
+  listCgroups(cgroup: Cgroup): Promise<string[]>;
   countProcesses(cgroup: Cgroup): Promise<number>;
   removeCgroup(cgroup: Cgroup): Promise<void>;
 }

@@ -3,16 +3,18 @@
  * The layout is the kubelet's, which programs that watch for changes depend on: `name -> ..data/name`, and
  * `..data -> ..<date>`. Containers get these volumes read-only, so nothing in them is of a pod's making.
  */
+
 import * as fs from "node:fs/promises";
 import { dirname, join, normalize } from "node:path";
 import { orMissing } from "../../system/disk.ts";
+import { noteGarbage } from "../../system/garbage.ts";
 import { checkRelative, type ProjectedFile } from "./host.ts";
 
 const CURRENT = "..data";
 const NEXT = "..data_tmp";
 const SETGID = 0o2000;
 
-type Whole = ProjectedFile & { data: Buffer };
+type Whole = ProjectedFile & { data: string };
 
 export async function isProjected(volume: string): Promise<boolean> {
   return (await orMissing(fs.stat(join(volume, CURRENT)))) !== undefined;
@@ -32,13 +34,23 @@ export async function makeMountPoint(volume: string, path: string, source: strin
   }
 }
 
-async function filesIn(folder: string): Promise<Map<string, Buffer>> {
-  const files = new Map<string, Buffer>();
-  for (const entry of await fs.readdir(folder, { recursive: true, withFileTypes: true })) {
-    const path = join(entry.parentPath, entry.name);
-    if (entry.isFile()) files.set(path.slice(folder.length + 1), await fs.readFile(path));
+async function filesIn(folder: string): Promise<Set<string>> {
+  const entries = await fs.readdir(folder, { recursive: true, withFileTypes: true });
+  return new Set(
+    entries
+      .filter((entry) => entry.isFile())
+      .map(({ parentPath, name }) => join(parentPath, name).slice(folder.length + 1)),
+  );
+}
+
+/** Compares a file at a time, since they may be large. */
+async function holds(folder: string, files: Whole[]): Promise<boolean> {
+  for (const { path, data, encoding } of files) {
+    const held = await orMissing(fs.readFile(join(folder, path)));
+    noteGarbage(2 * data.length);
+    if (!held?.equals(Buffer.from(data, encoding))) return false;
   }
-  return files;
+  return true;
 }
 
 async function writeVersion(folder: string, files: Whole[], group: number | undefined): Promise<void> {
@@ -52,10 +64,10 @@ async function writeVersion(folder: string, files: Whole[], group: number | unde
     made.add(path);
   }
   await makeFolder(folder);
-  for (const { path: relative, data, mode, owner } of files) {
+  for (const { path: relative, data, encoding, mode, owner } of files) {
     const path = join(folder, relative);
     await makeFolder(dirname(path));
-    await fs.writeFile(path, data, { flag: "wx", mode: 0o600 });
+    await fs.writeFile(path, data, { encoding: encoding ?? "utf8", flag: "wx", mode: 0o600 });
     if (owner !== undefined || group !== undefined) await fs.chown(path, owner ?? -1, group ?? -1);
     await fs.chmod(path, group === undefined ? mode : mode | 0o440);
   }
@@ -63,16 +75,22 @@ async function writeVersion(folder: string, files: Whole[], group: number | unde
 
 export async function project(volume: string, wanted: ProjectedFile[], group: number | undefined): Promise<void> {
   let version = await orMissing(fs.readlink(join(volume, CURRENT)));
+  const current = join(volume, CURRENT);
   const held = version === undefined ? undefined : await orMissing(filesIn(join(volume, version)));
   const files = new Map<string, Whole>();
   for (const file of wanted) {
     checkRelative(file.path);
     const path = normalize(file.path);
     if (path === "." || path.startsWith("..")) throw new Error(`the path "${file.path}" must not start with ".."`);
-    const data = file.data ?? held?.get(path);
-    if (data) files.set(path, { ...file, path, data });
+    if (file.data !== undefined) files.set(path, { ...file, path, data: file.data });
+    else if (held?.has(path))
+      files.set(path, { ...file, path, data: await fs.readFile(join(current, path), "base64"), encoding: "base64" });
   }
-  if (held?.size !== files.size || [...files].some(([path, { data }]) => !held.get(path)?.equals(data))) {
+  if (
+    held?.size !== files.size ||
+    !held.isSupersetOf(new Set(files.keys())) ||
+    !(await holds(current, [...files.values()]))
+  ) {
     const folder = await fs.mkdtemp(join(volume, `..${new Date().toISOString().slice(0, 19).replace(/\D/g, "_")}.`));
     try {
       await writeVersion(folder, [...files.values()], group);

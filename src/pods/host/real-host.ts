@@ -1,7 +1,7 @@
 import { watch } from "node:fs";
 import * as fs from "node:fs/promises";
-import { dirname } from "node:path";
-import { withDeadline } from "../../system/async.ts";
+import { dirname, join } from "node:path";
+import { Slots, withDeadline } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { orMissing } from "../../system/disk.ts";
 import type { Outcome } from "../../system/subprocess.ts";
@@ -26,6 +26,26 @@ async function readTail(path: string, maxBytes: number): Promise<string> {
   } finally {
     await file.close();
   }
+}
+
+/** BusyBox's du cannot count them. As du does, this follows no link and enters no other file system. */
+async function countInodes(top: string, signal: AbortSignal): Promise<number> {
+  const device = (await orMissing(fs.lstat(top)))?.dev;
+  let count = device === undefined ? 0 : 1;
+  for (let folders = [top], folder = folders.pop(); folder; folder = folders.pop()) {
+    signal.throwIfAborted();
+    try {
+      const found = await fs.lstat(folder);
+      if (!found.isDirectory() || found.dev !== device) continue;
+      for await (const entry of await fs.opendir(folder)) {
+        count++;
+        if (entry.isDirectory()) folders.push(join(folder, entry.name));
+      }
+    } catch {
+      // The pod has removed it meanwhile, or has made its path too long to name.
+    }
+  }
+  return count;
 }
 
 function watchPath(path: string, action: () => void): Cancel {
@@ -62,9 +82,14 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     return stdout;
   };
   const cgroups = new Cgroups(tool);
+  const projecting = new Slots(1);
   return {
     makeVolume: (path, options) => makeVolume(tool, path, options),
-    project,
+    // One at a time, so that memory does not grow with the number of pods that share a large object.
+    async project(...args): Promise<void> {
+      const endTurn = await projecting.take(stopping);
+      await project(...args).finally(endTurn);
+    },
     isProjected,
     makeMountPoint,
     checkHostPath,
@@ -89,6 +114,11 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
       const { stdout } = await attempt(["du", "-sxk", ...paths], signal);
       return stdout.split("\n").reduce((sum, line) => sum + 1024 * (Number.parseInt(line, 10) || 0), 0);
     },
+    async usedInodes(paths: string[], signal: AbortSignal): Promise<number> {
+      let count = 0;
+      for (const path of paths) count += await countInodes(path, signal);
+      return count;
+    },
     list: async (folder) => (await orMissing(fs.readdir(folder))) ?? [],
     rename: fs.rename,
     remove: (path) => removeTree(tool, path),
@@ -97,6 +127,7 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     share: (folder) => share(tool, folder),
     workingSetBytes: (cgroup) => cgroups.workingSetBytes(cgroup),
     limitCgroup: (cgroup, limits) => cgroups.limit(cgroup, limits),
+    listCgroups: (cgroup) => cgroups.list(cgroup),
     countProcesses: (cgroup) => cgroups.countProcesses(cgroup),
     removeCgroup: (cgroup) => cgroups.remove(cgroup),
   };

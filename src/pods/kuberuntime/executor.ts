@@ -1,7 +1,7 @@
 import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
-import { unlessGone } from "../../grpc/protocol.ts";
+import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Inputs } from "../config/inputs.ts";
 import type { ImagePuller } from "../images/puller.ts";
@@ -23,12 +23,10 @@ import { mountsOf } from "../volumes/mounts.ts";
 import type { ConfigParts } from "./configs.ts";
 import { containerConfig, logName, sandboxConfig } from "./configs.ts";
 
-export type ExecutorParts = ConfigParts &
-  HandlerParts & {
-    pleg: Pleg;
-    /** Aborts only when the agent stops. A call that makes something is seen through, so nothing is left half made. */
-    stopping: AbortSignal;
-  };
+export type ExecutorParts = ConfigParts & HandlerParts & { pleg: Pleg };
+
+/** A call that makes something is seen through, even while the agent stops, so that nothing is left half made. */
+const NEVER_CANCELLED = new AbortController().signal;
 
 /** A container always gets this long after SIGTERM, however long its preStop hook took. */
 const MIN_GRACE_SECONDS = 2;
@@ -53,6 +51,7 @@ function failingAs(reason: string): (error: unknown) => never {
 /** Carries out the planner's steps in the runtime, for one pod. */
 export class Executor {
   readonly #inPostStart = new Set<string>();
+  readonly #ownStarts = new Set<string>();
   /** The runs whose preStop hook has been called, which must happen once. */
   readonly #warned = new Set<string>();
   /** By container name, until the container is made. */
@@ -64,12 +63,20 @@ export class Executor {
     private readonly handle: PodHandle,
     private readonly inputs: Inputs,
     private readonly images: ImagePuller,
-    private readonly kill: (runId: string, reason: KillReason) => void,
+    private readonly worker: {
+      kill(runId: string, reason: KillReason): void;
+      beforeStart(signal: AbortSignal): Promise<void>;
+    },
   ) {}
 
   /** The runs whose postStart hook has not returned. */
   get inPostStart(): ReadonlySet<string> {
     return this.#inPostStart;
+  }
+
+  /** The runs that this agent made and asked to start, unless the answer was lost. */
+  get ownStarts(): ReadonlySet<string> {
+    return this.#ownStarts;
   }
 
   /** `signal` aborts when the step is no longer wanted. */
@@ -80,6 +87,7 @@ export class Executor {
         return this.#startSandbox(step.attempt, signal).catch(failingAs("FailedCreatePodSandBox"));
       case "start":
         return this.#start(step, signal);
+      case "pre-stop":
       case "stop":
         return this.#stop(step, signal);
       case "stop-sandbox":
@@ -102,7 +110,7 @@ export class Executor {
 
   async #startSandbox(attempt: number, signal: AbortSignal): Promise<void> {
     const { handle } = this;
-    const { runtime, pleg, host, settings, stopping } = this.parts;
+    const { runtime, pleg, host, settings } = this.parts;
     const trouble = pleg.state.kind === "up" && !handle.pod.spec.hostNetwork && pleg.state.networkTrouble;
     if (trouble) throw new StepError("NetworkNotReady", `network is not ready: ${trouble}`);
     if (attempt > 0)
@@ -113,7 +121,7 @@ export class Executor {
     const runtimeHandler = await this.inputs.runtimeHandler(signal);
     const config = await sandboxConfig(this.parts, handle, attempt, await this.inputs.resolver());
     await host.makeFolder(handle.layout.logs);
-    await runtime.call("RunPodSandbox", { config, runtimeHandler }, stopping, SANDBOX_TIMEOUT_MS);
+    await runtime.call("RunPodSandbox", { config, runtimeHandler }, NEVER_CANCELLED, SANDBOX_TIMEOUT_MS);
   }
 
   async #start(step: Start, signal: AbortSignal): Promise<void> {
@@ -123,10 +131,13 @@ export class Executor {
     await this.applyLimits();
     const id = step.createdId ?? (await this.#create(step, signal).catch(failingAs("CreateContainerConfigError")));
     const handler = container.lifecycle?.postStart;
+    await this.worker.beforeStart(signal);
     signal.throwIfAborted();
+    if (!step.createdId) this.#ownStarts.add(id);
     if (handler) this.#inPostStart.add(id);
     try {
-      await runtime.call("StartContainer", { id }, this.parts.stopping).catch((error) => {
+      await runtime.call("StartContainer", { id }, NEVER_CANCELLED).catch((error) => {
+        if (hasGrpcStatus(error, GRPC.unavailable, GRPC.deadline)) this.#ownStarts.delete(id);
         throw new StepError("RunContainerError", startFailure(container, messageOf(error)));
       });
       handle.recordEvent("Normal", "Started", `Started container ${container.name}`, container.name);
@@ -140,7 +151,7 @@ export class Executor {
       );
       if (result.kind === "passed") return;
       handle.recordEvent("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, container.name);
-      this.kill(id, { message: "FailedPostStartHook" });
+      this.worker.kill(id, { message: "FailedPostStartHook" });
     } finally {
       this.#inPostStart.delete(id);
     }
@@ -163,7 +174,7 @@ export class Executor {
     signal.throwIfAborted();
     const request = { sandboxId: sandbox.id, config: { ...config, mounts }, sandboxConfig: sandboxNow };
     const { id } = await this.parts.runtime
-      .call("CreateContainer", request, this.parts.stopping)
+      .call("CreateContainer", request, NEVER_CANCELLED)
       .catch(failingAs("CreateContainerError"));
     this.#supplies.delete(container.name);
     handle.recordEvent("Normal", "Created", `Created container: ${container.name}`, container.name);
@@ -214,7 +225,7 @@ export class Executor {
     const leftMs = (): number => killAtMs - clock.monotonicMs();
     const container = containerNamed(handle.pod, run.name);
     const handler = container?.lifecycle?.preStop;
-    if (reason) this.kill(run.id, reason);
+    if (reason) this.worker.kill(run.id, reason);
     if (!this.#warned.has(run.id)) {
       this.#warned.add(run.id);
       handle.recordEvent("Normal", "Killing", reason?.message ?? `Stopping container ${run.name}`, run.name);
@@ -229,6 +240,7 @@ export class Executor {
           handle.recordEvent("Warning", "FailedPreStopHook", `PreStopHook failed: ${result.message}`, run.name);
       }
     }
+    if (step.kind === "pre-stop") return;
     const timeoutSeconds = Math.max(MIN_GRACE_SECONDS, Math.round(leftMs() / 1000));
     const timeoutMs = 1000 * timeoutSeconds + RUNTIME_TIMEOUT_MS;
     await unlessGone(runtime.call("StopContainer", { id: run.id, timeoutSeconds }, signal, timeoutMs));
@@ -243,6 +255,6 @@ export class Executor {
     const others = [layout.logLink(run.name, run.id), layout.terminationFile(run.name, run.attempt)];
     for (const path of [...logs.map((name) => join(dirname(log), name)), ...others]) await host.remove(path);
     if (!run.lost) await unlessGone(runtime.call("RemoveContainer", { id: run.id }, signal));
-    this.#warned.delete(run.id);
+    for (const runs of [this.#warned, this.#ownStarts]) runs.delete(run.id);
   }
 }

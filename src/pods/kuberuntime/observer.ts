@@ -1,7 +1,9 @@
 /** Asks the runtime what it has of one pod. The runtime is the only record of what runs. */
 
+import { failedBeforeProgram } from "../../cri/client.ts";
 import type { ReplyOf, Runtime } from "../../cri/runtime.ts";
 import { unlessGone } from "../../grpc/protocol.ts";
+import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
@@ -9,6 +11,7 @@ import type { Observed, Run, Sandbox } from "../plan/runtime-state.ts";
 import { LOST_EXIT_CODE, LOST_REASON, neverRan } from "../plan/runtime-state.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
+import { limitOf } from "../spec/resources.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
 import { ANNOTATION } from "./configs.ts";
 
@@ -19,6 +22,8 @@ interface ObserverParts {
 }
 
 const SIGKILLED = 137;
+/** The runtime may hear of an OOM kill this long after the exit that it caused. */
+const OOM_NEWS_MS = 200;
 const MAX_MESSAGE_BYTES = 4096;
 const MAX_POD_MESSAGE_BYTES = 12 << 10;
 const LOG_TAIL = { lines: 80, characters: 2048 };
@@ -28,6 +33,10 @@ const LOST = {
   reason: LOST_REASON,
   message: "The container could not be located",
 } as const;
+
+function mayBeOom({ exitCode, reason }: Run): boolean {
+  return exitCode === SIGKILLED && reason !== "OOMKilled";
+}
 
 /** The text in the end of a log, whose lines are `TIME STREAM F|P TEXT`. */
 function logText(tail: string): string {
@@ -49,6 +58,7 @@ async function terminationMessage({ host }: ObserverParts, handle: PodHandle, ru
 async function runFrom(
   parts: ObserverParts,
   handle: PodHandle,
+  isAnswered: (runId: string) => boolean,
   sandboxId: string,
   status: ReplyOf<"ContainerStatus">["status"],
 ): Promise<Run> {
@@ -64,11 +74,13 @@ async function runFrom(
     crashes: Number(annotations[ANNOTATION.crashes]) || 0,
     graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,
     lost: false,
+    interrupted: false,
   };
   if (run.state !== "exited") return run;
   const container = containerNamed(handle.pod, run.name);
-  if (container && reason === "StartError" && !neverRan(run))
-    return { ...run, message: startFailure(container, message) };
+  // A start that this agent saw fail, or that failed the last time too, is the container's own fault.
+  const interrupted = failedBeforeProgram(status) && run.crashes === 0 && !isAnswered(id);
+  if (container && reason === "StartError") return { ...run, interrupted, message: startFailure(container, message) };
   const own = await terminationMessage(parts, handle, run).catch(() => "");
   return { ...run, message: [message, own].filter(Boolean).join(": ") };
 }
@@ -92,7 +104,15 @@ function recalled({ name, containerID, restartCount, state, lastState, image, im
       ...(ended && { exitCode: ended.exitCode, reason: ended.reason ?? "", message: ended.message ?? "" }),
       startedAtMs: ms((ended ?? state.running)?.startedAt),
       finishedAtMs: ms(ended?.finishedAt),
-      ...{ sinceMs: 0, specImage: undefined, crashes: 0, graceSeconds: undefined, logPath: "", lost: true },
+      ...{
+        sinceMs: 0,
+        specImage: undefined,
+        crashes: 0,
+        graceSeconds: undefined,
+        logPath: "",
+        lost: true,
+        interrupted: false,
+      },
     },
   ];
 }
@@ -111,7 +131,13 @@ function withLost({ observed, pod }: PodHandle, found: Run[]): Run[] {
   return runs.sort((a, b) => b.attempt - a.attempt);
 }
 
-export async function observe(parts: ObserverParts, handle: PodHandle, signal: AbortSignal): Promise<Observed> {
+/** `isAnswered` says whether the outcome of the call to start a run is known to have reached an agent. */
+export async function observe(
+  parts: ObserverParts,
+  handle: PodHandle,
+  isAnswered: (runId: string) => boolean,
+  signal: AbortSignal,
+): Promise<Observed> {
   const { runtime } = parts;
   const filter = { labels: { [POD_UID_LABEL]: handle.pod.metadata.uid } };
   const [{ sandboxes }, { containers }] = await Promise.all([
@@ -128,11 +154,18 @@ export async function observe(parts: ObserverParts, handle: PodHandle, signal: A
   });
   const runsNow = containers.map(async ({ id, sandboxId, state: now }): Promise<Run[]> => {
     const held = handle.observed.runs.find((run) => run.id === id && run.state === now && !run.lost);
-    // The runtime may hear of an OOM kill a moment after the exit that it caused.
-    const unsure = held?.exitCode === SIGKILLED && held.reason !== "OOMKilled";
-    if (held && !(unsure && parts.clock.monotonicMs() - held.sinceMs < 5000)) return [held];
-    const reply = await unlessGone(runtime.call("ContainerStatus", { id }, signal));
-    return reply ? [await runFrom(parts, handle, sandboxId, reply.status)] : [];
+    if (held && !(mayBeOom(held) && parts.clock.monotonicMs() - held.sinceMs < 5000)) return [held];
+    const ask = async (): Promise<Run | undefined> => {
+      const reply = await unlessGone(runtime.call("ContainerStatus", { id }, signal));
+      return reply && runFrom(parts, handle, isAnswered, sandboxId, reply.status);
+    };
+    const run = await ask();
+    // A final status cannot be corrected, so where an OOM kill is likely the news of it is waited for.
+    const container = run && mayBeOom(run) && containerNamed(handle.pod, run.name);
+    const waitMs =
+      container && limitOf(container, "memory") > 0 ? run.sinceMs + OOM_NEWS_MS - parts.clock.monotonicMs() : 0;
+    const settled = waitMs > 0 ? await sleep(parts.clock, waitMs, signal).then(ask) : run;
+    return settled ? [settled] : [];
   });
   const [allSandboxes, runs] = await Promise.all([Promise.all(sandboxesNow), Promise.all(runsNow)]);
   return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: withLost(handle, runs.flat()) };

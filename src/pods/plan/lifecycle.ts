@@ -45,7 +45,9 @@ export type LifecycleRequest =
   /** The disk space of its containers and logs is needed. */
   | { type: "reclaim" }
   /** It is gone from its source. */
-  | { type: "remove" };
+  | { type: "remove" }
+  /** A pod with the same UID is wanted again, and takes over whatever could not be removed. */
+  | { type: "replace" };
 
 export function endingOf(lifecycle: Lifecycle): Ending | undefined {
   return "keep" in lifecycle ? lifecycle : undefined;
@@ -70,7 +72,7 @@ export function isEvicted({ failure }: Pick<Ending, "failure">): boolean {
 
 /** A request only ever moves a pod on: a deadline can come nearer, and the first cause of its end stands. */
 export function request(lifecycle: Lifecycle, asked: LifecycleRequest, nowMs: number): Lifecycle {
-  if (lifecycle.state === "removed") return lifecycle;
+  if (lifecycle.state === "removed" || asked.type === "replace") return { state: "removed" };
   const held = lifecycle.state === "running" ? undefined : lifecycle;
   const seconds = "graceSeconds" in asked ? asked.graceSeconds : undefined;
   const grace = {

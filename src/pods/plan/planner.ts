@@ -1,14 +1,15 @@
 /** Decides a pod's next state and steps. Pure: the worker runs the steps, looks again, and asks again. */
 
-import { isSidecar } from "../spec/traits.ts";
-import type { Ending, Grace, Lifecycle } from "./lifecycle.ts";
+import type { Container } from "../spec/pod.ts";
+import { containerNamed, isSidecar } from "../spec/traits.ts";
+import type { Ending, Failure, Grace, Lifecycle } from "./lifecycle.ts";
 import { isEvicted, request } from "./lifecycle.ts";
 import type { Timed } from "./running.ts";
 import { keepRunning } from "./running.ts";
 import type { KillReason, Run } from "./runtime-state.ts";
-import { isAlive } from "./runtime-state.ts";
-import type { Step } from "./steps.ts";
-import { isStart, keyOf, notDone } from "./steps.ts";
+import { currentSandbox, isAlive, runsOf } from "./runtime-state.ts";
+import type { RetryState, Step } from "./steps.ts";
+import { awaited, isStart, keyOf, notDone } from "./steps.ts";
 import type { SyncInput } from "./sync-input.ts";
 import { hasRunItsCourse } from "./sync-input.ts";
 
@@ -18,6 +19,8 @@ export interface Plan {
   steps: Step[];
   /** The keys of the steps in flight that are no longer wanted. */
   cancel: string[];
+  /** A step that the pod needs, and that keeps failing. */
+  stuck: RetryState | undefined;
   /** When something falls due, though there is no news. */
   wakeAtMs: number;
 }
@@ -35,20 +38,27 @@ function timeLeftMs({ pod, ageMs }: SyncInput): number {
   return 1000 * (pod.spec.activeDeadlineSeconds ?? Infinity) - ageMs;
 }
 
-/** Ordinary containers stop together, then sidecars from the last to the first, then the sandboxes. */
-function windDown({ pod, observed, progress }: SyncInput, grace: Grace, reason?: KillReason): Step[] {
+function stopSandboxes({ observed, progress }: SyncInput): Step[] {
+  return notDone(
+    progress,
+    observed.sandboxes.map(({ id }) => ({ kind: "stop-sandbox", id })),
+  );
+}
+
+/** All preStop hooks start at once. Ordinary containers stop together, then sidecars from the last, then sandboxes. */
+function windDown(input: SyncInput, { sinceMs, deadlineMs }: Grace, reason?: KillReason): Step[] {
+  const { pod, observed, progress } = input;
   const alive = observed.runs.filter(isAlive);
-  if (alive.length === 0)
-    return notDone(
-      progress,
-      observed.sandboxes.map(({ id }) => ({ kind: "stop-sandbox", id })),
-    );
+  if (alive.length === 0) return stopSandboxes(input);
   const sidecars = (pod.spec.initContainers ?? []).filter(isSidecar).map(({ name }) => name);
   const turn = (run: Run): number => (sidecars.includes(run.name) ? sidecars.indexOf(run.name) : sidecars.length);
   const now = Math.max(...alive.map(turn));
-  return alive
-    .filter((run) => turn(run) === now)
-    .map((run) => ({ kind: "stop", run, reason, killAtMs: grace.deadlineMs }));
+  return alive.flatMap((run): Step[] => {
+    const killAtMs = deadlineMs ?? sinceMs + 1000 * (run.graceSeconds ?? pod.spec.terminationGracePeriodSeconds);
+    const hook: Step = { kind: "pre-stop", run, reason, killAtMs };
+    if (turn(run) === now && !progress.busy.has(keyOf(hook))) return [{ ...hook, kind: "stop" }];
+    return containerNamed(pod, run.name)?.lifecycle?.preStop ? [hook] : [];
+  });
 }
 
 /** The network plugin may be failing, and on a full disk the runtime cannot even record a container's exit. */
@@ -61,16 +71,30 @@ function freeOverdue({ observed }: SyncInput, ending: Ending): Timed[] {
 
 const RELEASE: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-cgroup" }];
 
-/** Containers go first, then sandboxes, then files. */
-function clear({ observed, progress }: SyncInput, { keep }: Ending): Step[] {
-  if (keep === "containers") return [];
-  const stages: Step[][] = [
-    observed.runs.map((run) => ({ kind: "remove", run })),
-    observed.sandboxes.map(({ id }) => ({ kind: "remove-sandbox", id })),
-    [{ kind: "remove-logs" }],
-    keep === "nothing" ? [{ kind: "remove-files" }] : [],
-  ];
-  return stages.map((steps) => notDone(progress, steps)).find((steps) => steps.length > 0) ?? [];
+/** Sandboxes are stopped, then containers go, then sandboxes, then files. What is stuck holds back no later stage. */
+function clear(input: SyncInput, { keep }: Ending): Step[] {
+  const { observed, progress } = input;
+  const stages: Step[][] = [stopSandboxes(input)];
+  if (keep !== "containers") {
+    stages.push(
+      observed.runs.map((run) => ({ kind: "remove", run })),
+      observed.sandboxes.map(({ id }) => ({ kind: "remove-sandbox", id })),
+      [{ kind: "remove-logs" }],
+    );
+  }
+  if (keep === "nothing") stages.push([{ kind: "remove-files" }]);
+  const current = stages.findIndex((steps) => awaited(progress, steps).length > 0);
+  return notDone(progress, stages.slice(0, current < 0 ? undefined : current + 1).flat());
+}
+
+/** Why the node must end a running pod. One that it cannot honour is left alone for as long as it needs no start. */
+function failureOf(input: SyncInput): Failure | undefined {
+  const { pod, observed, refusal } = input;
+  if (timeLeftMs(input) <= 0) return DEADLINE;
+  if (!refusal) return undefined;
+  const lasting = [...(pod.spec.initContainers ?? []).filter(isSidecar), ...pod.spec.containers];
+  const runs = ({ name }: Container): boolean => runsOf(observed, name)[0]?.state === "running";
+  return currentSandbox(observed) && lasting.every(runs) ? undefined : refusal;
 }
 
 /** One move that follows from what has been observed and done, or the same state if none does. */
@@ -80,14 +104,14 @@ function advance(input: SyncInput, nowMs: number): Lifecycle {
   switch (lifecycle.state) {
     case "running": {
       if (hasRunItsCourse(input)) return request(lifecycle, { type: "terminate" }, nowMs);
-      const graceSeconds = pod.spec.terminationGracePeriodSeconds;
-      return timeLeftMs(input) > 0
-        ? lifecycle
-        : request(lifecycle, { type: "terminate", failure: DEADLINE, graceSeconds }, nowMs);
+      const [failure, graceSeconds] = [failureOf(input), pod.spec.terminationGracePeriodSeconds];
+      return failure ? request(lifecycle, { type: "terminate", failure, graceSeconds }, nowMs) : lifecycle;
     }
     case "terminating": {
-      const isOver = windDown(input, lifecycle).length === 0 && !busy.some(isStart);
-      return isOver ? { ...lifecycle, state: "stopped" } : lifecycle;
+      const isActive = input.observed.runs.some(isAlive) || busy.some(isStart);
+      return isActive || awaited(progress, stopSandboxes(input)).length > 0
+        ? lifecycle
+        : { ...lifecycle, state: "stopped" };
     }
     case "stopped":
       return notDone(progress, RELEASE).length === 0 ? { ...lifecycle, state: "terminated" } : lifecycle;
@@ -127,7 +151,8 @@ function wanted(input: SyncInput): Timed[] {
 function isUnwanted(step: Step, lifecycle: Lifecycle): boolean {
   if (!("deadlineMs" in lifecycle)) return false;
   // It is planned again, with the nearer deadline.
-  if (step.kind === "stop") return (lifecycle.deadlineMs ?? Infinity) < (step.killAtMs ?? Infinity);
+  if (step.kind === "stop" || step.kind === "pre-stop")
+    return (lifecycle.deadlineMs ?? Infinity) < (step.killAtMs ?? Infinity);
   return isStart(step) || step.kind === "set-up-volumes";
 }
 
@@ -137,6 +162,15 @@ function mustWait(step: Step, others: Step[]): boolean {
   return (isStart(step) || step.kind === "remove") && others.some(isStart);
 }
 
+function stuckOf({ progress, volumes }: SyncInput, steps: Step[]): RetryState | undefined {
+  for (const step of steps) {
+    const retry = progress.retries.get(keyOf(step));
+    // Volumes that only cannot be refreshed, as when the device is offline, keep nothing from running.
+    if (retry?.stuck && !(step.kind === "set-up-volumes" && volumes.ready)) return retry;
+  }
+  return undefined;
+}
+
 export function plan(input: SyncInput, nowMs: number): Plan {
   const { lifecycle, progress } = input;
   const next = input.isFresh ? advance(input, nowMs) : lifecycle;
@@ -144,7 +178,8 @@ export function plan(input: SyncInput, nowMs: number): Plan {
   const hasDeadline = lifecycle.state === "running" && input.isFresh && Number.isFinite(timeLeftMs(input));
   let wakeAtMs = hasDeadline ? nowMs + Math.min(DATE_CHECK_MS, timeLeftMs(input)) : Infinity;
   const steps: Step[] = [];
-  for (const { atMs = 0, ...step } of wanted(input)) {
+  const needed = wanted(input);
+  for (const { atMs = 0, ...step } of needed) {
     const key = keyOf(step);
     if (progress.busy.has(key) || progress.done.has(key) || mustWait(step, [...progress.busy.values(), ...steps]))
       continue;
@@ -153,5 +188,5 @@ export function plan(input: SyncInput, nowMs: number): Plan {
     else steps.push(step);
   }
   const cancel = [...progress.busy].filter(([, step]) => isUnwanted(step, lifecycle)).map(([key]) => key);
-  return { lifecycle, steps, cancel, wakeAtMs };
+  return { lifecycle, steps, cancel, stuck: stuckOf(input, [...needed, ...progress.busy.values()]), wakeAtMs };
 }

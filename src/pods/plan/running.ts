@@ -4,15 +4,17 @@ import type { Container } from "../spec/pod.ts";
 import { containerNamed, isSidecar } from "../spec/traits.ts";
 import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
 import { currentSandbox, isAlive, neverRan, runsOf } from "./runtime-state.ts";
-import type { Step } from "./steps.ts";
-import { keyOf, notDone, targetOf } from "./steps.ts";
+import type { Start, Step } from "./steps.ts";
+import { awaited, keyOf, notDone, targetOf } from "./steps.ts";
 import type { SyncInput } from "./sync-input.ts";
-import { crashesBefore, imageChanged, pendingInit, restartDelayMs, restarts } from "./sync-input.ts";
+import { crashesBefore, imageChanged, pendingInit, restartDelayMs, restarts, runsOnce } from "./sync-input.ts";
 
 /** A step, and when it falls due if not at once. */
 export type Timed = Step & { atMs?: number };
 
 const RELEASE_TRIES = 3;
+/** About a minute of them, by which time no earlier call to start the same container is still under way. */
+const TRIES_OF_A_SINGLE_RUN = 9;
 
 function killReasonOf({ pod, observed, containersToKill }: SyncInput, run: Run): KillReason | undefined {
   const container = containerNamed(pod, run.name);
@@ -23,24 +25,27 @@ function killReasonOf({ pod, observed, containersToKill }: SyncInput, run: Run):
 }
 
 function startOf(input: SyncInput, sandbox: Sandbox, container: Container, again: boolean): Timed[] {
-  const { observed } = input;
+  const { pod, observed, progress } = input;
   const all = observed.runs.filter(({ name }) => name === container.name);
   const [last] = runsOf(observed, container.name);
   if (all.some(isAlive) || (last && !again && !restarts(input, container, last))) return [];
   const crashes = last?.sandboxId === sandbox.id ? crashesBefore(container, last) + 1 : 0;
-  const step = { kind: "start", container, sandbox, attempt: last ? last.attempt + 1 : 0, crashes } as const;
-  const unused = all.find((run) => neverRan(run) && run.attempt >= step.attempt);
-  if (!unused) {
-    return [
-      { ...step, createdId: undefined, atMs: last ? last.sinceMs + restartDelayMs(observed, container, last) : 0 },
-    ];
-  }
-  const usable = unused.state === "created" && unused.sandboxId === sandbox.id && !imageChanged(container, unused);
-  // One that has failed to start once is made anew.
-  if (usable && !input.progress.retries.has(keyOf({ ...step, createdId: undefined }))) {
+  const attempt = last ? last.attempt + 1 : 0;
+  const step: Start = { kind: "start", container, sandbox, attempt, crashes, createdId: undefined };
+  const atMs = last ? last.sinceMs + restartDelayMs(observed, container, last) : 0;
+  const unused = all.find((run) => neverRan(run) && run.attempt >= attempt);
+  if (!unused) return [{ ...step, atMs }];
+  const failures = progress.retries.get(keyOf(step))?.count ?? 0;
+  // An agent that was killed may have asked for its start, and the runtime may be at it still. It starts a container
+  // only once, so asking again is safe, while making another in its place is not.
+  const isKept = runsOnce(pod, container)
+    ? failures < TRIES_OF_A_SINGLE_RUN
+    : failures === 0 && !imageChanged(container, unused);
+  if (isKept && unused.state === "created" && unused.sandboxId === sandbox.id)
     return [{ ...step, attempt: unused.attempt, createdId: unused.id }];
-  }
-  return [{ kind: "remove", run: unused }];
+  // Its attempt is used again, unless the runtime will not remove it and so give up its name.
+  const removal: Step[] = [{ kind: "remove", run: unused }];
+  return awaited(progress, removal).length > 0 ? removal : [{ ...step, attempt: unused.attempt + 1, atMs }];
 }
 
 function starts(input: SyncInput, sandbox: Sandbox): Timed[] {
@@ -59,7 +64,12 @@ function starts(input: SyncInput, sandbox: Sandbox): Timed[] {
 /** A container keeps its last two runs, for its status and `kubectl logs --previous`. */
 function tidy({ observed, progress }: SyncInput): Step[] {
   const held = observed.runs.filter((run) => !run.lost);
-  const old = held.filter((run) => run.state === "exited" && runsOf(observed, run.name).indexOf(run) >= 2);
+  const old = held.filter((run) => {
+    const runs = runsOf(observed, run.name);
+    return neverRan(run)
+      ? runs.some(({ attempt }) => attempt > run.attempt)
+      : run.state === "exited" && runs.indexOf(run) >= 2;
+  });
   const empty = observed.sandboxes
     .slice(1)
     .filter(
@@ -88,12 +98,12 @@ export function keepRunning(input: SyncInput): Timed[] {
   if (!input.volumes.ready) return clearing;
   if (sandbox) return [...clearing, ...starts(input, sandbox)];
   // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
-  // But if it failed the last sandbox too, each try would leave another that cannot be removed.
+  // But if it failed the last sandbox too, each try may leave another that cannot be removed, so tries grow rare.
   const [newest] = observed.sandboxes;
-  const failed = newest && !observed.runs.some((run) => run.sandboxId === newest.id) ? newest.id : undefined;
-  const awaited = releases.filter(
-    (step) => targetOf(step) === failed || (progress.retries.get(keyOf(step))?.count ?? 0) < RELEASE_TRIES,
-  );
-  if (stops.length + awaited.length > 0) return clearing;
+  const failed = releases.filter((step) => !observed.runs.some((run) => run.sandboxId === targetOf(step)));
+  const lastFailed = failed.find((step) => targetOf(step) === newest?.id);
+  const tries = lastFailed && (progress.retries.get(keyOf(lastFailed))?.count ?? 0);
+  const isTooSoon = failed.length > 1 && tries !== undefined && tries < RELEASE_TRIES * 2 ** (failed.length - 1);
+  if (stops.length + awaited(progress, releases).length > 0 || isTooSoon) return clearing;
   return [...clearing, { kind: "start-sandbox", attempt: (newest?.attempt ?? -1) + 1 }];
 }

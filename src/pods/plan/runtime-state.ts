@@ -40,6 +40,8 @@ export interface Run {
   logPath: string;
   /** The runtime no longer has it. It is remembered so that it is not taken for a container that never ran. */
   lost: boolean;
+  /** It has exited because its start was cut short, and that was provably before its program could run. */
+  interrupted: boolean;
 }
 
 /** What the runtime has of a pod, newest first. */
@@ -62,11 +64,9 @@ export function isAlive(run: Run): boolean {
   return run.state === "running" || run.state === "unknown";
 }
 
-/** It was made but its program never ran, for no fault of its own: the agent or the device stopped midway. */
+/** It was made but its program never ran, for no fault of its own. Such a run does not count as one. */
 export function neverRan(run: Run): boolean {
-  if (run.state === "created") return true;
-  const interrupted = run.reason === "Unknown" || /context canceled/.test(run.message);
-  return run.state === "exited" && run.startedAtMs === 0 && interrupted;
+  return run.state === "created" || run.interrupted;
 }
 
 export function runsOf({ runs }: Observed, name: string): Run[] {

@@ -14,7 +14,8 @@ export interface Start {
 }
 
 export interface Stop {
-  kind: "stop";
+  /** `pre-stop` runs only the hook, for a container whose turn to stop has not come. */
+  kind: "stop" | "pre-stop";
   run: Run;
   /** Undefined when the whole pod is ending. */
   reason?: KillReason | undefined;
@@ -34,10 +35,15 @@ export type Step =
 
 /** A step that failed: what to show, and when to try again. */
 export interface RetryState {
+  step: Step;
   reason: string;
   message: string;
   count: number;
   retryAtMs: number;
+  /** When its first try began. */
+  sinceMs: number;
+  /** It has failed often or long enough to be shown as a problem, and for the pod to go on without it if it can. */
+  stuck: boolean;
 }
 
 /** What has become of the steps that were planned before, by their keys. */
@@ -76,6 +82,11 @@ export function isNeededOnce(step: Step): boolean {
 
 export function notDone({ done }: Progress, steps: Step[]): Step[] {
   return steps.filter((step) => !done.has(keyOf(step)));
+}
+
+/** Those that the pod still waits for. One that is stuck is tried again, but holds nothing back. */
+export function awaited(progress: Progress, steps: Step[]): Step[] {
+  return notDone(progress, steps).filter((step) => !progress.retries.get(keyOf(step))?.stuck);
 }
 
 /** A step's failure, with the reason that the container's status is to show. */

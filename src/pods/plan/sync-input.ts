@@ -2,7 +2,7 @@
 
 import type { Container, Pod } from "../spec/pod.ts";
 import { isSidecar } from "../spec/traits.ts";
-import type { Lifecycle } from "./lifecycle.ts";
+import type { Failure, Lifecycle } from "./lifecycle.ts";
 import type { KillReason, Observed, Run } from "./runtime-state.ts";
 import { currentSandbox, neverRan, runsOf } from "./runtime-state.ts";
 import type { Progress } from "./steps.ts";
@@ -18,6 +18,10 @@ export interface SyncInput {
   /** By run id. */
   readonly containersToKill: ReadonlyMap<string, KillReason>;
   readonly progress: Progress;
+  /** A container of a pod that may not restart has been, or may have been, started. This is stored first. */
+  readonly mayHaveRun: boolean;
+  /** What its stored spec asks for that this version cannot honour. */
+  readonly refusal: Failure | undefined;
   /** How long ago it was admitted, by the date. */
   readonly ageMs: number;
   /** Its postStart hook and its startup probe are behind it. */
@@ -33,6 +37,11 @@ export function roleOf({ spec }: Pod, container: Container): Role {
 
 export function imageChanged(container: Container, run: Run): boolean {
   return run.specImage !== undefined && run.specImage !== container.image;
+}
+
+export function runsOnce(pod: Pod, container: Container): boolean {
+  const role = roleOf(pod, container);
+  return role === "ephemeral" || (role !== "sidecar" && pod.spec.restartPolicy === "Never");
 }
 
 /** Whether a run that has exited is to be followed by another. */
@@ -81,7 +90,7 @@ export function hasRunItsCourse(input: SyncInput): boolean {
   const last = ({ name }: Container): Run | undefined => runsOf(observed, name)[0];
   if (pod.spec.restartPolicy === "Never") {
     // Its containers may not run twice, and a new sandbox would start from the first of them.
-    if (!currentSandbox(observed) && observed.runs.some((run) => !neverRan(run))) return true;
+    if (!currentSandbox(observed) && (input.mayHaveRun || observed.runs.some((run) => !neverRan(run)))) return true;
     const inits = (pod.spec.initContainers ?? []).filter((each) => !isSidecar(each)).map(last);
     if (inits.some((run) => run?.state === "exited" && run.exitCode !== 0)) return true;
   }

@@ -1,6 +1,9 @@
 import type { Settings } from "../../config/settings.ts";
 import type { Api } from "../../kube/api.ts";
-import { IDLE_MS, Wakeup } from "../../system/async.ts";
+import { StatusError } from "../../kube/status-error.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import type { Problem } from "../../problems/problem.ts";
+import { IDLE_MS, onAbort, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
@@ -21,6 +24,7 @@ export interface ReporterParts {
   clock: Clock;
   random: Random;
   log: Log;
+  problems: ProblemBoard;
   api: Api;
   apiPods: Pick<ApiPods, "link" | "patchStatus">;
 }
@@ -70,17 +74,22 @@ export class StatusReporter {
   }
 
   async run(signal: AbortSignal): Promise<never> {
-    const { api, clock, random, log } = this.parts;
+    const { api, clock, random, log, problems } = this.parts;
+    const report = (found?: Problem): void => problems.report(`pod status ${this.handle.pod.metadata.uid}`, found);
+    onAbort(signal, () => report());
     const backoff = new Backoff(random, 1000, 300_000);
     for (;;) {
       try {
         const waitMs = await this.#report(signal);
         backoff.reset();
+        report();
         await this.wakeup.wait(clock, waitMs, signal);
       } catch (error) {
         signal.throwIfAborted();
         const level = backoff.failures === 4 ? "warn" : "debug";
         log[level]("cannot report a pod's status", { pod: fullName(this.handle.pod), cause: messageOf(error) });
+        // A connection's troubles are the heartbeat's to report.
+        if (backoff.failures >= 4 && error instanceof StatusError && error.status !== 401) report(error.problem);
         await api.backOff(backoff, error, signal);
       }
     }

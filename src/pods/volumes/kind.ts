@@ -1,5 +1,5 @@
 import type { Inputs } from "../config/inputs.ts";
-import type { Host } from "../host/host.ts";
+import type { Host, ProjectedFile } from "../host/host.ts";
 import type { Layout } from "../layout.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Volume } from "../spec/pod.ts";
@@ -11,6 +11,8 @@ export interface VolumeEnvironment {
   host: Host;
   inputs: Pick<Inputs, "read">;
   tokens: Pick<Tokens, "get">;
+  /** By volume, the files that were last written, so that a change to one volume costs the others nothing. */
+  written: Map<string, ProjectedFile[]>;
   /** All of the pod's volumes have been set up before. */
   wasReady: boolean;
   /** Tells of a failure that need not keep the pod from starting. The set-up is tried again. */

@@ -10,11 +10,9 @@ import { plannedContainers, projectionOf, referenceIn } from "../spec/traits.ts"
 import { emptyDir, makeFolder } from "./empty-dir.ts";
 import type { VolumeEnvironment, VolumeKind } from "./kind.ts";
 
-function bytesAt({ text, binary }: Content, key: string): Buffer | undefined {
+function dataAt({ text, binary }: Content, key: string): Pick<ProjectedFile, "data" | "encoding"> {
   const plain = own(text, key);
-  if (plain !== undefined) return Buffer.from(plain);
-  const encoded = own(binary, key);
-  return encoded === undefined ? undefined : Buffer.from(encoded, "base64");
+  return plain === undefined ? { data: own(binary, key), encoding: "base64" } : { data: plain };
 }
 
 async function filesOf(
@@ -36,7 +34,7 @@ async function filesOf(
   if (!reference) {
     return (source.downwardAPI?.items ?? []).map((item) => ({
       path: item.path,
-      data: Buffer.from(downwardValue(pod, item, handle.surroundings())),
+      data: downwardValue(pod, item, handle.surroundings()),
       mode: item.mode ?? defaultMode,
     }));
   }
@@ -45,9 +43,10 @@ async function filesOf(
   const chosen = (source.configMap ?? source.secret)?.items ?? [];
   const all = Object.keys({ ...content.text, ...content.binary }).map((key) => ({ key, path: key, mode: undefined }));
   return (chosen.length > 0 ? chosen : all).flatMap(({ key, path, mode = defaultMode }) => {
-    const data = bytesAt(content, key);
-    if (!data && !reference.optional) throw new Error(`${reference.kind} "${reference.name}" has no key ${key}`);
-    return data ? [{ path, data, mode }] : [];
+    const file = { path, mode, ...dataAt(content, key) };
+    if (file.data === undefined && !reference.optional)
+      throw new Error(`${reference.kind} "${reference.name}" has no key ${key}`);
+    return file.data === undefined ? [] : [file];
   });
 }
 
@@ -55,7 +54,7 @@ export const projected: VolumeKind = {
   ...emptyDir,
   writer: "limpet",
   async setUp(volume, environment, signal): Promise<void> {
-    const { handle, host, warn } = environment;
+    const { handle, host, written, warn } = environment;
     const path = handle.layout.volume(volume.name);
     const { sources = [], defaultMode = 0 } = projectionOf(volume) ?? {};
     const [made, files] = await Promise.allSettled([
@@ -63,8 +62,13 @@ export const projected: VolumeKind = {
       Promise.all(sources.map((source) => filesOf(volume, source, defaultMode, environment, signal))),
     ]);
     if (made.status === "rejected") throw made.reason;
-    if (files.status === "fulfilled")
-      return host.project(path, files.value.flat(), handle.pod.spec.securityContext?.fsGroup);
+    if (files.status === "fulfilled") {
+      const wanted = files.value.flat();
+      if (Bun.deepEquals(wanted, written.get(volume.name))) return;
+      written.delete(volume.name);
+      await host.project(path, wanted, handle.pod.spec.securityContext?.fsGroup);
+      return void written.set(volume.name, wanted);
+    }
     // What an earlier run of the agent wrote is still there, and still good.
     if (!(await host.isProjected(path))) throw files.reason;
     warn(files.reason);

@@ -17,7 +17,7 @@ const DAY_MS = 86_400_000;
 
 /** One pod's service-account tokens. Their times are in uptime, since a token ages while the device sleeps. */
 export class Tokens {
-  readonly #held = new Map<string, { data: Buffer; renewAtMs: number }>();
+  readonly #held = new Map<string, { data: string; renewAtMs: number }>();
 
   constructor(
     private readonly parts: TokenParts,
@@ -35,7 +35,7 @@ export class Tokens {
     { path, audience, expirationSeconds = 3600 }: NonNullable<Projection["serviceAccountToken"]>,
     warn: (error: unknown) => void,
     signal: AbortSignal,
-  ): Promise<Buffer | undefined> {
+  ): Promise<string | undefined> {
     const { clock, random, apiPods, objects } = this.parts;
     const { metadata, spec } = this.handle.pod;
     const key = `${volumeName}/${path}`;
@@ -47,8 +47,8 @@ export class Tokens {
       const request = { serviceAccount: spec.serviceAccountName ?? "default", audience, expirationSeconds };
       const { token, lifeMs } = await objects.token(metadata, request, signal);
       const renewAtMs = askedAtMs + Math.min(DAY_MS, 0.8 * lifeMs) - 10_000 * random();
-      this.#held.set(key, { data: Buffer.from(token), renewAtMs });
-      return Buffer.from(token);
+      this.#held.set(key, { data: token, renewAtMs });
+      return token;
     } catch (error) {
       const failure = new Error(`failed to fetch token: ${messageOf(error)}`);
       if (!this.hasRun() && apiPods.link === "up") throw failure;

@@ -2,7 +2,7 @@ import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Inputs } from "../config/inputs.ts";
 import { keyOfReference } from "../config/inputs.ts";
-import type { Host } from "../host/host.ts";
+import type { Host, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { StepError } from "../plan/steps.ts";
 import type { Volume } from "../spec/pod.ts";
@@ -22,6 +22,7 @@ export class VolumeManager {
   /** When `setUp` is next needed. */
   dueAtMs = 0;
   readonly #tokens: Tokens;
+  readonly #written = new Map<string, ProjectedFile[]>();
   readonly #following = new Map<string, Cancel>();
 
   constructor(
@@ -56,7 +57,7 @@ export class VolumeManager {
       try {
         await kindOf(volume).setUp(
           volume,
-          { handle, host, inputs, tokens: this.#tokens, wasReady: this.ready, warn },
+          { handle, host, inputs, tokens: this.#tokens, written: this.#written, wasReady: this.ready, warn },
           signal,
         );
       } catch (error) {
@@ -86,6 +87,7 @@ export class VolumeManager {
     for (const cancel of this.#following.values()) cancel();
     this.#following.clear();
     this.#tokens.forget();
+    this.#written.clear();
   }
 
   /** Says whether every object is watched. */

@@ -6,6 +6,8 @@ import type { Observed } from "../plan/runtime-state.ts";
 import type { Progress, RetryState, Step } from "../plan/steps.ts";
 import { isNeededOnce, keyOf, StepError, startKey, targetOf } from "../plan/steps.ts";
 
+/** A step is stuck after this many tries, or after tries that have taken this long. */
+const STUCK = { tries: 3, afterMs: 30_000 };
 const PULL_RETRY = { firstMs: 10_000, capMs: 300_000 };
 const OTHER_RETRY = { firstMs: 250, capMs: 60_000 };
 
@@ -32,6 +34,7 @@ export class Tasks implements Progress {
   launch(step: Step, work: (signal: AbortSignal) => Promise<void>): void {
     const key = keyOf(step);
     const cancel = new AbortController();
+    const beganMs = this.clock.monotonicMs();
     this.busy.set(key, step);
     this.#running.set(key, { cancel, hasNews: false });
     work(cancel.signal)
@@ -40,7 +43,7 @@ export class Tasks implements Progress {
           this.retries.delete(key);
           if (isNeededOnce(step)) this.done.set(key, step);
         },
-        (error) => cancel.signal.aborted || this.#fail(step, error),
+        (error) => cancel.signal.aborted || this.#fail(step, error, beganMs),
       )
       .finally(() => {
         if (this.#running.get(key)?.hasNews) this.retryNow(key);
@@ -72,11 +75,13 @@ export class Tasks implements Progress {
   prune({ sandboxes, runs }: Observed): void {
     const isGone = (id?: string): boolean => id !== undefined && ![...sandboxes, ...runs].some((it) => it.id === id);
     for (const [key, step] of this.done) if (isGone(targetOf(step))) this.done.delete(key);
+    for (const [key, { step }] of this.retries) if (isGone(targetOf(step))) this.retries.delete(key);
+    if (sandboxes[0]?.ready) this.retries.delete("start-sandbox");
     // A start whose answer was lost may have worked after all.
     for (const run of runs) if (run.state === "running") this.retries.delete(startKey(run.name));
   }
 
-  #fail(step: Step, error: unknown): void {
+  #fail(step: Step, error: unknown, beganMs: number): void {
     const reason = error instanceof StepError ? error.reason : "FailedSync";
     const before = this.retries.get(keyOf(step));
     const message = before && gistOf(before.message) === gistOf(messageOf(error)) ? before.message : messageOf(error);
@@ -85,7 +90,9 @@ export class Tasks implements Progress {
     const retryAtMs = this.clock.monotonicMs() + Math.min(capMs, firstMs * 2 ** (count - 1));
     // The kubelet flips between the two reasons, and each flip would cost a write to the API server.
     const shown = reason === PULL_FAILED && count > 1 ? "ImagePullBackOff" : reason;
-    this.retries.set(keyOf(step), { reason: shown, message, count, retryAtMs });
+    const sinceMs = before?.sinceMs ?? beganMs;
+    const stuck = count >= STUCK.tries || this.clock.monotonicMs() - sinceMs >= STUCK.afterMs;
+    this.retries.set(keyOf(step), { step, reason: shown, message, count, retryAtMs, sinceMs, stuck });
     // The API server's authorizer may learn of a new pod a moment after its node does.
     if (reason === "FailedMount" && count === 1) return;
     // A failure that goes on is told ever more rarely.

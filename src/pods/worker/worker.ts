@@ -1,6 +1,8 @@
+import { problem } from "../../problems/problem.ts";
 import { scoped, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatTime } from "../../values/time.ts";
+import { refusal } from "../admission/predicates.ts";
 import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import { storedPod } from "../checkpoint/record.ts";
@@ -14,7 +16,7 @@ import { Executor } from "../kuberuntime/executor.ts";
 import { observe } from "../kuberuntime/observer.ts";
 import type { ManagedPodParts, PodHandle } from "../managed-pod.ts";
 import { ManagedPod } from "../managed-pod.ts";
-import type { Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
+import type { Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
 import { endingOf, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
 import type { KillReason } from "../plan/runtime-state.ts";
@@ -26,6 +28,7 @@ import type { ProberParts } from "../prober/prober.ts";
 import { Prober } from "../prober/prober.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
+import { allStatuses } from "../spec/pod-status.ts";
 import { allContainers, containerNamed, fullName } from "../spec/traits.ts";
 import { statusOf } from "../status/generate.ts";
 import type { ReporterParts } from "../status/reporter.ts";
@@ -33,6 +36,7 @@ import { StatusReporter } from "../status/reporter.ts";
 import type { VolumeParts } from "../volumes/volume-manager.ts";
 import { VolumeManager } from "../volumes/volume-manager.ts";
 import { recordExits } from "./exit-events.ts";
+import { stuckProblem } from "./problems.ts";
 import { Tasks } from "./tasks.ts";
 
 /** What the parts that run a pod ask for. */
@@ -50,12 +54,16 @@ export type Admission = "admitted" | "rejected" | "orphan";
 /** A look at the runtime though nothing has been heard, in case something was missed. */
 const RESYNC_MS = 600_000;
 const RETRY_MS = 2000;
+/** This many in a row are a problem. Fewer may only mean that the runtime has just gone down. */
+const FAILED_SYNCS = 3;
 
 /** Looks after one pod until nothing of it is left. It observes, asks the planner, and runs the steps that it is given. */
 export class PodWorker {
   readonly #pod: ManagedPod;
   readonly #startTime: string;
-  readonly #containersToKill = new Map<string, KillReason>();
+  readonly #containersToKill: Map<string, KillReason>;
+  readonly #refusal: Failure | undefined;
+  #mayHaveRun: boolean;
   #lifecycle: Lifecycle = { state: "running" };
   #hasLooked = false;
   /** When the runtime was last asked. News from it since then sets this back to never. */
@@ -81,7 +89,14 @@ export class PodWorker {
     const { ring } = this.#wakeup;
     const { metadata, status } = record.pod;
     const pod = new ManagedPod(parts, record.pod, record.manifest, record.hostIps);
-    const kill = (id: string, reason: KillReason): void => void this.#containersToKill.set(id, reason);
+    const kill = (id: string, reason: KillReason): void => {
+      this.#containersToKill.set(id, reason);
+      ring();
+    };
+    this.#containersToKill = new Map(record.killed.map((id) => [id, { message: "It was being stopped" }]));
+    this.#mayHaveRun = record.mayHaveRun ?? false;
+    // Another version may have stored it. A container for debugging is judged when it is made.
+    this.#refusal = refusal({ ...record.pod, spec: { ...record.pod.spec, ephemeralContainers: undefined } });
     this.#pod = pod;
     this.#startTime = status.startTime ?? formatTime(parts.nowMs());
     this.#status = isTerminal(status) ? status : {};
@@ -104,7 +119,10 @@ export class PodWorker {
       kill,
       changed: ring,
     });
-    this.#executor = new Executor(parts, pod, this.#inputs, this.#images, kill);
+    this.#executor = new Executor(parts, pod, this.#inputs, this.#images, {
+      kill,
+      beforeStart: (signal) => this.#beforeStart(signal),
+    });
     this.#checkpointer = new Checkpointer(parts, metadata.uid);
     if (record.failure || admission !== "admitted") {
       const { failure } = record;
@@ -124,6 +142,11 @@ export class PodWorker {
   /** Whether a reboot now would find all that is known of the pod. */
   get isCheckpointed(): boolean {
     return this.#checkpointer.isCurrent;
+  }
+
+  /** It is gone but for what the runtime refuses to remove. */
+  get isRemnant(): boolean {
+    return this.#tasks.done.has("remove-files");
   }
 
   request(asked: LifecycleRequest): void {
@@ -185,6 +208,8 @@ export class PodWorker {
       volumes: this.#volumes,
       containersToKill: this.#containersToKill,
       progress: this.#tasks,
+      mayHaveRun: this.#mayHaveRun,
+      refusal: this.#refusal,
       ageMs: this.parts.nowMs() - Date.parse(this.#startTime),
       hasStarted: (run) => !this.#executor.inPostStart.has(run.id) && this.#prober.hasStarted(run),
     };
@@ -199,6 +224,9 @@ export class PodWorker {
       failure: endingOf(this.#lifecycle)?.failure,
       images: this.#images.ran,
       started: this.#prober.started,
+      // Under other policies, a restart does not depend on why the container exited.
+      killed: pod.spec.restartPolicy === "OnFailure" ? [...this.#containersToKill.keys()] : [],
+      mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
       ...this.#inputs.stored(isTerminal(this.#status)),
     };
@@ -206,23 +234,28 @@ export class PodWorker {
 
   /** Resolves once the pod has been removed. Stopping the agent leaves the pod as it is. */
   run(stopping: AbortSignal): Promise<void> {
-    const { clock, log } = this.parts;
+    const { clock, problems } = this.parts;
     const loop = async (signal: AbortSignal): Promise<void> => {
       // They end only by being stopped.
       for (const part of [this.#reporter, this.#checkpointer]) part.run(signal).catch(() => {});
-      for (;;) {
-        const wakeAtMs = await this.#sync(signal).catch((error) => {
+      for (let failures = 0; ; ) {
+        let wakeAtMs: number;
+        try {
+          wakeAtMs = await this.#sync(signal);
+          failures = 0;
+        } catch (error) {
           signal.throwIfAborted();
-          log.debug("cannot look at a pod", { pod: fullName(this.#pod.pod), cause: messageOf(error) });
+          this.#tellOfFailedSync(error, ++failures);
           this.#lookedAtMs = Number.NEGATIVE_INFINITY;
-          return clock.monotonicMs() + RETRY_MS;
-        });
+          wakeAtMs = clock.monotonicMs() + RETRY_MS;
+        }
         if (this.#lifecycle.state === "removed") return;
         await this.#wakeup.wait(clock, Math.ceil(Math.min(wakeAtMs - clock.monotonicMs(), RESYNC_MS)), signal);
       }
     };
     return scoped(stopping, loop).finally(() => {
       for (const key of this.#tasks.busy.keys()) this.#tasks.cancel(key);
+      problems.report(`pod ${this.#pod.pod.metadata.uid}`, undefined);
       this.#prober.stop();
       this.#volumes.unfollow();
     });
@@ -230,12 +263,12 @@ export class PodWorker {
 
   /** Says when it is next needed, if there is no news. */
   async #sync(signal: AbortSignal): Promise<number> {
-    const { clock, pleg } = this.parts;
+    const { clock, pleg, problems } = this.parts;
     const tasks = this.#tasks;
     if (tasks.reap().some(isRuntimeStep)) this.#lookedAtMs = Number.NEGATIVE_INFINITY;
     if (!this.#isFresh() && pleg.state.kind === "up") await this.#observe(signal);
     const before = this.#lifecycle;
-    const { lifecycle, steps, cancel, wakeAtMs } = plan(this.syncInput(), clock.monotonicMs());
+    const { lifecycle, steps, cancel, stuck, wakeAtMs } = plan(this.syncInput(), clock.monotonicMs());
     this.#lifecycle = lifecycle;
     this.#tellOfMove(before);
     // A static pod whose manifest is put back must not be remembered as one that has finished.
@@ -247,6 +280,8 @@ export class PodWorker {
     for (const step of steps) tasks.launch(step, (scope) => this.#perform(step, scope));
     if (lifecycle.state === "running") void this.#executor.applyLimits();
     this.#prober.sync(this.syncInput(), this.#executor.inPostStart);
+    if (this.#isFresh())
+      problems.report(`pod ${this.#pod.pod.metadata.uid}`, stuck && stuckProblem(this.#pod.pod, stuck));
     this.#reporter.wakeup.ring();
     return wakeAtMs;
   }
@@ -259,7 +294,10 @@ export class PodWorker {
     const held = this.#pod;
     const before = held.observed;
     this.#lookedAtMs = this.parts.clock.monotonicMs();
-    const observed = await observe(this.parts, held, signal);
+    const shown = [held.pod.status, this.#reporter.reported].flatMap(allStatuses);
+    const isAnswered = (id: string): boolean =>
+      this.#executor.ownStarts.has(id) || shown.some(({ containerID }) => containerID?.endsWith(`://${id}`));
+    const observed = await observe(this.parts, held, isAnswered, signal);
     held.observed = observed;
     if (this.parts.nodeIps().length > 0) held.lastHostIps = this.parts.nodeIps();
     if (this.#hasLooked) recordExits(held, before, this.syncInput());
@@ -282,7 +320,7 @@ export class PodWorker {
       case "tear-down-volumes":
         return this.#volumes.tearDown();
       case "remove-cgroup":
-        if (observed.sandboxes.length === 0) return;
+        if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
         return cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);
       case "remove-logs":
         return host.remove(layout.logs);
@@ -292,6 +330,22 @@ export class PodWorker {
       default:
         return this.#executor.run(step, signal);
     }
+  }
+
+  /** After a power cut the runtime may have no record of a start, so a pod that may not restart keeps its own. */
+  async #beforeStart(signal: AbortSignal): Promise<void> {
+    if (this.#mayHaveRun || this.#pod.pod.spec.restartPolicy !== "Never") return;
+    this.#mayHaveRun = true;
+    this.#checkpointer.keep(this.record());
+    await this.#checkpointer.flush(signal);
+  }
+
+  #tellOfFailedSync(error: unknown, count: number): void {
+    const { pod } = this.#pod;
+    if (count !== FAILED_SYNCS) return;
+    const message = `cannot look after the pod ${fullName(pod)}: ${messageOf(error)}`;
+    this.parts.problems.report(`pod ${pod.metadata.uid}`, problem("pod-sync-failing", message));
+    this.#pod.recordEvent("Warning", "FailedSync", message);
   }
 
   /** A pod that is deleted, or that has a final status, ends. */

@@ -196,7 +196,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
       await site.until("app", "to see the change", async () => (await site.exec(app, "cat /v/key")) === "new");
       const entry = (pod: Json): string => join(agent.rootDir, `checkpoint/${pod.metadata.uid}.json`);
       await agent.until("the change to be stored", async () =>
-        (await Bun.file(entry(app)).text()).includes('"key":"new"'),
+        host.sh(`grep -rl '"key":"new"' ${agent.rootDir}/objects`),
       );
       expect(await untilSummary(agent, "app", "to be stored", (it) => it.offline.survives)).toMatchObject({
         toleratesOutageSeconds: null,
@@ -256,6 +256,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
       const files = (): Promise<string> =>
         host.sh(`find ${agent.rootDir} /var/log -xdev -type f -printf '%p %i %C@\\n' | grep -v /mounts/ | sort`);
       await site.untilOutput("a", /\n/);
+      await agent.until("the time to be stored", () => Bun.file(join(agent.rootDir, "time.json")).exists());
       const before = await files();
       await Bun.sleep(22_000);
       expect(await files()).toBe(before);

@@ -34,21 +34,17 @@ test("when process ids run short the pod with the most goes, and one with a hand
   expect([podWorld.isReady("calm"), podWorld.isReady("busy")]).toEqual([true, false]);
 });
 
-test("when inodes run short the largest pod goes, whatever storage it requested, and no other once they are back", async () => {
+test("when inodes run short the pod with the most files goes, however small, and no other once they are back", async () => {
   const podWorld = await PodWorld.ready();
   const { world } = podWorld;
-  const resources = { requests: { "ephemeral-storage": "1Gi" } };
-  fillVolume(podWorld, await expendable(podWorld, "small"), 2);
-  fillVolume(
-    podWorld,
-    await expendable(podWorld, "large", { containers: [{ name: "main", image: "a:1", resources }] }),
-    90,
-  );
+  const large = await expendable(podWorld, "large");
+  fillVolume(podWorld, large, 90);
+  podWorld.inodes.set(large, 1000).set(await expendable(podWorld, "many"), 300_000);
   world.device.freeInodes = 100;
-  expect(await untilEvicted(podWorld, "large")).toContain("low on resource: inodes");
+  expect(await untilEvicted(podWorld, "many")).toEndWith("inodes. The pod was using 300000 inodes.");
   world.device.freeInodes = 400_000;
   await world.run(2 * MINUTE);
-  expect(podWorld.isReady("small")).toBe(true);
+  expect(podWorld.isReady("large")).toBe(true);
 });
 
 test("new pods are kept out for as long as the Node shows pressure, though its cause has gone", async () => {

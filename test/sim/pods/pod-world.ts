@@ -4,7 +4,8 @@ import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { HostFeatures } from "../../../src/pods/host/features.ts";
 import type { Host } from "../../../src/pods/host/host.ts";
 import { condition, type Json } from "../../support/api.ts";
-import { MINUTE } from "../world/time.ts";
+import { textIn } from "../world/disk.ts";
+import { Dice, MINUTE } from "../world/time.ts";
 import { NAME, World, type WorldOptions } from "../world/world.ts";
 import { ModelRuntime } from "./model-runtime.ts";
 
@@ -31,6 +32,8 @@ export class PodWorld {
   readonly excused = new Set<string>();
   /** What files take up, by a path that they are in or under. */
   readonly fileBytes = new Map<string, number>();
+  /** How many files each pod has, by its UID. */
+  readonly inodes = new Map<string, number>();
   /** By pod UID. */
   readonly processes = new Map<string, number>();
   features: HostFeatures = {
@@ -60,11 +63,16 @@ export class PodWorld {
 
   attach(world: World): void {
     this.world = world;
-    this.runtime = new ModelRuntime(world.time, () => world.device.clock.wallMs());
+    this.runtime = new ModelRuntime(
+      world.time,
+      () => world.device.clock.wallMs(),
+      new Dice(`${world.options.seed} runtime`),
+    );
     world.disk.put("/etc/resolv.conf", "nameserver 192.0.2.53\n");
     let tokens = 0;
     world.server.subresources.set("token", (_, { spec }) => [201, { spec, status: { token: `token-${++tokens}` } }]);
     const succeeded = new Set<string>();
+    const ran = new Set<string>();
     this.runtime.started.subscribe((container) => {
       const { uid, metadata, labels } = container;
       const name = labels["io.kubernetes.pod.name"];
@@ -75,19 +83,27 @@ export class PodWorld {
       world.note(`runtime: ${name}/${metadata.name} starts`);
       this.starts.set(name, [...(this.starts.get(name) ?? []), world.time.elapsedMs]);
       if (twins.some(({ state }) => state === "running")) world.fail(`${name}/${metadata.name} runs twice at once`);
-      if (spec?.restartPolicy === "Never" && twins.some(({ startedAt }) => startedAt))
-        world.fail(`${name} runs a second time`);
+      const once = spec?.restartPolicy === "Never" && spec.containers.some((it: Json) => it.name === metadata.name);
+      if (once && ran.has(`${uid} ${metadata.name}`)) world.fail(`${name} runs a second time`);
+      ran.add(`${uid} ${metadata.name}`);
       if (succeeded.has(uid)) world.fail(`${name} runs again after it has finished`);
     });
     this.runtime.stopped.subscribe((uid) => {
       const pod = world.server.objects.under(PODS).find(({ metadata }) => metadata.uid === uid);
-      const runsOut = pod?.spec.containers[0].command?.[0] === "exit" && this.runtime.running(uid).length === 0;
+      const runsOut = pod?.spec.containers[0].command && this.runtime.running(uid).length === 0;
       if (pod && !pod.metadata.deletionTimestamp && !runsOut && !this.excused.has(uid)) {
         world.fail(`the agent stopped ${pod.metadata.name}, which is wanted`);
       }
     });
     world.server.objects.changed.subscribe(({ path, object }) => {
-      if (path.startsWith(PODS) && isOver(object)) succeeded.add(object.metadata.uid);
+      if (!path.startsWith(PODS) || !isOver(object)) return;
+      const { uid, name, deletionTimestamp } = object.metadata;
+      succeeded.add(uid);
+      const hasCause =
+        deletionTimestamp || object.status.reason || this.excused.has(uid) || this.runtime.doubtful.has(uid);
+      const isMirror = object.metadata.annotations?.["kubernetes.io/config.mirror"];
+      if (!hasCause && !isMirror && !ran.has(`${uid} main`))
+        world.fail(`${name} has ended, though it provably never ran`);
     });
     world.time.checks.push(() => {
       const ready = [...this.runtime.sandboxes.values()].filter(({ state }) => state === "ready");
@@ -131,15 +147,28 @@ export class PodWorld {
     );
   }
 
-  /** Every pod is Ready, has finished or met a full disk, and the runtime has nothing else. */
+  /** Every pod is Ready, has finished or met a full disk, and nothing else runs. */
   get isSettled(): boolean {
-    const pods = this.world.server.objects.under(PODS);
     const settled = (pod: Json): boolean =>
       !pod.metadata.deletionTimestamp &&
       (/rejected.*DiskPressure/.test(pod.status.message) ||
         (pod.spec.containers[0].command ? isOver(pod) : this.isReady(pod.metadata.name)));
-    const known = ({ metadata }: Json): boolean => pods.some((pod) => pod.metadata.uid === metadata.uid);
-    return pods.every(settled) && [...this.runtime.sandboxes.values()].every(known);
+    return (
+      this.world.server.objects.under(PODS).every(settled) &&
+      this.runtime.running().every(({ uid }) => this.#isKnown(uid))
+    );
+  }
+
+  /** The UIDs of the pods that are gone from the cluster, and still have a sandbox. */
+  get orphans(): string[] {
+    return [...this.runtime.sandboxes.values()]
+      .map(({ metadata }) => metadata.uid)
+      .filter((uid) => !this.#isKnown(uid));
+  }
+
+  /** Nothing is left of any pod that is gone from the cluster. */
+  get isClean(): boolean {
+    return this.orphans.length === 0 && [...this.runtime.cgroups].every((uid) => this.#isKnown(uid));
   }
 
   /** Containers go on running. Call `world.device.boot()` to start the agent again. */
@@ -147,6 +176,10 @@ export class PodWorld {
     this.#agentOnly = true;
     this.world.device.cutPower();
     this.#agentOnly = false;
+  }
+
+  #isKnown(uid: string): boolean {
+    return this.world.server.objects.under(PODS).some(({ metadata }) => metadata.uid === uid);
   }
 
   async #startWorkloads(parts: AgentParts): Promise<Workloads> {
@@ -163,11 +196,11 @@ export class PodWorld {
   /** Only volumes' contents and what pods use up are modelled. The real host has tests of its own. */
   #host(): Host {
     const nothing = async (): Promise<void> => {};
-    const zero = async (): Promise<number> => 0;
     return {
       ...{ makeVolume: nothing, checkHostPath: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
-      ...{ link: nothing, rename: nothing, limitCgroup: nothing, removeCgroup: nothing },
-      ...{ makeMountPoint: nothing, sizeOf: zero },
+      ...{ link: nothing, rename: nothing, limitCgroup: nothing },
+      removeCgroup: async ({ names }) => void this.runtime.cgroups.delete(names.at(-1)?.slice("pod".length) ?? ""),
+      ...{ makeMountPoint: nothing, sizeOf: async (path) => textIn(this.world.disk.live, path)?.length ?? 0 },
       remove: async (folder) => {
         for (const path of this.fileBytes.keys()) if (isUnder(folder, path)) this.fileBytes.delete(path);
       },
@@ -175,12 +208,19 @@ export class PodWorld {
         [...this.fileBytes]
           .filter(([path]) => folders.some((folder) => isUnder(folder, path)))
           .reduce((sum, [, bytes]) => sum + bytes, 0),
+      usedInodes: async ([folder]) => [...this.inodes].find(([uid]) => folder.includes(`/${uid}/`))?.[1] ?? 0,
+      listCgroups: async () => [...this.runtime.cgroups].map((uid) => `pod${uid}`),
       countProcesses: async ({ names }) => this.processes.get(names.at(-1)?.slice("pod".length) ?? "") ?? 0,
       project: async (path, files) => {
         const held = this.volumes.get(path);
         this.volumes.set(
           path,
-          Object.fromEntries(files.map((file) => [file.path, file.data?.toString() ?? held?.[file.path]])),
+          Object.fromEntries(
+            files.map((file) => [
+              file.path,
+              file.data === undefined ? held?.[file.path] : `${Buffer.from(file.data, file.encoding)}`,
+            ]),
+          ),
         );
       },
       isProjected: async (path) => this.volumes.has(path),

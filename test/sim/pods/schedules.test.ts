@@ -7,6 +7,7 @@ import { type Dice, MINUTE, SECOND } from "../world/time.ts";
 import { PODS, PodWorld } from "./pod-world.ts";
 
 const MAX_PODS = 4;
+const CHANGING = /^(Run|Create|Start|Stop|Remove)(PodSandbox|Container)$/;
 /** Longer than a restart's back-off and a retry's together. */
 const SETTLED_WITHIN_MS = 12 * MINUTE;
 
@@ -27,6 +28,7 @@ function podFaults(podWorld: PodWorld): Record<string, Inflict> {
       [{ nodeSelector: { site: "quay" } }],
       [{ initContainers, containers: [app("main"), app("other")] }],
       [{ restartPolicy: "Never" }, brief],
+      [{ restartPolicy: "Never", initContainers: initContainers.slice(0, 1) }, brief],
       [{ restartPolicy: "OnFailure" }, brief],
     ];
     podWorld.create(`pod${made++}`, ...dice.pick(kinds));
@@ -58,6 +60,38 @@ function podFaults(podWorld: PodWorld): Record<string, Inflict> {
         time.after(dice.between(0, 900), restart);
       });
     },
+    "an agent that is killed inside a runtime call": ({ device, time }, dice) => {
+      let armed = false;
+      let cancelKill = (): void => {};
+      const stopChurning = time.every(dice.between(15, 30) * SECOND, () => {
+        armed = true;
+        churn(dice);
+      });
+      const unsubscribe = podWorld.runtime.called.subscribe((method) => {
+        if (!armed || !CHANGING.test(method) || !dice.chance(method === "StartContainer" ? 0.7 : 0.2)) return;
+        armed = false;
+        cancelKill = time.after(dice.between(0, 170), () => {
+          if (!device.on) return;
+          if (dice.chance(0.1)) device.cutPower();
+          else podWorld.killAgent();
+          device.boot();
+        });
+      });
+      return () => {
+        for (const cancel of [stopChurning, unsubscribe, cancelKill]) cancel();
+      };
+    },
+    "a runtime that fails half-way": (_, dice) => {
+      const { runtime } = podWorld;
+      runtime.lateFault = (method) => CHANGING.test(method) && dice.chance(0.4) && "the reply is lost";
+      return () => void Object.assign(runtime, { lateFault: () => false });
+    },
+    // This lasts until the pods have settled.
+    "a runtime that refuses to clean up": (_, dice) => {
+      const { sandboxes, containers, stuck } = podWorld.runtime;
+      for (const id of [...sandboxes.keys(), ...containers.keys()]) if (dice.chance(0.4)) stuck.add(id);
+      return undefined;
+    },
     "stale lists": ({ server }, dice) => {
       const stale = { json: { metadata: { resourceVersion: String(server.objects.version) }, items: [] } };
       server.stop()();
@@ -70,7 +104,7 @@ function podFaults(podWorld: PodWorld): Record<string, Inflict> {
     },
   };
   // These are picked about as often as all the others together.
-  const often = [1, 2, 3, 4, 5, 6].flatMap((copy) =>
+  const often = [1, 2, 3, 4].flatMap((copy) =>
     Object.entries(own).map(([name, it]) => [`${name} ${copy}`, it] as const),
   );
   return Object.fromEntries([...Object.entries(FAULTS), ...often].map(([name, inflict]) => [name, churning(inflict)]));
@@ -95,10 +129,16 @@ test.each(seeds())(
       faults: podFaults(podWorld),
       prepare(world) {
         podWorld.attach(world);
+        podWorld.runtime.tellsOfExits = seed % 4 !== 0;
         podWorld.create("first");
       },
-      afterStorm: async (world) =>
-        void (await world.until("pods settled", () => podWorld.isSettled, SETTLED_WITHIN_MS)),
+      async afterStorm(world) {
+        await world.until("pods settled", () => podWorld.isSettled, SETTLED_WITHIN_MS);
+        const isShown = (): boolean => podWorld.orphans.length === 0 || world.problems.includes("pod-cleanup-failing");
+        await world.until("showing what is stuck", isShown, SETTLED_WITHIN_MS);
+        podWorld.runtime.stuck.clear();
+        await world.until("cleaned up", () => podWorld.isClean, SETTLED_WITHIN_MS);
+      },
     });
     expect(storms).toBeGreaterThan(0);
     expect(podWorld.starts.size).toBeGreaterThan(0);

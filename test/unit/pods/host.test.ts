@@ -11,7 +11,7 @@ import { tempDir } from "../../support/cleanup.ts";
 
 const file = (path: string, text?: string): ProjectedFile => ({
   path,
-  data: text === undefined ? undefined : Buffer.from(text),
+  data: text,
   mode: 0o644,
 });
 const visible = async (volume: string): Promise<string[]> =>
@@ -137,4 +137,24 @@ test("a folder has no size, so an empty one among the manifests is not taken for
   await writeFile(join(folder, "empty"), "");
   const host = realHost(realSystem(), new AbortController().signal);
   expect([await host.sizeOf(join(folder, "empty")), await host.sizeOf(folder)]).toEqual([0, undefined]);
+});
+
+test("inodes are counted without following a link", async () => {
+  const folder = tempDir("inodes");
+  await mkdir(join(folder, "a/b"), { recursive: true });
+  await writeFile(join(folder, "a/b/c"), "");
+  await symlink("/usr", join(folder, "link"));
+  const { signal } = new AbortController();
+  expect(await realHost(realSystem(), signal).usedInodes([folder, join(folder, "none")], signal)).toBe(5);
+});
+
+test("pods' cgroups are listed by the same names under either driver", async () => {
+  const root = tempDir("cgroups");
+  await mkdir(join(root, "pids/kubepods/burstable/pod1-2"), { recursive: true });
+  await mkdir(join(root, "cpu/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod3_4.slice"), {
+    recursive: true,
+  });
+  const list = (driver): Promise<string[]> =>
+    new Cgroups(async () => "", root).list({ driver, names: ["kubepods", "burstable"] });
+  expect([await list("cgroupfs"), await list("systemd")]).toEqual([["pod1-2"], ["pod3-4"]]);
 });

@@ -13,7 +13,7 @@ const LIVE = { id: "s0", attempt: 0, ready: true, ips: [] };
 const DEAD = { ...LIVE, ready: false };
 const NEXT = { ...LIVE, id: "s1", attempt: 1 };
 const sidecar = (name: string): Json => box(name, { restartPolicy: "Always" });
-const failed = (count: number): Json => ({ count, retryAtMs: NOW + 1 });
+const failed = (count: number): Json => ({ count, retryAtMs: NOW + 1, stuck: count >= 3 });
 
 function run(name: string, fields: Partial<Run> = {}): Run {
   const times = { startedAtMs: 1000, finishedAtMs: 2000, sinceMs: NOW };
@@ -32,7 +32,8 @@ function run(name: string, fields: Partial<Run> = {}): Run {
 const exited = (name: string, exitCode: number, fields: Partial<Run> = {}): Run =>
   run(name, { state: "exited", exitCode, ...fields });
 
-const byKey = (keys: string[]): Map<string, Json> => new Map(keys.map((key) => [key, { kind: key.split(" ")[0] }]));
+const byKey = (keys: string[]): Map<string, Json> =>
+  new Map(keys.map((key) => [key, { kind: key.split(" ")[0], container: box(key.split(" ")[1]) }]));
 
 function input({
   spec,
@@ -90,12 +91,14 @@ test.each<[string, Json, string[]]>([
   ["nor after a reboot", { sandboxes: [NEXT, DEAD], done: ["stop-sandbox s0"], runs: [exited("main", 255, { crashes: 5 })] }, ["start main"]],
   ["a new image stops its container", { runs: [run("main", { specImage: "app:0" })] }, ["stop main0"]],
   ["of two runs at once, the older stops", { runs: [run("main", { attempt: 1 }), run("main")] }, ["stop main0"]],
-  ["a start that was cut short is cleared away", { runs: [exited("main", 128, { startedAtMs: 0, message: "context canceled" })] }, ["remove main0"]],
+  ["a start that was cut short is cleared away", { runs: [exited("main", 128, { interrupted: true })] }, ["remove main0"]],
+  ["or passed over, if it cannot be", { runs: [exited("main", 128, { interrupted: true })], retries: { "remove main0": failed(3) } }, ["start main"]],
   ["a dead sandbox's containers stop first", { sandboxes: [DEAD], runs: [run("main")] }, ["stop main0"]],
   ["then its network is given back", { sandboxes: [DEAD], runs: [exited("main", 0)] }, ["stop-sandbox s0"]],
   ["then a new one is made", { sandboxes: [DEAD], done: ["stop-sandbox s0"] }, ["start-sandbox"]],
   ["even if the network cannot be given back", { sandboxes: [DEAD], runs: [exited("main", 255)], retries: { "stop-sandbox s0": failed(3) } }, ["start-sandbox"]],
-  ["but not on top of one that could be neither made nor undone", { sandboxes: [{ ...NEXT, ready: false }, DEAD], runs: [exited("main", 255)], retries: { "stop-sandbox s0": failed(9), "stop-sandbox s1": failed(9) } }, []],
+  ["but ever more rarely on top of ones that could be neither made nor undone", { sandboxes: [{ ...NEXT, ready: false }, DEAD], retries: { "stop-sandbox s0": failed(9), "stop-sandbox s1": failed(5) } }, []],
+  ["though never not at all", { sandboxes: [{ ...NEXT, ready: false }, DEAD], retries: { "stop-sandbox s0": failed(9), "stop-sandbox s1": failed(6) } }, ["start-sandbox"]],
   ["a third run and an empty sandbox are removed", { sandboxes: [NEXT, DEAD], done: ["stop-sandbox s0"], runs: [2, 1, 0].map((attempt) => run("main", { attempt, sandboxId: "s1", state: attempt === 2 ? "running" : "exited" })) }, ["remove main0", "remove-sandbox s0"]],
   ["at the end, ordinary containers stop together", { spec: { ...TWO, ...SIDECARS }, lifecycle: ENDING, runs: ["x", "y", "a", "b"].map((name) => run(name)) }, ["stop a0", "stop b0"]],
   ["then the last sidecar", { spec: SIDECARS, lifecycle: ENDING, runs: [run("x"), run("y")] }, ["stop y0"]],
