@@ -1,5 +1,6 @@
 /** `npm run bench`: limpet beside the real kubelet. Needs root. `--pods 10` leaves out the step to many pods. */
 import { readFlags, refuse, wholeNumber } from "../support/flags.ts";
+import { measureConfigMaps } from "./config-maps.ts";
 import { measureDeadFlow } from "./dead-flow.ts";
 import { Device, startRig } from "./device.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
@@ -8,7 +9,7 @@ import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChange
 import { Report } from "./report.ts";
 import { measureStart } from "./start.ts";
 
-const PARTS = ["idle", "dead-flow", "start", "pods", "logs"];
+const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps"];
 
 const flags = readFlags(
   {
@@ -35,6 +36,7 @@ const part = async (name: string, measure: () => Promise<void>): Promise<void> =
 // What only waits shares one window. What is timed, or loads the machine, comes alone.
 await part("start", () => measureStart(rig, report, repeats));
 await part("logs", () => measureLogs(rig, report));
+await part("config-maps", () => measureConfigMaps(rig, report));
 let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),

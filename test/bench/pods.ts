@@ -8,6 +8,8 @@ export const FEW_PODS = 10;
 
 export type Both<T> = [limpet: T, kubelet: T];
 
+const mean = (values: number[]): number => values.reduce((sum, each) => sum + each) / values.length;
+
 export async function measureIdlePods(
   { cluster }: Rig,
   report: Report,
@@ -58,6 +60,8 @@ export async function measurePodChanges(
     return times;
   }
   const crashes = await inTurn(crashToStatusMs, Math.min(repeats, FEW_PODS));
+  const means = { limpet: mean(crashes.limpet), kubelet: mean(crashes.kubelet) };
+  report.compare("Crash shown in the pod's status, mean", means, "ms", 0.5);
   report.atMost("Crash noticed, slowest", Math.max(...crashes.limpet), "ms", 2000, Math.max(...crashes.kubelet));
   const starts = await inTurn(createdToRunningMs, repeats);
   const medians = { limpet: median(starts.limpet), kubelet: median(starts.kubelet) };
