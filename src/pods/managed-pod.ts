@@ -14,7 +14,7 @@ import type { Pod } from "./spec/pod.ts";
 import { fullName } from "./spec/traits.ts";
 
 export interface ManagedPodParts {
-  settings: Pick<Settings, "rootDir" | "podLogsDir">;
+  settings: Pick<Settings, "rootDir" | "podLogsDir" | "metered">;
   clock: Clock;
   machine: Pick<Machine, "addresses">;
   log: Log;
@@ -64,6 +64,11 @@ export class ManagedPod {
     const shown = /^(Unhealthy|Failed\w+Hook)$/.test(reason) ? reason : message;
     const level = type === "Warning" && reason !== "Unhealthy" ? "warn" : "debug";
     this.parts.log[level](shown, { pod: fullName(this.pod), container: containerName, reason });
+  }
+
+  /** For what the pod's status tells too. An Event costs over a kilobyte, so a metered link is spared these. */
+  recordRoutineEvent(reason: string, message: string, containerName: string): void {
+    if (!this.parts.settings.metered) this.recordEvent("Normal", reason, message, containerName);
   }
 
   /** With no connection to show the Node's address, the last one known serves while the device still has it. */

@@ -77,7 +77,7 @@ export class ImagePuller {
     const policy = pullPolicyOf(container);
     const fallback = this.#ran.includes(image) || handle.manifest ? local : undefined;
     if (local && (policy !== "Always" || (this.#ran.includes(image) && apiPods.link !== "up"))) {
-      handle.recordEvent("Normal", "Pulled", `Container image "${image}" already present on machine`, container.name);
+      handle.recordRoutineEvent("Pulled", `Container image "${image}" already present on machine`, container.name);
       return local;
     }
     if (policy === "Never") {

@@ -177,7 +177,7 @@ export class Executor {
       .call("CreateContainer", request, NEVER_CANCELLED)
       .catch(failingAs("CreateContainerError"));
     this.#supplies.delete(container.name);
-    handle.recordEvent("Normal", "Created", `Created container: ${container.name}`, container.name);
+    handle.recordRoutineEvent("Created", `Created container: ${container.name}`, container.name);
     // Only log collectors use the link, and the container is not held back for them.
     const log = join(layout.logs, logName(container.name, attempt));
     await this.parts.host.link(log, layout.logLink(container.name, id)).catch(() => {});
@@ -228,7 +228,8 @@ export class Executor {
     if (reason) this.worker.kill(run.id, reason);
     if (!this.#warned.has(run.id)) {
       this.#warned.add(run.id);
-      handle.recordEvent("Normal", "Killing", reason?.message ?? `Stopping container ${run.name}`, run.name);
+      if (reason) handle.recordEvent("Normal", "Killing", reason.message, run.name);
+      else handle.recordRoutineEvent("Killing", `Stopping container ${run.name}`, run.name);
       if (handler && leftMs() > 0) {
         const result = await runHandler(
           this.parts,
