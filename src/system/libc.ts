@@ -19,6 +19,8 @@ export interface Libc {
   tcpCounters(fd: number): TcpCounters | undefined;
   /** Has the kernel hold back its next acknowledgement for a moment, so that one covers several segments. */
   delayAck(fd: number): void;
+  /** Limits how much the peer may have on its way. What the kernel has offered already, it cannot take back. */
+  clampWindow(fd: number, bytes: number): void;
   /** Begins to connect, asking for segments of at most that size both ways. Gives the socket's descriptor. */
   connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined;
   isClockSynchronised(): boolean;
@@ -35,6 +37,7 @@ const LOCK_EX_NB = 2 | 4;
 const IPPROTO_TCP = 6;
 const TCP_MAXSEG = 2;
 const TCP_ESTABLISHED = 1;
+const TCP_WINDOW_CLAMP = 10;
 const TCP_INFO = 11;
 const TCP_QUICKACK = 12;
 /** Offsets in Linux's `struct tcp_info`. `bytesSent`, which counts retransmissions, came in 4.19. */
@@ -116,6 +119,8 @@ function bind(): Libc {
       const ms = BigInt(Math.round(wallMs));
       return symbols.clock_settime(CLOCK_REALTIME, new BigInt64Array([ms / 1000n, (ms % 1000n) * 1_000_000n])) === 0;
     },
+    clampWindow: (fd: number, bytes: number): void =>
+      void symbols.setsockopt(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, new Int32Array([bytes]), 4),
     delayAck: (fd: number): void => void symbols.setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, off, off.length),
   };
 }

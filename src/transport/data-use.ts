@@ -17,6 +17,8 @@ const BY_RESOURCE = new Map<string | undefined, Purpose>([
 const RESOURCE = /^\/(?:api|apis\/[^/]+)\/[^/]+\/(?:namespaces\/[^/]+\/)?([^/?]+)/;
 /** About what a message costs besides its body: headers, framing and acknowledgements. */
 const OVERHEAD_BYTES = 150;
+/** Bytes are divided once the messages about match them. On a lossy link they never do, and this many must serve. */
+const ENOUGH_WEIGHT = 4096;
 
 /**
  * Requests share packets, so the kernel can count only their sum. What it has counted since the last look is divided
@@ -45,22 +47,24 @@ export class DataUse {
     };
   }
 
-  /** Since the start, with IP and TCP headers. */
+  /** Since the start, with IP and TCP headers. The last few may be missing, while their message is still arriving. */
   bytes(): BytesByPurpose {
     const { sentBytes, receivedBytes, handshakeBytes } = this.inner.traffic();
     const fresh = Math.max(0, sentBytes + receivedBytes - handshakeBytes - this.#dividedBytes);
-    // With no message in that time, it was PING and acknowledgements.
-    if (this.#weights.size === 0) this.#weights.set("heartbeat", 1);
-    const total = [...this.#weights.values()].reduce((sum, weight) => sum + weight);
-    let left = fresh;
+    const total = [...this.#weights.values()].reduce((sum, weight) => sum + weight, 0);
+    if (total >= ENOUGH_WEIGHT || (fresh > total / 2 && fresh < 2 * total)) this.#divide(fresh, total);
+    return { ...this.#bytes, handshakes: handshakeBytes };
+  }
+
+  #divide(bytes: number, totalWeight: number): void {
+    let left = bytes;
     for (const [purpose, weight] of this.#weights) {
       this.#weights.delete(purpose);
-      const share = this.#weights.size === 0 ? left : Math.floor((fresh * weight) / total);
+      const share = this.#weights.size === 0 ? left : Math.floor((bytes * weight) / totalWeight);
       this.#bytes[purpose] += share;
       left -= share;
     }
-    this.#dividedBytes += fresh;
-    return { ...this.#bytes, handshakes: handshakeBytes };
+    this.#dividedBytes += bytes;
   }
 
   #weigh(purpose: Purpose, bytes: number): void {

@@ -28,6 +28,9 @@ export interface Wire {
   /** Marks the end of its handshakes, for the count of what they cost. */
   established(): void;
   receivedBytes(): number;
+  clampWindow(bytes: number): void;
+  /** As its TCP handshake showed it. */
+  roundTripMs: number;
 }
 
 export type Resolve = (host: string) => Promise<string[]>;
@@ -98,6 +101,7 @@ export class Dialer {
     const port = portOf(proxy ?? server);
     const target = joinHostPort(address, port);
     const raw = this.sockets.open(address, port, smallSegments ? SMALL_SEGMENT_BYTES : undefined);
+    const startedMs = this.clock.monotonicMs();
     let isConnected = false;
     const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> =>
       scoped(signal, async () => {
@@ -122,6 +126,7 @@ export class Dialer {
         () => socketEvent(raw, "connect"),
         (error) => (proxy ? proxyError(proxy, error) : tcpError(target, error)),
       );
+      const roundTripMs = this.clock.monotonicMs() - startedMs;
       progressed();
       isConnected = true;
       const localAddress = raw.localAddress ?? "";
@@ -148,8 +153,9 @@ export class Dialer {
       }
       stream.once("close", () => this.sockets.forceClose(raw));
       return {
-        ...{ stream, isHttp2, validity, localAddress, remoteAddress: address, forceClose },
+        ...{ stream, isHttp2, validity, localAddress, remoteAddress: address, roundTripMs, forceClose },
         delayAck: () => this.sockets.delayAck(raw),
+        clampWindow: (bytes) => this.sockets.clampWindow(raw, bytes),
         established: () => this.sockets.established(raw),
         receivedBytes: this.sockets.arrivals(raw),
       };

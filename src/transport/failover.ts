@@ -105,9 +105,9 @@ export class Failover implements Channel {
   /** While bytes keep coming, the answer may only be queued behind them. False once nothing has come for `silenceMs`. */
   async #settlesWhileHeard(session: Session, answer: Promise<unknown>, silenceMs: number): Promise<boolean> {
     for (;;) {
-      const before = session.receivedBytes();
+      const before = this.link.receivedBytes(session);
       if (await settlesWithin(this.clock, silenceMs, answer)) return true;
-      if (session.receivedBytes() === before) return false;
+      if (this.link.receivedBytes(session) <= before) return false;
     }
   }
 
@@ -144,7 +144,7 @@ export class Failover implements Channel {
 
   async #attempt(session: Session, request: Request, signal: AbortSignal): Promise<Outcome> {
     const sentMs = this.clock.monotonicMs();
-    const receivedBefore = session.receivedBytes();
+    const receivedBefore = this.link.receivedBytes(session);
     try {
       const response = await scoped(signal, async (own, abort) => {
         const giveUp = (): void => {
@@ -156,7 +156,7 @@ export class Failover implements Channel {
         const timers = [
           this.clock.after(
             RENEWAL_TIMEOUT_MS,
-            () => session.receivedBytes() - receivedBefore >= BUSY_LINK_BYTES || giveUp(),
+            () => this.link.receivedBytes(session) - receivedBefore >= BUSY_LINK_BYTES || giveUp(),
           ),
           this.clock.after(2 * RENEWAL_TIMEOUT_MS, giveUp),
         ];

@@ -1,12 +1,14 @@
 import * as http from "node:http";
 import type { Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
 import type { Access } from "./access.ts";
 import { wholeBody } from "./body.ts";
 import { isWatch, type Request, type Response, requestHead } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
 import type { Wire } from "./dialer.ts";
 import type { Connection } from "./network.ts";
+import { ReceiveWindow } from "./receive-window.ts";
 import { StreamLimits } from "./stream-limits.ts";
 
 /** A socket, with the agent that keeps it alive between requests and can open no other. */
@@ -19,12 +21,20 @@ interface Pooled {
  * A pool that acts as one connection. Each watch holds a socket. Only one idle socket is kept, the one that the
  * heartbeat uses, since any other could die unnoticed behind a NAT.
  */
-export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSignal) => Promise<Wire>): Connection {
+export function openHttp1(
+  first: Wire,
+  access: Access,
+  clock: Clock,
+  dial: (signal: AbortSignal) => Promise<Wire>,
+): Connection {
   const { server } = access.endpoint;
   const limits = StreamLimits.forPool();
   const pool = new Set<Pooled>();
   const closed = new AbortController();
   const listeners: ((how: "closed") => void)[] = [];
+  const window = new ReceiveWindow(clock, first.roundTripMs, (bytes) => {
+    for (const { wire } of pool) wire.clampWindow(bytes);
+  });
   let discardedBytes = 0;
   let idle: Pooled | undefined = adopt(first);
 
@@ -34,6 +44,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     // TCP keep-alive would cost data, and its fixed probes are too harsh for a flaky link.
     agent.keepSocketAlive = (): boolean => true;
     wire.established();
+    wire.clampWindow(window.bytes);
     const pooled = { wire, agent };
     pool.add(pooled);
     wire.stream.once("close", () => discard(pooled));
@@ -81,6 +92,7 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
       path,
       headers: { host: server.host, ...headers, ...length },
     });
+    const reply = window.follow(request);
     let incoming: http.IncomingMessage | undefined;
     const failure = (error?: unknown): unknown => {
       if (!error && incoming?.complete) return undefined;
@@ -88,12 +100,14 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
     };
     const detach = onAbort(signal, () => {
       reject(signal.reason);
+      reply.close();
       discard(pooled);
     });
     let finished = false;
     const finish = (reusable: boolean): void => {
       if (finished) return;
       finished = true;
+      reply.close();
       detach();
       if (reusable && !idle && pool.has(pooled)) idle = pooled;
       else discard(pooled);
@@ -112,6 +126,11 @@ export function openHttp1(first: Wire, access: Access, dial: (signal: AbortSigna
         status: message.statusCode ?? 0,
         header: (name: string): string | undefined => message.headers[name]?.toString(),
         body: wholeBody(message, failure),
+      });
+      message.on("data", (chunk: Uint8Array) => {
+        reply.arrived(chunk.length);
+        // The kernel's own tuning lifts the clamp now and then.
+        pooled.wire.clampWindow(window.bytes);
       });
     });
     outgoing.end(request.body);

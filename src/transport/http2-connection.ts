@@ -17,7 +17,6 @@ const SESSION_WINDOW_BYTES = 4 << 20;
 
 /** Resolves once the server has sent its SETTINGS: a stream opened before them may be refused. */
 export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal: AbortSignal): Promise<Connection> {
-  const startedMs = clock.monotonicMs();
   const { server } = access.endpoint;
   const session = http2.connect(server.origin, {
     createConnection: () => wire.stream,
@@ -47,7 +46,7 @@ export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal
   const limits = StreamLimits.sharing((await abortable(settings.promise, signal)).maxConcurrentStreams ?? 100);
   session.setLocalWindowSize(SESSION_WINDOW_BYTES);
   wire.established();
-  const window = new ReceiveWindow(clock, clock.monotonicMs() - startedMs, (initialWindowSize) => {
+  const window = new ReceiveWindow(clock, wire.roundTripMs, (initialWindowSize) => {
     if (!closedFor && !session.destroyed) session.settings({ initialWindowSize });
   });
 
@@ -70,10 +69,8 @@ export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal
       return closedFor ?? lostError(server.host, error);
     };
     const body = wholeBody(stream, failure);
-    const sentMs = clock.monotonicMs();
-    const leaveWindow = window.opened(stream, request);
-    if (request.kind === "heartbeat") stream.once("end", () => window.heartbeatTook(clock.monotonicMs() - sentMs));
-    else stream.on("data", (chunk: Uint8Array) => window.arrived(stream, chunk.length));
+    const reply = window.follow(request);
+    stream.on("data", (chunk: Uint8Array) => reply.arrived(chunk.length));
     const head = Promise.withResolvers<http2.IncomingHttpHeaders>();
     const detach = onAbort(signal, () => {
       head.reject(signal.reason);
@@ -84,7 +81,7 @@ export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal
     stream.on("error", (error) => head.reject(failure(error)));
     stream.once("close", () => {
       detach();
-      leaveWindow();
+      reply.close();
       release();
       head.reject(failure() ?? lostError(server.host));
     });

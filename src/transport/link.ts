@@ -201,6 +201,12 @@ export class Link implements Channel {
     for (const old of [...this.#goneAway, session]) old.close(reason);
   }
 
+  /** Grows with what arrives on `session`, and on the replaced connections that are finishing their transfers. */
+  receivedBytes(session: Session): number {
+    const counted = [...this.#sessions].filter((each) => each === session || each.isRetired);
+    return counted.reduce((sum, each) => sum + each.receivedBytes(), 0);
+  }
+
   /** Ends the pause between dials, because something that could cure the failure has happened. */
   redialNow(): void {
     this.#gate = undefined;

@@ -27,7 +27,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
         segments.dial(options.smallSegments ?? false, (smallSegments) =>
           dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time, smallSegments }, own),
         );
-      return openHttp1(wire, access, dialMore);
+      return openHttp1(wire, access, clock, dialMore);
     } catch (error) {
       wire.forceClose();
       throw error;

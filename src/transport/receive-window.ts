@@ -1,8 +1,8 @@
 /**
- * Sizes HTTP/2's stream window to the link. It bounds what a download can queue ahead of a heartbeat's reply: about a
+ * Sizes a window to the link: that of HTTP/2's streams, or on HTTP/1.1 TCP's own. It bounds what a download can queue ahead of a heartbeat's reply: about a
  * second's worth, whatever the rate. It starts small, and grows fourfold with each round trip on a fast link.
  */
-import type { Cancel, Clock } from "../system/clock.ts";
+import type { Clock } from "../system/clock.ts";
 import type { Request } from "./channel.ts";
 
 export const FIRST_WINDOW_BYTES = 8 << 10;
@@ -11,7 +11,7 @@ const MAX_WINDOW_BYTES = 1 << 20;
 const QUEUE_MS = 1000;
 const MAX_ROUND_TRIP_MS = 4000;
 /** After this long without a download, the link's rate is no longer known. */
-const IDLE_MS = 8000;
+const IDLE_MS = 10_000;
 
 /** The API server cuts a read or a list that it has not finished writing in a minute, by default. */
 export const REPLY_LIMIT_MS = 58_000;
@@ -23,6 +23,11 @@ export function lastBurstBytes(bytesPerMs: number): number {
   return Math.min(56 << 10, 14_000 * bytesPerMs);
 }
 
+export interface Reply {
+  arrived(bytes: number): void;
+  close(): void;
+}
+
 export class ReceiveWindow {
   #bytes = FIRST_WINDOW_BYTES;
   #roundTripMs: number;
@@ -30,7 +35,7 @@ export class ReceiveWindow {
   /** What downloads have brought since the window was last judged. */
   #round: { fromMs: number; bytes: number } | undefined;
   /** The streams that have brought data lately. */
-  readonly #streams = new Map<unknown, { bytes: number; lastMs: number }>();
+  readonly #streams = new Map<Reply, { bytes: number; lastMs: number }>();
   #lastBursts = 0;
 
   constructor(
@@ -41,12 +46,40 @@ export class ReceiveWindow {
     this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
   }
 
-  /** Told of all data but the heartbeat's. A stream counts as a download once it has filled half of a first window. */
-  arrived(stream: unknown, bytes: number): void {
+  get bytes(): number {
+    return this.#bytes;
+  }
+
+  /** Follows one request from its start. The caller owes `close`. */
+  follow(request: Request): Reply {
+    const sentMs = this.clock.monotonicMs();
+    let isWidened = false;
+    const widen = (): void => {
+      isWidened = true;
+      if (this.#lastBursts++ === 0) this.#set(this.#bytes + lastBurstBytes(this.#bytesPerMs));
+    };
+    const cancelWidening = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
+    const reply: Reply = {
+      arrived: (bytes) =>
+        request.kind === "heartbeat"
+          ? this.#heartbeatTook(this.clock.monotonicMs() - sentMs)
+          : this.#arrived(reply, bytes),
+      close: () => {
+        cancelWidening?.();
+        this.#streams.delete(reply);
+        if (isWidened && --this.#lastBursts === 0) this.#set(FIRST_WINDOW_BYTES);
+        isWidened = false;
+      },
+    };
+    return reply;
+  }
+
+  /** A reply counts as a download once it has filled half of a first window. */
+  #arrived(reply: Reply, bytes: number): void {
     const nowMs = this.clock.monotonicMs();
     this.#forgetIdle();
-    const total = bytes + (this.#streams.get(stream)?.bytes ?? 0);
-    this.#streams.set(stream, { bytes: total, lastMs: nowMs });
+    const total = bytes + (this.#streams.get(reply)?.bytes ?? 0);
+    this.#streams.set(reply, { bytes: total, lastMs: nowMs });
     if (total < FIRST_WINDOW_BYTES / 2) return;
     const round = this.#round;
     if (round) {
@@ -54,7 +87,9 @@ export class ReceiveWindow {
       if (round.bytes < this.#bytes) return;
       this.#bytesPerMs = round.bytes / Math.max(1, nowMs - round.fromMs);
       const downloads = [...this.#streams.values()].filter((each) => each.bytes > FIRST_WINDOW_BYTES).length;
-      const forAll = Math.max(FIRST_WINDOW_BYTES, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
+      // A few events in a row are no measure of the link, and no reason to narrow the window.
+      const least = total > 3 * FIRST_WINDOW_BYTES ? FIRST_WINDOW_BYTES / 2 : FIRST_WINDOW_BYTES;
+      const forAll = Math.max(least, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
       const wanted = forAll / Math.max(1, downloads);
       const isFar = wanted > 1.3 * this.#bytes || wanted < this.#bytes / 1.5;
       if (isFar && this.#lastBursts === 0) this.#set(Math.min(wanted, 4 * this.#bytes));
@@ -62,27 +97,12 @@ export class ReceiveWindow {
     this.#round = { fromMs: nowMs, bytes: 0 };
   }
 
-  /** Told of each heartbeat. One that met no download shows the bare round trip. */
-  heartbeatTook(roundTripMs: number): void {
+  /** A heartbeat that met no download shows the bare round trip. */
+  #heartbeatTook(roundTripMs: number): void {
     this.#forgetIdle();
     if (this.#round || this.#lastBursts > 0) return;
     this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
     this.#set(FIRST_WINDOW_BYTES);
-  }
-
-  /** Told of each request. Widens the window if the reply is about to be cut. The caller owes the result at its end. */
-  opened(stream: unknown, request: Request): Cancel {
-    let isWidened = false;
-    const widen = (): void => {
-      isWidened = true;
-      if (this.#lastBursts++ === 0) this.#set(this.#bytes + lastBurstBytes(this.#bytesPerMs));
-    };
-    const cancel = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
-    return (): void => {
-      cancel?.();
-      this.#streams.delete(stream);
-      if (isWidened && --this.#lastBursts === 0) this.#set(FIRST_WINDOW_BYTES);
-    };
   }
 
   #forgetIdle(): void {

@@ -14,6 +14,7 @@ interface OpenRequest {
   stop: AbortController;
   /** A call's reply has begun, or a watch is in the middle of an event. */
   isArriving: boolean;
+  lastChunkMs: number;
   /** A watch that is to end after this event. */
   isUnwanted: boolean;
 }
@@ -50,7 +51,11 @@ export class Session implements Channel {
     return [...this.#open].every(({ request }) => isWatch(request));
   }
 
-  /** Grows whenever anything arrives. The connection's own count is the earlier to, where it has one. */
+  get isRetired(): boolean {
+    return this.#cancelDrain !== undefined;
+  }
+
+  /** Grows whenever anything arrives. Where the kernel cannot be asked, only what has been read counts. */
   receivedBytes(): number {
     return Math.max(this.connection.receivedBytes(), this.#replyBytes);
   }
@@ -60,13 +65,19 @@ export class Session implements Channel {
     const isUnanswered = (other: OpenRequest): boolean =>
       other.request.kind === "call" && !other.isArriving && this.#open.has(other);
     const earlier = isPooledHeartbeat ? [...this.#open].filter(isUnanswered) : [];
-    const open: OpenRequest = { request, stop: new AbortController(), isArriving: false, isUnwanted: false };
+    const open: OpenRequest = {
+      request,
+      stop: new AbortController(),
+      isArriving: false,
+      lastChunkMs: Number.NEGATIVE_INFINITY,
+      isUnwanted: false,
+    };
     this.#open.add(open);
     let detach: Cancel = () => {};
     const finish = (): void => {
       detach();
       this.#open.delete(open);
-      if (this.#cancelDrain && this.#open.size === 0) this.close();
+      if (this.isRetired && this.#open.size === 0) this.close();
     };
     detach = onAbort(signal, () => {
       open.stop.abort(signal.reason);
@@ -78,8 +89,10 @@ export class Session implements Channel {
       open.isArriving = !isWatch(request);
       this.#replyBytes++;
       if (request.kind === "call") this.#spareCalls = false;
-      this.#overtook(earlier.filter(isUnanswered));
-      if (isPooledHeartbeat && this.#lostHeartbeat) this.#endWatches();
+      if (isPooledHeartbeat && !this.#isBusy()) {
+        this.#overtook(earlier.filter(isUnanswered));
+        if (this.#lostHeartbeat) this.#endWatches();
+      }
       if (isPooledHeartbeat) this.#lostHeartbeat = false;
       this.lastStatus = response.status;
       this.time.observe(response.header("date"), this.clock.monotonicMs() - sentMs, this.connection.validity);
@@ -107,6 +120,12 @@ export class Session implements Channel {
   close(reason: Error = new ConnectionReplaced()): void {
     this.#cancelDrain?.();
     this.connection.forceClose(reason);
+  }
+
+  /** A transfer is under way. That is reason enough for other requests to be late, and shows that old sockets live. */
+  #isBusy(): boolean {
+    const sinceMs = this.clock.monotonicMs() - DRAIN_SILENCE_MS;
+    return [...this.#open].some((open) => open.isArriving && open.lastChunkMs > sinceMs);
   }
 
   #closeAfterSilence(silenceMs: number): void {
@@ -145,6 +164,7 @@ export class Session implements Channel {
     try {
       for await (const chunk of body) {
         this.#replyBytes += chunk.length;
+        open.lastChunkMs = this.clock.monotonicMs();
         if (isWatch(open.request)) open.isArriving = chunk.at(-1) !== NEWLINE;
         yield chunk;
         if (open.isUnwanted && !open.isArriving) this.#end(open);

@@ -78,8 +78,14 @@ export class Sockets {
 
   /** A reply's headers and body come as two segments, and after a quiet spell Linux acknowledges each at once. */
   delayAck(socket: Socket): void {
-    const fd = this.#open.get(socket)?.fd;
-    if (fd !== undefined && !socket.destroyed) this.libc?.delayAck(fd);
+    const fd = this.#descriptor(socket);
+    if (fd !== undefined) this.libc?.delayAck(fd);
+  }
+
+  /** Loopback is left alone: it has no queue, and its segments are larger than a small window. */
+  clampWindow(socket: Socket, bytes: number): void {
+    const fd = this.#descriptor(socket);
+    if (fd !== undefined && socket.remoteAddress !== socket.localAddress) this.libc?.clampWindow(fd, bytes);
   }
 
   /** Marks the end of its handshakes. */
@@ -94,7 +100,7 @@ export class Sockets {
   arrivals(socket: Socket): () => number {
     let bytes = 0;
     return (): number => {
-      const fd = socket.destroyed ? undefined : this.#open.get(socket)?.fd;
+      const fd = this.#descriptor(socket);
       const counted = fd === undefined ? undefined : this.libc?.tcpCounters(fd);
       const now = counted ? counted.receivedBytes + counted.outOfOrderSegments * SMALL_SEGMENT_BYTES : socket.bytesRead;
       bytes = Math.max(bytes, now || 0);
@@ -121,6 +127,10 @@ export class Sockets {
       total.handshakeBytes += handshakeCost(meter);
     }
     return total;
+  }
+
+  #descriptor(socket: Socket): number | undefined {
+    return socket.destroyed ? undefined : this.#open.get(socket)?.fd;
   }
 
   #tellWhenConnected(socket: Socket, fd: number): void {

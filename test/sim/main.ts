@@ -3,20 +3,53 @@ import { formatDuration } from "../../src/values/duration.ts";
 import { readFlags, wholeNumber } from "../support/flags.ts";
 import { BOUNDS } from "./invariants.ts";
 import { type Outcome, runSchedule } from "./schedule.ts";
+import { runTransfers, type TransferOutcome } from "./transfers.ts";
 import { DAY } from "./world/time.ts";
 
 const USAGE = `npm run sim                    1000 seeds of half an hour each
 npm run sim -- --seeds 50000   more of them; --from N starts at another
 npm run sim -- --seed 17       one seed, with its transcript
-npm run sim -- --year          one device for a year; --days N for another span, --seed N for another device`;
+npm run sim -- --year          one device for a year; --days N for another span, --seed N for another device
+npm run sim -- --transfers      large objects over slow links; it takes --seeds, --from and --seed`;
 
 const number = { type: "string" } as const;
-const flags = readFlags({ seed: number, seeds: number, from: number, days: number, year: { type: "boolean" } }, USAGE);
+const flags = readFlags(
+  {
+    seed: number,
+    seeds: number,
+    from: number,
+    days: number,
+    year: { type: "boolean" },
+    transfers: { type: "boolean" },
+  },
+  USAGE,
+);
 const count = (name: "seed" | "seeds" | "from" | "days"): number | undefined =>
   flags[name] === undefined ? undefined : wholeNumber(`--${name}`, flags[name]);
 const days = flags.year ? 365 : count("days");
 const first = count("seed") ?? count("from") ?? 1;
 const seeds = count("seeds") ?? (flags.seed || days ? 1 : 1000);
+
+if (flags.transfers) {
+  const results: TransferOutcome[] = [];
+  for (let seed = first; seed < first + seeds; seed++) {
+    await runTransfers(seed, seeds === 1 ? { onNote: console.log } : {}).then(
+      (result) => results.push(result),
+      tellFailure,
+    );
+  }
+  const worst = (key: keyof TransferOutcome): number => Math.max(0, ...results.map((result) => result[key]));
+  console.log(`${results.length} of ${seeds} passed in ${formatDuration(performance.now())}`);
+  console.log(`most bytes spent for each one needed: ${worst("worstMultiple").toFixed(2)}`);
+  console.log(`longest gap between renewals: ${formatDuration(worst("longestGapMs"))}`);
+  process.exit(results.length === seeds ? 0 : 1);
+}
+
+function tellFailure(error: Error): void {
+  const lines = error.message.split("\n");
+  console.error(seeds === 1 && days ? error.message : `${lines[0]}\n  ${lines.at(-1)}`);
+}
+
 const outcomes: Outcome[] = [];
 let shownDays = 0;
 
@@ -30,13 +63,7 @@ for (let seed = first; seed < first + seeds; seed++) {
       shownDays += 30;
       console.log(`day ${shownDays}`);
     },
-  }).then(
-    (outcome) => outcomes.push(outcome),
-    (error: Error) => {
-      const lines = error.message.split("\n");
-      console.error(seeds === 1 && days ? error.message : `${lines[0]}\n  ${lines.at(-1)}`);
-    },
-  );
+  }).then((outcome) => outcomes.push(outcome), tellFailure);
 }
 
 const sum = (of: (outcome: Outcome) => number): number => outcomes.reduce((total, each) => total + of(each), 0);

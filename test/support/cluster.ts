@@ -159,7 +159,7 @@ export class Cluster {
   }
 
   async #startEtcd(): Promise<void> {
-    this.#etcdUrl = `http://127.0.0.1:${await freePort()}`;
+    this.#etcdUrl ||= `http://127.0.0.1:${await freePort()}`;
     const help = await run([await program("etcd"), "--help"]);
     const prefix = /--watch-progress-notify-interval/.test(help.stdout + help.stderr) ? "" : "experimental-";
     await this.#spawn("etcd", [
@@ -207,6 +207,21 @@ export class Cluster {
   async stopApiServer(signal: NodeJS.Signals = "SIGKILL"): Promise<void> {
     await this.#children.get("kube-apiserver")?.stop(signal);
     this.#children.delete("kube-apiserver");
+  }
+
+  /** Copies etcd's data. The result stops the API server and etcd, puts the copy back, and starts them again. */
+  async backUpEtcd(): Promise<() => Promise<void>> {
+    const [data, copy] = [this.#path("etcd"), this.#path("etcd-copy")];
+    const etcd = this.#children.get("etcd");
+    etcd?.signal("SIGSTOP");
+    await must(["cp", "-a", data, copy]).finally(() => etcd?.signal("SIGCONT"));
+    return async () => {
+      await this.stopApiServer();
+      await etcd?.stop("SIGKILL");
+      await must(["sh", "-ec", 'rm -r "$0"; mv "$1" "$0"', data, copy]);
+      await this.#startEtcd();
+      await this.startApiServer();
+    };
   }
 
   async #startControllers(common: string[]): Promise<void> {

@@ -23,6 +23,7 @@ export type Fault =
   | { status: number; retryAfterSeconds?: number; fromBalancer?: boolean }
   | { json: Json }
   | { delayMs: number }
+  | { trickleEveryMs: number }
   | "cut"
   | "empty";
 
@@ -105,7 +106,7 @@ export class ApiServer {
       const encoding = encodingFor(request, path);
       if (!query.has("watch")) {
         const [status, body] = this.#call(user, request, path, query);
-        return reply([status, status === 200 ? encoding.reply(body) : body]);
+        return reply([status, status < 300 ? encoding.reply(body) : body]);
       }
       head(200);
       if (fault !== "cut") return this.#watch(path, query, encoding, sink);
@@ -116,6 +117,10 @@ export class ApiServer {
     if (fault === "empty") return reply([200, ""]);
     if (typeof fault !== "object") return proceed();
     if ("json" in fault) return reply([200, `${JSON.stringify(fault.json)}\n`]);
+    if ("trickleEveryMs" in fault) {
+      head(200);
+      return this.time.every(fault.trickleEveryMs, () => sink.data(" "));
+    }
     if ("status" in fault) {
       const headers = fault.retryAfterSeconds ? { "retry-after": String(fault.retryAfterSeconds) } : {};
       return reply(fault.fromBalancer ? [fault.status, "<html>no</html>"] : refusal(fault.status, "injected"), headers);

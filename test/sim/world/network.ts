@@ -134,7 +134,7 @@ export class SimNetwork implements Network {
     const down = (bytes: number, arrive: () => void): void => {
       if (flow.works) flow.down.send(bytes, () => end || arrive());
     };
-    const stream = windows.open(request, down, (chunk) => {
+    const stream = windows.open(flow, request, down, (chunk) => {
       chunks.push(chunk);
       wake();
     });
@@ -156,7 +156,7 @@ export class SimNetwork implements Network {
         cut: () => flow.reset(),
       });
       if (end) return stopServing();
-      const cutIfUnwritten = (): unknown => stream.isBlocked && down(0, () => finish({ error: lostError(HOST) }));
+      const cutIfUnwritten = (): unknown => stream.isBlocked() && down(0, () => finish({ error: lostError(HOST) }));
       if (!request.path.includes("watch=1")) undo.push(this.path.wire.time.after(REQUEST_TIMEOUT_MS, cutIfUnwritten));
     });
     undo.push(onAbort(signal, () => finish({ error: signal.reason })));
@@ -207,7 +207,7 @@ export class SimNetwork implements Network {
   #http2(flow: Flow, access: Access): Connection {
     let streams = 0;
     let goneAway = false;
-    const windows = StreamWindows.http2(flow, this.clock, this.path.wire.roundTripMs);
+    const windows = new StreamWindows(this.clock, this.path.wire.roundTripMs, "h2");
     const goAway = (): void => {
       if (!goneAway) connection.ends.publish("goaway");
       goneAway = true;
@@ -236,6 +236,7 @@ export class SimNetwork implements Network {
   /** The pool of src/transport/http1-connection.ts: a socket for each watch, and one kept idle. */
   #http1(first: Flow, access: Access, options: DialOptions): Connection {
     const pool = new Set<Flow>();
+    const windows = new StreamWindows(this.clock, this.path.wire.roundTripMs, "http/1.1");
     let discardedBytes = 0;
     const adopt = (flow: Flow): Flow => {
       pool.add(flow);
@@ -261,7 +262,7 @@ export class SimNetwork implements Network {
       () => [...pool].map((flow) => flow.close()),
       async (request, signal, release) => {
         const flow = await checkOut(request, signal);
-        return this.#exchange(flow, access, request, StreamWindows.socketBuffer(flow), signal, (status) => {
+        return this.#exchange(flow, access, request, windows, signal, (status) => {
           if (status && (!idle || idle.closed)) idle = flow;
           else flow.close();
           release();

@@ -87,9 +87,12 @@ class Pipe {
     this.#retrying = wire.partitions > 0;
     if (this.#retrying) return void time.after(retryMs, () => this.#transmit(Math.min(2 * MINUTE, 2 * retryMs)));
     for (let segment = this.#unsent[0]; segment; segment = this.#unsent[0]) {
-      // TCP sends a dropped segment again, at half the pace.
+      // TCP sends a dropped segment again: soon if others follow it, and on its doubling timer if none does.
       this.#retrying = wire.busyUntilMs[way] - time.elapsedMs >= wire.queueMs;
-      if (this.#retrying) return void time.after(wire.queueMs / 2, () => this.#transmit(retryMs));
+      if (this.#retrying)
+        return void (this.#inFlight.length > 0
+          ? time.after(wire.queueMs / 2, () => this.#transmit(retryMs))
+          : time.after(wire.queueMs + retryMs, () => this.#transmit(2 * retryMs)));
       const bytes = segment.bytes + HEADER_BYTES;
       wire.bytes[way] += bytes;
       if (!this.flow.isEstablished) wire.handshakeBytes += bytes;
