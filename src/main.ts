@@ -1,5 +1,5 @@
 import { dispatch } from "./cli/dispatch.ts";
-import { describe, hasCode, ProblemError } from "./problems/problem.ts";
+import { describeWithCode, hasCode, ProblemError } from "./problems/problem.ts";
 import { messageOf, oneLine } from "./system/errors.ts";
 import { realSystem } from "./system/system.ts";
 
@@ -11,8 +11,7 @@ async function main(): Promise<number> {
     return await dispatch(process.argv.slice(2), system);
   } catch (error) {
     const priority = system.env.JOURNAL_STREAM && !process.stderr.isTTY ? "<3>" : "";
-    const text =
-      error instanceof ProblemError ? `${describe(error.problem)} [${error.problem.code}]` : oneLine(messageOf(error));
+    const text = error instanceof ProblemError ? describeWithCode(error.problem) : oneLine(messageOf(error));
     system.stderr(`${priority}limpet: ${text}\n`);
     return hasCode(error, "config-invalid", "state-unwritable") ? 2 : 1;
   }

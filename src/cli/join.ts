@@ -169,7 +169,7 @@ export async function runJoin(argv: string[], system: System): Promise<number> {
     return new ProblemError(
       why?.code ?? "connection-timeout",
       message,
-      `${why ? `${why.remedy} ; then run` : "Run"} limpet join again to resume.`,
+      why ? `Running the same join again resumes it. ${why.remedy}` : "Run the same join again to resume it.",
     );
   };
   await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {

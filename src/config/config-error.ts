@@ -12,11 +12,17 @@ export class ConfigError extends ProblemError {
   }
 }
 
-/** An `InvalidValue`'s last sentence is its remedy. */
-function located(where: string, message: string): ConfigError {
-  const end = message.lastIndexOf(". ");
-  if (end < 0) return new ConfigError(where, message, "Correct it.");
-  return new ConfigError(where, message.slice(0, end), `${message.slice(end + 2)}.`);
+const USUAL_REMEDY = "Correct it.";
+
+/** valibot's issues have no room for a remedy. */
+const remedies = new WeakMap<v.BaseIssue<unknown>, string | undefined>();
+
+/** The message of a schema's rule, with its remedy. */
+export function because(fault: string, remedy: string | undefined): (issue: v.BaseIssue<unknown>) => string {
+  return (issue) => {
+    remedies.set(issue, remedy);
+    return fault;
+  };
 }
 
 /** Runs a parser from values/, and says where its input came from if that is bad. */
@@ -24,17 +30,21 @@ export function at<T>(where: string, parse: () => T): T {
   try {
     return parse();
   } catch (error) {
-    throw error instanceof InvalidValue ? located(where, error.message) : error;
+    throw error instanceof InvalidValue ? new ConfigError(where, error.fault, error.remedy ?? USUAL_REMEDY) : error;
   }
 }
 
 /** Checks a value against a schema whose every rule has a message of its own: valibot's default quotes the value. */
 export function checked<T>(where: string, schema: v.GenericSchema<unknown, T>, value: unknown): T {
-  const result = v.safeParse(schema, value, { abortEarly: true, message: "it is missing. Add it" });
+  const result = v.safeParse(schema, value, { abortEarly: true, message: because("it is missing", "Add it.") });
   if (result.success) return result.output;
   const [issue] = result.issues;
   const steps = issue.path?.map(({ key }) => (typeof key === "number" ? `[${key}]` : `.${String(key)}`)) ?? [];
-  throw located((where + steps.join("")).replace(": .", ": "), issue.message);
+  throw new ConfigError(
+    (where + steps.join("")).replace(": .", ": "),
+    issue.message,
+    remedies.get(issue) ?? USUAL_REMEDY,
+  );
 }
 
 export async function readConfigFile(disk: Disk, where: string, path: string): Promise<Buffer> {

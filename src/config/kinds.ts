@@ -7,6 +7,7 @@ import { checkNodeLabel } from "../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
 import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
 import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
+import { because } from "./config-error.ts";
 import { listOf, Mapping, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
 
 export interface Kind<T> {
@@ -38,7 +39,7 @@ function pairs(separator: string): (uses: string[]) => Record<string, string> {
     Object.fromEntries(
       commaList(uses).map((item) => {
         const split = item.indexOf(separator);
-        if (split < 0) throw new InvalidValue(`${quote(item)} has no "${separator}". Write key${separator}value`);
+        if (split < 0) throw new InvalidValue(`${quote(item)} has no "${separator}"`, `Write key${separator}value.`);
         return [item.slice(0, split).trim(), item.slice(split + 1).trim()];
       }),
     );
@@ -52,7 +53,7 @@ function orFlagText<T>(placeholder: string, fromFlags: (uses: string[]) => unkno
 
 function parseAddress(text: string): string {
   if (isIP(text)) return text;
-  throw new InvalidValue(`${quote(text)} is not an IP address. Write one like 192.0.2.7 or 2001:db8::7`);
+  throw new InvalidValue(`${quote(text)} is not an IP address`, "Write one like 192.0.2.7 or 2001:db8::7.");
 }
 
 export function single<T>(placeholder: string, schema: Schema<T>): Kind<T> {
@@ -69,7 +70,10 @@ export function duration(minMs: number, maxMs: number): Kind<number> {
   const parse = (text: string): number => {
     const ms = parseDuration(text);
     if (ms >= minMs && ms <= maxMs) return ms;
-    throw new InvalidValue(`${text} is out of range. Give from ${formatDuration(minMs)} to ${formatDuration(maxMs)}`);
+    throw new InvalidValue(
+      `${text} is out of range`,
+      `Give from ${formatDuration(minMs)} to ${formatDuration(maxMs)}.`,
+    );
   };
   return single("DURATION", textAs(parse));
 }
@@ -77,7 +81,7 @@ export function duration(minMs: number, maxMs: number): Kind<number> {
 function notNegative(parse: (text: string) => number): (text: string) => number {
   return (text) => {
     if (parse(text) >= 0) return parse(text);
-    throw new InvalidValue(`${quote(text)} is negative. Give 0 or more`);
+    throw new InvalidValue(`${quote(text)} is negative`, "Give 0 or more.");
   };
 }
 
@@ -85,7 +89,7 @@ function checkLabels(mapping: Record<string, unknown>): Record<string, string> {
   return Object.fromEntries(
     Object.entries(mapping).map(([key, value]) => {
       const text = value ?? "";
-      if (typeof text !== "string") throw new InvalidValue(`${quote(key)} has no single value. Write key: value`);
+      if (typeof text !== "string") throw new InvalidValue(`${quote(key)} has no single value`, "Write key: value.");
       checkNodeLabel(key, text);
       return [key, text];
     }),
@@ -112,7 +116,7 @@ const TaintObject = v.pipe(
 
 function checkDistinct(list: Taint[]): Taint[] {
   const twice = list.find((a, at) => list.findIndex((b) => b.key === a.key && b.effect === a.effect) < at);
-  if (twice) throw new InvalidValue(`the taint ${twice.key}:${twice.effect} stands twice. Keep one`);
+  if (twice) throw new InvalidValue(`the taint ${twice.key}:${twice.effect} stands twice`, "Keep one.");
   return list;
 }
 
@@ -156,7 +160,7 @@ export const thresholds: Kind<Thresholds> = orFlagText(
   v.pipe(
     Mapping,
     v.record(
-      v.picklist(EVICTION_SIGNALS, `it is not a signal. Use one of ${EVICTION_SIGNALS.join(", ")}`),
+      v.picklist(EVICTION_SIGNALS, because("it is not a signal", `Use one of ${EVICTION_SIGNALS.join(", ")}.`)),
       textAs(parseThreshold),
     ),
   ),
@@ -165,7 +169,10 @@ export const thresholds: Kind<Thresholds> = orFlagText(
 function parseEndpoint(text: string): string {
   const socket = text.replace(/^unix:\/\//, "");
   if (socket.startsWith("/")) return socket;
-  throw new InvalidValue(`${quote(text)} is not a local socket. Write it like unix:///run/containerd/containerd.sock`);
+  throw new InvalidValue(
+    `${quote(text)} is not a local socket`,
+    "Write it like unix:///run/containerd/containerd.sock.",
+  );
 }
 
 /** Its value is the socket's path. */
@@ -177,7 +184,7 @@ const MAX_API_SERVERS = 16;
 function parseServer(text: string): URL {
   const url = URL.parse(text.includes("://") ? text : `https://${text}`);
   if (url?.protocol === "https:" && !url.username && !url.password && !url.search && !url.hash) return url;
-  throw new InvalidValue("it is not an API server's URL. Write it like https://192.0.2.8:6443");
+  throw new InvalidValue("it is not an API server's URL", "Write it like https://192.0.2.8:6443.");
 }
 
 export const servers: Kind<URL[]> = orFlagText(
@@ -185,7 +192,7 @@ export const servers: Kind<URL[]> = orFlagText(
   commaList,
   v.pipe(
     listOf(textAs(parseServer)),
-    v.maxLength(MAX_API_SERVERS, `it has over ${MAX_API_SERVERS} servers. Keep the nearest`),
+    v.maxLength(MAX_API_SERVERS, because(`it has over ${MAX_API_SERVERS} servers`, "Keep the nearest.")),
   ),
 );
 
@@ -193,7 +200,7 @@ function parseKubeletVersion(text: string): string {
   if (/^v?(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}(-[\da-z-]+(\.[\da-z-]+)*)?(\+[\da-z-]+(\.[\da-z-]+)*)?$/i.test(text)) {
     return text.replace(/^v?/i, "v");
   }
-  throw new InvalidValue(`${quote(text)} is not a semantic version. Write it like v1.33.0`);
+  throw new InvalidValue(`${quote(text)} is not a semantic version`, "Write it like v1.33.0.");
 }
 
 export const version: Kind<string> = single("VERSION", textAs(parseKubeletVersion));

@@ -3,7 +3,7 @@ import * as v from "valibot";
 import { InvalidValue, quote } from "../values/invalid.ts";
 import { isRecord } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
-import { at, ConfigError, checked } from "./config-error.ts";
+import { at, because, ConfigError, checked } from "./config-error.ts";
 import { parseProxyUrl } from "./proxy-settings.ts";
 import { listOf, Mapping, oneOf, parseBoolean, type Schema, Text, textAs } from "./scalars.ts";
 
@@ -69,7 +69,7 @@ const Cluster = section({
 });
 const Exec = section({
   apiVersion: oneOf(`${EXEC_GROUP}/v1`, `${EXEC_GROUP}/v1beta1`),
-  command: v.pipe(Text, v.nonEmpty("it is empty. Name the plugin's program")),
+  command: v.pipe(Text, v.nonEmpty(because("it is empty", "Name the plugin's program."))),
   args: list(text),
   env: list(section({ name: Text, value: text })),
   interactiveMode: v.nullish(oneOf("Never", "IfAvailable", "Always")),
@@ -104,7 +104,10 @@ function material(file: string, where: string, field: string, path: string, data
 function parseServer(server: string, tlsByDefault: boolean): URL {
   const url = URL.parse(server.includes("://") ? server : `${tlsByDefault ? "https" : "http"}://${server}`);
   if (url && /^https?:$/.test(url.protocol)) return url;
-  throw new InvalidValue(`${quote(server.replace(/\/\/.*@/s, "//"))} is not a server's URL. Write https://HOST:6443`);
+  throw new InvalidValue(
+    `${quote(server.replace(/\/\/.*@/s, "//"))} is not a server's URL`,
+    "Write https://HOST:6443.",
+  );
 }
 
 function parseExec(file: string, where: string, value: unknown): ExecEntry {

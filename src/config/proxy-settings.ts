@@ -7,7 +7,7 @@ import { at } from "./config-error.ts";
 export function parseProxyUrl(text: string): URL {
   const url = URL.parse(text.includes("://") ? text : `http://${text}`);
   if (url?.hostname && url.protocol in DEFAULT_PORTS) return url;
-  throw new InvalidValue("it is not a proxy's URL. Write http://HOST:PORT, https://HOST:PORT or socks5://HOST:PORT");
+  throw new InvalidValue("it is not a proxy's URL", "Write http://HOST:PORT, https://HOST:PORT or socks5://HOST:PORT.");
 }
 
 function inNetwork(host: string, network: string, bits: number | undefined): boolean {

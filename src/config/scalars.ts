@@ -2,6 +2,7 @@
 import * as v from "valibot";
 import { InvalidValue, quote } from "../values/invalid.ts";
 import { isRecord } from "../values/json.ts";
+import { because } from "./config-error.ts";
 
 export type Schema<T> = v.GenericSchema<unknown, T>;
 
@@ -12,37 +13,37 @@ export function parsedBy<In, Out>(parse: (input: In) => Out): v.RawTransformActi
       return parse(dataset.value);
     } catch (error) {
       if (!(error instanceof InvalidValue)) throw error;
-      addIssue({ message: error.message });
+      addIssue({ message: because(error.fault, error.remedy) });
       return NEVER;
     }
   });
 }
 
-export const Text: Schema<string> = v.string("it is not a single value. Write it as key: value");
+export const Text: Schema<string> = v.string(because("it is not a single value", "Write it as key: value."));
 
 export function textAs<T>(parse: (text: string) => T): Schema<T> {
   return v.pipe(Text, parsedBy(parse));
 }
 
 export function listOf<T>(item: Schema<T>): Schema<T[]> {
-  return v.array(item, 'it is not a list. Start each entry with "- "');
+  return v.array(item, because("it is not a list", 'Start each entry with "- ".'));
 }
 
 export const Mapping: Schema<Record<string, unknown>> = v.custom<Record<string, unknown>>(
   isRecord,
-  "it is not a mapping. Write key: value lines, indented under it",
+  because("it is not a mapping", "Write key: value lines, indented under it."),
 );
 
 export function parseBoolean(text: string): boolean {
   if (/^(true|t|yes|y|on|1)$/i.test(text)) return true;
   if (/^(false|f|no|n|off|0)$/i.test(text)) return false;
-  throw new InvalidValue(`${quote(text)} is not a boolean. Write true or false`);
+  throw new InvalidValue(`${quote(text)} is not a boolean`, "Write true or false.");
 }
 
 export function integer(min: number, max: number): Schema<number> {
   return textAs((text) => {
     if (/^-?\d{1,15}$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
-    throw new InvalidValue(`${quote(text)} is not allowed. Give a whole number from ${min} to ${max}`);
+    throw new InvalidValue(`${quote(text)} is not allowed`, `Give a whole number from ${min} to ${max}.`);
   });
 }
 
@@ -50,6 +51,6 @@ export function oneOf<const T extends string>(...choices: T[]): Schema<T> {
   return textAs((text) => {
     const choice = choices.find((candidate) => candidate === text);
     if (choice !== undefined) return choice;
-    throw new InvalidValue(`${quote(text)} is not known. Use one of ${choices.join(", ")}`);
+    throw new InvalidValue(`${quote(text)} is not known`, `Use one of ${choices.join(", ")}.`);
   });
 }

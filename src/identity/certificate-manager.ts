@@ -127,7 +127,7 @@ export class CertificateManager {
     if (found.code === "credential-missing") return undefined;
     if (found.code !== "credential-rejected") return found;
     const message = `the API server rejects the bootstrap credential in ${this.identity.bootstrap?.path}`;
-    return problem(found.code, message, "Put a new token there (kubeadm token create), or run limpet join.");
+    return problem(found.code, message, "Put a new token there (kubeadm token create), or run `limpet join`.");
   }
 
   /** Resolves to whether the new certificate outlasts the old. */

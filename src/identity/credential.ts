@@ -40,7 +40,10 @@ function claimsOf(token: string | undefined): v.InferOutput<typeof Claims> {
 
 export function checkToken(token: string): string {
   if (/^[\x21-\x7e]+$/.test(token) && token.length <= MAX_TOKEN_LENGTH) return token;
-  throw new InvalidValue("the token is empty, over 64 KiB, or has a space or control character. Give the token alone");
+  throw new InvalidValue(
+    "the token is empty, over 64 KiB, or has a space or control character",
+    "Give the token alone.",
+  );
 }
 
 export function credentialOf(source: Source, location: string, pair: Pair | undefined, token?: string): Credential {

@@ -26,14 +26,14 @@ export const BOOTSTRAP_TOKEN = /^([a-z0-9]{6})\.([a-z0-9]{16})$/;
 export function parseBootstrapToken(text: string): BootstrapToken {
   const [, id, secret] = BOOTSTRAP_TOKEN.exec(text.trim()) ?? [];
   if (id && secret) return { id, secret };
-  throw new InvalidValue("it is not a bootstrap token. One has 6 lower-case letters or digits, a dot, and 16 more");
+  throw new InvalidValue("it is not a bootstrap token", "One has 6 lower-case letters or digits, a dot, and 16 more.");
 }
 
 export function parsePin(text: string): string {
   if (/^sha256:[\da-f]{64}$/i.test(text)) return text.toLowerCase();
   // A token typed in the wrong place is not repeated.
   const shown = /^sha/i.test(text) ? quote(text) : "it";
-  throw new InvalidValue(`${shown} is not a CA's hash. Write sha256: and 64 hex digits`);
+  throw new InvalidValue(`${shown} is not a CA's hash`, "Write sha256: and 64 hex digits.");
 }
 
 export function pinOf(certificate: X509Certificate): string {

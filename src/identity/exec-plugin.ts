@@ -7,7 +7,7 @@ import { codeOf, reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { formatDuration } from "../values/duration.ts";
-import { InvalidValue } from "../values/invalid.ts";
+import { faultOf, InvalidValue } from "../values/invalid.ts";
 import { isRecord, parseJson } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { type Credential, checkToken, credentialOf } from "./credential.ts";
@@ -116,6 +116,6 @@ export async function runPlugin(
   try {
     return parseExecCredential(outcome.stdout, exec);
   } catch (error) {
-    throw failure(`printed no usable credential (${reasonOf(error).split(". ")[0]})`);
+    throw failure(`printed no usable credential (${faultOf(error)})`);
   }
 }

@@ -66,7 +66,7 @@ export class Identity {
       nodeName,
       remedy:
         bootstrapKubeconfig &&
-        `limpet asks for a certificate with ${bootstrapKubeconfig}. If that file is gone, run limpet join.`,
+        `limpet asks for a certificate with ${bootstrapKubeconfig}. If that file is gone, run \`limpet join\`.`,
       probe: (api, signal) => api.find(leasePath(nodeName), v.unknown(), signal),
     });
     this.link = client.link;

@@ -6,6 +6,7 @@ import { ProblemError } from "../problems/problem.ts";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { reasonOf } from "../system/errors.ts";
+import { faultOf } from "../values/invalid.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { type Credential, credentialOf, type Source } from "./credential.ts";
 
@@ -41,7 +42,7 @@ export class CertificateStore {
         this.#lastRead = { bytes, credential: parse("store", this.currentPath, bytes) };
       return this.#lastRead.credential;
     } catch (error) {
-      throw new ProblemError("credential-invalid", `cannot use ${this.currentPath}: ${reasonOf(error).split(". ")[0]}`);
+      throw new ProblemError("credential-invalid", `cannot use ${this.currentPath}: ${faultOf(error)}`);
     }
   }
 

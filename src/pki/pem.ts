@@ -22,7 +22,7 @@ export function toPem(label: string, der: Uint8Array): string {
 function blocks(input: Buffer | string): { label: string; pem: string; encrypted: boolean }[] {
   const parts = (typeof input === "string" ? input : decodeText(input)).split("-----BEGIN ", MAX_BLOCKS + 2).slice(1);
   if (parts.length > MAX_BLOCKS)
-    throw new InvalidValue(`it has over ${MAX_BLOCKS} PEM blocks. Keep those that are needed`);
+    throw new InvalidValue(`it has over ${MAX_BLOCKS} PEM blocks`, "Keep those that are needed.");
   return parts.flatMap((part) => {
     const label = /^([A-Z0-9 ]{1,40})-----/.exec(part)?.[1];
     const end = part.indexOf(`-----END ${label}-----`);
@@ -41,21 +41,23 @@ export function parseCertificates(input: Buffer | string): [X509Certificate, ...
       try {
         return new X509Certificate(pem);
       } catch {
-        throw new InvalidValue("a certificate in it is damaged. Copy the file again");
+        throw new InvalidValue("a certificate in it is damaged", "Copy the file again.");
       }
     });
-  if (!first) throw new InvalidValue("it holds no whole PEM certificate. Give a file with -----BEGIN CERTIFICATE-----");
+  if (!first)
+    throw new InvalidValue("it holds no whole PEM certificate", "Give a file with -----BEGIN CERTIFICATE-----.");
   return [first, ...rest];
 }
 
 export function parsePrivateKey(input: Buffer | string): KeyObject {
   const block = blocks(input).find(({ label }) => label.endsWith("PRIVATE KEY"));
-  if (!block) throw new InvalidValue("it holds no whole PEM private key. Give a file with -----BEGIN PRIVATE KEY-----");
-  if (block.encrypted) throw new InvalidValue("its key is encrypted. Decrypt it: openssl pkey -in FILE -out NEW");
+  if (!block)
+    throw new InvalidValue("it holds no whole PEM private key", "Give a file with -----BEGIN PRIVATE KEY-----.");
+  if (block.encrypted) throw new InvalidValue("its key is encrypted", "Decrypt it: openssl pkey -in FILE -out NEW");
   try {
     return createPrivateKey(block.pem);
   } catch {
-    throw new InvalidValue("its private key is damaged. Copy the file again");
+    throw new InvalidValue("its private key is damaged", "Copy the file again.");
   }
 }
 
@@ -70,7 +72,10 @@ export function joinCertificates(certificates: X509Certificate[]): string {
 /** A certificate is only ever paired with its own key. */
 export function pairOf(chain: [X509Certificate, ...X509Certificate[]], key: KeyObject): Pair {
   if (!chain[0].checkPrivateKey(key)) {
-    throw new InvalidValue("the certificate does not belong to the private key. Give the key that it was issued for");
+    throw new InvalidValue(
+      "the certificate does not belong to the private key",
+      "Give the key that it was issued for.",
+    );
   }
   return { certificatePem: joinCertificates(chain), keyPem: keyToPem(key), leaf: chain[0] };
 }

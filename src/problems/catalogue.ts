@@ -59,6 +59,9 @@ export const CATALOGUE = {
   "cgroup-missing": error("Add cgroup_enable=memory to the kernel's command line, and reboot."),
   "host-program-missing": error("Install util-linux and coreutils, or BusyBox: apt install mount coreutils"),
   "loop-stuck": error("Restart the agent (systemctl restart limpet), and look for a hung disk or mount."),
+  "internal-error": error(
+    "This is a bug in limpet, which will try again. Report it, with the output of: journalctl -u limpet -n 200",
+  ),
   "credential-expiring": warning("Replace the credential before then, or let limpet renew it (rotateCertificates)."),
   "kubeconfig-missing": warning("Put it back, or run `limpet join` again, before the agent next starts."),
   "not-a-node": warning("Give the device a node's own credential, which is worth less to a thief: limpet join"),

@@ -27,12 +27,18 @@ export function hasCode(error: unknown, ...codes: Code[]): error is ProblemError
   return error instanceof ProblemError && codes.includes(error.problem.code);
 }
 
-/** The error's own problem, or one made of its message. */
-export function problemOf(error: unknown, fallback: Code = "server-error"): Problem {
-  return error instanceof ProblemError ? error.problem : problem(fallback, messageOf(error));
+/** The error's own problem. Every failure that limpet foresees has one, so any other is a fault in limpet. */
+export function problemOf(error: unknown): Problem {
+  return error instanceof ProblemError ? error.problem : problem("internal-error", messageOf(error));
 }
 
-/** What failed and what to do, as one line for an operator. */
+/** What failed and what to do, as one line for an operator. Add nothing after it: the remedy may end in a command. */
 export function describe({ message, remedy }: Problem): string {
   return `${message.replace(/\.$/, "")}. ${remedy}`;
+}
+
+/** `describe`, with the code to look up. That comes last, unless it would be pasted along with a command. */
+export function describeWithCode(found: Problem): string {
+  if (/[.?]$/.test(found.remedy)) return `${describe(found)} [${found.code}]`;
+  return describe({ ...found, message: `${found.message} [${found.code}]` });
 }

@@ -1,5 +1,21 @@
-/** A value that breaks a rule. The message gives the value and the rule; the caller adds the file and field. */
-export class InvalidValue extends Error {}
+import { reasonOf } from "../system/errors.ts";
+
+/** A value that breaks a rule. The caller adds the file and field. */
+export class InvalidValue extends Error {
+  constructor(
+    /** The value, and what is wrong with it. */
+    readonly fault: string,
+    /** A whole sentence. One that ends in a command has no full stop, so that it can be pasted. */
+    readonly remedy?: string,
+  ) {
+    super(remedy ? `${fault}. ${remedy}` : fault);
+  }
+}
+
+/** What went wrong, for a caller that has a remedy of its own. */
+export function faultOf(error: unknown): string {
+  return error instanceof InvalidValue ? error.fault : reasonOf(error);
+}
 
 /** A value as it is shown in a message: quoted, and cut short if long. */
 export function quote(value: string): string {

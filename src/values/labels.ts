@@ -22,19 +22,20 @@ function isLabelValue(value: string): boolean {
 export function checkKeyAndValue(key: string, value: string): void {
   const slash = key.indexOf("/");
   if (!WORD.test(key.slice(slash + 1)) || (slash >= 0 && !isDnsSubdomain(key.slice(0, slash)))) {
-    throw new InvalidValue(`${quote(key)} is not a valid key. Use an optional domain and "/", then ${WORD_RULE}`);
+    throw new InvalidValue(`${quote(key)} is not a valid key`, `Use an optional domain and "/", then ${WORD_RULE}.`);
   }
-  if (!isLabelValue(value)) throw new InvalidValue(`${quote(value)} is not a valid value for ${key}. Use ${WORD_RULE}`);
+  if (!isLabelValue(value))
+    throw new InvalidValue(`${quote(value)} is not a valid value for ${key}`, `Use ${WORD_RULE}.`);
 }
 
 /** Refuses a label that would make the API server refuse the whole Node. */
 export function checkNodeLabel(key: string, value: string): void {
   checkKeyAndValue(key, value);
-  if (key === RUNTIME_LABEL) throw new InvalidValue(`limpet sets the label ${key} itself. Remove it`);
+  if (key === RUNTIME_LABEL) throw new InvalidValue(`limpet sets the label ${key} itself`, "Remove it.");
   if (/(^|\.)(kubernetes|k8s)\.io\//.test(key) && !NODE_MAY_SET.some((allowed) => allowed.test(key))) {
     throw new InvalidValue(
-      `a node may not give itself the label ${key}. Remove it, and have an administrator run: ` +
-        `kubectl label node NAME ${key}=${value}`,
+      `a node may not give itself the label ${key}`,
+      `Remove it, and have an administrator run: kubectl label node NAME ${key}=${value}`,
     );
   }
 }

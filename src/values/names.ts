@@ -12,6 +12,7 @@ export function parseNodeName(text: string): string {
   const name = text.trim().toLowerCase();
   if (isDnsSubdomain(name)) return name;
   throw new InvalidValue(
-    `${quote(text)} is not a node name. Use up to 253 letters, digits, "-" and ".", with a letter or digit at each end`,
+    `${quote(text)} is not a node name`,
+    `Use up to 253 letters, digits, "-" and ".", with a letter or digit at each end.`,
   );
 }

@@ -6,7 +6,7 @@ const QUANTITY = /^([+-]?(?:\d+(?:\.\d*)?|\.\d+))(?:([KMGTPE]i)|[eE]([+-]?\d{1,2
 
 function scaled(text: string, extraPower: number): number {
   const match = text.length <= 64 ? QUANTITY.exec(text) : null;
-  if (!match) throw new InvalidValue(`${quote(text)} is not a quantity. Write it like 100m, 2, 512Mi or 1G`);
+  if (!match) throw new InvalidValue(`${quote(text)} is not a quantity`, "Write it like 100m, 2, 512Mi or 1G.");
   const [, digits, binary, exponent, decimal] = match;
   // Shifting the decimal point in the text keeps 1.1 CPUs at exactly 1100m.
   const power = (exponent ? Number(exponent) : (DECIMAL[decimal ?? ""] ?? 0)) + extraPower;

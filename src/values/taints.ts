@@ -14,7 +14,7 @@ const EFFECTS = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 export function checkTaint({ key, value, effect }: Taint): void {
   checkKeyAndValue(key, value ?? "");
   if (!EFFECTS.includes(effect)) {
-    throw new InvalidValue(`${quote(effect)} is not a taint effect. Use one of ${EFFECTS.join(", ")}`);
+    throw new InvalidValue(`${quote(effect)} is not a taint effect`, `Use one of ${EFFECTS.join(", ")}.`);
   }
 }
 
@@ -22,7 +22,7 @@ export function checkTaint({ key, value, effect }: Taint): void {
 export function parseTaint(text: string): Taint {
   const [, key, value, effect] = /^([^=:]*)(?:=([^:]*))?:(.*)$/.exec(text.trim()) ?? [];
   if (key === undefined || effect === undefined) {
-    throw new InvalidValue(`${quote(text)} is not a taint. Write key=value:Effect, such as site=lab:NoSchedule`);
+    throw new InvalidValue(`${quote(text)} is not a taint`, "Write key=value:Effect, such as site=lab:NoSchedule.");
   }
   const taint = value ? { key, value, effect } : { key, effect };
   checkTaint(taint);

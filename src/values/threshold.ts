@@ -21,11 +21,11 @@ export type Thresholds = Partial<Record<EvictionSignal, Threshold>>;
 export function parseThreshold(text: string): Threshold {
   if (!text.endsWith("%")) {
     const amount = parseQuantity(text);
-    if (amount < 0) throw new InvalidValue(`${quote(text)} is negative. Give 0 or more`);
+    if (amount < 0) throw new InvalidValue(`${quote(text)} is negative`, "Give 0 or more.");
     return { kind: "amount", amount };
   }
   const percent = /^\d+(\.\d+)?%$/.test(text) ? Number.parseFloat(text) : Number.NaN;
-  if (!(percent <= 100)) throw new InvalidValue(`${quote(text)} is not a percentage. Give one from 0% to 100%`);
+  if (!(percent <= 100)) throw new InvalidValue(`${quote(text)} is not a percentage`, "Give one from 0% to 100%.");
   return { kind: "share", share: percent === 100 ? 0 : percent / 100 };
 }
 

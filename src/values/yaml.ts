@@ -14,21 +14,23 @@ export interface YamlOptions {
   duplicateKeys: "refuse" | "last-wins";
 }
 
+type Mistake = [fault: string, remedy: string];
+
 /** The library's own messages may quote the file, and the file may hold secrets. */
-const MISTAKES: Partial<Record<YAMLError["code"], string>> = {
-  TAB_AS_INDENT: "a tab is used to indent. Indent with spaces",
-  BAD_INDENT: "the indentation is off, or a bracket is not closed. Line it up with the other keys of its level",
-  MISSING_CHAR: 'a closing quote or bracket, a ":" or a space is missing. Add it',
-  BLOCK_AS_IMPLICIT_KEY: 'a key is indented too far, or a value holds ": ". Line the key up, or quote the value',
-  MULTILINE_IMPLICIT_KEY: 'a key has no ": " after it. Write key: value',
-  BAD_DQ_ESCAPE: "a backslash stands in double quotes. Use single quotes",
+const MISTAKES: Partial<Record<YAMLError["code"], Mistake>> = {
+  TAB_AS_INDENT: ["a tab is used to indent", "Indent with spaces."],
+  BAD_INDENT: ["the indentation is off, or a bracket is not closed", "Line it up with the other keys of its level."],
+  MISSING_CHAR: ['a closing quote or bracket, a ":" or a space is missing', "Add it."],
+  BLOCK_AS_IMPLICIT_KEY: ['a key is indented too far, or a value holds ": "', "Line the key up, or quote the value."],
+  MULTILINE_IMPLICIT_KEY: ['a key has no ": " after it', "Write key: value."],
+  BAD_DQ_ESCAPE: ["a backslash stands in double quotes", "Use single quotes."],
 };
 
 /** What comes along when a file is copied from a web page or a chat. */
-const PASTED: [sign: RegExp, mistake: string][] = [
-  [/\u00a0/, "it has a no-break space. Type an ordinary space in its place"],
-  [/^\s*```/, "it is a Markdown fence. Remove the lines with ```"],
-  [/^\s*\/[/*]/, "a comment starts with a slash. Start it with #"],
+const PASTED: [sign: RegExp, mistake: Mistake][] = [
+  [/\u00a0/, ["it has a no-break space", "Type an ordinary space in its place."]],
+  [/^\s*```/, ["it is a Markdown fence", "Remove the lines with ```."]],
+  [/^\s*\/[/*]/, ["a comment starts with a slash", "Start it with #."]],
 ];
 
 /** Text as editors save it: UTF-8, or UTF-16 with a byte order mark. */
@@ -40,7 +42,7 @@ export function decodeText(bytes: Buffer): string {
 }
 
 function tooDeep(): InvalidValue {
-  return new InvalidValue(`it nests deeper than the limit of ${MAX_NESTING} levels. Flatten it`);
+  return new InvalidValue(`it nests deeper than the limit of ${MAX_NESTING} levels`, "Flatten it.");
 }
 
 /** Runs before the recursive part of the parser, which a deep or huge file would keep busy for long. */
@@ -52,7 +54,8 @@ function checkShape(text: string): void {
     if (parser.stack.length > MAX_NESTING + 2) throw tooDeep();
     // Each escape may cost the parser an error of its own.
     tokens += token.startsWith('"') ? token.split("\\", MAX_TOKENS + 1).length : 1;
-    if (tokens > MAX_TOKENS) throw new InvalidValue(`it has more than the limit of ${MAX_TOKENS} tokens. Shorten it`);
+    if (tokens > MAX_TOKENS)
+      throw new InvalidValue(`it has more than the limit of ${MAX_TOKENS} tokens`, "Shorten it.");
   }
 }
 
@@ -61,11 +64,12 @@ function checkExpansion(root: unknown): void {
   let values = 0;
   let characters = 0;
   const walk = (value: unknown, depth: number): void => {
-    if (++values > MAX_VALUES) throw new InvalidValue(`it expands past the limit of ${MAX_VALUES} values. Shorten it`);
+    if (++values > MAX_VALUES)
+      throw new InvalidValue(`it expands past the limit of ${MAX_VALUES} values`, "Shorten it.");
     if (typeof value === "string") characters += value.length;
     if (isRecord(value)) for (const key of Object.keys(value)) characters += key.length;
     if (characters > MAX_EXPANDED_TEXT)
-      throw new InvalidValue("it expands past the limit of 4 MiB of text. Shorten it");
+      throw new InvalidValue("it expands past the limit of 4 MiB of text", "Shorten it.");
     if (typeof value !== "object" || value === null) return;
     if (depth >= MAX_NESTING) throw tooDeep();
     for (const child of Object.values(value)) walk(child, depth + 1);
@@ -73,21 +77,25 @@ function checkExpansion(root: unknown): void {
   walk(root, 0);
 }
 
-function mistakeIn(line: string, error: YAMLError): string {
+function mistakeIn(line: string, error: YAMLError): Mistake {
   const pasted = PASTED.find(([sign]) => sign.test(line))?.[1];
-  return pasted ?? MISTAKES[error.code] ?? "this is not valid YAML or JSON. Check its indentation, quotes and commas";
+  return (
+    pasted ?? MISTAKES[error.code] ?? ["this is not valid YAML or JSON", "Check its indentation, quotes and commas."]
+  );
 }
 
 function toValue(document: Document, text: string, options: YamlOptions, lineOf: (offset: number) => number): unknown {
   const [error] = document.errors;
   if (error) {
     const line = lineOf(error.pos[0]);
-    throw new InvalidValue(`line ${line}: ${mistakeIn(text.split("\n")[line - 1] ?? "", error)}`);
+    const [fault, remedy] = mistakeIn(text.split("\n")[line - 1] ?? "", error);
+    throw new InvalidValue(`line ${line}: ${fault}`, remedy);
   }
   let aliases = 0;
   visit(document, {
     Alias(): void {
-      if (++aliases > MAX_ALIASES) throw new InvalidValue(`it has over ${MAX_ALIASES} aliases. Write the values out`);
+      if (++aliases > MAX_ALIASES)
+        throw new InvalidValue(`it has over ${MAX_ALIASES} aliases`, "Write the values out.");
     },
     Scalar(_, node): void {
       const typed = typeof node.value === "number" || typeof node.value === "boolean";
@@ -98,10 +106,14 @@ function toValue(document: Document, text: string, options: YamlOptions, lineOf:
     Map(_, node): void {
       const seen = new Set<string>();
       for (const { key } of node.items) {
-        if (!isScalar(key)) throw new InvalidValue(`line ${lineOf(node.range?.[0] ?? 0)}: a key is not text. Quote it`);
+        if (!isScalar(key))
+          throw new InvalidValue(`line ${lineOf(node.range?.[0] ?? 0)}: a key is not text`, "Quote it.");
         const name = String(key.value);
         if (seen.has(name) && options.duplicateKeys === "refuse") {
-          throw new InvalidValue(`line ${lineOf(key.range?.[0] ?? 0)}: the key ${quote(name)} stands twice. Keep one`);
+          throw new InvalidValue(
+            `line ${lineOf(key.range?.[0] ?? 0)}: the key ${quote(name)} stands twice`,
+            "Keep one.",
+          );
         }
         seen.add(name);
       }
@@ -110,15 +122,15 @@ function toValue(document: Document, text: string, options: YamlOptions, lineOf:
   try {
     return document.toJS({ maxAliasCount: MAX_ALIASES });
   } catch {
-    throw new InvalidValue("an alias (*name) has no anchor, or aliases expand too far. Write the values out");
+    throw new InvalidValue("an alias (*name) has no anchor, or aliases expand too far", "Write the values out.");
   }
 }
 
 /** Parses YAML or JSON into its non-empty documents. An error gives the line, and never the line's text. */
 export function parseYamlDocuments(bytes: Buffer, options: YamlOptions): unknown[] {
-  if (bytes.length > MAX_FILE_BYTES) throw new InvalidValue("it is larger than the limit of 1 MiB. Shorten it");
+  if (bytes.length > MAX_FILE_BYTES) throw new InvalidValue("it is larger than the limit of 1 MiB", "Shorten it.");
   const text = decodeText(bytes).replace(/\r\n?/g, "\n");
-  if (text.includes("\0")) throw new InvalidValue("it holds NUL bytes. Save it as UTF-8 text");
+  if (text.includes("\0")) throw new InvalidValue("it holds NUL bytes", "Save it as UTF-8 text.");
   checkShape(text);
   const lineCounter = new LineCounter();
   const settings = { lineCounter, prettyErrors: false, uniqueKeys: false, merge: true, logLevel: "silent" } as const;

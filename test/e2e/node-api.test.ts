@@ -251,9 +251,14 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
     const command = await cluster.kubectlCommand(inSite(["exec", "-i", "web", "--", "sleep", "3600"]));
     const env = plainEnv({ KUBECTL_REMOTE_COMMAND_WEBSOCKETS: "false" });
     const client = new Child(["sh", "-c", 'exec "$@" </dev/zero', "sh", ...command], { env });
-    await agent.until("the input to back up", async () =>
-      /^\d{6,} /m.test(await host.sh(`ss -Htn state established sport :${PORT}`)),
-    );
+    let unread = 0;
+    await agent.until("the input to back up, all the way to kubectl", async () => {
+      await Bun.sleep(2000);
+      const before = unread;
+      const sockets = await host.sh(`ss -Htn state established sport :${PORT}`);
+      unread = Math.max(...sockets.split("\n").map((line) => Number.parseInt(line, 10)));
+      return unread > 0 && unread === before;
+    });
     await client.stop("SIGKILL");
     await agent.until("the session to close", async () => (await held()).sessions === 0, 60_000);
   });

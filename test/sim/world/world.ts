@@ -231,6 +231,7 @@ export class World {
       this.seen.log.push(line);
       this.note(`log: ${line}`);
       if (line.includes("a loop failed")) this.fail("a loop threw");
+      if (line.includes("problem=internal-error")) this.fail("an error had no problem of its own");
       if (/secret-token|PRIVATE KEY/.test(line)) this.fail("a secret is in the log");
     });
     controller.markedUnknown.subscribe(() => {
