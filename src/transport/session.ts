@@ -161,6 +161,7 @@ export class Session implements Channel {
   }
 
   async *#follow(open: OpenRequest, body: AsyncIterable<Uint8Array>, finish: () => void): AsyncGenerator<Uint8Array> {
+    let isWhole = false;
     try {
       for await (const chunk of body) {
         this.#replyBytes += chunk.length;
@@ -169,7 +170,10 @@ export class Session implements Channel {
         yield chunk;
         if (open.isUnwanted && !open.isArriving) this.#end(open);
       }
+      isWhole = true;
     } finally {
+      // A reader that stops early wants no more of it sent.
+      if (!isWhole) open.stop.abort("unread");
       finish();
     }
   }

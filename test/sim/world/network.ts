@@ -119,16 +119,12 @@ export class SimNetwork implements Network {
       done(how === "whole" ? status : undefined);
     };
     async function* body(): AsyncGenerator<Uint8Array> {
-      try {
-        for (;;) {
-          const chunk = chunks.shift();
-          if (chunk) yield chunk;
-          else if (end === "whole") return;
-          else if (end) throw end.error;
-          else await new Promise<void>((resolve) => (wake = resolve));
-        }
-      } finally {
-        finish({ error: lostError(HOST) });
+      for (;;) {
+        const chunk = chunks.shift();
+        if (chunk) yield chunk;
+        else if (end === "whole") return;
+        else if (end) throw end.error;
+        else await new Promise<void>((resolve) => (wake = resolve));
       }
     }
     const down = (bytes: number, arrive: () => void): void => {
