@@ -132,6 +132,7 @@ export class Guest {
     // All commands share one connection, since a key exchange takes the guest seconds.
     const connected = async (): Promise<boolean> => {
       if (!on.qemu.running) throw new Hopeless("QEMU exited");
+      if (on.ssh?.stderr.includes("Permission denied")) throw new Hopeless(on.ssh.stderr);
       if (!on.ssh?.running) on.ssh = new Child(this.#ssh("-M", "-N", "-o", "KexAlgorithms=curve25519-sha256"));
       return (await run(this.#ssh("-O", "check"))).exitCode === 0;
     };

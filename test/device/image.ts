@@ -39,6 +39,7 @@ const MASKED_UNITS = [
 const FILES = {
   "etc/resolv.conf": "nameserver 10.77.0.1\n",
   "etc/hosts": "127.0.0.1 localhost\n",
+  "etc/shells": "/bin/sh\n/bin/bash\n",
   "etc/machine-id": "",
   "etc/dropbear/.keep": "",
   "var/log/journal/.keep": "",
@@ -95,6 +96,8 @@ async function configure(root: string, publicKey: string): Promise<void> {
   for (const [path, text] of Object.entries({ ...FILES, "root/.ssh/authorized_keys": publicKey })) {
     await Bun.write(join(root, path), text);
   }
+  await rm(join(root, "var/run"), { recursive: true, force: true });
+  await link("/run", "var/run");
   await link("iptables-nft", "usr/sbin/iptables");
   await link("../wire.service", "etc/systemd/system/multi-user.target.wants/wire.service");
   const containerd = "containerd.service";
