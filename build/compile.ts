@@ -30,6 +30,8 @@ const FLAGS = [
   "--format=esm",
   "--splitting",
   "--trim-locales=en",
+  // No text can become code, and the build can leave out what only such code could use.
+  "--disallow-code-generation-from-strings=strict",
   // Without these two, the binary would read .env and run bunfig.toml's preloads from its working folder.
   "--no-compile-autoload-dotenv",
   "--no-compile-autoload-bunfig",

@@ -85,7 +85,7 @@ async function passesTrial(job: Job, files: Files, previous: PreviousConfig): Pr
   const { system, settings, timeoutMs, report } = job;
   const interruption = new AbortController();
   const interrupt = (): void => interruption.abort();
-  process.on("SIGINT", interrupt).on("SIGTERM", interrupt);
+  for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, interrupt);
   try {
     await armRollback(system, previous.bytes);
     await placeFiles(job, files);

@@ -120,7 +120,7 @@ export class Device {
     const uids = await Promise.all(
       names.map(async (name) => (await this.cluster.api.delete(this.#path(name))).metadata.uid),
     );
-    for (const name of names) await this.untilPod(name, "to be gone", (pod) => !pod);
+    for (const name of names) await this.until(`the pod ${name} to be gone`, async () => !(await this.pod(name)));
     const pattern = uids.map((uid) => uid.replaceAll("-", ".")).join("|");
     const left = `{ cat /proc/mounts; find /sys/fs/cgroup/kubepods.slice -type d; ls /var/lib/limpet/*/; } | grep -E '${pattern}' || true`;
     await this.until("the pods' mounts, cgroups and files to go", async () => {

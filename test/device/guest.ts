@@ -24,7 +24,7 @@ export interface BootOptions {
 
 const MEMORY_MIB = 256;
 /** Emulation is slow, and slower on a busy machine. */
-export const PATIENCE_MS = 600_000;
+export const PATIENCE_MS = 300_000;
 
 const MACHINES = {
   amd64: { qemu: "qemu-system-x86_64", debian: "qemu-system-x86", board: "q35", cpu: "Nehalem", console: "ttyS0" },
