@@ -9,6 +9,7 @@ import { serveHealth } from "../health/server.ts";
 import { refusePods } from "../pods/no-runtime.ts";
 import { describe, type Problem } from "../problems/problem.ts";
 import { onAbort, settlesWithin } from "../system/async.ts";
+import { releaseCodePages } from "../system/code-pages.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
 import { type Libc, loadLibc } from "../system/libc.ts";
 import { createLog, type Log } from "../system/log.ts";
@@ -25,6 +26,8 @@ const STOP_MS = 1000;
 const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;
+/** By now the code that only a start needs has run. */
+const STARTED_MS = 30_000;
 
 async function startWorkloads(parts: AgentParts): Promise<Workloads | undefined> {
   if (parts.settings.containerRuntimeEndpoint) return (await import("../agent/start-pods.ts")).startPods(parts);
@@ -106,6 +109,7 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
   await agent.start();
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
+  if (libc) setTimeout(() => releaseCodePages(libc).catch(() => {}), STARTED_MS);
 
   const notify = systemdNotifier(system, libc, signal);
   if (notify) {

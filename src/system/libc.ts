@@ -23,6 +23,8 @@ export interface Libc {
   clampWindow(fd: number, bytes: number): void;
   /** Begins to connect, asking for segments of at most that size both ways. Gives the socket's descriptor. */
   connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined;
+  /** Unmaps pages of a file, and puts them first in line for reuse. Any changes to them are lost. */
+  releasePages(address: bigint, bytes: bigint): void;
   isClockSynchronised(): boolean;
   setClock(wallMs: number): boolean;
 }
@@ -54,6 +56,8 @@ const INFO = {
 const TIMEX = { maxErrorUs: 24, size: 208 };
 const UNSYNCHRONISED_US = 16_000_000n;
 const CLOCK_REALTIME = 0;
+const MADV_DONTNEED = 4;
+const MADV_COLD = 20;
 
 function bind(): Libc {
   // musl's loader answers to this name too.
@@ -65,6 +69,7 @@ function bind(): Libc {
     inet_pton: { args: ["i32", "ptr", "ptr"], returns: "i32" },
     adjtimex: { args: ["ptr"], returns: "i32" },
     clock_settime: { args: ["i32", "ptr"], returns: "i32" },
+    madvise: { args: ["u64", "u64", "i32"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
     getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
     setsockopt: { args: ["i32", "i32", "i32", "ptr", "u32"], returns: "i32" },
@@ -109,6 +114,9 @@ function bind(): Libc {
       symbols.setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, new Int32Array([maxSegmentBytes]), 4);
       symbols.connect(fd, target, size);
       return fd;
+    },
+    releasePages(address: bigint, bytes: bigint): void {
+      for (const advice of [MADV_COLD, MADV_DONTNEED]) symbols.madvise(address, bytes, advice);
     },
     isClockSynchronised(): boolean {
       // With its modes zero, the call only reads.
