@@ -27,8 +27,8 @@ const SECOND = 1000;
 const HOUR = 3_600_000;
 const NOTHING: kinds.Reserved = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pids: 0 };
 const EVICTION: Thresholds = {
-  // The kubelet's 100 MiB is half of a small device.
-  "memory.available": { kind: "share", share: 0.1, atMost: 100 << 20 },
+  // The kubelet's 100 MiB is half of a small device. With only a tenth left, one thrashes too hard to evict anything.
+  "memory.available": { kind: "share", share: 0.2, atMost: 100 << 20 },
   "nodefs.available": { kind: "share", share: 0.1 },
   "nodefs.inodesFree": { kind: "share", share: 0.05 },
   "imagefs.available": { kind: "share", share: 0.15 },
@@ -58,7 +58,7 @@ export const OPTION_GROUPS = {
     kubeletVersion: optional("kubelet-version", kinds.version, "The Kubernetes version that the Node reports"),
     systemReserved: option("system-reserved", reserved, NOTHING, "Kept from pods, for the system"),
     kubeReserved: option("kube-reserved", reserved, NOTHING, "Kept from pods, for limpet and the runtime"),
-    evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's; less memory under 1 GiB)"),
+    evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's; at most 20% of memory)"),
     evictionPressureTransitionPeriod: option("eviction-pressure-transition-period", duration(0, HOUR), 300 * SECOND, "How long pressure outlasts its cause (5m)"),
     oomScoreAdj: optional("oom-score-adj", count(-1000, 1000), "How soon the kernel kills the agent for memory (-999)"),
   },

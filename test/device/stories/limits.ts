@@ -50,8 +50,8 @@ export async function limits(story: Story): Promise<void> {
   await story.step("under the default threshold, the pod that uses up the memory is evicted", async () => {
     await guest.sh("systemctl restart limpet");
     await device.untilReady();
-    // It stops short of what the kernel would kill for.
-    const fill = `while [ $(awk '/MemAvailable/ { print $2 }' /proc/meminfo) -gt 16000 ]; do
+    // It stops just past the threshold, which is about 42 MiB here.
+    const fill = `while [ $(awk '/MemAvailable/ { print $2 }' /proc/meminfo) -gt 36000 ]; do
       dd if=/dev/zero bs=1M count=2 >>/held/file 2>/dev/null; done`;
     const main = { command: staying(fill), volumeMounts: [{ name: "held", mountPath: "/held" }] };
     await device.createPod("hog", main, { volumes: [{ name: "held", emptyDir: { medium: "Memory" } }] });
@@ -63,7 +63,7 @@ export async function limits(story: Story): Promise<void> {
   });
 
   await story.step("with memory reserved, a pod is evicted while the device still has room", async () => {
-    await device.configure(`${RUNS_PODS}systemReserved: {memory: 150Mi}\n`);
+    await device.configure(`${RUNS_PODS}systemReserved: {memory: 130Mi}\n`);
     await guest.sh("systemctl restart limpet");
     const node = await device.until("no pressure, and less to allocate", async () => {
       const found = await cluster.api.get(nodePath(guest.name));

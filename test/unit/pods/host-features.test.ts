@@ -106,7 +106,7 @@ test.each([
   expect((await learnRuntimeFacts({ call }, set, new AbortController().signal)).cgroupDriver).toBe(used);
 });
 
-test("by default a tenth of a small device's memory is kept free, and 100 MiB of a large one's", () => {
+test("by default a fifth of a small device's memory is kept free, and 100 MiB of a large one's", () => {
   const threshold = OPTIONS.get("evictionHard").fallback["memory.available"];
-  expect([200, 4096].map((total) => thresholdAmount(threshold, total * MIB) / MIB)).toEqual([20, 100]);
+  expect([200, 4096].map((total) => thresholdAmount(threshold, total * MIB) / MIB)).toEqual([40, 100]);
 });
