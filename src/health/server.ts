@@ -1,4 +1,7 @@
-/** The health ports. `Bun.serve` cannot limit its connections, so they answer one plain request on each. */
+/**
+ * The health ports, which answer one plain request on each connection. They read it themselves: `Bun.serve` cannot
+ * limit its connections, and `node:http` would add 1.1 MiB of RSS (0.2 MiB of it private) to every idle device.
+ */
 import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
 import type { Clock } from "../system/clock.ts";

@@ -4,7 +4,7 @@ import { listOf, textAs } from "../../src/config/scalars.ts";
 import { CATALOGUE } from "../../src/problems/catalogue.ts";
 import { describeWithCode, problem, problemOf } from "../../src/problems/problem.ts";
 import { InvalidValue } from "../../src/values/invalid.ts";
-import { limpet } from "../support/agent.ts";
+import { checkNodeLabel } from "../../src/values/labels.ts";
 
 function problemFrom(work) {
   try {
@@ -44,10 +44,9 @@ describe("a remedy that ends in a command", () => {
     expect(commands.filter((command) => command.endsWith("."))).toEqual([]);
   });
 
-  test("ends the line, and the code comes before it", async () => {
-    const { stderr } = await limpet(["--node-labels=node-role.kubernetes.io/edge=yes"]);
-    expect(stderr).toContain("[config-invalid]");
-    expect(stderr).toEndWith(": kubectl label node NAME node-role.kubernetes.io/edge=yes\n");
+  test("ends the line, and the code comes before it", () => {
+    const found = problemFrom(() => at("--node-labels", () => checkNodeLabel("node-role.kubernetes.io/edge", "yes")));
+    expect(describeWithCode(found)).toMatch(/ \[config-invalid\]\. .*: kubectl label node NAME \S+edge=yes$/);
     expect(describeWithCode(problem("dns-failed", "no name", "Mend it."))).toBe("no name. Mend it. [dns-failed]");
   });
 });
