@@ -1,17 +1,17 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { parseDuration } from "../../src/values/duration.ts";
-import { InvalidValue } from "../../src/values/invalid.ts";
-import { parseNodeName } from "../../src/values/names.ts";
+import { parseDuration } from "../../../src/values/duration.ts";
+import { InvalidValue } from "../../../src/values/invalid.ts";
+import { parseNodeName } from "../../../src/values/names.ts";
 import {
   formatBytesQuantity,
   formatMilliQuantity,
   parseMilliQuantity,
   parseQuantity,
-} from "../../src/values/quantity.ts";
-import { parseTaint } from "../../src/values/taints.ts";
-import { parseThreshold } from "../../src/values/threshold.ts";
-import { expectQuickRefusal, forAll, resultOrRefusal } from "../support/fuzz.ts";
+} from "../../../src/values/quantity.ts";
+import { parseTaint } from "../../../src/values/taints.ts";
+import { parseThreshold } from "../../../src/values/threshold.ts";
+import { expectQuickRefusal, forAll, resultOrRefusal } from "../../support/fuzz.ts";
 
 describe("a quantity", () => {
   /** Each suffix's worth in billionths. */

@@ -1,13 +1,13 @@
 import { describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { stringify } from "yaml";
-import { parseArguments } from "../../src/config/arguments.ts";
-import { ConfigError } from "../../src/config/config-error.ts";
-import { parseConfigFile } from "../../src/config/config-file.ts";
-import { parseKubeconfig } from "../../src/config/kubeconfig.ts";
-import { OPTIONS } from "../../src/config/options.ts";
-import { loadSettings, SETTING_FLAGS } from "../../src/config/settings.ts";
-import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { ConfigError } from "../../../src/config/config-error.ts";
+import { parseConfigFile } from "../../../src/config/config-file.ts";
+import { parseKubeconfig } from "../../../src/config/kubeconfig.ts";
+import { OPTIONS } from "../../../src/config/options.ts";
+import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
+import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../../support/fuzz.ts";
 
 const FILE = "/etc/limpet/file.yaml";
 const SECRET = "hunter2hunter2";

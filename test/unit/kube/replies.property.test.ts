@@ -1,14 +1,14 @@
 import { describe, expect, test } from "bun:test";
 import { BinaryWriter, WireType } from "@bufbuild/protobuf/wire";
 import * as fc from "fast-check";
-import { Api, decode } from "../../src/kube/api.ts";
-import { lines, MAX_LINE_BYTES } from "../../src/kube/lines.ts";
-import { NodeSchema } from "../../src/kube/objects.ts";
-import { decodeProtobufStatus, resourceVersionOf } from "../../src/kube/protobuf.ts";
-import { reflect } from "../../src/kube/reflector.ts";
-import { ProblemError } from "../../src/problems/problem.ts";
-import { DeviceClock, Time } from "../sim/world/time.ts";
-import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../support/fuzz.ts";
+import { Api, decode } from "../../../src/kube/api.ts";
+import { lines, MAX_LINE_BYTES } from "../../../src/kube/lines.ts";
+import { NodeSchema } from "../../../src/kube/objects.ts";
+import { decodeProtobufStatus, resourceVersionOf } from "../../../src/kube/protobuf.ts";
+import { reflect } from "../../../src/kube/reflector.ts";
+import { ProblemError } from "../../../src/problems/problem.ts";
+import { DeviceClock, Time } from "../../sim/world/time.ts";
+import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../../support/fuzz.ts";
 
 async function* inChunks(bytes, sizes) {
   for (let at = 0, turn = 0; at < bytes.length; turn++) {

@@ -1,8 +1,8 @@
 import { describe, expect, test } from "bun:test";
-import { parseArguments } from "../../src/config/arguments.ts";
-import { proxyFromEnvironment } from "../../src/config/proxy-settings.ts";
-import { loadSettings, SETTING_FLAGS } from "../../src/config/settings.ts";
-import { describe as explain } from "../../src/problems/problem.ts";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { proxyFromEnvironment } from "../../../src/config/proxy-settings.ts";
+import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
+import { describe as explain } from "../../../src/problems/problem.ts";
 
 const FILE = "/etc/limpet/config.yaml";
 const KUBELET = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";

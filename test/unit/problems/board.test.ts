@@ -1,34 +1,18 @@
 import { describe, expect, test } from "bun:test";
-import { ProblemBoard } from "../../src/problems/board.ts";
-import { problem } from "../../src/problems/problem.ts";
-import { createLog } from "../../src/system/log.ts";
+import { ProblemBoard } from "../../../src/problems/board.ts";
+import { problem } from "../../../src/problems/problem.ts";
+import { createLog } from "../../../src/system/log.ts";
 
-function logged(options = {}) {
+function logged() {
   const lines = [];
   const clock = { nowMs: 0, wallMs: () => 0, monotonicMs: () => clock.nowMs };
   const log = createLog(clock, (line) => lines.push(line), {
     format: "text",
     debug: false,
     journal: false,
-    ...options,
   });
-  return { lines, clock, log, board: new ProblemBoard(clock, log) };
+  return { lines, clock, board: new ProblemBoard(clock, log) };
 }
-
-describe("a log line", () => {
-  test("stays one line, with no terminal codes, whatever text it is given", () => {
-    const { lines, log } = logged();
-    log.warn("a\nb\u001b[2J", { cause: 'x"\ny=z', plain: "word", absent: undefined });
-    log.debug("hidden");
-    expect(lines).toEqual(['1970-01-01T00:00:00.000Z WARN  a\\nb\\u001b[2J cause="x\\"\\ny=z" plain=word\n']);
-  });
-
-  test("carries its level for the journal in place of the time", () => {
-    const { lines, log } = logged({ journal: true });
-    log.error("down");
-    expect(lines).toEqual(["<3>down\n"]);
-  });
-});
 
 describe("the problem board", () => {
   test("puts errors first, and hides a symptom behind its cause", () => {

@@ -1,9 +1,9 @@
 import { afterEach, beforeEach, expect, test } from "bun:test";
 import { readdir, writeFile } from "node:fs/promises";
 import { join } from "node:path";
-import { tempDir } from "../support/cleanup.ts";
-import { must } from "../support/process.ts";
-import { GO_ARCH, KUBERNETES_VERSION, program } from "../support/tools.ts";
+import { tempDir } from "../../support/cleanup.ts";
+import { must } from "../../support/process.ts";
+import { GO_ARCH, KUBERNETES_VERSION, program } from "../../support/tools.ts";
 
 const script = (says) => `#!/bin/sh\necho ${says}\n`;
 const sha256 = (data) => Bun.CryptoHasher.hash("sha256", data, "hex");

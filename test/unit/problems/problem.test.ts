@@ -1,10 +1,10 @@
 import { describe, expect, test } from "bun:test";
-import { at, checked } from "../../src/config/config-error.ts";
-import { listOf, textAs } from "../../src/config/scalars.ts";
-import { CATALOGUE } from "../../src/problems/catalogue.ts";
-import { describeWithCode, problem, problemOf } from "../../src/problems/problem.ts";
-import { InvalidValue } from "../../src/values/invalid.ts";
-import { checkNodeLabel } from "../../src/values/labels.ts";
+import { at, checked } from "../../../src/config/config-error.ts";
+import { listOf, textAs } from "../../../src/config/scalars.ts";
+import { CATALOGUE } from "../../../src/problems/catalogue.ts";
+import { describeWithCode, problem, problemOf } from "../../../src/problems/problem.ts";
+import { InvalidValue } from "../../../src/values/invalid.ts";
+import { checkNodeLabel } from "../../../src/values/labels.ts";
 
 function problemFrom(work) {
   try {

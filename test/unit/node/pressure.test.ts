@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
-import { scarceNow } from "../../src/node/pressure.ts";
-import type { Amount } from "../../src/system/machine.ts";
+import { scarceNow } from "../../../src/node/pressure.ts";
+import type { Amount } from "../../../src/system/machine.ts";
 
 test("a file system that does not count inodes, such as btrfs, is never short of them", () => {
   const scarceWith = (inodes: Amount): string[] =>
