@@ -1,12 +1,12 @@
 import { type Agent, createAgent } from "../agent/agent.ts";
 import { LastGoodConfig } from "../agent/last-good-config.ts";
 import { claimRootFolder } from "../agent/root-folder.ts";
+import { startWorkloads } from "../agent/start-workloads.ts";
 import { feedWatchdog, statusPublisher } from "../agent/systemd-status.ts";
 import type { AgentParts, Workloads } from "../agent/workloads.ts";
 import type { Arguments } from "../config/arguments.ts";
 import type { Settings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
-import { refusePods } from "../pods/no-runtime.ts";
 import { describe, type Problem } from "../problems/problem.ts";
 import { onAbort, settlesWithin } from "../system/async.ts";
 import { releaseCodePages } from "../system/code-pages.ts";
@@ -28,12 +28,6 @@ const DRAIN_MS = 7000;
 const COLLECT_EVERY_MS = 60_000;
 /** By now the code that only a start needs has run. */
 const STARTED_MS = 30_000;
-
-async function startWorkloads(parts: AgentParts): Promise<Workloads | undefined> {
-  if (parts.settings.containerRuntimeEndpoint) return (await import("../agent/start-pods.ts")).startPods(parts);
-  parts.loops.start("refuse-pods", (signal) => refusePods({ ...parts, nodeName: parts.settings.nodeName }, signal));
-  return undefined;
-}
 
 function logStrayErrors(log: Log): void {
   const cause = (error: unknown): string => (error instanceof Error && error.stack) || messageOf(error);

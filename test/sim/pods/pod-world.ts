@@ -1,5 +1,7 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
-import { startPods } from "../../../src/agent/start-pods.ts";
+// Loaded now, since simulated time would not wait for the agent to load it.
+import "../../../src/agent/start-pods.ts";
+import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { HostFeatures } from "../../../src/pods/host/features.ts";
 import type { Host } from "../../../src/pods/host/host.ts";
@@ -189,7 +191,7 @@ export class PodWorld {
       this.volumes.clear();
     });
     const runtime = this.runtime.client(parts.system.clock, parts.signal);
-    this.workloads = await startPods(parts, { runtime, host: this.#host() });
+    this.workloads = await startWorkloads(parts, { runtime, host: this.#host() });
     return this.workloads;
   }
 

@@ -5,7 +5,7 @@ import { REPOSITORY } from "../../../build/compile.ts";
 const WORKLOAD_CODE = /^src\/(pods|cri|server)\//;
 /** The only ways in. The first is taken when a runtime is set, and the others when `--once` checks one. */
 const GATES = [
-  "src/cli/run.ts > src/agent/start-pods.ts",
+  "src/agent/start-workloads.ts > src/agent/start-pods.ts",
   "src/cli/once.ts > src/cri/client.ts",
   "src/doctor/diagnosis.ts > src/doctor/host-checks.ts",
 ];
