@@ -144,7 +144,7 @@ export const ContainerConfig = message({
 });
 
 export const ContainerState = enumeration("created", "running", "exited", "unknown");
-/** Listed at each of the monitor's polls, so it leaves out the labels and annotations, which are most of the bytes. */
+/** Listed at each of the PLEG's polls, so it leaves out the labels and annotations, which are most of the bytes. */
 export const Container = message({ id: [1, string], sandboxId: [2, string], state: [6, ContainerState] });
 export const ContainerStatus = message({
   id: [1, string],

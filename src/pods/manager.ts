@@ -10,7 +10,7 @@ import type { PodRecord } from "./checkpoint/record.ts";
 import { newRecord } from "./checkpoint/record.ts";
 import type { ApiPods } from "./config/api-pods.ts";
 import type { StaticPods } from "./config/static-pods.ts";
-import { endingOf, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
+import { endingOf, hasStopped, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
 import type { RuntimePod } from "./pleg.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
@@ -185,13 +185,15 @@ export class PodManager {
 
   /** The pods that count against a new one. As for the scheduler, one that has finished or was deleted does not. */
   #residents(): Pod[] {
-    return [...this.workers]
+    return [...this.workers.values()]
       .filter(
-        ([, worker]) =>
-          worker.admission === "admitted" && !isBeingRemoved(worker.lifecycle) && !isTerminal(worker.status() ?? {}),
+        ({ admission, lifecycle }) => admission === "admitted" && !isBeingRemoved(lifecycle) && !hasStopped(lifecycle),
       )
-      .filter(([uid, { handle }]) => handle.manifest || this.parts.apiPods.pods?.has(uid))
-      .map(([, { handle }]) => handle.pod);
+      .filter(
+        ({ handle: { pod, manifest } }) =>
+          !isTerminal(pod.status) && (manifest || this.parts.apiPods.pods?.has(pod.metadata.uid)),
+      )
+      .map(({ handle }) => handle.pod);
   }
 
   /** Neither silence nor a list is enough to stop a pod: only a consistent read that lacks it is. */

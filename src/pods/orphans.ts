@@ -11,7 +11,7 @@ interface SweeperParts {
   clock: Clock;
   host: Pick<Host, "list" | "remove">;
   checkpoints: CheckpointStore;
-  cgroups: Pick<CgroupManager, "podUids" | "release">;
+  cgroups: Pick<CgroupManager, "emptyPodUids" | "release">;
 }
 
 /** Listing them takes dozens of reads, and one is left behind only by a crash or a fault. */
@@ -31,7 +31,7 @@ export class OrphanSweeper {
     const { settings, clock, host, checkpoints, cgroups } = this.parts;
     for (const uid of checkpoints.damaged) if (isUnknown(uid)) await checkpoints.remove(uid, signal);
     if (clock.monotonicMs() >= this.#cgroups.listAtMs)
-      this.#cgroups = { uids: new Set(await cgroups.podUids()), listAtMs: clock.monotonicMs() + LIST_CGROUPS_MS };
+      this.#cgroups = { uids: new Set(await cgroups.emptyPodUids()), listAtMs: clock.monotonicMs() + LIST_CGROUPS_MS };
     for (const uid of this.#cgroups.uids)
       if (isUnknown(uid) && this.#cgroups.uids.delete(uid)) await cgroups.release(uid, undefined);
     for (const uid of await host.list(podsFolder(settings))) {

@@ -18,7 +18,7 @@ export interface CgroupParts {
   settings: Settings;
   log: Log;
   resources: ResourceMonitor;
-  host: Pick<Host, "limitCgroup" | "listCgroups" | "removeCgroup" | "workingSetBytes">;
+  host: Pick<Host, "limitCgroup" | "listCgroups" | "countProcesses" | "removeCgroup" | "workingSetBytes">;
   pleg: Pick<Pleg, "facts">;
 }
 
@@ -64,10 +64,17 @@ export class CgroupManager {
     ]);
   }
 
-  /** Of the pods that have a cgroup. */
-  async podUids(): Promise<string[]> {
-    const names = await Promise.all(CLASSES.map((each) => this.parts.host.listCgroups(this.#cgroup(each))));
-    return names.flat().flatMap((name) => /^pod([\w-]+)$/.exec(name)?.[1] ?? []);
+  /** The UIDs of the pods whose cgroup holds no process. One that does may be another program's, and is left alone. */
+  async emptyPodUids(): Promise<string[]> {
+    const { host } = this.parts;
+    const uids: string[] = [];
+    for (const parent of CLASSES) {
+      for (const name of await host.listCgroups(this.#cgroup(parent))) {
+        const uid = /^pod([\w-]+)$/.exec(name)?.[1];
+        if (uid && (await host.countProcesses(this.#cgroup([...parent, name]))) === 0) uids.push(uid);
+      }
+    }
+    return uids;
   }
 
   /** The class of a pod whose spec is unknown cannot be told, so each is tried. */

@@ -58,5 +58,8 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string): Pod {
 export const encodeRecord: (record: PodRecord) => string = seal;
 
 export function decodeRecord(stored: string): PodRecord {
-  return unseal(stored, RecordSchema);
+  const record = unseal(stored, RecordSchema);
+  // limpet 0.1.0 stored this only in the wording.
+  if (record.failure?.message.startsWith("The node was low on resource: ")) record.failure.disruption = true;
+  return record;
 }

@@ -1,10 +1,12 @@
 /** The ConfigMaps and Secrets that pods use. Each is downloaded once for each of its versions, for all pods. */
+
 import type { Api, Call } from "../../kube/api.ts";
 import { listAndWatch } from "../../kube/list-watch.ts";
 import { path } from "../../kube/paths.ts";
 import { asTable, readTable, TABLE_CHECK_BYTES } from "../../kube/table.ts";
 import { abortable, onAbort } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
+import { noteGarbage } from "../../system/garbage.ts";
 import type { System } from "../../system/system.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
@@ -153,6 +155,7 @@ export class ObjectCache {
 
   #take(entry: Entry, content: Content | null, watchFrom: string): string {
     entry.slow = false;
+    noteGarbage(3 * sizeOf(content));
     if (Bun.deepEquals(content, entry.copy)) return watchFrom;
     // Those who wait for the first copy get it from `read`, and need not be told twice.
     const isAwaited = entry.copy === undefined && !entry.failed;

@@ -20,7 +20,9 @@ const CLEANUPS: Partial<Record<Step["kind"], string>> = {
   "remove-files": "remove the files",
 };
 
-export function stuckProblem(pod: Pod, { step, ...retry }: RetryState): Problem {
+export function stuckProblem(pod: Pod, { step, ...retry }: RetryState): Problem | undefined {
+  // That is reported once, for the whole node.
+  if (retry.reason === "NetworkNotReady") return undefined;
   const what = CLEANUPS[step.kind];
   if (what) {
     const remedy = step.kind === "stop-sandbox" ? CNI_REMEDY : undefined;

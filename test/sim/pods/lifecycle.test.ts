@@ -162,13 +162,14 @@ test("a static pod keeps its mirror while it stops, and comes back though its la
   await world.until("back", () => runtime.running().length === 1, MINUTE);
 });
 
-test("a cgroup that no pod owns is removed", async () => {
+test("a cgroup that no pod owns is removed, unless something runs in it", async () => {
   const podWorld = PodWorld.off();
-  podWorld.runtime.cgroups.add("left-behind");
+  podWorld.runtime.cgroups.add("left-behind").add("busy");
+  podWorld.processes.set("busy", 1);
   podWorld.world.device.boot();
   const { metadata } = await podWorld.run("app");
   await podWorld.world.run(2 * MINUTE);
-  expect([...podWorld.runtime.cgroups]).toEqual([metadata.uid]);
+  expect([...podWorld.runtime.cgroups]).toEqual(["busy", metadata.uid]);
 });
 
 test("a stored pod with a kind of volume that this version lacks is refused by name", async () => {
