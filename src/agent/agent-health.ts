@@ -42,7 +42,7 @@ export class AgentHealth implements HealthSource {
   readonly #reconnects = new Map(Object.keys(RECONNECT_CAUSES).map((cause) => [cause, 0]));
   #lastReconnect: { atMs: number; cause: string } | undefined;
   #rotations = 0;
-  /** Starting up costs as much as many minutes of running, so the projection starts a heartbeat after the first. */
+  /** The monthly projection counts from the second heartbeat, because starting up uses far more data than running. */
   #baseline: { atMs: number; bytes: number } | undefined;
 
   constructor(private readonly parts: HealthParts) {

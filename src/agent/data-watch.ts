@@ -1,4 +1,4 @@
-/** Warns when the device keeps using far more data than an idle one, and names what for. */
+/** Warns when the device keeps using far more data than an idle one, and says what uses it. */
 import type { Settings } from "../config/settings.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { type Problem, problem } from "../problems/problem.ts";

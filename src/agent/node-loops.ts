@@ -70,8 +70,8 @@ export function wireNode({
   const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
   const reporter = new StatusReporter({ settings, system, api, view, observer, problems, nowMs, isContested });
 
-  // The node controller forgets a renewal time from the future only when the status is written. Its views of the
-  // Lease and of the Node may lag each other, so the status goes out after this renewal and after the next.
+  // The node controller ignores renewals that are older than one it has seen, until the status is next written. It may
+  // see the Lease and the Node in either order, so the status is sent after this renewal and after the next.
   let reportsOwed = 0;
   lease.wentBack.subscribe(() => {
     reportsOwed = isContested() ? 0 : 2;
@@ -83,7 +83,8 @@ export function wireNode({
     reportsOwed = Math.max(0, reportsOwed - 1);
     if (gapMs > settings.heartbeatMs + 15_000 || (failures > 0 && gapMs > 3 * settings.heartbeatMs))
       reporter.rereadNode();
-    // Behind a balancer the connection can outlast an outage, and then nothing else would end the others' back-off.
+    // Behind a balancer the connection can outlast an outage. No reconnect then tells the other loops to stop backing
+    // off, so this does.
     if (failures > 0) link.connected.publish();
   });
   view.changed.subscribe(() => {

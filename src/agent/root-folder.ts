@@ -8,7 +8,7 @@ import type { Libc } from "../system/libc.ts";
 import { lockFolder } from "../system/lock.ts";
 import type { System } from "../system/system.ts";
 
-/** `--once` holds the lock for an instant to see whether it is free, so one refusal proves nothing. */
+/** `--once` takes the lock for an instant to see whether it is free, so the agent tries more than once. */
 const LOCK_TRIES = 4;
 const LOCK_RETRY_MS = 100;
 

@@ -20,7 +20,7 @@ export function statusPublisher(notify: Notify, health: HealthSource): () => voi
   };
 }
 
-/** Feeds systemd's watchdog, but only while every loop turns. */
+/** Feeds systemd's watchdog, unless one of the agent's loops is stuck. */
 export async function feedWatchdog(
   notify: Notify,
   health: HealthSource,

@@ -12,7 +12,7 @@ import type { Loops } from "../system/loops.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
 
-/** What the agent lends to the code that runs pods. The API server may be unreachable, or not even configured yet. */
+/** What the code that runs pods gets from the agent. The API server may be unreachable, or not even configured yet. */
 export interface AgentParts {
   settings: Settings;
   system: System;

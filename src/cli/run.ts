@@ -22,7 +22,7 @@ import { untilStopped } from "./stop-signal.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
-/** But a container that is being started is. The unit allows a stop 10 s. */
+/** A container that is being started is waited for this long. systemd gives the whole stop 10 s. */
 const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;

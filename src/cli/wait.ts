@@ -84,24 +84,24 @@ export async function runWait(argv: string[], system: System): Promise<number> {
   let endMs = startedMs + (timeoutMs ?? HEALTHY_TIMEOUT_MS);
   let shown = "";
   for (;;) {
-    const lack = await unmet(agent, ready, () => Math.max(250, Math.min(REQUEST_MS, endMs - clock.monotonicMs())));
+    const pending = await unmet(agent, ready, () => Math.max(250, Math.min(REQUEST_MS, endMs - clock.monotonicMs())));
     const nowMs = clock.monotonicMs();
-    if (!lack) {
+    if (!pending) {
       system.stdout(`The agent is ${ready ? "Ready" : "healthy"} after ${formatDuration(nowMs - startedMs)}.\n`);
       return 0;
     }
-    // A healthy agent earns the longer wait. If it then stops being healthy, it has the usual time to come back.
-    if (lack.goal === "Ready" && timeoutMs === undefined)
+    // A healthy agent gets the longer wait for Ready. If it stops being healthy, the short wait starts again.
+    if (pending.goal === "Ready" && timeoutMs === undefined)
       endMs = Math.min(startedMs + READY_TIMEOUT_MS, nowMs + HEALTHY_TIMEOUT_MS);
     if (nowMs >= endMs) {
-      system.stderr(advice(lack.goal, lack.why, nowMs - startedMs));
+      system.stderr(advice(pending.goal, pending.why, nowMs - startedMs));
       return 1;
     }
-    const state = `${lack.goal} ${lack.why.split(":")[0]}`;
-    const limitMs = timeoutMs ?? (lack.goal === "Ready" ? READY_TIMEOUT_MS : HEALTHY_TIMEOUT_MS);
+    const state = `${pending.goal} ${pending.why.split(":")[0]}`;
+    const limitMs = timeoutMs ?? (pending.goal === "Ready" ? READY_TIMEOUT_MS : HEALTHY_TIMEOUT_MS);
     if (state !== shown)
       system.stdout(
-        `Waiting up to ${formatDuration(limitMs)} for the agent to be ${lack.goal}: ${oneLine(lack.why)}\n`,
+        `Waiting up to ${formatDuration(limitMs)} for the agent to be ${pending.goal}: ${oneLine(pending.why)}\n`,
       );
     shown = state;
     await sleep(clock, Math.min(backoff.nextMs(), endMs - nowMs), forever);

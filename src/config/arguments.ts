@@ -51,7 +51,7 @@ export function isOn(args: Arguments, flag: string): boolean {
   return checked(`--${flag}`, textAs(parseBoolean), lastUse(args, flag) ?? "false");
 }
 
-/** A stray word is not repeated: it may be a token whose flag was forgotten. */
+/** The error does not quote the word, which may be a token whose flag was forgotten. */
 export function refusePositionals(args: Arguments, allowed = 0): void {
   if (args.positionals.length <= allowed) return;
   const remedy = "Put --NAME before each value, and write a switch's value as --NAME=false. See limpet --help.";

@@ -35,7 +35,10 @@ function shown(value: unknown): string {
   return quote(typeof value === "string" ? value : JSON.stringify(value ?? undefined) || "");
 }
 
-/** Go writes a field that was never set as its zero, and the kubelet then takes the default. */
+/**
+ * Tools written in Go save an unset field as 0 or "0s". The kubelet reads that as "use the default", and so does
+ * limpet.
+ */
 function isGoZero(key: string, value: unknown): boolean {
   return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
 }

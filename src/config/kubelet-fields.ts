@@ -40,7 +40,7 @@ export function guardsField(key: string): boolean {
   return Object.keys(UNSAFE_TO_IGNORE).some((field) => field.startsWith(`${key}.`));
 }
 
-/** Throws for a KubeletConfiguration field that must not be passed over in silence. */
+/** Throws for a KubeletConfiguration field that would be unsafe to ignore. */
 export function checkIgnorable(file: string, key: string, value: unknown): void {
   const rule = Object.hasOwn(UNSAFE_TO_IGNORE, key) ? UNSAFE_TO_IGNORE[key] : undefined;
   if (rule && !rule[0](value)) {

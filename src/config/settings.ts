@@ -36,7 +36,10 @@ export const SETTING_FLAGS: FlagSpec = Object.fromEntries([
   ...IGNORED_SWITCHES.map((flag) => [flag, "switch"]),
 ]);
 
-/** An empty flag is usually a script's unset variable, which must not select the device's real state or every address. */
+/**
+ * An empty flag is usually a script's unset variable. It is refused: its default might be the device's real state
+ * folder, or every address.
+ */
 function emptyFlag(flag: string): ConfigError {
   return new ConfigError(`--${flag}`, "it is empty", "Give a value, or leave the flag out for the default.");
 }
@@ -134,7 +137,8 @@ export function settingsFrom(args: Arguments, system: System, text: ConfigText |
   const version = values.kubeletVersion ?? KUBERNETES_VERSION;
   // As for the kubelet, an update frequency given alone is the report frequency too.
   const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 1_800_000;
-  // In the kubelet's place the key must lie where `kubeadm reset` removes it, or the next join would reuse it.
+  // When limpet takes the kubelet's place, its key must be in the folder that `kubeadm reset` removes, or the next join
+  // would reuse it.
   const certParent = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
   const ignoredFlags = [...IGNORED_FLAGS, ...IGNORED_SWITCHES].filter((flag) => args.flags.has(flag));
   return {

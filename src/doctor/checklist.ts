@@ -24,8 +24,7 @@ export interface Finding {
 export type Check = (signal: AbortSignal) => Promise<Finding>;
 
 /**
- * The limit on one check. A failure ends the chain, so a black hole costs this once, while a slow link that keeps
- * answering gets the time that it needs.
+ * The time limit of each check. The first failure skips the rest, so a server that never answers costs this only once.
  */
 export const CHECK_TIMEOUT_MS = 18_000;
 

@@ -41,7 +41,7 @@ async function bootstrap(identity: Identity, system: System, signal: AbortSignal
   const problems = new ProblemBoard(system.clock, silentLog());
   const certificateManager = new CertificateManager(identity, system, problems, silentLog());
   certificateManager.run(signal).catch(() => {});
-  while (!identity.credentialManager.held || identity.credentialManager.offer.kubeconfigLacking) {
+  while (!identity.credentialManager.held || identity.credentialManager.offer.kubeconfigUnusable) {
     const [found] = problems.list();
     if (found) raise(found);
     await identity.credentialManager.changed.next(system.clock, 100, signal);

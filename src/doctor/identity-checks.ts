@@ -74,7 +74,7 @@ export class IdentityChecks {
   }
 
   async checkClock(): Promise<Finding> {
-    // Any reply carries the date, a refusal too. Why it failed is for the next check to say.
+    // Even an error reply carries the date. The authentication check reports the error.
     await this.#whoAmI().catch(() => {});
     if (this.identity.time.skewMs() === undefined) return skip("the API server gave no date");
     const found = this.identity.clockProblem();
@@ -109,7 +109,7 @@ export class IdentityChecks {
       if (this.bootstrapping) return await checkBootstrapPermissions(this.api, user, signal);
       return await checkNodePermissions(this.api, user, nodeName, renews, signal);
     } catch (error) {
-      // Anyone may review their own access, so a refusal of the review itself means that it went astray.
+      // Anyone may review their own access. If that is refused, the server's URL probably has a wrong path.
       const { origin, pathname } = this.target().access.endpoint.server;
       if (pathname === "/" || !hasStatus(error, 403, 404)) throw error;
       const remedy = `Unless a proxy needs that path, write the kubeconfig's server as ${origin}`;

@@ -80,7 +80,9 @@ export class NodeChecks {
     return { detail: `Node ${settings.nodeName} ${found ? state : `created${this.#would}`}` };
   }
 
-  /** A fresh Lease may be what this device left a moment ago, so in doubt it waits to see whether the Lease moves. */
+  /**
+   * A fresh Lease may be this device's own, from just before a restart. So this waits to see whether anyone renews it.
+   */
   async #checkNameIsFree({ metadata, status }: Node, signal: AbortSignal): Promise<void> {
     const { settings, observer, clock, nowMs, agentProblems } = this.parts;
     const inUse = (how: string): ProblemError =>

@@ -11,7 +11,7 @@ import type { Finding } from "./checklist.ts";
 const LOW_BYTES = 10_000_000;
 const LOW_SHARE = 0.05;
 
-/** Whether the folder exists. One that does not will do if it can be made. */
+/** Resolves to whether the folder exists. A missing one is no error, so long as it could be created. */
 async function checkFolder(disk: Disk, folder: string): Promise<boolean> {
   for (let path = folder; ; path = dirname(path)) {
     try {
@@ -24,7 +24,7 @@ async function checkFolder(disk: Disk, folder: string): Promise<boolean> {
   }
 }
 
-/** Looks, and writes nothing. */
+/** Checks that the state folders are writable and have room, without writing to them. */
 export async function checkStateFolders(
   settings: Settings,
   certDir: string,

@@ -14,7 +14,7 @@ type Routes = (request: Request) => Response | Promise<Response>;
 
 export const HEALTH_LIMITS = { maxConnections: 256, firstDeadlineMs: 10_000 };
 const MAX_HEAD_BYTES = 16 << 10;
-/** A body is never used. Some is taken in all the same, since a reset could overtake the answer. */
+/** A body is never used. This much is read all the same, since closing with unread input could lose the answer. */
 const MAX_REQUEST_BYTES = 256 << 10;
 
 const REASONS: Record<number, string> = {
@@ -31,7 +31,8 @@ async function answer(head: string, routes: Routes): Promise<Buffer> {
   let response: Response;
   if (head.length > MAX_HEAD_BYTES) response = new Response("the request's headers are over 16 KiB\n", { status: 431 });
   else if (!method) response = new Response("this is not an HTTP/1 request\n", { status: 400 });
-  // The routes refuse all other methods alike, and `Request` cannot stand for each. HEAD is a GET without the body.
+  // `Request` rejects some methods, such as TRACE. The routes answer every other method with 405, so POST stands for
+  // all.
   else
     response = await routes(
       new Request(`http://device${target}`, { method: /^(GET|HEAD)$/.test(method) ? "GET" : "POST" }),

@@ -28,7 +28,10 @@ const PROOF_PATIENCE_MS = 600_000;
 export class CertificateManager {
   readonly #wakeup = new Wakeup();
   readonly #retries: Backoff;
-  /** Paces new requests after one that was denied or that gained nothing, since a node cannot delete them. */
+  /**
+   * Slows new requests after one was denied or gave no later expiry. A node cannot delete its requests, so they pile
+   * up.
+   */
   readonly #futile: Backoff;
   #notBeforeMs = 0;
   #issuedAtMs = 0;
@@ -73,7 +76,7 @@ export class CertificateManager {
       if (waiting && usableForMs(sources.issued, time.nowMs()) > 0) return undefined;
     }
     if (!credential || credentialManager.standing === "rejected") return bootstrap && "bootstrap";
-    // Until the server has answered, the date is only the device's word.
+    // Until the server has answered, the only date is the device's, which may be wrong.
     if (credentialManager.standing !== "accepted") return undefined;
     const renewAtMs = sources.renewAtMs(credential);
     const offDisk = !credentialManager.offer.credentials.some(({ id }) => id === credential.id);
@@ -111,7 +114,7 @@ export class CertificateManager {
     this.#notBeforeMs = this.system.clock.monotonicMs() + waitMs;
   }
 
-  /** Tries close up as the certificate runs out, since an expired one cannot renew itself. */
+  /** Retries come sooner as the certificate nears its end, since an expired one cannot renew itself. */
   #waitMs(backoff: Backoff): number {
     const { credentialManager, time } = this.identity;
     const leftMs = credentialManager.held
@@ -123,7 +126,7 @@ export class CertificateManager {
   #explain(need: Need, error: unknown): Problem | undefined {
     const found = problemOf(error);
     if (need === "self" || error instanceof RequestEnded) return found;
-    // kubeadm removes the bootstrap file once it has served. The credential manager's own problem then says what is needed.
+    // kubeadm deletes the bootstrap file after a join. The credential manager already reports what is then needed.
     if (found.code === "credential-missing") return undefined;
     if (found.code !== "credential-rejected") return found;
     const message = `the API server rejects the bootstrap credential in ${this.identity.bootstrap?.path}`;
@@ -163,7 +166,7 @@ export class CertificateManager {
   async #requestKey(inUse: Credential | undefined): Promise<KeyObject> {
     const { store, credentialManager } = this.identity;
     const resumed = this.#keySpent ? undefined : (this.#key ?? (await store.pendingKey()));
-    // A crash between storing a pair and removing its pending key leaves a key that has had its certificate.
+    // A crash just after a pair was stored can leave its key as the pending one. That key must not be used again.
     const served = resumed && credentialManager.standing !== "rejected" && inUse?.pair?.keyPem === keyToPem(resumed);
     this.#key = resumed && !served ? resumed : this.system.generateKey();
     this.#keySpent = false;
@@ -173,12 +176,15 @@ export class CertificateManager {
     return this.#key;
   }
 
-  /** The bootstrap kubeconfig, if the node's own should be written after it: there is none, or it leads elsewhere. */
+  /**
+   * The bootstrap kubeconfig, if the node's own should be copied from it: the node has none, or one for another server
+   * or CA.
+   */
   async #kubeconfigModel(justBootstrapped: boolean): Promise<Profile | undefined> {
     const { credentialManager, bootstrap } = this.identity;
-    const { profile, kubeconfigLacking } = credentialManager.offer;
+    const { profile, kubeconfigUnusable } = credentialManager.offer;
     if (!profile) return undefined;
-    if (kubeconfigLacking && profile.config.file === bootstrap?.path) {
+    if (kubeconfigUnusable && profile.config.file === bootstrap?.path) {
       return justBootstrapped || credentialManager.held?.credential.source === "store" ? profile : undefined;
     }
     // A plugin or a token file is the operator's own arrangement, and may work again.

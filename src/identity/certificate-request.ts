@@ -17,7 +17,7 @@ export const CLIENT_SIGNER = {
   usages: ["digital signature", "client auth"],
 };
 
-/** Automatic approval takes a moment, and is no problem until then. */
+/** Automatic approval takes a moment, so a pending request is reported only after this long. */
 const PATIENCE_MS = 2000;
 
 const CsrSchema = v.object({
@@ -32,7 +32,7 @@ type Csr = v.InferOutput<typeof CsrSchema>;
 export interface CertificateRequest {
   key: KeyObject;
   nodeName: string;
-  /** Who asks. Approval depends on it, so each has a request of its own. */
+  /** Which credential asks. Approval depends on that, so it is part of the request's name. */
   via: string;
   signer: typeof CLIENT_SIGNER;
   extensions?: Buffer[];

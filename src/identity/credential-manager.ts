@@ -45,14 +45,14 @@ interface RetryState {
 
 /** Chooses the credential in use. One that works is replaced only by one that the API server has accepted. */
 export class CredentialManager implements CredentialSource {
-  /** Published after every turn, and when the credential is first accepted. */
+  /** Published after each look at the sources, and when the credential is first accepted. */
   readonly changed = new Topic();
   /** Published when one credential has replaced another. */
   readonly rotated = new Topic<Credential>();
   readonly #wakeup = new Wakeup();
   readonly #retries = new Map<string, RetryState>();
   readonly #timeCheck: TimeCheck;
-  #offer: Offer = { profile: undefined, kubeconfigLacking: true, credentials: [], faults: [], warnings: [] };
+  #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
   #accepted: Access | undefined;
   #running: Promise<void> = Promise.resolve();
@@ -123,7 +123,7 @@ export class CredentialManager implements CredentialSource {
     this.#wakeup.ring();
   }
 
-  /** Looks at every source again. Resolves after a turn that began no earlier than this call. */
+  /** Looks at every source again. If a look is under way, it starts another after it, so the result is never stale. */
   refresh(): Promise<void> {
     this.#queued ??= this.#running.then(() => {
       this.#queued = undefined;
@@ -137,7 +137,7 @@ export class CredentialManager implements CredentialSource {
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
     const { system, sources, pollMs, execTimeoutMs } = this.parts;
     for (;;) {
-      // Room for a turn that is under way and for its own, each with a plugin's run and a patient dial.
+      // Time for two looks, one under way and this loop's own. Each may run a plugin and wait for a slow dial.
       pulse(2 * ((sources.exec ? execTimeoutMs : 0) + CALL_TIMEOUT_MS) + pollMs);
       await abortable(this.refresh(), signal);
       const dueMs = Math.min(pollMs, sources.exec?.dueInMs() ?? pollMs);
@@ -157,7 +157,7 @@ export class CredentialManager implements CredentialSource {
       if (!stillKnown || profile?.endpoint !== endpointBefore) this.#retries.delete(id);
     }
     this.#vouchForTime(held ?? best);
-    // What looks expired may only be a clock that is ahead, and the server can tell.
+    // The credential may only look expired because the device's clock is ahead. The server's date settles that.
     if (profile && best && !this.held && usableForMs(best, this.parts.time.nowMs()) <= 0) {
       await this.#timeCheck.run(profile.endpoint, signal);
     } else this.#timeCheck.reset();
@@ -177,7 +177,7 @@ export class CredentialManager implements CredentialSource {
         return;
       }
       if ((this.#retries.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
-      // With nothing that works there is nothing to lose, and the first real request is the proof.
+      // No working credential is at risk, so this one is used untested. The first real request tests it.
       if (!this.isValid) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
     }
@@ -224,7 +224,7 @@ export class CredentialManager implements CredentialSource {
   #retryLater(credential: Credential, rejected: boolean, why: Problem | undefined): void {
     const { system, sources } = this.parts;
     const backoff = this.#retries.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
-    // An outage says nothing against the credential, and must not put its next test off for long.
+    // A test that failed for an outage says nothing about the credential, so it is repeated within 30 s.
     const waitMs = Math.min(backoff.nextMs(), rejected ? Number.POSITIVE_INFINITY : 30_000);
     this.#retries.set(credential.id, {
       rejected,

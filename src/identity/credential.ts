@@ -24,7 +24,7 @@ export interface Credential {
 const MAX_TOKEN_LENGTH = 64 << 10;
 /** A request takes a moment to arrive, and must still be in time when it does. */
 const EXPIRY_MARGIN_MS = 500;
-/** The cluster's signer starts a certificate this long before it issues it. */
+/** The cluster's signer backdates a certificate's start by this much. */
 const BACKDATE_MS = 300_000;
 
 const Seconds = v.optional(v.pipe(v.number(), v.minValue(1), v.maxValue(253_402_300_799)));
@@ -76,7 +76,10 @@ export function momentOfLife({ notBeforeMs, expiresMs }: Credential, firstSeenMs
   return issuedMs + share * (expiresMs - issuedMs);
 }
 
-/** From 40% to 50%. It is drawn from the certificate, so a fleet spreads out and a restart does not draw again. */
+/**
+ * The share of its life at which a certificate is renewed: 40% to 50%. It comes from the certificate's hash, so devices
+ * differ and a restart does not change it.
+ */
 export function renewalShare(credential: Credential): number {
   return 0.4 + (0.1 * Number.parseInt(credential.id.slice(0, 8), 16)) / 2 ** 32;
 }

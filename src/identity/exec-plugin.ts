@@ -14,7 +14,7 @@ import { type Credential, checkToken, credentialOf } from "./credential.ts";
 
 const MAX_OUTPUT_BYTES = 1 << 20;
 const MAX_STDERR_LENGTH = 1000;
-/** Without its zone, a time would be read in the device's own. */
+/** The time zone is required, or the time would be read in the device's own. */
 const RFC_3339 = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:?\d\d)$/;
 /** These belong to the agent's own unit. A plugin that spoke to systemd with them would be taken for the agent. */
 const UNIT_VARIABLES = { NOTIFY_SOCKET: undefined, WATCHDOG_USEC: undefined, WATCHDOG_PID: undefined };
@@ -60,7 +60,7 @@ function parseOutput(stdout: string): unknown {
   }
 }
 
-/** No error repeats any of the output. */
+/** Errors never quote the output, which holds secrets. */
 export function parseExecCredential(stdout: string, exec: ExecEntry): Printed {
   const output = parseOutput(stdout);
   if (!isRecord(output)) throw new InvalidValue("it is not an ExecCredential in JSON");

@@ -9,7 +9,7 @@ import { type Plugin, type Printed, runPlugin } from "./exec-plugin.ts";
 const MIN_GAP_MS = 500;
 /** A credential that is rejected sooner than this after its run was never good, and the next run backs off. */
 const SHORT_LIVED_MS = 10_000;
-/** No plugin hands out a new credential with so little life, so a stated end this near was worked out by a slow clock. */
+/** No plugin issues a credential with less life than this. If it seems to, the plugin used the device's slow clock. */
 const TOO_SOON_MS = 60_000;
 
 /** When to run a plugin, and the last good credential that it gave. The caller owes one `refresh` at a time. */
@@ -60,7 +60,7 @@ export class ExecSource {
     } catch (error) {
       if (!(error instanceof ProblemError) || signal.aborted) throw error;
       this.failure = error;
-      // Retries close up as the credential in hand runs out, so that a late recovery is still in time.
+      // Retries come sooner as the current credential nears its end, so that a late recovery is still in time.
       const leftMs = this.credential ? usableForMs(this.credential, this.time.nowMs()) : 0;
       gapMs = Math.min(this.#failures.nextMs(), leftMs > 0 ? Math.max(1000, leftMs / 2) : Number.POSITIVE_INFINITY);
     }
@@ -68,7 +68,10 @@ export class ExecSource {
     this.#notBeforeMonotonicMs = this.#ranMonotonicMs + gapMs;
   }
 
-  /** The next run is at 60–70% of what is left, so a plugin that repeats itself is asked a handful of times more. */
+  /**
+   * The next run is at 60–70% of the time left. A plugin that keeps returning one credential is thus run only a few
+   * more times.
+   */
   #take(printed: Printed): void {
     const nowMs = this.time.nowMs();
     const credential = this.#onClusterClock(printed, nowMs);
@@ -83,7 +86,10 @@ export class ExecSource {
     this.refreshAtMs = nowMs + Math.max(repeated ? 2000 : 0, leftMs * (0.6 + this.system.random() / 10));
   }
 
-  /** A plugin on a device whose clock is behind states its end by that same clock. The issuer's own end still holds. */
+  /**
+   * A plugin may work out the expiry by the device's clock. If that is behind, this corrects it, up to the
+   * certificate's or token's own expiry.
+   */
   #onClusterClock({ ownExpiresMs, ...credential }: Printed, nowMs: number): Credential {
     const { expiresMs } = credential;
     const behindMs = -(this.time.skewMs() ?? 0);

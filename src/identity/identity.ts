@@ -87,7 +87,7 @@ export class Identity {
     return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder), time, timeFile);
   }
 
-  /** Throws the `ConfigError` for a mistake in the files. What the agent can mend or wait for is no mistake. */
+  /** Throws a `ConfigError` for a mistake in the files. A file that the agent can replace, or wait for, is not one. */
   async checkFiles(): Promise<void> {
     const { settings } = this.parts;
     const canBootstrap = Boolean(await this.bootstrap?.profile());

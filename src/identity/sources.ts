@@ -12,11 +12,11 @@ import type { CertificateStore } from "./store.ts";
 export interface Offer {
   /** The last kubeconfig that could be read. */
   profile: Profile | undefined;
-  /** The profile is not from a sound kubeconfig on disk now. */
-  kubeconfigLacking: boolean;
+  /** The kubeconfig is missing or unusable now, so `profile` is an earlier one or the bootstrap kubeconfig's. */
+  kubeconfigUnusable: boolean;
   /** Most wanted first. */
   credentials: Credential[];
-  /** Why something that should have been on offer is not. */
+  /** Why a credential could not be read. */
   faults: ProblemError[];
   warnings: Problem[];
 }
@@ -26,7 +26,7 @@ export interface SourceParts {
   time: TrustedTime;
   kubeconfig: KubeconfigFile;
   execTimeoutMs: number;
-  /** Absent for the bootstrap credential, which is no node's and is never stored. */
+  /** Absent for the bootstrap credential, which does not belong to a node and is never stored. */
   node?: { store: CertificateStore; bootstrap: KubeconfigFile | undefined; renews: boolean };
 }
 
@@ -44,7 +44,7 @@ export class Sources {
     return this.#exec;
   }
 
-  /** `isGood` spares reading the previous pairs while a better credential will do. */
+  /** The store's older pairs are read only if no other credential passes `isGood`. */
   async gather(isGood: (credential: Credential) => boolean, signal: AbortSignal): Promise<Offer> {
     const { kubeconfig, node, time } = this.parts;
     const faults: ProblemError[] = [];
@@ -66,7 +66,7 @@ export class Sources {
     if (node && !found.some(isGood)) found.push(...(await node.store.previous()));
     const nowMs = time.nowMs();
     this.#firstSeenMs = new Map(found.map(({ id }) => [id, this.#firstSeenMs.get(id) ?? nowMs]));
-    // A certificate that the operator supplied stands until it is due for renewal. Then its successor in the store does.
+    // A certificate that the operator supplied comes first until it is due for renewal. After that, the store's does.
     const outlived = (credential: Credential): number =>
       Number(credential === own && this.renewAtMs(credential) <= nowMs);
     const credentials = found
@@ -75,7 +75,7 @@ export class Sources {
     const warnings = profile ? warningsOf(profile) : [];
     if (vanished)
       warnings.push(problem("kubeconfig-missing", `${kubeconfig.path} is gone; what it held is still in use`));
-    return { profile, kubeconfigLacking: !read, credentials, faults, warnings };
+    return { profile, kubeconfigUnusable: !read, credentials, faults, warnings };
   }
 
   /** When a CSR should replace the credential, by the cluster's clock. Infinite for one that limpet does not renew. */

@@ -54,7 +54,7 @@ export class CertificateStore {
       try {
         found.push(parse("previous", path, await this.disk.read(path, MAX_FILE_BYTES)));
       } catch {
-        // A damaged old pair costs nothing while another is sound, and `current` reports the damage that matters.
+        // A damaged old pair is skipped. `current` reports damage to the pair in use.
       }
     }
     return found;
@@ -75,7 +75,7 @@ export class CertificateStore {
       if (file.startsWith(`.${this.prefix}-`) && file.endsWith(".pem.tmp"))
         await this.disk.remove(join(this.folder, file));
     }
-    // Saving the same pair twice, as after a crash, must not cost the one before it.
+    // If the same pair is saved twice, as after a crash, the one before it must not be deleted.
     if (outgoing?.id === next.id) return;
     for (const old of await this.#datedNames()) {
       if (old !== name && old !== kept) await this.disk.remove(join(this.folder, old));

@@ -8,7 +8,10 @@ import type { Link } from "../transport/link.ts";
 const TIMEOUT_MS = 15_000;
 const ANSWERED_MS = 3_600_000;
 
-/** Asks the verified server for the date, with no credential, for when ours looks expired and may not be sent. */
+/**
+ * Asks the verified server for the date, anonymously. That is for when the credential looks expired, and so may not be
+ * sent.
+ */
 export class TimeCheck {
   /** Set while a clock that the kernel calls synchronised is so far off that the server cannot be verified. */
   wrongClock: ProblemError | undefined;

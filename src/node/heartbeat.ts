@@ -25,7 +25,7 @@ export interface HeartbeatParts {
 const MAX_CALLS = 10;
 /** However often it is asked for, a heartbeat comes no sooner than this after the last. */
 const MIN_GAP_MS = 100;
-/** A refusal that has lasted is not cured by asking often. */
+/** The longest wait after the API server has refused a renewal. Asking more often would not help. */
 const MAX_REFUSED_MS = 60_000;
 
 /** The loop that keeps the Node alive: register if need be, renew the Lease, wait. It never gives up. */
@@ -68,7 +68,7 @@ export class Heartbeat {
       } catch (error) {
         signal.throwIfAborted();
         const routine = error instanceof ConnectionReplaced || error instanceof NodeChanged || hasStatus(error, 409);
-        // A 403 that has come over many new connections is no sign of a wedged server.
+        // A 403 that persists over many new connections is a real answer, so it no longer causes reconnects.
         const barred = hasStatus(error, 403) && error.fromApiServer && refusals.failures >= LASTING_FAILURES;
         const answered = barred || hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
         if (!routine || failures > 0) {

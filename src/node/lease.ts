@@ -10,7 +10,7 @@ import { Topic } from "../system/async.ts";
 import { formatMicroTime } from "../values/time.ts";
 import type { NodeView } from "./node-view.ts";
 
-/** Enough to know our own write again, however late a reply was lost. */
+/** This many of our own renewal times are remembered, to recognise one whose reply was lost. */
 const REMEMBERED_WRITES = 16;
 /** Clearing the record of field managers, once, makes every later reply a third smaller. */
 const NO_MANAGED_FIELDS = { managedFields: [{}] };
@@ -29,7 +29,9 @@ export function claimCall(settings: Settings, nodeUid: string, exists: boolean, 
 export class LeaseRenewer {
   /** Published when a renewal time that this agent did not write is found in place of one that it did. */
   readonly foreignWrite = new Topic();
-  /** Published after a renewal that is no later than the one before. The control plane does not count such a one. */
+  /**
+   * Published after a renewal whose time is no later than the previous one's. The control plane ignores such a renewal.
+   */
   readonly wentBack = new Topic();
   #claim: { nodeUid: string; slim: boolean } | undefined;
   /** The Lease's version after the last write that was answered. */

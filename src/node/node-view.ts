@@ -45,7 +45,8 @@ export class NodeView {
   async refresh(signal: AbortSignal, api: Api = this.api): Promise<Node | undefined> {
     const updatesBefore = this.#updates;
     const node = await api.find(nodePath(this.name), NodeSchema, signal);
-    // A consistent read beats the versions held, which a restore of etcd can leave ahead, but not news that overtook it.
+    // A consistent read replaces even a higher version, which a restore of etcd can leave. It does not replace a change
+    // that came during the read.
     if (this.#updates === updatesBefore) this.#set(node ? { kind: "present", node } : { kind: "absent" });
     else if (node) this.observe(node);
     return node;

@@ -13,8 +13,8 @@ export function byName(name: string): string {
 }
 
 /**
- * Keeps the view up to date, from the moment that registration has seeded it. A list without our Node, a deletion or
- * another UID is only a doubt: `onDoubt` must settle it with a consistent read.
+ * Keeps the view up to date once the Node is registered. A list without our Node, a deletion or another UID may be
+ * stale news, so `onDoubt` is called to check with a consistent read.
  */
 export async function watchNode(
   api: Api,

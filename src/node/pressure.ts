@@ -34,7 +34,7 @@ export function scarceNow(
   thresholds: Thresholds,
 ): Scarce[] {
   const low = (signal: EvictionSignal, amount: Amount | undefined): boolean => isShort(amount, thresholds[signal]);
-  // A share is one of the device's memory, as in the Node's allocatable.
+  // A percentage is of the device's whole memory, as in the Node's allocatable.
   const forPods = thresholds["allocatableMemory.available"] ?? thresholds["memory.available"];
   const amount = thresholdAmount(forPods, memoryBytes?.total ?? 0);
   const verdicts: [Scarce, boolean][] = [

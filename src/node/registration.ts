@@ -21,7 +21,7 @@ export function instanceId(settings: Settings, facts: MachineFacts): string {
   return createHash("sha256").update(`${facts.bootId} ${settings.rootDir}`).digest("hex").slice(0, 16);
 }
 
-/** The labels that state facts, and so are corrected on a Node that exists. */
+/** The labels that describe the device, such as its architecture. They are corrected even on an existing Node. */
 function factLabels(settings: Settings, facts: MachineFacts): Record<string, string> {
   return {
     "kubernetes.io/os": "linux",
@@ -86,7 +86,7 @@ export class Registrar {
     this.#doubts++;
   }
 
-  /** Resolves to the Node, with no request while there is no doubt about it. */
+  /** Resolves to the Node. It asks the API server only at first, and after `doubt`. */
   async ensure(signal: AbortSignal): Promise<Node> {
     const { api, view, settings } = this.parts;
     const doubts = this.#doubts;
@@ -107,7 +107,7 @@ export class Registrar {
     const { settings, api, observer } = this.parts;
     if (found.metadata.uid === this.#uid) return found;
     const call = adoptionCall(settings, observer.facts, found);
-    // A policy that refuses the labels must not cost the Node its heartbeat.
+    // If a policy refuses the labels, the heartbeat must still go on.
     const patched =
       call &&
       (await api.call(call, NodeSchema, signal).catch((error: unknown) => {

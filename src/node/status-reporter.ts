@@ -69,7 +69,7 @@ export class StatusReporter {
       } catch (error) {
         signal.throwIfAborted();
         if (isNotFound(error)) this.#viewSuspect = true;
-        // A connection's troubles are the heartbeat's to report.
+        // The heartbeat reports connection problems.
         else
           problems.report("status", error instanceof StatusError && error.status !== 401 ? error.problem : undefined);
         pulse(MAX_PAUSE_MS);

@@ -103,7 +103,7 @@ export function statusPatch(
       ? runtime.version && { containerRuntimeVersion: runtime.version }
       : { containerRuntimeVersion: "none" }),
   };
-  // A figure that could not be read leaves the last one standing.
+  // If a figure could not be read, the Node keeps its last value.
   const measured = !held || (usage.memoryBytes && usage.disk);
   const rest = {
     capacity: measured && differing(toResourceList(capacity), held?.capacity, sameQuantity),

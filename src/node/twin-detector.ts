@@ -3,7 +3,10 @@ import { type Problem, problem } from "../problems/problem.ts";
 /** Longer than any heartbeat that a control plane would put up with. */
 const MAX_TWIN_GAP_MS = 90_000;
 
-/** Notices another device that renews our Lease. One foreign write may be a restart or a person; two are a heartbeat. */
+/**
+ * Notices another device that renews our Lease. One write by somebody else may be a restart or a person, so it takes
+ * two.
+ */
 export class TwinDetector {
   #lastWriteMs = Number.NEGATIVE_INFINITY;
   #untilMs = Number.NEGATIVE_INFINITY;

@@ -16,7 +16,7 @@ const UNREACHABLE: Code[] = [
   "connection-timeout",
 ];
 
-/** With no credential of the node's own, only the bootstrap credential can have met these. */
+/** While the node has no credential, these can only come from using the bootstrap credential. */
 const BOOTSTRAP_FAILED: Code[] = [
   ...UNREACHABLE,
   "tls-failed",
@@ -54,7 +54,7 @@ export class ProblemBoard {
   /** Sets the one problem that `source` has, or clears it. */
   report(source: string, problem: Problem | undefined): void {
     const old = this.#bySource.get(source);
-    // Some sources report only once, so reminders of their problems ride on the reports of others.
+    // Some sources report only once. Their reminders are logged when any other source reports.
     if (!problem && !old && !this.#isReminderDue()) return;
     if (problem) {
       const sinceMonotonicMs = old?.code === problem.code ? old.sinceMonotonicMs : this.clock.monotonicMs();

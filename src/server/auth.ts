@@ -1,4 +1,7 @@
-/** Who is calling, and whether they may. There is no anonymous user, and a review that cannot be made is a no. */
+/**
+ * Who is calling, and whether they may. There is no anonymous user. If the API server cannot be asked, the caller is
+ * refused.
+ */
 import { createHash } from "node:crypto";
 import type { PeerCertificate } from "node:tls";
 import * as v from "valibot";
@@ -44,7 +47,7 @@ export type User = v.InferOutput<typeof UserSchema>;
 const digest = (text: string): string => createHash("sha256").update(text).digest("base64");
 
 export class Auth {
-  // Each yes is kept apart from each no, so that strangers cannot push out the callers who belong.
+  // Approvals and refusals have separate caches, so that a flood of bad callers cannot evict the good ones.
   readonly #users: ReviewCache<User>;
   readonly #badTokens: ReviewCache<true>;
   readonly #allowed: ReviewCache<true>;

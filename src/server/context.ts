@@ -7,7 +7,7 @@ import type { Log } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 
-/** What the node API is lent by the agent. */
+/** What the node API gets from the agent. */
 export interface Context {
   settings: Settings;
   system: System;

@@ -1,4 +1,4 @@
-/** The node API, on its port and on any other stream. The code that speaks TLS and HTTP is loaded when somebody first connects. */
+/** The node API, on its port and on any other stream. Its TLS and HTTP code is loaded at the first connection. */
 import type { Duplex } from "node:stream";
 import { problem } from "../problems/problem.ts";
 import { onAbort, sleep, Topic } from "../system/async.ts";

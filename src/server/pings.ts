@@ -11,9 +11,9 @@ const OWN_PING = Buffer.from(`${PING_HEADER}fffffffe`, "hex");
 const STALL_PING_MS = 3000;
 
 /**
- * The runtime closes its socket when a command ends, with megabytes still queued for a slow link. A ping would reset
- * that socket and lose them, so it waits while the output lags. Anything else goes at once: it may be a Ctrl-C.
- * Call this before piping the two together.
+ * When a command ends, the container runtime closes its socket, perhaps with megabytes still queued for a slow link. A
+ * ping from the caller would reset that socket and lose them, so pings are held while the output lags. Other input goes
+ * at once: it may be a Ctrl-C. Call this before piping the two together.
  */
 export function delayPingsWhileBehind(clock: Clock, caller: Duplex, runtime: Duplex): void {
   let behind = false;

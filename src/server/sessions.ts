@@ -3,18 +3,18 @@ import { type IncomingMessage, request } from "node:http";
 import type { Socket } from "node:net";
 import { onAbort, withDeadline } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
+import { noteGarbage } from "../system/garbage.ts";
 import { resetSocket } from "../transport/sockets.ts";
 import { quote } from "../values/invalid.ts";
 import { type Call, findContainer, findPod, isOn, type Target, type Upgrade } from "./call.ts";
 import type { Context } from "./context.ts";
-import { collectGarbageAfter } from "./garbage.ts";
 import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { delayPingsWhileBehind, pingWhileInputStalls } from "./pings.ts";
 
 export type SessionKind = "exec" | "attach" | "portForward";
 
-/** Only what negotiates the stream goes on. The caller's credential, above all, does not. */
+/** Only the headers that negotiate the stream are passed to the runtime. The caller's credential never is. */
 const FORWARDED = /^(upgrade|x-stream-protocol-version|sec-websocket-(key|version|protocol))$/;
 const MAX_REFUSAL_LENGTH = 1000;
 
@@ -66,7 +66,10 @@ async function prepare(
   return (await runtime.call("Exec", { id, command: query.getAll("command"), ...streams }, signal)).url;
 }
 
-/** Unless the runtime upgrades, the caller gets no byte through to it, and so cannot send it requests of its own. */
+/**
+ * Opens the runtime's stream. No byte of the caller's is passed on until the runtime has upgraded, so the caller cannot
+ * send it requests.
+ */
 function connect(url: string, { method, headers }: Call, signal: AbortSignal): Promise<Upstream> {
   const target = new URL(url, "http://localhost");
   if (target.protocol !== "http:") {
@@ -136,7 +139,7 @@ function splice(
   let activeMs = clock.monotonicMs();
   for (const socket of [caller.socket, upstream.socket]) {
     socket.on("data", (chunk: Buffer) => {
-      collectGarbageAfter(chunk.length);
+      noteGarbage(chunk.length);
       activeMs = clock.monotonicMs();
     });
   }
@@ -146,7 +149,7 @@ function splice(
     else connection.drop();
   };
   checkIdle();
-  // Neither protocol half-closes, so a caller that has ended has left.
+  // Neither SPDY nor WebSocket half-closes, so the end of the caller's input means that it has left.
   caller.socket.once("end", () => connection.expireIn(LIMITS.requestMs));
   return new Promise((resolve) => {
     onAbort(connection.signal, () => {

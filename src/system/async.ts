@@ -1,6 +1,6 @@
 import type { Cancel, Clock } from "./clock.ts";
 
-/** A wait that only news is expected to end. */
+/** The timeout for a wait that should end only when something wakes it. */
 export const IDLE_MS = 3_600_000;
 
 /** Calls `action` when the signal aborts, or at once if it already has. */

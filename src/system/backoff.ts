@@ -1,7 +1,7 @@
 /** A number in [0, 1). */
 export type Random = () => number;
 
-/** After this many failures in a row, some ten minutes of them, a cure is not likely to come soon. */
+/** After this many failures in a row, about ten minutes of them, the delay's cap rises. */
 export const LASTING_FAILURES = 18;
 
 /** Delays that double up to a cap. Each is drawn from the upper half of its range, so that a fleet spreads out. */

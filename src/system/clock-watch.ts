@@ -4,7 +4,7 @@ import type { Clock } from "./clock.ts";
 const CHECK_EVERY_MS = 2000;
 const JUMP_MS = 2000;
 
-/** Notices when the wall clock parts from the timers: it was set, or the device slept. No timer fires for either. */
+/** Notices when the wall clock jumps against the monotonic one: it was set, or the device slept. */
 export class ClockWatch {
   /** Published with the size of the jump. A suspend is a jump forward. */
   readonly jumped = new Topic<number>();

@@ -3,7 +3,10 @@ import { createServer } from "node:net";
 import type { Cancel } from "./clock.ts";
 import type { Libc } from "./libc.ts";
 
-/** Without FFI, an abstract socket serves: it too vanishes with its process, though it excludes only within one network namespace. */
+/**
+ * Without FFI, an abstract socket is the lock. It also vanishes with its process, but works only within one network
+ * namespace.
+ */
 function lockByName(name: string): Promise<Cancel | undefined> {
   return new Promise((resolve) => {
     const server = createServer((socket) => socket.destroy());

@@ -3,7 +3,10 @@ import type { Clock } from "./clock.ts";
 import { messageOf } from "./errors.ts";
 import type { Log } from "./log.ts";
 
-/** A loop's promise to call again within `withinMs`. Breaking it fails `/healthz` and starves systemd's watchdog. */
+/**
+ * A loop calls this to say that it will call again within `withinMs`. If it does not, `/healthz` fails and systemd
+ * restarts the agent.
+ */
 export type Pulse = (withinMs: number) => void;
 
 export interface LoopHealth {
@@ -24,7 +27,7 @@ const RESTART_MS = 2_000;
 const CRASHES_UNTIL_STUCK = 5;
 const CRASH_MEMORY_MS = 60_000;
 
-/** Runs the agent's loops, restarts one that throws, and knows which have stopped turning. */
+/** Runs the agent's loops, restarts one that throws, and knows which are stuck. */
 export class Loops {
   readonly #states = new Map<string, LoopState>();
   readonly #running: Promise<void>[] = [];

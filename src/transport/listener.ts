@@ -14,7 +14,7 @@ export interface ListenOptions {
   firstDeadlineMs: number;
 }
 
-/** The runtime accepts until the kernel's queue is empty, which under a flood is never, and no timer fires meanwhile. */
+/** Bun accepts until the kernel's queue is empty, and no timer fires meanwhile. Under a flood that would never end. */
 const MAX_ACCEPTING_MS = 250;
 /** A long turn with fewer accepts than this is a busy device, not a flood. */
 const MIN_FLOOD_ACCEPTS = 32;

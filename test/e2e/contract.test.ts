@@ -250,14 +250,14 @@ describe.each([
 
   both("signs a node's own request once, backdated by five minutes", async ({ newNode, until, clock }) => {
     const node = await newNode();
-    const enrolment = { key: generateKey(), nodeName: node.name, via: "self", signer: CLIENT_SIGNER };
-    const path = `${CSRS}/${csrName(enrolment)}`;
-    expect((await node.call("POST", CSRS, csrObject(enrolment))).status).toBe(201);
-    expect(await node.call("POST", CSRS, csrObject(enrolment))).toMatchObject(refusal(409));
+    const certificateRequest = { key: generateKey(), nodeName: node.name, via: "self", signer: CLIENT_SIGNER };
+    const path = `${CSRS}/${csrName(certificateRequest)}`;
+    expect((await node.call("POST", CSRS, csrObject(certificateRequest))).status).toBe(201);
+    expect(await node.call("POST", CSRS, csrObject(certificateRequest))).toMatchObject(refusal(409));
     const pem = await until(async () => (await node.call("GET", path)).json.status?.certificate);
     expect(condition((await node.call("GET", path)).json, "Approved").status).toBe("True");
     const leaf = new X509Certificate(atob(pem));
-    expect(leaf.checkPrivateKey(enrolment.key)).toBe(true);
+    expect(leaf.checkPrivateKey(certificateRequest.key)).toBe(true);
     expect(leaf.subject).toContain(`CN=system:node:${node.name}`);
     expect(leaf.validToDate - leaf.validFromDate).toBe(15 * MINUTE);
     expect(leaf.validToDate - clock.wallMs()).toBeWithin(8 * MINUTE, 10 * MINUTE + 1);

@@ -96,22 +96,22 @@ test("a flood on both ports costs no heartbeat, locks nobody out, and leaves no 
   using renewals = await Renewals.record(cluster.api, agent.name);
 
   let flooding = true;
-  let [visits, mostFiles] = [0, 0];
-  const visitors = [
+  let [calls, mostFiles] = [0, 0];
+  const callers = [
     () => closed(plain(agent.healthPort).end("GET /status HTTP/1.1\r\n\r\n")),
     () => closed(plain(agent.healthPort).end()),
     () => closed(plain(port).end("GET / HTTP/1.1\r\n\r\n")),
-    () => ask(port, "/pods", { token: `guess-${visits}` }),
+    () => ask(port, "/pods", { token: `guess-${calls}` }),
     () => ask(port, "/exec/a/b/c", { upgrade: true }),
     async () => (await dial(port)).destroy(),
   ];
   const flood = Array.from({ length: 60 }, async (_, at) => {
-    for (; flooding; visits++) await visitors[at % visitors.length]?.().catch(() => {});
+    for (; flooding; calls++) await callers[at % callers.length]?.().catch(() => {});
   });
   await renewals.next(2);
   flooding = false;
   await Promise.all(flood);
-  expect(visits).toBeGreaterThan(60);
+  expect(calls).toBeGreaterThan(60);
 
   // These never close their end, and never finish a request.
   const held = [];

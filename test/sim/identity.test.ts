@@ -67,6 +67,7 @@ describe("a plugin", () => {
 
   test.each([
     ["plugin token", HOUR],
+    ["plugin token", Date.UTC(2030, 0, 1)],
     ["plugin certificate", HOUR],
     ["plugin certificate", 9.9 * MINUTE],
   ])("for a %s, that states its end by a clock %d ms behind, works at its usual pace", async (credential, behindMs) => {

@@ -1,13 +1,13 @@
 import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
-import { collectGarbageAfter } from "../garbage.ts";
+import { noteGarbage } from "../../system/garbage.ts";
 import { type LogFile, LogFiles } from "./files.ts";
 import { Decoder, headerAt, MAX_HEADER_LENGTH, type Presentation } from "./records.ts";
 
 export interface LogQuery extends Presentation {
   tailLines: number | undefined;
   limitBytes: number | undefined;
-  /** With it, reading goes on for as long as it says that the container runs. */
+  /** Set to follow the log. Reading goes on until it returns false: the container has ended. */
   followWhile: (() => boolean) | undefined;
 }
 
@@ -38,12 +38,12 @@ class LogReader {
     const newestRotated = (await this.files.rotated()).at(-1) ?? "";
     if (tailLines !== undefined) await this.#seekTail(tailLines);
     for (let waitMs = POLL_MS.first; ; waitMs = Math.min(2 * waitMs, POLL_MS.last)) {
-      // Asked before reading, so that the last words of a container that has just ended are read too.
+      // Asked before reading, so that the last output of a container that has just ended is read too.
       const following = followWhile?.() ?? false;
       const offset = this.#offset;
       yield* this.#drain();
       if (this.#offset !== offset) waitMs = POLL_MS.first;
-      // Without following, the file that was live at the start is the last, or a slow reader might never finish.
+      // When not following, stop at the file that was live at the start, or a slow reader might never finish.
       if (!followWhile && this.#file && (this.#file.live || this.#file.place > newestRotated)) return;
       if (await this.#openNext(following)) {
         yield* this.#drain();
@@ -82,7 +82,7 @@ class LogReader {
   async #text({ handle }: LogFile, offset: number, length: number): Promise<string> {
     this.signal.throwIfAborted();
     const { bytesRead } = await handle.read(this.#buffer, 0, length, offset);
-    collectGarbageAfter(bytesRead);
+    noteGarbage(bytesRead);
     return this.#buffer.toString("latin1", 0, bytesRead);
   }
 

@@ -4,7 +4,9 @@ import { reasonOf } from "../../system/errors.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
 import type { Context } from "../context.ts";
 
-/** The certificate and the client CA that the settings name. While a file is unusable, what it last held stands. */
+/**
+ * The certificate and the client CA that the settings name. While a file is unusable, its last good content is used.
+ */
 export class TlsFiles {
   pair: Pair | undefined;
   clientCa: string | undefined;

@@ -35,7 +35,7 @@ export class Handshaker {
     connection.signal.throwIfAborted();
     const socket = new TLSSocket(connection.socket, {
       ...{ isServer: true, secureContext: this.#secureContext(material), ALPNProtocols: ["http/1.1"] },
-      // With no CA of our own, the runtime would verify against the public ones.
+      // Without a CA of ours, Bun would verify callers against the public CAs.
       ...{ requestCert: clientCa !== undefined, rejectUnauthorized: false },
     });
     socket.on("error", () => connection.drop());

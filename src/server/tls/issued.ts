@@ -37,7 +37,7 @@ export class IssuedCertificate {
   async run(signal: AbortSignal): Promise<never> {
     const { clock, random } = this.context.system;
     const retries = new Backoff(random, 1000, 60_000);
-    // Paces requests that were denied or gained nothing, since a node cannot delete them.
+    // Slows new requests after one was denied or did not help. A node cannot delete its requests, so they pile up.
     const futile = new Backoff(random, 8000, 3_600_000);
     const stored = await this.#store.current().catch(() => undefined);
     if (stored) this.#hold(stored);
@@ -76,7 +76,7 @@ export class IssuedCertificate {
     this.#held = { credential, renewAtMs, covers: (names) => covers(leaf, names) };
   }
 
-  /** Trouble with the connection is the heartbeat's to report, and a serving certificate never makes the Node unready. */
+  /** Reports only problems of the request itself, and as warnings. The heartbeat reports connection problems. */
   #report(found: Problem | undefined): void {
     const ours = found && /^(csr-|forbidden$|request-refused$)/.test(found.code);
     this.context.problems.report("serving certificate", ours ? { ...found, severity: "warning" } : undefined);
@@ -120,7 +120,7 @@ export class IssuedCertificate {
     this.#unsaved = undefined;
   }
 
-  /** A full disk must not cost the certificate. */
+  /** A failed write is reported, and the certificate is still served from memory. */
   async #write(work: () => Promise<void>): Promise<void> {
     const failure = await work().then(
       () => undefined,

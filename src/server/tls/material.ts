@@ -12,7 +12,10 @@ export interface Material {
 
 const FRESH_MS = 1000;
 
-/** What handshakes use now. It is worked out when asked for, so rotation needs no restart and an idle port no work. */
+/**
+ * The certificate and CA for new handshakes. They are read on demand, so rotation needs no restart and an idle port
+ * costs nothing.
+ */
 export class TlsMaterial {
   readonly #files: TlsFiles;
   readonly #selfSigned: SelfSignedCertificate;

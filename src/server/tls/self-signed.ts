@@ -10,7 +10,9 @@ const DAY_MS = 86_400_000;
 const LIFE_MS = 365 * DAY_MS;
 const RENEW_BEFORE_MS = 30 * DAY_MS;
 
-/** The default serving certificate, in the kubelet's files. It is made when it is needed, so it follows the date and the Node's addresses. */
+/**
+ * The default serving certificate, in the kubelet's files. It is made on demand, for the current date and addresses.
+ */
 export class SelfSignedCertificate {
   readonly #certificatePath: string;
   readonly #keyPath: string;
@@ -47,7 +49,7 @@ export class SelfSignedCertificate {
 }
 
 function isOutdated({ leaf }: Pair, names: string[], nowMs: number): boolean {
-  // limpet and the kubelet name their own HOST@SECONDS. Any other was put there by somebody, and is theirs to replace.
+  // limpet and the kubelet give their own the subject HOST@SECONDS. Any other is the operator's, and is never replaced.
   if (!/^CN=.*@-?\d+$/.test(leaf.subject ?? "")) return false;
   const inDate = leaf.validFromDate.getTime() <= nowMs && nowMs < leaf.validToDate.getTime() - RENEW_BEFORE_MS;
   return !inDate || !covers(leaf, names);
