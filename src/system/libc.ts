@@ -11,6 +11,13 @@ export interface TcpCounters {
   isEstablished: boolean;
 }
 
+/** What the two ends agree on as they connect. */
+export interface TcpTuning {
+  maxSegmentBytes: number | undefined;
+  /** The first window. Later ones can then be at most 64 KiB. */
+  windowBytes: number | undefined;
+}
+
 export interface Libc {
   /** Takes an exclusive `flock` without waiting. The kernel drops it when the process ends, however it ends. */
   tryLock(fd: number): boolean;
@@ -21,8 +28,8 @@ export interface Libc {
   delayAck(fd: number): void;
   /** Limits how much the peer may have on its way. What the kernel has offered already, it cannot take back. */
   clampWindow(fd: number, bytes: number): void;
-  /** Begins to connect, asking for segments of at most that size both ways. Gives the socket's descriptor. */
-  connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined;
+  /** Begins to connect, and gives the socket's descriptor. */
+  connectTuned(address: string, port: number, tuning: TcpTuning): number | undefined;
   /** Unmaps pages of a file, and puts them first in line for reuse. Any changes to them are lost. */
   releasePages(address: bigint, bytes: bigint): void;
   isClockSynchronised(): boolean;
@@ -36,6 +43,9 @@ const SOCK_STREAM_CLOEXEC_NONBLOCK = 1 | 0o2000000 | 0o4000;
 const SOCK_DGRAM_CLOEXEC_NONBLOCK = 2 | 0o2000000 | 0o4000;
 const MSG_NOSIGNAL = 0x4000;
 const LOCK_EX_NB = 2 | 4;
+const SOL_SOCKET = 1;
+const SO_RCVBUF = 8;
+const MIN_RECEIVE_BUFFER_BYTES = 64 << 10;
 const IPPROTO_TCP = 6;
 const TCP_MAXSEG = 2;
 const TCP_ESTABLISHED = 1;
@@ -74,7 +84,13 @@ function bind(): Libc {
     getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
     setsockopt: { args: ["i32", "i32", "i32", "ptr", "u32"], returns: "i32" },
   });
-  const off = Buffer.alloc(4);
+  const setOption = (fd: number, level: number, option: number, value: number): void =>
+    void symbols.setsockopt(fd, level, option, new Int32Array([value]), 4);
+  const clampWindow = (fd: number, bytes: number): void => {
+    // A buffer whose size is set is not tuned by the kernel, which would lift the clamp.
+    setOption(fd, SOL_SOCKET, SO_RCVBUF, Math.max(bytes, MIN_RECEIVE_BUFFER_BYTES));
+    setOption(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, bytes);
+  };
   const info = Buffer.alloc(INFO.size);
   const infoSize = Buffer.alloc(4);
   return {
@@ -102,7 +118,7 @@ function bind(): Libc {
         isEstablished: info[0] === TCP_ESTABLISHED,
       };
     },
-    connectWithSegments(address: string, port: number, maxSegmentBytes: number): number | undefined {
+    connectTuned(address: string, port: number, { maxSegmentBytes, windowBytes }: TcpTuning): number | undefined {
       // `struct sockaddr_in` or `sockaddr_in6`.
       const [family, addressAt, size] = address.includes(":") ? [AF_INET6, 8, 28] : [AF_INET, 4, 16];
       const target = Buffer.alloc(size);
@@ -111,7 +127,8 @@ function bind(): Libc {
       if (symbols.inet_pton(family, Buffer.from(`${address}\0`), target.subarray(addressAt)) !== 1) return undefined;
       const fd = symbols.socket(family, SOCK_STREAM_CLOEXEC_NONBLOCK, 0);
       if (fd < 0) return undefined;
-      symbols.setsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, new Int32Array([maxSegmentBytes]), 4);
+      if (maxSegmentBytes) setOption(fd, IPPROTO_TCP, TCP_MAXSEG, maxSegmentBytes);
+      if (windowBytes) clampWindow(fd, windowBytes);
       symbols.connect(fd, target, size);
       return fd;
     },
@@ -127,9 +144,8 @@ function bind(): Libc {
       const ms = BigInt(Math.round(wallMs));
       return symbols.clock_settime(CLOCK_REALTIME, new BigInt64Array([ms / 1000n, (ms % 1000n) * 1_000_000n])) === 0;
     },
-    clampWindow: (fd: number, bytes: number): void =>
-      void symbols.setsockopt(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, new Int32Array([bytes]), 4),
-    delayAck: (fd: number): void => void symbols.setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, off, off.length),
+    clampWindow,
+    delayAck: (fd: number): void => setOption(fd, IPPROTO_TCP, TCP_QUICKACK, 0),
   };
 }
 

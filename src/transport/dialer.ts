@@ -10,8 +10,9 @@ import type { Access } from "./access.ts";
 import { HandshakeStalled, tcpError, tlsError } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
+import { FIRST_WINDOW_BYTES } from "./receive-window.ts";
 import { SMALL_SEGMENT_BYTES } from "./segment-size.ts";
-import { type Sockets, socketEvent } from "./sockets.ts";
+import { isLoopback, type Sockets, socketEvent } from "./sockets.ts";
 import { firstToSucceed } from "./staggered.ts";
 import { secureProxy, secureServer } from "./tls.ts";
 
@@ -31,6 +32,8 @@ export interface Wire {
   clampWindow(bytes: number): void;
   /** As its TCP handshake showed it. */
   roundTripMs: number;
+  /** It has offered the peer a wide window, which cannot be taken back. */
+  isWideOpen: boolean;
 }
 
 export type Resolve = (host: string) => Promise<string[]>;
@@ -93,14 +96,17 @@ export class Dialer {
     access: Access,
     address: string,
     offer: string[],
-    { stepTimeoutMs, onStep, time, smallSegments }: DialOptions,
+    { stepTimeoutMs, onStep, time, smallSegments, smallWindow }: DialOptions,
     signal: AbortSignal,
     progressed: () => void,
   ): Promise<Wire> {
     const { server, proxy } = access.endpoint;
     const port = portOf(proxy ?? server);
     const target = joinHostPort(address, port);
-    const raw = this.sockets.open(address, port, smallSegments ? SMALL_SEGMENT_BYTES : undefined);
+    const raw = this.sockets.open(address, port, {
+      maxSegmentBytes: smallSegments ? SMALL_SEGMENT_BYTES : undefined,
+      windowBytes: smallWindow ? FIRST_WINDOW_BYTES : undefined,
+    });
     const startedMs = this.clock.monotonicMs();
     let isConnected = false;
     const step = <T>(what: string, work: () => Promise<T>, explain: (error: unknown) => Error): Promise<T> =>
@@ -155,6 +161,7 @@ export class Dialer {
       return {
         ...{ stream, isHttp2, validity, localAddress, remoteAddress: address, roundTripMs, forceClose },
         delayAck: () => this.sockets.delayAck(raw),
+        isWideOpen: !smallWindow && !isLoopback(address),
         clampWindow: (bytes) => this.sockets.clampWindow(raw, bytes),
         established: () => this.sockets.established(raw),
         receivedBytes: this.sockets.arrivals(raw),

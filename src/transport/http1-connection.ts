@@ -109,7 +109,8 @@ export function openHttp1(
       finished = true;
       reply.close();
       detach();
-      if (reusable && !idle && pool.has(pooled)) idle = pooled;
+      // A download on a socket that is wide open would flood the link's queue.
+      if (reusable && !idle && pool.has(pooled) && !pooled.wire.isWideOpen) idle = pooled;
       else discard(pooled);
       if (incoming) done();
     };
@@ -127,11 +128,7 @@ export function openHttp1(
         header: (name: string): string | undefined => message.headers[name]?.toString(),
         body: wholeBody(message, failure),
       });
-      message.on("data", (chunk: Uint8Array) => {
-        reply.arrived(chunk.length);
-        // The kernel's own tuning lifts the clamp now and then.
-        pooled.wire.clampWindow(window.bytes);
-      });
+      message.on("data", (chunk: Uint8Array) => reply.arrived(chunk.length));
     });
     outgoing.end(request.body);
     return promise;

@@ -46,6 +46,7 @@ export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal
   const limits = StreamLimits.sharing((await abortable(settings.promise, signal)).maxConcurrentStreams ?? 100);
   session.setLocalWindowSize(SESSION_WINDOW_BYTES);
   wire.established();
+  if (!wire.isWideOpen) wire.clampWindow(SESSION_WINDOW_BYTES);
   const window = new ReceiveWindow(clock, wire.roundTripMs, (initialWindowSize) => {
     if (!closedFor && !session.destroyed) session.settings({ initialWindowSize });
   });

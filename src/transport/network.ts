@@ -12,6 +12,8 @@ export interface DialOptions {
   avoid?: string | undefined;
   /** Asks for small TCP segments from the start, and not only once a handshake has hung. */
   smallSegments?: boolean;
+  /** Starts with a small TCP window, which on HTTP/1.1 is all that bounds a download. */
+  smallWindow?: boolean;
   /** Judges the dates of certificates. Without it, the device's clock alone does. */
   time?: TrustedTime | undefined;
   /** Told as each step succeeds. */

@@ -13,6 +13,8 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   const sockets = new Sockets(clock, libc);
   const segments = new SegmentSize(clock);
   const dialer = new Dialer(clock, sockets, resolve);
+  /** The protocol is known only after a dial, so each dial expects that of the one before. */
+  let expectsHttp1 = false;
 
   async function open(wire: Wire, access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const { stepTimeoutMs, avoid, time } = options;
@@ -25,7 +27,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
       const { openHttp1 } = await import("./http1-connection.ts");
       const dialMore = (own: AbortSignal): Promise<Wire> =>
         segments.dial(options.smallSegments ?? false, (smallSegments) =>
-          dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time, smallSegments }, own),
+          dialer.dial(access, ["http/1.1"], { stepTimeoutMs, avoid, time, smallSegments, smallWindow: true }, own),
         );
       return openHttp1(wire, access, clock, dialMore);
     } catch (error) {
@@ -36,7 +38,8 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
 
   /** A socket that the peer closes takes the kernel's count with it, so that is read after every call. */
   async function connectOnce(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
-    const wire = await dialer.dial(access, ["h2", "http/1.1"], options, signal);
+    const wire = await dialer.dial(access, ["h2", "http/1.1"], { ...options, smallWindow: expectsHttp1 }, signal);
+    expectsHttp1 = !wire.isHttp2;
     const connection = await open(wire, access, options, signal);
     return {
       ...connection,

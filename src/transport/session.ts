@@ -14,7 +14,6 @@ interface OpenRequest {
   stop: AbortController;
   /** A call's reply has begun, or a watch is in the middle of an event. */
   isArriving: boolean;
-  lastChunkMs: number;
   /** A watch that is to end after this event. */
   isUnwanted: boolean;
 }
@@ -69,7 +68,6 @@ export class Session implements Channel {
       request,
       stop: new AbortController(),
       isArriving: false,
-      lastChunkMs: Number.NEGATIVE_INFINITY,
       isUnwanted: false,
     };
     this.#open.add(open);
@@ -124,8 +122,7 @@ export class Session implements Channel {
 
   /** A transfer is under way. That is reason enough for other requests to be late, and shows that old sockets live. */
   #isBusy(): boolean {
-    const sinceMs = this.clock.monotonicMs() - DRAIN_SILENCE_MS;
-    return [...this.#open].some((open) => open.isArriving && open.lastChunkMs > sinceMs);
+    return [...this.#open].some((open) => open.isArriving && open.request.kind !== "heartbeat");
   }
 
   #closeAfterSilence(silenceMs: number): void {
@@ -165,7 +162,6 @@ export class Session implements Channel {
     try {
       for await (const chunk of body) {
         this.#replyBytes += chunk.length;
-        open.lastChunkMs = this.clock.monotonicMs();
         if (isWatch(open.request)) open.isArriving = chunk.at(-1) !== NEWLINE;
         yield chunk;
         if (open.isUnwanted && !open.isArriving) this.#end(open);

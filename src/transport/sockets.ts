@@ -1,6 +1,6 @@
 import { connect, isIPv6, type NetConnectOpts, type Socket } from "node:net";
 import type { Clock } from "../system/clock.ts";
-import type { Libc } from "../system/libc.ts";
+import type { Libc, TcpTuning } from "../system/libc.ts";
 import type { Traffic } from "./network.ts";
 import { SMALL_SEGMENT_BYTES } from "./segment-size.ts";
 
@@ -19,6 +19,9 @@ interface Meter {
 }
 
 const handshakeCost = (meter: Meter): number => meter.handshakeBytes ?? meter.sentBytes + meter.receivedBytes;
+
+/** Its window is left alone: it has no queue, and its segments are larger than a small window. */
+export const isLoopback = (address: string): boolean => address === "::1" || address.startsWith("127.");
 
 /** The descriptor is not public API. Without it, traffic is counted without headers. */
 function descriptorOf(socket: Socket): number | undefined {
@@ -49,10 +52,11 @@ export class Sockets {
     private readonly libc: Libc | undefined,
   ) {}
 
-  /** The size of segments is agreed as a socket connects, so one with `maxSegmentBytes` is connected through libc. */
-  open(address: string, port: number, maxSegmentBytes?: number): Socket {
-    const fd =
-      maxSegmentBytes === undefined ? undefined : this.libc?.connectWithSegments(address, port, maxSegmentBytes);
+  /** Bun cannot set options before it connects, so a socket that needs some is connected through libc. */
+  open(address: string, port: number, tuning: TcpTuning): Socket {
+    const windowBytes = isLoopback(address) ? undefined : tuning.windowBytes;
+    const isTuned = windowBytes || tuning.maxSegmentBytes;
+    const fd = isTuned ? this.libc?.connectTuned(address, port, { ...tuning, windowBytes }) : undefined;
     // Bun's `connect` takes a descriptor, which Node's types lack.
     const socket = connect({
       ...(fd === undefined ? { host: address, port } : { fd }),
@@ -82,10 +86,9 @@ export class Sockets {
     if (fd !== undefined) this.libc?.delayAck(fd);
   }
 
-  /** Loopback is left alone: it has no queue, and its segments are larger than a small window. */
   clampWindow(socket: Socket, bytes: number): void {
     const fd = this.#descriptor(socket);
-    if (fd !== undefined && socket.remoteAddress !== socket.localAddress) this.libc?.clampWindow(fd, bytes);
+    if (fd !== undefined && !isLoopback(socket.remoteAddress ?? "")) this.libc?.clampWindow(fd, bytes);
   }
 
   /** Marks the end of its handshakes. */
