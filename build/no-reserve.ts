@@ -9,18 +9,21 @@
  */
 import { open, readFile } from "node:fs/promises";
 
-/** The instructions that load the call's arguments, in the pinned Bun for glibc. `from` is replaced by `to`. */
-const CALLS = [
-  // x64. Arguments on the stack are pushed last first: `push 0; push 0` becomes `push 1; push 0`.
-  { before: "49c1ee044983e6fc4c89f7befdffffff31d2b9010000004531c0", from: "6a006a00", to: "6a016a00" },
-  // arm64: `mov w7, wzr` becomes `mov w7, #1`.
-  { before: "16fd44d341008012e2031faa23008052e4031f2ae5031f2ac0e67e92e6031f2a", from: "e7031f2a", to: "27008052" },
-];
+// The instructions that load the call's arguments, in the pinned Bun for glibc. `from` follows `before`, and becomes `to`.
+
+/** Arguments on the stack are pushed last first: `push 0; push 0` becomes `push 1; push 0`. */
+const X64_CALL = { before: "49c1ee044983e6fc4c89f7befdffffff31d2b9010000004531c0", from: "6a006a00", to: "6a016a00" };
+/** `mov w7, wzr` becomes `mov w7, #1`. */
+export const ARM64_CALL = {
+  before: "16fd44d341008012e2031faa23008052e4031f2ae5031f2ac0e67e92e6031f2a",
+  from: "e7031f2a",
+  to: "27008052",
+};
 
 /** Fails unless the executable has exactly one such call, so that another Bun is never changed blindly. */
 export async function mapWithoutReserving(executable: string): Promise<void> {
   const bytes = await readFile(executable);
-  for (const { before, from, to } of CALLS) {
+  for (const { before, from, to } of [X64_CALL, ARM64_CALL]) {
     const call = Buffer.from(before + from, "hex");
     const at = bytes.indexOf(call);
     if (at < 0 || at !== bytes.lastIndexOf(call)) continue;

@@ -11,3 +11,5 @@ export async function provision(): Promise<void> {
   for (const name of ["kubeadm", "kubelet"] as const) await program(name);
   await debianPackages(...Object.values(DEBIAN_PACKAGES).flat());
 }
+
+if (import.meta.main) await provision();

@@ -2,6 +2,7 @@
 import { join } from "node:path";
 import { compile, REPOSITORY } from "../../build/compile.ts";
 import { platformNamed } from "../../build/platforms.ts";
+import { binary } from "../support/agent.ts";
 import { tempDir } from "../support/cleanup.ts";
 import { Cluster, type ClusterOptions } from "../support/cluster.ts";
 import { Network } from "../support/network.ts";
@@ -13,8 +14,9 @@ import type { Architecture } from "./image.ts";
 export const NEXT_VERSION = "99.0.0";
 const OWN_ARCHITECTURE = process.arch === "x64" ? "amd64" : "arm64";
 
-/** The file that `npm run release` makes, at its place in dist/release. */
+/** The file that `npm run release` makes. For this machine's own architecture, that is the usual build. */
 async function releaseFile(architecture: Architecture): Promise<string> {
+  if (architecture === OWN_ARCHITECTURE) return binary();
   const name = architecture === "amd64" ? "linux-x64" : "linux-arm64";
   return compile({ outfile: join(REPOSITORY, `dist/release/limpet-${name}`), platform: await platformNamed(name) });
 }

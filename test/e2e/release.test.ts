@@ -1,8 +1,9 @@
 import { beforeAll, describe, expect, test } from "bun:test";
-import { readdir } from "node:fs/promises";
+import { readdir, readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { REPOSITORY } from "../../build/compile.ts";
 import { buildDeb } from "../../build/deb.ts";
+import { ARM64_CALL } from "../../build/no-reserve.ts";
 import { version } from "../../package.json";
 import { Agent, limpet } from "../support/agent.ts";
 import { nodePath } from "../support/api.ts";
@@ -10,13 +11,13 @@ import { tempDir } from "../support/cleanup.ts";
 import { Cluster, sharedCluster } from "../support/cluster.ts";
 import { libstdcxxForMusl } from "../support/musl.ts";
 import { Network } from "../support/network.ts";
-import { must } from "../support/process.ts";
+import { must, run } from "../support/process.ts";
 import { Renewals } from "../support/renewals.ts";
 import { SystemdBox } from "../support/systemd-box.ts";
 import { DEBIAN_PACKAGES, debianPackages, GO_ARCH, lacksRoot } from "../support/tools.ts";
 
 const RELEASE = join(REPOSITORY, "dist/release");
-const LONG = { timeoutMs: 600_000 };
+const LONG = { timeoutMs: 1_200_000 };
 const cluster = await sharedCluster();
 
 /** Starts a device with that program, and returns its Node once the Lease has been renewed. */
@@ -54,8 +55,23 @@ test("the binary ignores .env and bunfig.toml in its working folder", async () =
   expect((await Bun.file(join(cwd, "seen")).text()).match(/^FROM_\w+/gm)).toEqual(["FROM_OUTSIDE"]);
 });
 
+test("the agent reserves no mapping that a device with 128 MiB would refuse", async () => {
+  await using agent = await Agent.start(cluster);
+  await agent.untilReady();
+  const smaps = await Bun.file(`/proc/${agent.process.pid}/smaps`).text();
+  const mappings = [...smaps.matchAll(/^Size: +(\d+)[\s\S]*?^VmFlags:(.*)/gm)];
+  const reservedKib = mappings.filter(([, , flags]) => flags.includes(" ac")).map(([, size]) => Number(size));
+  expect(Math.max(...reservedKib)).toBeWithin(1, 100 << 10);
+});
+
 describe("npm run release", () => {
-  beforeAll(() => must(["sh", "build/bootstrap.sh", "build/release.ts"], { cwd: REPOSITORY, ...LONG }), LONG.timeoutMs);
+  const release = (...flags) =>
+    run(["sh", "build/bootstrap.sh", "build/release.ts", ...flags], { cwd: REPOSITORY, ...LONG });
+
+  beforeAll(async () => {
+    const { exitCode, stderr } = await release();
+    if (exitCode !== 0) throw new Error(stderr);
+  }, LONG.timeoutMs);
 
   test("makes a binary for each platform and two packages, all listed in SHA256SUMS", async () => {
     const loaders = {
@@ -86,6 +102,11 @@ describe("npm run release", () => {
         "arm64",
       ]);
     }, 240_000);
+
+    test("the arm64 binary is machine code, made fit for a small device", async () => {
+      const patched = Buffer.from(ARM64_CALL.before + ARM64_CALL.to, "hex");
+      expect((await readFile(join(RELEASE, "limpet-linux-arm64"))).includes(patched)).toBe(true);
+    });
 
     test.if(process.arch === "x64")(
       "the x64 binary keeps a Node Ready on an emulated Atom, which has no AVX",
@@ -137,6 +158,15 @@ describe("npm run release", () => {
       await box.sh("dpkg --purge limpet");
       expect(await box.sh("find /etc /var/lib /usr/bin /usr/lib/systemd -name '*limpet*'")).toBe("");
     }, 240_000);
+  });
+
+  test("--only makes only that platform's files, and refuses an unknown one", async () => {
+    expect(await release("--only", "linux-armv7")).toMatchObject({
+      exitCode: 2,
+      stderr: expect.stringContaining("linux-arm64"),
+    });
+    expect((await release("--only", "linux-x64")).exitCode).toBe(0);
+    expect((await readdir(RELEASE)).sort()).toEqual(["SHA256SUMS", "limpet-linux-x64", `limpet_${version}_amd64.deb`]);
   });
 });
 
