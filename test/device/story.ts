@@ -30,6 +30,7 @@ const BINARIES = {
     return next;
   },
   released: releasedBinary,
+  bun: async (): Promise<string> => process.execPath,
 };
 
 export interface DeviceOptions extends BootOptions {

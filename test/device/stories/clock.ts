@@ -6,8 +6,12 @@ import type { Story } from "../story.ts";
 const IN_1970 = new Date("1970-01-02");
 const YEARS_AHEAD = new Date(Date.now() + 12 * 365 * 86_400_000);
 
+/** What an NTP client does once it has the time: adjtimex with ADJ_MAXERROR and ADJ_STATUS, both set to 0. */
+const MARK_SYNCHRONISED = `const timex = Buffer.alloc(208); timex[0] = 0x14;
+  require("bun:ffi").dlopen("libc.so.6", { adjtimex: { args: ["ptr"] } }).symbols.adjtimex(timex)`;
+
 export async function clock(story: Story): Promise<void> {
-  const device = await story.device({ date: IN_1970 });
+  const device = await story.device({ date: IN_1970, binaries: ["bun"] });
   const { guest } = device;
   const aheadSeconds = async (): Promise<number> => Number(await guest.sh("date +%s")) - Date.now() / 1000;
   /** systemd moves a clock that is behind up to the date of its own build, so that is undone. */
@@ -45,6 +49,18 @@ export async function clock(story: Story): Promise<void> {
     await device.setUp();
     await device.runPod("timely");
     await expectWarning();
+  });
+
+  await story.step("once the kernel calls that clock synchronised, the server's certificate is refused", async () => {
+    await guest.sh(`/media/bun -e '${MARK_SYNCHRONISED}'; systemctl restart limpet`);
+    const status = await device.until("an error", async () => {
+      const now = await device.status();
+      return now.problems[0]?.severity === "error" && now;
+    });
+    expect(status).toMatchObject({
+      ready: false,
+      problems: expect.arrayContaining([expect.objectContaining({ code: "clock-wrong" })]),
+    });
   });
 
   for (const [when, date] of Object.entries({ "in 1970": IN_1970, "years ahead": YEARS_AHEAD })) {

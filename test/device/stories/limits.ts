@@ -73,6 +73,27 @@ export async function limits(story: Story): Promise<void> {
     await device.createPod("large", holding(Math.ceil(node.allocatableMib) + 2));
     await device.untilPod("large", "to be evicted", ({ status }) => status.reason === "Evicted");
     await untilPressure();
-    await device.deletePods("large", "bystander");
+    await device.deletePods("large");
   });
+
+  await story.step(
+    "with the manual's reservation, a pod that fills memory at once costs no other, and not the agent",
+    async () => {
+      await device.configure(`${RUNS_PODS}systemReserved: {memory: 100Mi}\n`);
+      await guest.sh("systemctl restart limpet");
+      await device.untilReady();
+      const before = await agentPid();
+      const main = {
+        command: staying("cat /dev/zero >/held/file"),
+        volumeMounts: [{ name: "held", mountPath: "/held" }],
+      };
+      await device.createPod("flood", main, {
+        restartPolicy: "Never",
+        volumes: [{ name: "held", emptyDir: { medium: "Memory" } }],
+      });
+      await device.untilPod("flood", "to fail", ({ status }) => status.phase === "Failed");
+      expect([await agentPid(), mainStatus(await device.pod("bystander")).restartCount]).toEqual([before, 0]);
+      await device.deletePods("flood", "bystander");
+    },
+  );
 }
