@@ -8,15 +8,16 @@ import { removeDurably, writeDurably } from "../system/durable.ts";
 import type { System } from "../system/system.ts";
 import { exists, PREVIOUS_BINARY, placeText, ROLLBACK_UNIT } from "./files.ts";
 import type { Job } from "./job.ts";
-import { enable, execute, reload, systemctl } from "./service.ts";
+import { ENABLED_UNITS, enable, execute, reload, systemctl } from "./service.ts";
 
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
 /** The rollback unit names these two as well. */
 const PREVIOUS_CONFIG = join(CONFIG_FOLDER, ".config.yaml.previous");
 export const UNDONE_CONFIG = join(CONFIG_FOLDER, "config.yaml.undone");
 
+/** A power cut may leave the unit's file without its link, and then it does nothing. */
 export function isRollbackArmed(): Promise<boolean> {
-  return exists(ROLLBACK_UNIT);
+  return exists(join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
 }
 
 /** From now until `disarmRollback`, a restart of the device brings back the previous binary, and `config` if it is given. */
@@ -32,7 +33,7 @@ export async function armRollback(system: System, config: Buffer | undefined): P
 }
 
 export async function disarmRollback(system: System): Promise<void> {
-  if (!(await isRollbackArmed())) return;
+  if (!(await exists(ROLLBACK_UNIT))) return;
   await systemctl(system, "disable", "--no-reload", basename(ROLLBACK_UNIT));
   await placeText(system.disk, ROLLBACK_UNIT, undefined);
   await removeDurably(system.disk, PREVIOUS_CONFIG);

@@ -16,7 +16,7 @@ const NEVER = new AbortController().signal;
 /** Longer than systemd's own 90 s for a start. */
 const COMMAND_TIMEOUT_MS = 120_000;
 export const LOCK_FOLDER = "/run/limpet-install";
-const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
+export const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
 
 /** Runs a program to its end, whatever its exit code. */
 export async function attempt(system: System, argv: string[]): Promise<Outcome & { stderr: string }> {

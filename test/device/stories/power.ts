@@ -115,7 +115,7 @@ function upgrading(device: Device): Work {
     async check(): Promise<string> {
       await device.untilReady();
       await device.untilRunning("resident");
-      expect(await guest.sh("find /etc/systemd/system -name 'limpet-rollback*'")).toBe("");
+      expect(await guest.sh("find /etc/systemd/system/*.wants -name 'limpet-rollback*'")).toBe("");
       const runs = await device.runningBinary();
       expect(runs).toBeOneOf(["limpet", "next"]);
       if (runs !== target) return "the previous binary runs";
