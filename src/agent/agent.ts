@@ -57,7 +57,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   const identity = await Identity.open({ settings, system, network, signal });
   await identity.checkFiles();
   const { credentialManager, link } = identity;
-  const { nowMs } = identity.time;
+  const { nowMs, isDateKnown } = identity.time;
   const facts = await system.machine.facts();
   const cordon = await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName);
   const loops = new Loops(clock, log, signal);
@@ -119,7 +119,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
 
   async function start(): Promise<void> {
     workloads = await world.startWorkloads({
-      ...{ settings, system, facts, log, loops, problems, api, events, nowMs, signal },
+      ...{ settings, system, facts, log, loops, problems, api, events, nowMs, isDateKnown, signal },
       connected: link.connected,
       view: node.view,
       resources: observer.resources,

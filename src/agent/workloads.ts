@@ -28,6 +28,8 @@ export interface AgentParts {
   resources: ResourceMonitor;
   /** The date by the API server's clock where the device's is known to be wrong. */
   nowMs(): number;
+  /** False until the API server has given the date, unless the clock is synchronised. */
+  isDateKnown(): boolean;
   /** The Node's addresses. Empty until one is set or a connection has shown it. */
   nodeIps(): string[];
   /** The CA that the kubeconfig trusts, as PEM. */

@@ -48,6 +48,9 @@ export class TrustedTime {
 
   readonly nowMs = (): number => this.clock.wallMs() - (this.skewMs() ?? 0);
 
+  /** Until this is true, `nowMs` may be decades off, so nothing that cannot be undone should depend on it. */
+  readonly isDateKnown = (): boolean => this.#boot !== undefined || this.clock.isSynchronised();
+
   /** How far the device's clock is ahead of the server's. 0 within the tolerance, `undefined` until a reply has come. */
   skewMs(): number | undefined {
     if (!this.#boot) return undefined;
@@ -68,6 +71,11 @@ export class TrustedTime {
   /** A certificate was refused for its dates. */
   doubtClock(): void {
     this.#clockFailed = true;
+  }
+
+  /** The next handshake goes by the clock again, which may have been set meanwhile. */
+  retryClock(): void {
+    this.#clockFailed = false;
   }
 
   /** Takes the Date header of a reply. `validity` is of the server's certificates, if they were verified. */

@@ -19,6 +19,8 @@ export interface Context {
   pods: PodLookup & { podList(): unknown };
   /** The date by the API server's clock where the device's is known to be wrong. */
   nowMs(): number;
+  /** False until the API server has given the date, unless the clock is synchronised. */
+  isDateKnown(): boolean;
   nodeIps(): string[];
   clusterCa(): string | undefined;
 }

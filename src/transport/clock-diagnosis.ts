@@ -1,11 +1,11 @@
 import { describeSkew } from "../pki/trusted-time.ts";
-import { ProblemError } from "../problems/problem.ts";
+import type { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatTime } from "../values/time.ts";
 import { type Access, anonymous, type Endpoint } from "./access.ts";
 import type { Request } from "./channel.ts";
-import { expiredError, OutsideValidity } from "./dial-errors.ts";
+import { blockedByClock, expiredError, OutsideValidity } from "./dial-errors.ts";
 import type { Connection, DialOptions, Network } from "./network.ts";
 
 /** Any reply has a Date, a refusal too. */
@@ -34,13 +34,6 @@ async function unverifiedSkewMs(
       connection.forceClose(late());
     }
   }).catch(() => Number.NaN);
-}
-
-/** `clock-wrong` is a warning where limpet works around it. Here it keeps the device from connecting. */
-function blockedByClock(message: string, remedy: string): ProblemError {
-  const error = new ProblemError("clock-wrong", message, remedy);
-  error.problem.severity = "error";
-  return error;
 }
 
 /** Tells a clock that is synchronised with a wrong source from a server whose certificate really has expired. */

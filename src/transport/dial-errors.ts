@@ -20,6 +20,13 @@ export class HandshakeStalled extends ProblemError {
   }
 }
 
+/** `clock-wrong` is a warning where limpet works around it. This one keeps the device from connecting. */
+export function blockedByClock(message: string, remedy: string): ProblemError {
+  const error = new ProblemError("clock-wrong", message, remedy);
+  error.problem.severity = "error";
+  return error;
+}
+
 export function tcpError(target: string, error: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   const message = `cannot reach ${target}: ${reasonOf(error)}`;

@@ -7,7 +7,7 @@ import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
 import { hostOf } from "../values/url.ts";
 import type { Access } from "./access.ts";
-import { checkFloor, untrustedError } from "./dial-errors.ts";
+import { blockedByClock, checkFloor, untrustedError } from "./dial-errors.ts";
 import { socketEvent } from "./sockets.ts";
 
 export interface Secured {
@@ -112,7 +112,16 @@ async function verified(
   if (floorMs !== undefined) {
     const { verifyChain } = await import("../pki/chain.ts");
     const options = { ...optionsFor(true), rejectUnauthorized: false };
-    return handshake(socket, peer.name, options, (stream) => judgeByFloor(stream, peer, floorMs, verifyChain));
+    try {
+      return await handshake(socket, peer.name, options, (stream) => judgeByFloor(stream, peer, floorMs, verifyChain));
+    } catch (error) {
+      if (!/PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL/.test(codeOf(error) ?? "")) throw error;
+      time?.retryClock();
+      throw blockedByClock(
+        `the certificate of ${peer.host} is outside its dates by this device's clock, and it does not offer TLS 1.3`,
+        "Turn on TLS 1.3 there, check its certificate's dates, or set the clock: timedatectl set-ntp true",
+      );
+    }
   }
   // Always explicit, or NODE_TLS_REJECT_UNAUTHORIZED could turn verification off.
   const options = { ...optionsFor(false), rejectUnauthorized: true };

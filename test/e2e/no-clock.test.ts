@@ -1,10 +1,16 @@
 import { describe, expect, test } from "bun:test";
+import { connect } from "node:net";
 import { join } from "node:path";
+import { createServer } from "node:tls";
 import { Agent, binary } from "../support/agent.ts";
 import { leasePath } from "../support/api.ts";
+import { ask, servedCertificate } from "../support/callers.ts";
+import { tempDir } from "../support/cleanup.ts";
 import { sharedCluster, uniqueName } from "../support/cluster.ts";
 import { FAST, inSeconds, replaceFile, untilRenewals, WrongClock } from "../support/device.ts";
+import { certificateUser } from "../support/kubeconfig.ts";
 import { Authority } from "../support/pki.ts";
+import { freePort, listen } from "../support/ports.ts";
 import { Relay } from "../support/relay.ts";
 import { lacksRoot } from "../support/tools.ts";
 
@@ -42,6 +48,44 @@ describe.concurrent.skipIf(lacksRoot("wrong clocks"))("a device whose clock stay
     await clock.set("+0");
     await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
     expect((await agent.status()).credential.rotations).toBe(0);
+  });
+
+  test("in 1970 verifies an https:// proxy against the system's roots", async () => {
+    const proxy = createServer(cluster.serving, (client) => {
+      client.once("data", () => {
+        const upstream = connect(cluster.local).on("error", () => client.destroy());
+        client.write("HTTP/1.1 200 OK\r\n\r\n");
+        client.pipe(upstream).pipe(client);
+      });
+      client.on("error", () => {});
+    });
+    const name = uniqueName();
+    const fields = { "proxy-url": `https://127.0.0.1:${await listen(proxy.unref())}` };
+    const kubeconfig = cluster.kubeconfig(certificateUser(await cluster.ca.issueNode(name)), fields);
+    const { env } = await WrongClock.in1970();
+    const untrusting = await Agent.prepare(cluster, { name, kubeconfig, env });
+    expect(await once(untrusting)).toEqual({ exitCode: 1, problems: ["proxy: proxy-failed"] });
+    await using agent = await Agent.start(cluster, {
+      name,
+      kubeconfig,
+      env: { ...env, NODE_EXTRA_CA_CERTS: cluster.caFile },
+    });
+    await agent.untilReady();
+  });
+
+  test("in 1970 lets the cluster's callers into the node API, and nobody else", async () => {
+    const [folder, port] = [tempDir(), await freePort()];
+    // The node API needs a runtime to be set, and not to answer.
+    const runtime = [`--container-runtime-endpoint=${folder}/none.sock`, `--pod-logs-dir=${folder}/pods`];
+    const flags = [...runtime, "--address=127.0.0.1", `--port=${port}`];
+    await using agent = await Agent.start(cluster, { flags, env: (await WrongClock.in1970()).env });
+    await agent.until("a first heartbeat", async () => (await agent.status()).heartbeat.renewals);
+    const statusWith = async (ca, dates) =>
+      (await ask(port, "/healthz", await ca.issue("O=system:masters, CN=admin", dates))).status;
+    expect(await statusWith(cluster.ca)).toBe(200);
+    expect(await statusWith(await Authority.create())).toBe(401);
+    expect(await statusWith(cluster.ca, { notBefore: inSeconds(-DAY), notAfter: inSeconds(-60) })).toBe(401);
+    expect((await servedCertificate(port)).validToDate.getTime()).toBeGreaterThan(Date.now());
   });
 });
 

@@ -1,5 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { formatTime } from "../../src/values/time.ts";
+import { FAULTS } from "./faults.ts";
+import { runSchedule } from "./schedule.ts";
 import { textIn } from "./world/disk.ts";
 import { DAY, HOUR, MINUTE, SECOND } from "./world/time.ts";
 import { ROOT, World } from "./world/world.ts";
@@ -62,6 +64,21 @@ describe.each(["joined", "plugin token", "plugin certificate", "none"])("with a 
     },
   );
 });
+
+const SEEDS = Number(process.env.LIMPET_CLOCK_SEEDS ?? 10);
+
+test.each(WRONG)(
+  "storms of other faults break no invariant on a device that stays %s",
+  async (_, skew) => {
+    const faults = Object.fromEntries(Object.entries(FAULTS).filter(([name]) => !name.includes("clock")));
+    const prepare = (world) => Object.assign(world.device.clock, { skewMs: skew(world) });
+    const replay = `LIMPET_CLOCK_SEEDS=${SEEDS} npm test -- test/sim/no-clock.test.ts -t storms`;
+    let storms = 0;
+    for (let seed = 1; seed <= SEEDS; seed++) storms += (await runSchedule({ seed, faults, prepare, replay })).storms;
+    expect(storms).toBeGreaterThan(SEEDS);
+  },
+  10_000 * SEEDS,
+);
 
 test("a certificate that ran out while the device was off is replaced in 1970 too", async () => {
   const world = new World({ bootstrap: true, lifeMs: DAY, ageMs: 2 * DAY });

@@ -67,7 +67,9 @@ export class IssuedCertificate {
 
   #isDue(): boolean {
     if (this.context.nodeIps().length === 0) return false;
-    return !this.#held?.covers(servingNames(this.context)) || this.#held.renewAtMs <= this.context.nowMs();
+    if (!this.#held?.covers(servingNames(this.context))) return true;
+    // A clock that is ahead would otherwise cause a request at every boot, each for somebody to approve.
+    return this.context.isDateKnown() && this.#held.renewAtMs <= this.context.nowMs();
   }
 
   #hold(credential: Credential): void {

@@ -138,3 +138,20 @@ test("a signed certificate that cannot be stored is served, and stored once that
   await until("the problem to go", () => rig.problems.list().length === 0);
   expect(await Bun.file(join(blocked, "kubelet-server-current.pem")).text()).toContain(cert.trim());
 });
+
+test("a clock that is ahead does not renew an issued certificate before the API server has given the date", async () => {
+  const { cert, key } = await ca.issueNode("edge", { hosts: ["edge", "127.0.0.1"] });
+  const folder = tempDir();
+  await Bun.write(join(folder, "kubelet-server-current.pem"), cert + key);
+  let [isKnown, looks, requests] = [false, 0, 0];
+  using rig = await startRig(["--rotate-server-certificates", `--cert-dir=${folder}`], {
+    api: { call: () => new Promise(() => requests++) },
+    nowMs: () => Date.now() + 3650 * 86_400_000,
+    isDateKnown: () => ++looks && isKnown,
+  });
+  const after = (what, done) => until(what, () => rig.clock.skip(5000) ?? done());
+  await after("a few looks at the date", () => looks > 2 || requests > 0);
+  expect(requests).toBe(0);
+  isKnown = true;
+  await after("the request", () => requests === 1);
+});

@@ -47,7 +47,11 @@ async function make(name, issuer, extensions, dates, keys) {
 const node = await make("node", undefined, [], years(-1, 1));
 
 /** Dials as the agent does, and says what came of it and which credentials the server got. */
-async function dial(leaf, ca, { floorMs = 0, synchronised = false, doubted = false, maxVersion, pair = true } = {}) {
+async function dial(
+  leaf,
+  ca,
+  { floorMs = 0, synchronised = false, doubted = false, maxVersion, pair = true, time } = {},
+) {
   const got = [];
   const options = { cert: leaf.chain, key: leaf.key, requestCert: true, rejectUnauthorized: false, maxVersion };
   const server = createServer(options, (socket) => {
@@ -60,7 +64,7 @@ async function dial(leaf, ca, { floorMs = 0, synchronised = false, doubted = fal
   });
   const url = new URL(`https://127.0.0.1:${await listen(server)}`);
   const clock = { ...realClock(), isSynchronised: () => synchronised };
-  const time = new TrustedTime(clock, floorMs);
+  time ??= new TrustedTime(clock, floorMs);
   if (doubted) time.doubtClock();
   const access = {
     endpoint: { server: url, serverName: "api.test", ca: ca.pem, insecure: false },
@@ -186,6 +190,15 @@ describe("dates", () => {
       expect(await dialWith(years(-20, 60), years(50, 51), options)).toEqual(refused("clock-wrong"));
       expect(await dialWith(years(-20, 60), years(-11, -10), options)).toEqual(refused());
     }
+  });
+
+  test("that fail with a server that has only TLS 1.2 are named, and the clock is tried again", async () => {
+    const options = {
+      maxVersion: "TLSv1.2",
+      time: new TrustedTime({ ...realClock(), isSynchronised: () => false }, 0),
+    };
+    expect(await dialWith(years(-1, 60), years(50, 51), options)).toEqual(refused("clock-wrong"));
+    expect(await dialWith(years(-1, 60), years(-1, 1), options)).toEqual(CONNECTED);
   });
 
   test("a floor that is too high does not outrank a synchronised clock", async () => {
