@@ -9,6 +9,8 @@ import { hostOf } from "../../values/url.ts";
 
 /** As much of a page as the kubelet waits for. */
 const MAX_BODY_BYTES = 10 << 10;
+/** Go takes replies that are loosely written, such as a shell script's, and pods rely on that. */
+const LENIENT = { insecureHTTPParser: true, maxHeaderSize: 256 << 10 };
 const MAX_REDIRECTS = 10;
 
 export interface Header {
@@ -37,9 +39,11 @@ async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<In
   const { promise, resolve, reject } = Promise.withResolvers<IncomingMessage>();
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
   const tls = { rejectUnauthorized: false, servername: isIP(hostOf(url)) ? "" : hostOf(url) };
-  const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls }, (reply) => {
+  const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls, ...LENIENT }, (reply) => {
     let size = 0;
     const done = (): void => resolve(reply);
+    // The status has come, and nothing that follows can change it.
+    asking.prependListener("error", done);
     reply.on("error", done).on("close", done);
     reply.on("data", (chunk: Buffer) => {
       size += chunk.length;

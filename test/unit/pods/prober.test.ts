@@ -1,6 +1,6 @@
 import { afterAll, expect, test } from "bun:test";
 import { createServer } from "node:http2";
-import type { AddressInfo } from "node:net";
+import { type AddressInfo, createServer as createTcpServer } from "node:net";
 import { frame } from "../../../src/grpc/protocol.ts";
 import { probeGrpc } from "../../../src/pods/prober/grpc.ts";
 import { probeHttp } from "../../../src/pods/prober/http.ts";
@@ -52,6 +52,27 @@ test("an HTTP probe's headers replace the usual ones, and stay one line each", a
 test("an HTTP probe waits for 10 KiB of a page, and no more", async () => {
   expect(await get("/stall?after=12000", AbortSignal.timeout(20_000))).toBe(200);
   await expect(get("/stall?after=9000", AbortSignal.timeout(200))).rejects.toMatchObject({ name: "TimeoutError" });
+});
+
+test.each([
+  ["lines that end in LF alone, as from a shell script", "HTTP/1.1 200 OK\nContent-Type: text/plain\n\nok\n"],
+  ["no headers", "HTTP/1.0 200 OK\r\n\r\n"],
+  ["no reason", "HTTP/1.1 200\r\n\r\nok"],
+  ["an informational reply first", "HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"],
+  ["a large header", `HTTP/1.1 200 OK\r\nX-A: ${"a".repeat(40_000)}\r\n\r\n`],
+  ["more body than it declares", "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok\nand more"],
+])("an HTTP probe takes a reply with %s", async (_, reply) => {
+  await using server = createTcpServer((socket) => socket.on("error", () => {}).once("data", () => socket.end(reply)));
+  await new Promise<void>((listening) => server.listen(0, "127.0.0.1", listening));
+  expect(await get(`http://127.0.0.1:${(server.address() as AddressInfo).port}/`)).toBe(200);
+});
+
+test("an HTTP probe uses no proxy, whatever the environment says", async () => {
+  const proxy = `http://127.0.0.1:${await freePort()}`;
+  const script = `const { probeHttp } = await import(${JSON.stringify(import.meta.resolve("../../../src/pods/prober/http.ts"))});
+    console.log(await probeHttp(new URL("${plain.url}204"), [], new AbortController().signal));`;
+  const env = { HTTP_PROXY: proxy, http_proxy: proxy, NODE_USE_ENV_PROXY: "1" };
+  expect(await Bun.spawn([process.execPath, "-e", script], { env }).stdout.text()).toBe("204\n");
 });
 
 test("an HTTPS probe accepts any certificate", async () => {
