@@ -15,7 +15,7 @@ import type { RuntimePod } from "./pleg.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
-import type { Admission, WorkerParts } from "./worker/worker.ts";
+import type { Admission, WorkerParts } from "./worker/components.ts";
 import { PodWorker } from "./worker/worker.ts";
 
 export type ManagerParts = WorkerParts &

@@ -37,7 +37,7 @@ const ECHO_MS = 10_000;
 export interface Reported {
   /** Undefined until the runtime has been asked. */
   status(): PodStatus | undefined;
-  readonly lifecycle: Lifecycle;
+  lifecycle(): Lifecycle;
 }
 
 /** Keeps the API server's copy of one pod's status right, and deletes the object once the pod has gone. */
@@ -102,7 +102,7 @@ export class StatusReporter {
     const status = target && apiPods.link === "up" ? this.source.status() : undefined;
     if (!target || !status) return IDLE_MS;
     const nowMs = clock.monotonicMs();
-    const ending = endingOf(this.source.lifecycle);
+    const ending = endingOf(this.source.lifecycle());
     const inTransit = ending ? !isTerminal(status) : status.phase === "Pending";
     // A pod that is being deleted already gets no traffic. One that ends for another reason must show it soon.
     const mayWait = settings.metered && (!ending || target.metadata.deletionTimestamp);
@@ -119,7 +119,7 @@ export class StatusReporter {
     }
     const { deletionTimestamp, deletionGracePeriodSeconds } = target.metadata;
     const awaited = deletionTimestamp && deletionGracePeriodSeconds !== 0 && !this.handle.manifest;
-    if (awaited && hasTerminated(this.source.lifecycle) && !this.#deleted) {
+    if (awaited && hasTerminated(this.source.lifecycle()) && !this.#deleted) {
       await deletePod(api, target.metadata, signal);
       this.#deleted = true;
     }

@@ -3,53 +3,27 @@ import { scoped, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatTime } from "../../values/time.ts";
 import { refusal } from "../admission/predicates.ts";
-import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import { storedPod } from "../checkpoint/record.ts";
-import type { CheckpointStore } from "../checkpoint/store.ts";
-import type { InputsParts } from "../config/inputs.ts";
-import { Inputs } from "../config/inputs.ts";
-import type { PullerParts } from "../images/puller.ts";
-import { ImagePuller } from "../images/puller.ts";
-import type { ExecutorParts } from "../kuberuntime/executor.ts";
-import { Executor } from "../kuberuntime/executor.ts";
 import { observe } from "../kuberuntime/observer.ts";
-import type { ManagedPodParts, PodHandle } from "../managed-pod.ts";
+import type { PodHandle } from "../managed-pod.ts";
 import { ManagedPod } from "../managed-pod.ts";
 import type { Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
 import { endingOf, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
 import type { KillReason } from "../plan/runtime-state.ts";
-import type { Step } from "../plan/steps.ts";
 import { isRuntimeStep, startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
-import type { ProberParts } from "../prober/prober.ts";
-import { Prober } from "../prober/prober.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { allStatuses } from "../spec/pod-status.ts";
 import { allContainers, containerNamed, fullName } from "../spec/traits.ts";
 import { statusOf } from "../status/generate.ts";
-import type { ReporterParts } from "../status/reporter.ts";
-import { StatusReporter } from "../status/reporter.ts";
-import type { VolumeParts } from "../volumes/volume-manager.ts";
-import { VolumeManager } from "../volumes/volume-manager.ts";
+import type { Admission, WorkerParts } from "./components.ts";
+import { PodComponents } from "./components.ts";
 import { recordExits } from "./exit-events.ts";
 import { stuckProblem } from "./problems.ts";
-import { Tasks } from "./tasks.ts";
-
-/** What the parts that run a pod ask for. */
-export type WorkerParts = ManagedPodParts &
-  InputsParts &
-  PullerParts &
-  VolumeParts &
-  ProberParts &
-  ExecutorParts &
-  ReporterParts & { checkpoints: CheckpointStore; nowMs(): number };
-
-/** An `admitted` pod may run and is checkpointed. A `rejected` one never ran, and an `orphan` is only to be removed. */
-export type Admission = "admitted" | "rejected" | "orphan";
 
 /** A look at the runtime though nothing has been heard, in case something was missed. */
 const RESYNC_MS = 600_000;
@@ -71,14 +45,7 @@ export class PodWorker {
   #status: PodStatus;
 
   readonly #wakeup = new Wakeup();
-  readonly #tasks: Tasks;
-  readonly #inputs: Inputs;
-  readonly #images: ImagePuller;
-  readonly #volumes: VolumeManager;
-  readonly #prober: Prober;
-  readonly #executor: Executor;
-  readonly #reporter: StatusReporter;
-  readonly #checkpointer: Checkpointer;
+  readonly #own: PodComponents;
 
   constructor(
     private readonly parts: WorkerParts,
@@ -87,7 +54,7 @@ export class PodWorker {
     private readonly onLifecycle: () => void,
   ) {
     const { ring } = this.#wakeup;
-    const { metadata, status } = record.pod;
+    const { status } = record.pod;
     const pod = new ManagedPod(parts, record.pod, record.manifest, record.hostIps);
     const kill = (id: string, reason: KillReason): void => {
       this.#containersToKill.set(id, reason);
@@ -100,30 +67,13 @@ export class PodWorker {
     this.#pod = pod;
     this.#startTime = status.startTime ?? formatTime(parts.nowMs());
     this.#status = isTerminal(status) ? status : {};
-    this.#tasks = new Tasks(parts.clock, pod, ring);
-    this.#inputs = new Inputs(parts, pod, record);
-    this.#images = new ImagePuller(parts, pod, this.#inputs, record.images);
-    this.#volumes = new VolumeManager(
-      parts,
-      pod,
-      this.#inputs,
-      () => this.#images.ran.length > 0,
-      () => {
-        this.#tasks.retryNow("set-up-volumes");
-        ring();
-      },
-    );
-    this.#reporter = new StatusReporter(parts, pod, this);
-    this.#prober = new Prober(parts, pod, record.started, {
-      reported: () => this.#reporter.reported,
-      kill,
-      changed: ring,
-    });
-    this.#executor = new Executor(parts, pod, this.#inputs, this.#images, {
+    this.#own = new PodComponents(parts, pod, record, admission, {
+      wake: ring,
       kill,
       beforeStart: (signal) => this.#beforeStart(signal),
+      status: () => this.status(),
+      lifecycle: () => this.#lifecycle,
     });
-    this.#checkpointer = new Checkpointer(parts, metadata.uid);
     if (record.failure || admission !== "admitted") {
       const { failure } = record;
       this.#move({ type: "terminate", failure, graceSeconds: isEvicted({ failure }) ? 0 : undefined });
@@ -141,12 +91,12 @@ export class PodWorker {
 
   /** Whether a reboot now would find all that is known of the pod. */
   get isCheckpointed(): boolean {
-    return this.#checkpointer.isCurrent;
+    return this.#own.checkpointer.isCurrent;
   }
 
   /** It is gone but for what the runtime refuses to remove. */
   get isRemnant(): boolean {
-    return this.#tasks.done.has("remove-files");
+    return this.#own.tasks.done.has("remove-files");
   }
 
   request(asked: LifecycleRequest): void {
@@ -158,16 +108,16 @@ export class PodWorker {
   /** Takes the API server's latest copy of the pod, or of a static pod's mirror. Undefined if it has none in view. */
   update(object: Pod | undefined): void {
     const held = this.#pod;
-    if (!this.#reporter.aim(object) || !object) return;
+    if (!this.#own.reporter.aim(object) || !object) return;
     this.#wakeup.ring();
     if (held.manifest) return;
     const [before, after] = [held.pod.metadata, object.metadata];
     // A mended image name waits neither for the old one's pull nor for its back-off.
     for (const { name, image } of allContainers(object))
-      if (containerNamed(held.pod, name)?.image !== image) this.#tasks.cancel(startKey(name));
+      if (containerNamed(held.pod, name)?.image !== image) this.#own.tasks.cancel(startKey(name));
     held.pod = object.unreadable ? { ...held.pod, metadata: after } : object;
     if (!Bun.deepEquals([before.labels, before.annotations], [after.labels, after.annotations]))
-      this.#volumes.invalidate();
+      this.#own.volumes.invalidate();
     if (isTerminal(object.status) && !isTerminal(this.#status)) this.#status = object.status;
     this.#heedSpec();
   }
@@ -180,8 +130,8 @@ export class PodWorker {
 
   /** The network or the runtime has come or gone, so what failed may work now. */
   retryNow(): void {
-    this.#tasks.retryNow();
-    this.#volumes.invalidate();
+    this.#own.tasks.retryNow();
+    this.#own.volumes.invalidate();
   }
 
   /** Undefined until the runtime has been asked. Once it is Succeeded or Failed, it never changes. */
@@ -193,8 +143,8 @@ export class PodWorker {
       hostIps: this.#pod.surroundings().hostIps,
       startTime: this.#startTime,
       nowMs: this.parts.nowMs(),
-      earlier: [this.#reporter.reported, this.#status],
-      isReady: (run) => this.#prober.isReady(run),
+      earlier: [this.#own.reporter.reported, this.#status],
+      isReady: (run) => this.#own.prober.isReady(run),
     });
     return this.#status;
   }
@@ -205,13 +155,13 @@ export class PodWorker {
       lifecycle: this.#lifecycle,
       observed: this.#pod.observed,
       isFresh: this.#hasLooked && this.#isFresh(),
-      volumes: this.#volumes,
+      volumes: this.#own.volumes,
       containersToKill: this.#containersToKill,
-      progress: this.#tasks,
+      progress: this.#own.tasks,
       mayHaveRun: this.#mayHaveRun,
       refusal: this.#refusal,
       ageMs: this.parts.nowMs() - Date.parse(this.#startTime),
-      hasStarted: (run) => !this.#executor.inPostStart.has(run.id) && this.#prober.hasStarted(run),
+      hasStarted: (run) => !this.#own.executor.inPostStart.has(run.id) && this.#own.prober.hasStarted(run),
     };
   }
 
@@ -222,13 +172,13 @@ export class PodWorker {
       pod: storedPod(pod, this.status() ?? {}, this.#startTime),
       manifest,
       failure: endingOf(this.#lifecycle)?.failure,
-      images: this.#images.ran,
-      started: this.#prober.started,
+      images: this.#own.images.ran,
+      started: this.#own.prober.started,
       // Under other policies, a restart does not depend on why the container exited.
       killed: pod.spec.restartPolicy === "OnFailure" ? [...this.#containersToKill.keys()] : [],
       mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
-      ...this.#inputs.stored(isTerminal(this.#status)),
+      ...this.#own.inputs.stored(isTerminal(this.#status)),
     };
   }
 
@@ -236,8 +186,7 @@ export class PodWorker {
   run(stopping: AbortSignal): Promise<void> {
     const { clock, problems } = this.parts;
     const loop = async (signal: AbortSignal): Promise<void> => {
-      // They end only by being stopped.
-      for (const part of [this.#reporter, this.#checkpointer]) part.run(signal).catch(() => {});
+      this.#own.start(signal);
       for (let failures = 0; ; ) {
         let wakeAtMs: number;
         try {
@@ -253,18 +202,13 @@ export class PodWorker {
         await this.#wakeup.wait(clock, Math.ceil(Math.min(wakeAtMs - clock.monotonicMs(), RESYNC_MS)), signal);
       }
     };
-    return scoped(stopping, loop).finally(() => {
-      for (const key of this.#tasks.busy.keys()) this.#tasks.cancel(key);
-      problems.report(`pod ${this.#pod.pod.metadata.uid}`, undefined);
-      this.#prober.stop();
-      this.#volumes.unfollow();
-    });
+    return scoped(stopping, loop).finally(() => problems.report(`pod ${this.#pod.pod.metadata.uid}`, undefined));
   }
 
   /** Says when it is next needed, if there is no news. */
   async #sync(signal: AbortSignal): Promise<number> {
     const { clock, pleg, problems } = this.parts;
-    const tasks = this.#tasks;
+    const tasks = this.#own.tasks;
     if (tasks.reap().some(isRuntimeStep)) this.#lookedAtMs = Number.NEGATIVE_INFINITY;
     if (!this.#isFresh() && pleg.state.kind === "up") await this.#observe(signal);
     const before = this.#lifecycle;
@@ -275,14 +219,14 @@ export class PodWorker {
     const isForgotten = isBeingRemoved(lifecycle) && (hasTerminated(lifecycle) || this.#pod.manifest);
     // This also fixes the final status, before any step removes what it is made from.
     const record = this.#hasLooked && this.record();
-    if (record && this.admission === "admitted" && !isForgotten) this.#checkpointer.keep(record);
+    if (record && this.admission === "admitted" && !isForgotten) this.#own.checkpointer.keep(record);
     for (const key of cancel) tasks.cancel(key);
-    for (const step of steps) tasks.launch(step, (scope) => this.#perform(step, scope));
-    if (lifecycle.state === "running") void this.#executor.applyLimits();
-    this.#prober.sync(this.syncInput(), this.#executor.inPostStart);
+    for (const step of steps) this.#own.launch(step);
+    if (lifecycle.state === "running") void this.#own.executor.applyLimits();
+    this.#own.prober.sync(this.syncInput(), this.#own.executor.inPostStart);
     if (this.#isFresh())
       problems.report(`pod ${this.#pod.pod.metadata.uid}`, stuck && stuckProblem(this.#pod.pod, stuck));
-    this.#reporter.wakeup.ring();
+    this.#own.reporter.wakeup.ring();
     return wakeAtMs;
   }
 
@@ -294,50 +238,26 @@ export class PodWorker {
     const held = this.#pod;
     const before = held.observed;
     this.#lookedAtMs = this.parts.clock.monotonicMs();
-    const shown = [held.pod.status, this.#reporter.reported].flatMap(allStatuses);
+    const shown = [held.pod.status, this.#own.reporter.reported].flatMap(allStatuses);
     const isAnswered = (id: string): boolean =>
-      this.#executor.ownStarts.has(id) || shown.some(({ containerID }) => containerID?.endsWith(`://${id}`));
+      this.#own.executor.ownStarts.has(id) || shown.some(({ containerID }) => containerID?.endsWith(`://${id}`));
     const observed = await observe(this.parts, held, isAnswered, signal);
     held.observed = observed;
     if (this.parts.nodeIps().length > 0) held.lastHostIps = this.parts.nodeIps();
     if (this.#hasLooked) recordExits(held, before, this.syncInput());
     this.#hasLooked = true;
-    this.#tasks.prune(observed);
-    this.#images.noteRuns();
+    this.#own.tasks.prune(observed);
+    this.#own.images.noteRuns();
     for (const id of this.#containersToKill.keys())
       if (!observed.runs.some((run) => run.id === id)) this.#containersToKill.delete(id);
-  }
-
-  async #perform(step: Step, signal: AbortSignal): Promise<void> {
-    const { host, cgroups } = this.parts;
-    const { pod, layout, observed } = this.#pod;
-    switch (step.kind) {
-      case "set-up-volumes":
-        return void (await Promise.all([
-          this.#volumes.setUp(signal).finally(this.#wakeup.ring),
-          this.#inputs.stockUp(signal),
-        ]));
-      case "tear-down-volumes":
-        return this.#volumes.tearDown();
-      case "remove-cgroup":
-        if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
-        return cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);
-      case "remove-logs":
-        return host.remove(layout.logs);
-      case "remove-files":
-        await host.remove(layout.folder);
-        return this.#checkpointer.remove(signal);
-      default:
-        return this.#executor.run(step, signal);
-    }
   }
 
   /** After a power cut the runtime may have no record of a start, so a pod that may not restart keeps its own. */
   async #beforeStart(signal: AbortSignal): Promise<void> {
     if (this.#mayHaveRun || this.#pod.pod.spec.restartPolicy !== "Never") return;
     this.#mayHaveRun = true;
-    this.#checkpointer.keep(this.record());
-    await this.#checkpointer.flush(signal);
+    this.#own.checkpointer.keep(this.record());
+    await this.#own.checkpointer.flush(signal);
   }
 
   #tellOfFailedSync(error: unknown, count: number): void {
@@ -369,6 +289,6 @@ export class PodWorker {
         failure.reason,
         failure.message,
       );
-    if (before.state !== this.#lifecycle.state) this.onLifecycle();
+    if (before.state !== this.#lifecycle.state || this.isRemnant) this.onLifecycle();
   }
 }

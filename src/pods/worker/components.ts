@@ -1,0 +1,116 @@
+import { onAbort } from "../../system/async.ts";
+import { Checkpointer } from "../checkpoint/checkpointer.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
+import type { CheckpointStore } from "../checkpoint/store.ts";
+import type { InputsParts } from "../config/inputs.ts";
+import { Inputs } from "../config/inputs.ts";
+import type { PullerParts } from "../images/puller.ts";
+import { ImagePuller } from "../images/puller.ts";
+import type { ExecutorParts } from "../kuberuntime/executor.ts";
+import { Executor } from "../kuberuntime/executor.ts";
+import type { ManagedPodParts, PodHandle } from "../managed-pod.ts";
+import type { KillReason } from "../plan/runtime-state.ts";
+import type { Step } from "../plan/steps.ts";
+import type { ProberParts } from "../prober/prober.ts";
+import { Prober } from "../prober/prober.ts";
+import type { Reported, ReporterParts } from "../status/reporter.ts";
+import { StatusReporter } from "../status/reporter.ts";
+import type { VolumeParts } from "../volumes/volume-manager.ts";
+import { VolumeManager } from "../volumes/volume-manager.ts";
+import { Tasks } from "./tasks.ts";
+
+/** What the parts that run a pod ask for. */
+export type WorkerParts = ManagedPodParts &
+  InputsParts &
+  PullerParts &
+  VolumeParts &
+  ProberParts &
+  ExecutorParts &
+  ReporterParts & { checkpoints: CheckpointStore; nowMs(): number };
+
+/** An `admitted` pod may run and is checkpointed. A `rejected` one never ran, and an `orphan` is only to be removed. */
+export type Admission = "admitted" | "rejected" | "orphan";
+
+/** What the components ask of their worker. */
+export interface WorkerHooks extends Reported {
+  wake(): void;
+  kill(runId: string, reason: KillReason): void;
+  beforeStart(signal: AbortSignal): Promise<void>;
+}
+
+/** The objects that together run one pod, each the owner of its own state, and which of them does each step. */
+export class PodComponents {
+  readonly tasks: Tasks;
+  readonly inputs: Inputs;
+  readonly images: ImagePuller;
+  readonly volumes: VolumeManager;
+  readonly reporter: StatusReporter;
+  readonly prober: Prober;
+  readonly executor: Executor;
+  readonly checkpointer: Checkpointer;
+
+  constructor(
+    private readonly parts: WorkerParts,
+    private readonly handle: PodHandle,
+    record: PodRecord,
+    private readonly admission: Admission,
+    private readonly worker: WorkerHooks,
+  ) {
+    const { wake, kill } = worker;
+    const onOutdated = (): void => {
+      this.tasks.retryNow("set-up-volumes");
+      wake();
+    };
+    this.tasks = new Tasks(parts.clock, handle, wake);
+    this.inputs = new Inputs(parts, handle, record);
+    this.images = new ImagePuller(parts, handle, this.inputs, record.images);
+    this.volumes = new VolumeManager(parts, handle, this.inputs, () => this.images.ran.length > 0, onOutdated);
+    this.reporter = new StatusReporter(parts, handle, worker);
+    this.prober = new Prober(parts, handle, record.started, {
+      reported: () => this.reporter.reported,
+      kill,
+      changed: wake,
+    });
+    this.executor = new Executor(parts, handle, this.inputs, this.images, worker);
+    this.checkpointer = new Checkpointer(parts, handle.pod.metadata.uid);
+  }
+
+  launch(step: Step): void {
+    this.tasks.launch(step, (signal) => this.#perform(step, signal));
+  }
+
+  /** Runs what has a loop of its own, and stops everything when the signal aborts. */
+  start(signal: AbortSignal): void {
+    // They end only by being stopped.
+    for (const each of [this.reporter, this.checkpointer]) each.run(signal).catch(() => {});
+    onAbort(signal, () => {
+      for (const key of this.tasks.busy.keys()) this.tasks.cancel(key);
+      this.prober.stop();
+      this.volumes.unfollow();
+    });
+  }
+
+  async #perform(step: Step, signal: AbortSignal): Promise<void> {
+    const { host, cgroups } = this.parts;
+    const { pod, layout, observed } = this.handle;
+    switch (step.kind) {
+      case "set-up-volumes":
+        return void (await Promise.all([
+          this.volumes.setUp(signal).finally(this.worker.wake),
+          this.inputs.stockUp(signal),
+        ]));
+      case "tear-down-volumes":
+        return this.volumes.tearDown();
+      case "remove-cgroup":
+        if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
+        return cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);
+      case "remove-logs":
+        return host.remove(layout.logs);
+      case "remove-files":
+        await host.remove(layout.folder);
+        return this.checkpointer.remove(signal);
+      default:
+        return this.executor.run(step, signal);
+    }
+  }
+}
