@@ -3,14 +3,13 @@ import { ProblemError } from "../problems/problem.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
 import type { Credential } from "./credential.ts";
-import type { CredentialManagerParts } from "./credential-manager.ts";
 import type { Offer } from "./sources.ts";
 
 /** Says exactly why nothing on offer can be used. */
 export function whyNoCredential(
   { profile, credentials, faults }: Offer,
   lastHeld: Credential | undefined,
-  { kubeconfigPath, nodeName, remedy }: Pick<CredentialManagerParts, "kubeconfigPath" | "nodeName" | "remedy">,
+  { kubeconfigPath, nodeName, remedy }: { kubeconfigPath: string; nodeName?: string; remedy?: string | undefined },
   nowMs: number,
 ): ProblemError {
   const [fault] = faults;

@@ -259,6 +259,7 @@ describe.skipIf(lacksRoot("the node API"))("the node API", () => {
       unread = Math.max(...sockets.split("\n").map((line) => Number.parseInt(line, 10)));
       return unread > 0 && unread === before;
     });
+    expect((await held()).sessions).toBe(1);
     await client.stop("SIGKILL");
     await agent.until("the session to close", async () => (await held()).sessions === 0, 60_000);
   });
