@@ -69,7 +69,8 @@ export async function listAndWatch(
   signal: AbortSignal,
 ): Promise<never> {
   const { path } = source;
-  const backoff = new Backoff(random, 800, 30_000);
+  // A heartbeat that works again ends this wait early.
+  const backoff = new Backoff(random, 800, 30_000, 120_000);
   let version: Resumption;
   let consistent = false;
   let rewound = false;

@@ -26,6 +26,8 @@ export interface Response {
   header(name: string): string | undefined;
   /** Throws if the stream is cut: a body that ends is whole. */
   body: AsyncIterable<Uint8Array>;
+  /** What the whole connection has received, and how many replies are arriving on it now. */
+  link?(): { receivedBytes: number; transfers: number };
 }
 
 /** Somewhere to send a request. The request lives until its body ends or the signal aborts; the caller owes one of them. */

@@ -87,14 +87,16 @@ export class Session implements Channel {
       open.isArriving = !isWatch(request);
       this.#replyBytes++;
       if (request.kind === "call") this.#spareCalls = false;
-      if (isPooledHeartbeat && !this.#isBusy()) {
+      // A transfer is reason enough for other requests to be late, and has a deadline of its own.
+      if (isPooledHeartbeat && this.#transfers() === 0) {
         this.#overtook(earlier.filter(isUnanswered));
         if (this.#lostHeartbeat) this.#endWatches();
       }
       if (isPooledHeartbeat) this.#lostHeartbeat = false;
       this.lastStatus = response.status;
       this.time.observe(response.header("date"), this.clock.monotonicMs() - sentMs, this.connection.validity);
-      return { ...response, body: this.#follow(open, response.body, finish) };
+      const link: Response["link"] = () => ({ receivedBytes: this.receivedBytes(), transfers: this.#transfers() });
+      return { ...response, link, body: this.#follow(open, response.body, finish) };
     } catch (error) {
       this.#lostHeartbeat ||= isPooledHeartbeat;
       finish();
@@ -120,9 +122,8 @@ export class Session implements Channel {
     this.connection.forceClose(reason);
   }
 
-  /** A transfer is under way. That is reason enough for other requests to be late, and shows that old sockets live. */
-  #isBusy(): boolean {
-    return [...this.#open].some((open) => open.isArriving && open.request.kind !== "heartbeat");
+  #transfers(): number {
+    return [...this.#open].filter((open) => open.isArriving && open.request.kind !== "heartbeat").length;
   }
 
   #closeAfterSilence(silenceMs: number): void {

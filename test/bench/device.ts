@@ -128,6 +128,13 @@ export function idlePod(nodeName: string): Json {
   return { metadata: { name: uniqueName("idle") }, spec: { nodeName, containers, terminationGracePeriodSeconds: 1 } };
 }
 
+export function podMounting(nodeName: string, configMap: string): Json {
+  const pod = idlePod(nodeName);
+  pod.spec.volumes = [{ name: configMap, configMap: { name: configMap } }];
+  pod.spec.containers[0].volumeMounts = [{ name: configMap, mountPath: `/${configMap}` }];
+  return pod;
+}
+
 /** Adds idle pods until the node has `count`, and waits for all of them to be Ready. */
 export async function fillWithPods(cluster: Cluster, node: string, count: number): Promise<void> {
   for (let has = (await podsOn(cluster, node)).length; has < count; has++)

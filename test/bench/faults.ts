@@ -1,8 +1,13 @@
 /** The soak's faults. Each strikes every device, lasts a while, and is over when it resolves. */
+import { randomBytes } from "node:crypto";
 import type { Agent } from "../support/agent.ts";
 import { nodePath } from "../support/api.ts";
 import type { Host } from "../support/host.ts";
+import { mobileLink, slowDown } from "../support/slow-wire.ts";
 import { dropFlows, type Rig } from "./device.ts";
+
+/** One pod of each device mounts it. */
+export const SOAK_CONFIG_MAP = "/api/v1/namespaces/default/configmaps/soak";
 
 export interface Victim {
   host: Host;
@@ -89,6 +94,14 @@ export const FAULTS: Record<string, (scene: Scene) => Promise<void>> = {
   "large packets dropped": async (scene) => {
     await dropAllFlows(scene);
     await filter(scene, "meta length > 1000 drop", 10, 25);
+  },
+  // A download is under way for most of it.
+  "a slow link": async (scene) => {
+    const { network, cluster } = scene.rig;
+    await using slow = new AsyncDisposableStack();
+    for (const { host } of scene.victims) slow.use(await slowDown(network, host.wire, mobileLink(64)));
+    await cluster.api.patch(SOAK_CONFIG_MAP, { data: { file: randomBytes(100_000).toString("base64") } });
+    await scene.last(20, 60);
   },
   "an outage": (scene) => filter(scene, "drop", 10, 70),
   "an API server restart": async (scene) => {

@@ -63,10 +63,16 @@ export function pairOf(limpet: IdleCost, kubelet: IdleCost, key: keyof IdleCost)
   return { limpet: limpet[key], kubelet: kubelet[key] };
 }
 
-export function reportIdle(report: Report, state: string, ours: IdleCost, peer: IdleCost, maxCpuRatio: number): void {
-  report.compare(`RssAnon, ${state}`, pairOf(ours, peer, "anonMib"), "MiB", 0.4);
-  report.compare(`RSS, ${state}`, pairOf(ours, peer, "rssMib"), "MiB", 0.6);
-  report.compare(`CPU, ${state}`, pairOf(ours, peer, "cpuMsPerMinute"), "ms/min", maxCpuRatio);
+export function reportIdle(
+  report: Report,
+  state: string,
+  ours: IdleCost,
+  peer: IdleCost,
+  maxRatio: { anon: number; rss: number; cpu: number },
+): void {
+  report.compare(`RssAnon, ${state}`, pairOf(ours, peer, "anonMib"), "MiB", maxRatio.anon);
+  report.compare(`RSS, ${state}`, pairOf(ours, peer, "rssMib"), "MiB", maxRatio.rss);
+  report.compare(`CPU, ${state}`, pairOf(ours, peer, "cpuMsPerMinute"), "ms/min", maxRatio.cpu);
   report.compare(`Bytes on the wire, ${state}`, pairOf(ours, peer, "megabytesPerDay"), "MB/day", 0.5);
   report.atMost(`Disk and log writes, ${state}`, ours.writtenBytes, "B", 0, peer.writtenBytes);
   report.atMost(`Files changed, ${state}`, ours.changedFiles, "", 0, peer.changedFiles);
@@ -76,15 +82,22 @@ export async function measureIdle(rig: Rig, report: Report, timing: Timing): Pro
   await using kubelet = await Device.ready(rig, "kubelet");
   await using limpet = await Device.ready(rig, "limpet");
   await using metered = await Device.ready(rig, "limpet", { flags: ["--metered"] });
-  // A window may hold no report of unchanged status at all, so this one shows what such reports cost.
-  await using chatty = await Device.ready(rig, "limpet", { flags: ["--node-status-report-frequency=5m"] });
-  const [peer, ours, frugal, frequent] = await Promise.all([
+  // A window seldom holds a report of unchanged status. These two differ only in how many they send.
+  const reporting = (period: string): Promise<Device> =>
+    Device.ready(rig, "limpet", { flags: [`--node-status-report-frequency=${period}`] });
+  await using chatty = await reporting("30s");
+  await using silent = await reporting("24h");
+  const [peer, ours, frugal, frequent, never] = await Promise.all([
     idleCost(kubelet, timing),
     idleCost(limpet, timing),
     idleCost(metered, timing),
     idleCost(chatty, timing),
+    idleCost(silent, timing),
   ]);
-  reportIdle(report, "idle", ours, peer, 0.1);
-  report.compare("Bytes on the wire, idle, --metered", pairOf(frugal, peer, "megabytesPerDay"), "MB/day", 0.25);
-  report.compare("Bytes on the wire, idle, status every 5 min", pairOf(frequent, peer, "megabytesPerDay"), "MB/day");
+  reportIdle(report, "idle", ours, peer, { anon: 0.15, rss: 0.4, cpu: 0.1 });
+  const reportMegabytes = (frequent.megabytesPerDay - never.megabytesPerDay) / 2880;
+  report.note("One report of unchanged status", 1000 * reportMegabytes, "kB");
+  const day = (cost: IdleCost, reports: number): number => cost.megabytesPerDay + reports * reportMegabytes;
+  report.atMost("An idle day, with its 48 reports", day(ours, 48), "MB", 6.4, peer.megabytesPerDay);
+  report.atMost("An idle day with --metered, with its 24 reports", day(frugal, 24), "MB", 3.3, peer.megabytesPerDay);
 }

@@ -5,11 +5,13 @@ import { measureDeadFlow } from "./dead-flow.ts";
 import { Device, startRig } from "./device.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
 import { measureLogs } from "./logs.ts";
+import { measureMeteredPods } from "./metered-pods.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { Report } from "./report.ts";
+import { measureSlowLink } from "./slow-link.ts";
 import { measureStart } from "./start.ts";
 
-const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps"];
+const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps", "slow-link", "metered"];
 
 const flags = readFlags(
   {
@@ -37,9 +39,11 @@ const part = async (name: string, measure: () => Promise<void>): Promise<void> =
 await part("start", () => measureStart(rig, report, repeats));
 await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));
+await part("slow-link", () => measureSlowLink(rig, report));
 let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),
+  part("metered", () => measureMeteredPods(rig, report, Math.min(windowMs, 200_000))),
   part("dead-flow", () => measureDeadFlow(rig, report, repeats)),
   part("pods", async () => {
     const devices = await Promise.all([Device.ready(rig, "limpet", { runtime: true }), Device.ready(rig, "kubelet")]);

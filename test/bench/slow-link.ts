@@ -3,7 +3,7 @@ import { randomBytes } from "node:crypto";
 import { uniqueName } from "../support/cluster.ts";
 import { Renewals } from "../support/renewals.ts";
 import { mobileLink, slowDown } from "../support/slow-wire.ts";
-import { Device, idlePod, type Kind, PODS, type Rig, wireBytes } from "./device.ts";
+import { Device, type Kind, PODS, podMounting, type Rig, wireBytes } from "./device.ts";
 import type { Report } from "./report.ts";
 
 const CASES = [
@@ -35,9 +35,7 @@ async function costOfPod(
   // Random text, which gzip shrinks by a quarter.
   const data = { file: randomBytes(750 * kilobytes).toString("base64") };
   await api.create("/api/v1/namespaces/default/configmaps", { metadata: { name }, data });
-  const pod = idlePod(device.name);
-  pod.spec.volumes = [{ name: "large", configMap: { name } }];
-  pod.spec.containers[0].volumeMounts = [{ name: "large", mountPath: "/large" }];
+  const pod = podMounting(device.name, name);
   const [startedMs, bytesBefore] = [performance.now(), await wireBytes(device.host)];
   await api.create(PODS, pod);
   let secondsNotReady = 0;

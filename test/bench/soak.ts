@@ -1,12 +1,12 @@
 /** `npm run soak`: the binary under random real faults. Needs root. */
-import { join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import { CSRS } from "../support/api.ts";
 import { readFlags } from "../support/flags.ts";
 import { Host } from "../support/host.ts";
 import { must } from "../support/process.ts";
 import { Renewals } from "../support/renewals.ts";
-import { Device, dropFlows, fillWithPods, startRig, wireBytes } from "./device.ts";
-import { FAULTS, type Scene, type Victim } from "./faults.ts";
+import { Device, dropFlows, fillWithPods, PODS, podMounting, startRig, wireBytes } from "./device.ts";
+import { FAULTS, type Scene, SOAK_CONFIG_MAP, type Victim } from "./faults.ts";
 import { median, positive, progress, Report, show } from "./report.ts";
 import { MIB, type Usage, usageOf } from "./usage.ts";
 
@@ -40,6 +40,7 @@ function pauses(random: () => number): Scene["last"] {
 
 const rig = await startRig({ signingDuration: `${CERTIFICATE_MINUTES}m` });
 const { cluster, network } = rig;
+await cluster.api.create(dirname(SOAK_CONFIG_MAP), { metadata: { name: basename(SOAK_CONFIG_MAP) } });
 
 /** Runs its arguments in a cgroup of their own under the cap, with either version of cgroups. */
 const CAPPED = `
@@ -70,6 +71,7 @@ async function startSubject(): Promise<Subject> {
     flags: [`--bootstrap-kubeconfig=${bootstrap}`, "--node-lease-duration-seconds=4", "--cluster-dns=10.96.0.10"],
   });
   await agent.untilReady();
+  if (pods > 0) await cluster.api.create(PODS, podMounting(host.name, basename(SOAK_CONFIG_MAP)));
   await fillWithPods(cluster, host.name, pods);
   return { host, agent, renewals: await Renewals.record(cluster.api, host.name), tasks: await tasksOf(host) };
 }
@@ -159,6 +161,13 @@ async function strike(report: Report, untilMs: number): Promise<void> {
   report.atLeast("Rotations, on the device with fewer", Math.min(...victims.map(rotations)), "", due);
   for (const line of errors) console.error(line);
   report.atMost("Internal errors logged", errors.size, "", 0);
+  const { data } = await cluster.api.get(SOAK_CONFIG_MAP);
+  if (pods > 0 && data) {
+    const isStale = async ({ host }: Subject): Promise<boolean> =>
+      (await host.sh(`cat ${host.dir}/lib/limpet/pods/*/mounts/volumes/soak/file`)) !== data.file;
+    const stale = await Promise.all(victims.map(isStale));
+    report.atMost("Devices whose pod lacks the last download", stale.filter(Boolean).length, "", 0);
+  }
   if (pods > 0) report.atMost("Faults after which a container was stopped or doubled", disturbed, "", 0);
 }
 

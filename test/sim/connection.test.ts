@@ -10,7 +10,7 @@ function phases(periodMs, roundTripMs) {
 }
 
 describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
-  const sockets = protocol === "h2" ? 1 : 2;
+  const sockets = protocol === "h2" ? 1 : 3;
 
   test("an idle agent renews every 10 s on the sockets it has, and writes neither disk nor log", async () => {
     const world = await World.ready({ protocol });
@@ -228,9 +228,9 @@ test("nodes whose idle connections close in the same instant dial again over sev
 
 test("on HTTP/1.1 a watch whose own socket dies is resumed, though the heartbeat never fails", async () => {
   const world = await World.ready({ protocol: "http/1.1" });
-  [...world.wire.flows].find((flow) => flow.watches.size > 0).dead = true;
+  [...world.wire.flows].find(({ watches }) => [...watches].some(({ path }) => path.includes("/nodes"))).dead = true;
   await world.until("watching", () => world.isWatching(), 151 * SECOND);
-  expect(world.wire.flows.size).toBe(2);
+  expect(world.wire.flows.size).toBe(3);
 });
 
 test("on HTTP/1.1 the watch is back within 15 s though a call, not the heartbeat, met the dead socket", async () => {

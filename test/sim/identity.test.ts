@@ -22,7 +22,7 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
       expect(world.status.credential.rotations).toBeWithin(8, 16);
       expect(refused(world)).toEqual([]);
       expect(world.longestGapMs).toBeLessThan(11 * SECOND);
-      const sockets = protocol === "h2" ? 1 : 2;
+      const sockets = protocol === "h2" ? 1 : 3;
       await world.until("tidy", () => world.isWatching() && world.wire.flows.size === sockets, 2 * SECOND);
       expect(world.problems).toEqual([]);
     },

@@ -207,7 +207,9 @@ describe("the view of the Node", () => {
   test("resumes with no list each time the server ends a watch", async () => {
     const world = await World.ready();
     await world.run(3 * HOUR);
-    expect(world.seen.requests.filter(isWatch).length).toBeWithin(2, 7);
+    expect(
+      world.seen.requests.filter((request) => isWatch(request) && request.path.includes("/nodes")).length,
+    ).toBeWithin(2, 7);
     expect(world.seen.requests.filter(isList)).toEqual([]);
   });
 

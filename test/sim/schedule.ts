@@ -79,7 +79,7 @@ async function recover(world: World): Promise<number> {
   const isReady = (): boolean => world.isReady && seen.renewals.length > 0;
   const readyMs = await world.until("Ready after the faults", isReady, READY_WITHIN_MS);
   seen.lostReady.length = 0;
-  const sockets = world.options.protocol === "http/1.1" ? 2 : 1;
+  const sockets = world.options.protocol === "http/1.1" ? 3 : 1;
   const isSettled = (): boolean =>
     world.isWatching() &&
     world.wire.flows.size <= sockets &&

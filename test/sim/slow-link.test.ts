@@ -260,6 +260,19 @@ describe("with --metered", () => {
     expect(await world.until("ready", isReady, 35 * SECOND)).toBeGreaterThan(20 * SECOND);
   });
 
+  test("a pod's life costs one Event and two writes of its status, and no write comes back", async () => {
+    const pods = await PodWorld.ready({ flags: ["--metered", "--cluster-dns=10.96.0.10"] });
+    const { requests } = pods.world.observe();
+    await pods.run("brief");
+    pods.delete("brief");
+    await pods.world.until("gone", () => !pods.pod("brief"), MINUTE);
+    const sent = (end) => requests.filter(({ path }) => path.endsWith(end));
+    expect(sent("/events").map(({ body }) => JSON.parse(body).reason)).toEqual(["Started"]);
+    expect(sent("/brief/status")).toHaveLength(2);
+    // When it is made, and when it is marked for deletion.
+    expect(requests.filter(({ path }) => path.includes("metadata.name%3Dbrief"))).toHaveLength(2);
+  });
+
   test("a change that someone makes to a pod just before the agent's own write is not missed", async () => {
     const pods = await PodWorld.ready({ flags: ["--metered"] });
     const { world } = pods;

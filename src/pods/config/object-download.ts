@@ -34,6 +34,8 @@ const WatchEvent = message({ type: [1, string], object: [2, message({ raw: [1, b
 
 /** A list's pace is measured from when it has got going, and judged once, so that little is lost by giving it up. */
 const PACE = { fromMs: 3000, untilMs: 8000 };
+/** The rest is framing and heartbeats. */
+const PAYLOAD_SHARE = 0.93;
 
 /** The list would be cut before its end, or was. */
 export class TooSlowForList extends Error {}
@@ -81,20 +83,23 @@ async function* ifInTime(response: Response, clock: Clock, askedMs: number): Asy
   const begunMs = clock.monotonicMs();
   let chunks: Uint8Array[] | undefined = [];
   let size = 0;
-  let mark: { atMs: number; size: number } | undefined;
+  let mark: { atMs: number; size: number; linkBytes: number } | undefined;
   for await (const chunk of response.body) {
     const nowMs = clock.monotonicMs();
     chunks?.push(chunk);
     size += chunk.length;
+    const { receivedBytes: linkBytes = 0, transfers = 1 } = response.link?.() ?? {};
     if (chunks && mark && nowMs - mark.atMs >= PACE.untilMs - PACE.fromMs) {
       const isGzipped = response.header("content-encoding") === "gzip";
       const total = await expectedBytes(Buffer.concat(chunks), isGzipped).catch(() => 0);
-      const bytesPerMs = (size - mark.size) / (nowMs - mark.atMs);
+      // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
+      const alone = transfers === 1 ? PAYLOAD_SHARE * (linkBytes - mark.linkBytes) : 0;
+      const bytesPerMs = Math.max(size - mark.size, alone) / (nowMs - mark.atMs);
       const stillInTime = bytesPerMs * (askedMs + REPLY_LIMIT_MS - nowMs) + lastBurstBytes(bytesPerMs);
       if (total - size > stillInTime) throw new TooSlowForList();
       chunks = undefined;
     }
-    if (nowMs - begunMs >= PACE.fromMs) mark ??= { atMs: nowMs, size };
+    if (nowMs - begunMs >= PACE.fromMs) mark ??= { atMs: nowMs, size, linkBytes };
     yield chunk;
   }
 }

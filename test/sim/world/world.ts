@@ -1,5 +1,6 @@
 /** One device, one cluster and the path between them, in simulated time. The same options give the same run. */
 import type { AgentWorld } from "../../../src/agent/agent.ts";
+import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { StatusReport } from "../../../src/health/status-report.ts";
 import { Topic } from "../../../src/system/async.ts";
 import { formatDuration } from "../../../src/values/duration.ts";
@@ -87,7 +88,7 @@ export class World {
       ...{ name: NAME, time, disk: this.disk, plugin: this.plugin, dice: new Dice(`${seed} device`) },
       path: { wire, server, authority, protocol, goAway },
       flags: [...(bootstrap ? ["--bootstrap-kubeconfig=/etc/bootstrap.conf"] : []), ...(options.flags ?? [])],
-      startWorkloads: options.startWorkloads ?? (async () => undefined),
+      startWorkloads: options.startWorkloads ?? startWorkloads,
       onLog: (line) => this.logged.publish(line),
       onFailure: (error) => this.fail(`the agent did not start: ${error}`),
     });
