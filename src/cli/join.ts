@@ -84,7 +84,7 @@ class Joining {
     } catch (error) {
       if (!(error instanceof RequestEnded)) throw error;
       await stored(store.setPendingKey(undefined));
-      throw new ProblemError("csr-denied", error.message, "Find out why, then run limpet join again.");
+      throw new ProblemError("csr-denied", error.message, "Find out why, then run `limpet join` again.");
     }
   }
 
@@ -149,7 +149,7 @@ function nextSteps(
       : "";
   const start =
     carried.length > 0
-      ? `  limpet${carried.join("")}\nJoining does not store those settings. For a service, put them in /etc/limpet/config.yaml and run limpet install.`
+      ? `  limpet${carried.join("")}\nJoining does not store those settings. For a service, put them in /etc/limpet/config.yaml and run: limpet install`
       : "  limpet install\n  limpet wait --ready";
   return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
 }

@@ -35,7 +35,7 @@ async function unmet(
   agent: LocalAgent,
   ready: boolean,
   timeoutMs: () => number,
-): Promise<{ goal: Goal; why: string } | undefined> {
+): Promise<{ goal: Goal; why: string; code?: string } | undefined> {
   const routes: [Goal, string][] = [
     ["healthy", "/healthz"],
     ["healthy", "/healthz/syncloop"],
@@ -45,7 +45,7 @@ async function unmet(
       if (await agent.passes(route, timeoutMs())) continue;
       const report = (await agent.status(timeoutMs()).catch(() => undefined))?.report;
       const first = report?.problems[0];
-      if (first) return { goal, why: `${first.code}: ${first.message}. ${first.remedy}` };
+      if (first) return { goal, code: first.code, why: `${first.code}: ${first.message}. ${first.remedy}` };
       return { goal, why: report && goal === "Ready" ? awaited(report) : `${route} does not answer ok` };
     } catch (error) {
       return { goal: "healthy", why: messageOf(error) };
@@ -97,7 +97,8 @@ export async function runWait(argv: string[], system: System): Promise<number> {
       system.stderr(advice(pending.goal, pending.why, nowMs - startedMs));
       return 1;
     }
-    const state = `${pending.goal} ${pending.why.split(":")[0]}`;
+    // A problem's message may change with each look, so only a new code is printed.
+    const state = `${pending.goal} ${pending.code ?? pending.why}`;
     const limitMs = timeoutMs ?? (pending.goal === "Ready" ? READY_TIMEOUT_MS : HEALTHY_TIMEOUT_MS);
     if (state !== shown)
       system.stdout(

@@ -183,9 +183,10 @@ function pick(file: string, section: string, entries: { name: string }[], name: 
 
 function readFile(file: string, bytes: Buffer): v.InferOutput<typeof File> {
   const [document] = at(file, () => parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "last-wins" }));
-  if (document === undefined) throw new ConfigError(file, "it is empty", "Put a kubeconfig there, or run limpet join.");
+  if (document === undefined)
+    throw new ConfigError(file, "it is empty", "Put a kubeconfig there, or run `limpet join`.");
   if (!isRecord(document))
-    throw new ConfigError(file, "it is not a kubeconfig", "Put a kubeconfig there, or run limpet join.");
+    throw new ConfigError(file, "it is not a kubeconfig", "Put a kubeconfig there, or run `limpet join`.");
   const config = checked(`${file}: `, File, document);
   if (config.kind && config.kind !== "Config") {
     throw new ConfigError(`${file}: kind`, `${quote(config.kind)} is not a kubeconfig`, "Give a file of kind: Config.");

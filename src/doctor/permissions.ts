@@ -60,7 +60,7 @@ export async function checkNodePermissions(
   );
   if (fatal) {
     const remedy = user.startsWith("system:bootstrap:")
-      ? "That is a bootstrap token: give its file as --bootstrap-kubeconfig, or use the token with limpet join."
+      ? "That is a bootstrap token: give its file as --bootstrap-kubeconfig, or use the token with `limpet join`."
       : undefined;
     throw new ProblemError("forbidden", `${user} is authenticated, but may not ${fatal}`, remedy);
   }
