@@ -5,6 +5,7 @@ import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Log } from "../system/log.ts";
 import type { Machine } from "../system/machine.ts";
+import { formatTime } from "../values/time.ts";
 import { Layout } from "./layout.ts";
 import type { Observed } from "./plan/runtime-state.ts";
 import { podIpsOf } from "./plan/runtime-state.ts";
@@ -21,6 +22,8 @@ export interface ManagedPodParts {
   events: EventSink;
   resources: ResourceMonitor;
   nodeIps(): string[];
+  nowMs(): number;
+  isDateKnown(): boolean;
 }
 
 /** How the parts that run a pod see it. Only its worker changes it. */
@@ -31,6 +34,8 @@ export class ManagedPod {
   observed: Observed = { sandboxes: [], runs: [] };
   readonly layout: Layout;
   readonly createdAtMs: number;
+  #startTime: string | undefined;
+  readonly #guessedStartTime: string;
 
   constructor(
     private readonly parts: ManagedPodParts,
@@ -42,6 +47,25 @@ export class ManagedPod {
   ) {
     this.layout = new Layout(parts.settings, pod.metadata);
     this.createdAtMs = parts.clock.monotonicMs();
+    this.#startTime = pod.status.startTime ?? undefined;
+    this.#guessedStartTime = formatTime(parts.nowMs());
+  }
+
+  /** When it was admitted. Undefined while that is known only by a clock that may be years off. */
+  get startTime(): string | undefined {
+    const { clock, nowMs, isDateKnown } = this.parts;
+    if (isDateKnown()) this.#startTime ??= formatTime(nowMs() - (clock.monotonicMs() - this.createdAtMs));
+    return this.#startTime;
+  }
+
+  get shownStartTime(): string {
+    return this.startTime ?? this.#guessedStartTime;
+  }
+
+  /** Without a date to trust, only the time since this agent took it up counts. */
+  get ageMs(): number {
+    const { clock, nowMs, isDateKnown } = this.parts;
+    return isDateKnown() ? nowMs() - Date.parse(this.shownStartTime) : clock.monotonicMs() - this.createdAtMs;
   }
 
   surroundings(): Surroundings {

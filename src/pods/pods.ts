@@ -53,6 +53,7 @@ export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "m
   /** Aborts when the agent stops. */
   stopping: AbortSignal;
   nowMs(): number;
+  isDateKnown(): boolean;
   nodeIps(): string[];
 }
 

@@ -8,7 +8,7 @@ import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 
-/** Where less is reserved, up to this much of the eviction threshold is kept from pods, however fast one grows. */
+/** Where less is reserved, up to this much memory is kept from pods, however fast one grows. */
 const AGENT_ROOM_BYTES = 100 << 20;
 /** The parents of pods' cgroups, for Guaranteed, Burstable and BestEffort pods. */
 const CLASSES = [[], ["burstable"], ["besteffort"]];
@@ -93,7 +93,9 @@ export class CgroupManager {
     const { settings, resources } = this.parts;
     const { capacity, allocatable, usage } = resources;
     const unreserved = this.#unreservedBytes();
-    const room = Math.min(AGENT_ROOM_BYTES, unreserved - allocatable.memory);
+    // On a small device the default threshold is less than the system itself uses, and the device would thrash.
+    const wanted = settings.given.has("evictionHard") ? unreserved - allocatable.memory : capacity.memory / 2;
+    const room = Math.min(AGENT_ROOM_BYTES, wanted);
     const reservedPids = settings.systemReserved.pids + settings.kubeReserved.pids;
     return {
       cpuShares: cpuShares(allocatable.cpu),

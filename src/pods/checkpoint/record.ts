@@ -40,7 +40,7 @@ export function newRecord(pod: PodRecord["pod"], manifest?: string): PodRecord {
 }
 
 /** The pod with only what must not be forgotten of its status, so that a change that does not matter costs no write. */
-export function storedPod(pod: Pod, status: PodStatus, startTime: string): Pod {
+export function storedPod(pod: Pod, status: PodStatus, startTime: string | undefined): Pod {
   const steady = (statuses: ContainerStatus[] | undefined): ContainerStatus[] | undefined =>
     statuses?.filter(({ containerID }) => containerID).map((each) => ({ ...each, ready: false, started: false }));
   // Some runtimes forget their containers at a reboot, and these may not run twice.

@@ -13,7 +13,7 @@ import type { PodWorker } from "../worker/worker.ts";
 
 export interface EvictParts {
   runtime: Runtime;
-  host: Pick<Host, "usedBytes" | "usedInodes" | "countProcesses">;
+  host: Pick<Host, "usedBytes" | "workingSetBytes" | "usedInodes" | "countProcesses">;
   cgroups: Pick<CgroupManager, "cgroupOf">;
 }
 
@@ -68,6 +68,34 @@ async function diskBytes(
   return sum([files, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
 }
 
+async function usageOf(
+  parts: EvictParts,
+  worker: PodWorker,
+  all: ContainerStats[],
+  scarce: Scarce,
+  signal: AbortSignal,
+): Promise<number> {
+  const { host, cgroups } = parts;
+  const { pod, layout } = worker.handle;
+  const stats = statsOf(worker, all);
+  switch (scarce) {
+    case "memory":
+      // The pod's cgroup also holds what a container that has exited left in a volume in memory.
+      return (
+        (await host.workingSetBytes(cgroups.cgroupOf(pod))) ?? sum(stats.map(({ memory }) => memory?.workingSetBytes))
+      );
+    case "ephemeral-storage":
+      return diskBytes(parts, worker, all, signal);
+    case "inodes":
+      return sum([
+        await host.usedInodes(layout.ownFiles, signal),
+        ...stats.map(({ writableLayer }) => writableLayer.usedInodes),
+      ]);
+    case "pids":
+      return host.countProcesses(cgroups.cgroupOf(pod));
+  }
+}
+
 /** Evicts one pod, if there is one whose going would help. Says whether there was. */
 export async function evictOne(
   parts: EvictParts,
@@ -75,19 +103,14 @@ export async function evictOne(
   scarce: Scarce,
   signal: AbortSignal,
 ): Promise<boolean> {
-  const { runtime, host, cgroups } = parts;
+  const { runtime } = parts;
   const eligible = evictable(workers);
   if (eligible.length === 0) return false;
   const { stats } = await runtime.call("ListContainerStats", {}, signal);
   const candidates: (Candidate & { worker: PodWorker })[] = [];
   for (const worker of eligible) {
     const { pod } = worker.handle;
-    let used = sum(statsOf(worker, stats).map(({ memory }) => memory?.workingSetBytes));
-    if (scarce === "pids") used = await host.countProcesses(cgroups.cgroupOf(pod));
-    else if (scarce === "inodes") {
-      const layers = statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedInodes);
-      used = sum([await host.usedInodes(worker.handle.layout.ownFiles, signal), ...layers]);
-    } else if (scarce !== "memory") used = await diskBytes(parts, worker, stats, signal);
+    const used = await usageOf(parts, worker, stats, scarce, signal);
     const requested = scarce === "pids" || scarce === "inodes" ? 0 : podRequest(pod, scarce);
     candidates.push({ worker, priority: pod.spec.priority ?? 0, used, requested });
   }

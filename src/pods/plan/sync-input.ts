@@ -22,7 +22,7 @@ export interface SyncInput {
   readonly mayHaveRun: boolean;
   /** What its stored spec asks for that this version cannot honour. */
   readonly refusal: Failure | undefined;
-  /** How long ago it was admitted, by the date. */
+  /** How long ago it was admitted. */
   readonly ageMs: number;
   /** Its postStart hook and its startup probe are behind it. */
   hasStarted(run: Run): boolean;

@@ -26,7 +26,7 @@ export type WorkerParts = ManagedPodParts &
   VolumeParts &
   ProberParts &
   ExecutorParts &
-  ReporterParts & { checkpoints: CheckpointStore; nowMs(): number };
+  ReporterParts & { checkpoints: CheckpointStore };
 
 /** An `admitted` pod may run and is checkpointed. A `rejected` one never ran, and an `orphan` is only to be removed. */
 export type Admission = "admitted" | "rejected" | "orphan";

@@ -4,7 +4,7 @@ import { PULL_FAILED } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Observed } from "../plan/runtime-state.ts";
 import type { Progress, RetryState, Step } from "../plan/steps.ts";
-import { isNeededOnce, keyOf, StepError, startKey, targetOf } from "../plan/steps.ts";
+import { isNeededOnce, isStart, keyOf, StepError, startKey, targetOf } from "../plan/steps.ts";
 
 /** A step is stuck after this many tries, or after tries that have taken this long. */
 const STUCK = { tries: 3, afterMs: 30_000 };
@@ -95,8 +95,9 @@ export class Tasks implements Progress {
     this.retries.set(keyOf(step), { step, reason: shown, message, count, retryAtMs, sinceMs, stuck });
     // The API server's authorizer may learn of a new pod a moment after its node does.
     if (reason === "FailedMount" && count === 1) return;
-    // A failure that goes on is told ever more rarely.
-    if (before?.message === message && !Number.isInteger(Math.log2(count))) return;
+    // A failure to start that goes on is told ever more rarely, and one to clean up only as a problem.
+    const isStarting = isStart(step) || step.kind === "set-up-volumes";
+    if (before?.message === message && !(isStarting && Number.isInteger(Math.log2(count)))) return;
     const name = step.kind === "start" ? step.container.name : undefined;
     this.handle.recordEvent("Warning", name && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, name);
   }

@@ -1,7 +1,6 @@
 import { problem } from "../../problems/problem.ts";
 import { scoped, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
-import { formatTime } from "../../values/time.ts";
 import { refusal } from "../admission/predicates.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import { storedPod } from "../checkpoint/record.ts";
@@ -34,7 +33,6 @@ const FAILED_SYNCS = 3;
 /** Looks after one pod until nothing of it is left. It observes, asks the planner, and runs the steps that it is given. */
 export class PodWorker {
   readonly #pod: ManagedPod;
-  readonly #startTime: string;
   readonly #containersToKill: Map<string, KillReason>;
   readonly #refusal: Failure | undefined;
   #mayHaveRun: boolean;
@@ -65,7 +63,6 @@ export class PodWorker {
     // Another version may have stored it. A container for debugging is judged when it is made.
     this.#refusal = refusal({ ...record.pod, spec: { ...record.pod.spec, ephemeralContainers: undefined } });
     this.#pod = pod;
-    this.#startTime = status.startTime ?? formatTime(parts.nowMs());
     this.#status = isTerminal(status) ? status : {};
     this.#own = new PodComponents(parts, pod, record, admission, {
       wake: ring,
@@ -141,7 +138,7 @@ export class PodWorker {
     this.#status = statusOf(this.syncInput(), {
       runtimeName: this.parts.pleg.facts?.name ?? "",
       hostIps: this.#pod.surroundings().hostIps,
-      startTime: this.#startTime,
+      startTime: this.#pod.shownStartTime,
       nowMs: this.parts.nowMs(),
       earlier: [this.#own.reporter.reported, this.#status],
       isReady: (run) => this.#own.prober.isReady(run),
@@ -160,7 +157,7 @@ export class PodWorker {
       progress: this.#own.tasks,
       mayHaveRun: this.#mayHaveRun,
       refusal: this.#refusal,
-      ageMs: this.parts.nowMs() - Date.parse(this.#startTime),
+      ageMs: this.#pod.ageMs,
       hasStarted: (run) => !this.#own.executor.inPostStart.has(run.id) && this.#own.prober.hasStarted(run),
     };
   }
@@ -169,7 +166,7 @@ export class PodWorker {
   record(): PodRecord {
     const { pod, manifest, lastHostIps } = this.#pod;
     return {
-      pod: storedPod(pod, this.status() ?? {}, this.#startTime),
+      pod: storedPod(pod, this.status() ?? {}, this.#pod.startTime),
       manifest,
       failure: endingOf(this.#lifecycle)?.failure,
       images: this.#own.images.ran,

@@ -127,3 +127,14 @@ test("what a full disk kept out of the checkpoint is stored once there is room, 
   await world.until("running", () => runtime.running().length === 1, 10 * SECOND);
   expect([...podWorld.volumes.values()]).toEqual([{ a: "new" }]);
 });
+
+test("memory that a pod holds counts though none of its containers runs", async () => {
+  const podWorld = await PodWorld.ready({ flags: ["--eviction-hard=memory.available<600Mi"] });
+  const containers = [
+    { name: "main", image: "app:1", command: ["exit", "137", "1"], resources: { requests: { memory: "1Mi" } } },
+  ];
+  podWorld.excused.add(podWorld.create("hoarder", { containers }).metadata.uid);
+  await podWorld.world.run(3 * MINUTE);
+  podWorld.runtime.memoryBytes.set("hoarder", 100 * MIB);
+  expect(await untilEvicted(podWorld, "hoarder")).toContain("low on resource: memory");
+});

@@ -2,7 +2,7 @@
 import { expect, test } from "bun:test";
 import { seal } from "../../../src/pods/checkpoint/envelope.ts";
 import type { Json } from "../../support/api.ts";
-import { MINUTE, SECOND } from "../world/time.ts";
+import { DAY, MINUTE, SECOND } from "../world/time.ts";
 import { NAME, ROOT } from "../world/world.ts";
 import { PODS, PodWorld } from "./pod-world.ts";
 
@@ -216,4 +216,32 @@ test("a crash is acted on at once where the runtime tells of exits, and an idle 
   expect(runtime.calls - before).toBeLessThan(25);
   runtime.exit(runtime.running()[0], 1);
   await world.until("restarted", () => runtime.running().length === 1, 300);
+});
+
+test("a clock that is years ahead at an offline boot puts no pod past its deadline", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  await podWorld.run("app", { activeDeadlineSeconds: 3600 });
+  await world.run(MINUTE);
+  world.wire.partition();
+  world.device.cutPower();
+  world.device.boot(1000 * DAY);
+  await world.run(10 * MINUTE);
+  expect(runtime.running()).toHaveLength(1);
+});
+
+test("a static pod that first starts in 1970 gets its start time, and its whole deadline, once the date is known", async () => {
+  const podWorld = PodWorld.off({ flags: ["--pod-manifest-path=/manifests"] });
+  const { world, runtime } = podWorld;
+  const spec = { activeDeadlineSeconds: 900, containers: [box("main")] };
+  world.disk.put("/manifests/a.json", JSON.stringify({ apiVersion: "v1", kind: "Pod", metadata: { name: "a" }, spec }));
+  const heal = world.wire.partition();
+  const bootedMs = world.time.dateMs;
+  world.device.boot(-bootedMs);
+  await world.run(5 * MINUTE);
+  heal();
+  await world.run(9 * MINUTE);
+  expect(runtime.running()).toHaveLength(1);
+  expect(Date.parse(podWorld.pod(`a-${NAME}`).status.startTime)).toBeWithin(bootedMs - 5000, bootedMs + 5000);
+  await world.until("stopped", () => runtime.running().length === 0, 2 * MINUTE);
 });

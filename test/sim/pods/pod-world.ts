@@ -104,7 +104,8 @@ export class PodWorld {
       const hasCause =
         deletionTimestamp || object.status.reason || this.excused.has(uid) || this.runtime.doubtful.has(uid);
       const isMirror = object.metadata.annotations?.["kubernetes.io/config.mirror"];
-      if (!hasCause && !isMirror && !ran.has(`${uid} main`))
+      const initCrashed = object.status.initContainerStatuses?.some((it: Json) => it.state.terminated?.exitCode === 1);
+      if (!hasCause && !initCrashed && !isMirror && !ran.has(`${uid} main`))
         world.fail(`${name} has ended, though it provably never ran`);
     });
     world.time.checks.push(() => {
@@ -231,7 +232,10 @@ export class PodWorld {
       watch: () => () => {},
       features: async () => this.features,
       share: async () => undefined,
-      workingSetBytes: async () => [...this.runtime.memoryBytes.values()].reduce((sum, bytes) => sum + bytes, 0),
+      workingSetBytes: async ({ names }) =>
+        [...this.runtime.memoryBytes]
+          .filter(([name]) => names.length === 1 || names.at(-1) === `pod${this.pod(name)?.metadata.uid}`)
+          .reduce((sum, [, bytes]) => sum + bytes, 0),
     };
   }
 }
