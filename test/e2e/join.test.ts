@@ -23,6 +23,8 @@ import { lacksRoot, program } from "../support/tools.ts";
 import { until } from "../support/wait.ts";
 
 const cluster = await sharedCluster();
+// A certificate that lasts seconds must not run out during the build.
+await binary();
 const [, secret] = cluster.bootstrapToken.split(".");
 const bare = (options = {}) => Agent.prepare(cluster, { kubeconfig: false, flags: FAST, ...options });
 const requestsOf = async ({ name }) =>
