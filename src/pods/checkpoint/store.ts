@@ -99,6 +99,8 @@ export class CheckpointStore {
       const message = `cannot store the checkpoint ${this.#file(uid)}: ${reasonOf(error)}`;
       if (!signal.aborted)
         this.parts.problems.report(`checkpoint ${uid}`, problem("checkpoint-unwritable", message, diskRemedy(error)));
+      // The old entry would start a pod that has been deleted, and a full disk still lets it be removed.
+      if (record.pod.metadata.deletionTimestamp) await removeDurably(this.parts.disk, this.#file(uid)).catch(() => {});
       return false;
     }
     this.#mended(uid);

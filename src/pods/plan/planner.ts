@@ -74,7 +74,8 @@ const RELEASE: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-cgroup" 
 /** Sandboxes are stopped, then containers go, then sandboxes, then files. What is stuck holds back no later stage. */
 function clear(input: SyncInput, { keep }: Ending): Step[] {
   const { observed, progress } = input;
-  const stages: Step[][] = [stopSandboxes(input)];
+  // On a full disk the entry may not say that the pod has ended, and then only its containers show that.
+  const stages: Step[][] = [keep === "nothing" ? [{ kind: "remove-checkpoint" }] : [], stopSandboxes(input)];
   if (keep !== "containers") {
     stages.push(
       observed.runs.map((run) => ({ kind: "remove", run })),

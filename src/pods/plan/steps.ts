@@ -31,7 +31,16 @@ export type RuntimeStep =
   | { kind: "remove"; run: Run };
 
 export type Step =
-  RuntimeStep | { kind: "set-up-volumes" | "tear-down-volumes" | "remove-cgroup" | "remove-logs" | "remove-files" };
+  | RuntimeStep
+  | {
+      kind:
+        | "set-up-volumes"
+        | "tear-down-volumes"
+        | "remove-cgroup"
+        | "remove-checkpoint"
+        | "remove-logs"
+        | "remove-files";
+    };
 
 /** A step that failed: what to show, and when to try again. */
 export interface RetryState {

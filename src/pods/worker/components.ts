@@ -107,7 +107,8 @@ export class PodComponents {
       case "remove-logs":
         return host.remove(layout.logs);
       case "remove-files":
-        await host.remove(layout.folder);
+        return host.remove(layout.folder);
+      case "remove-checkpoint":
         return this.checkpointer.remove(signal);
       default:
         return this.executor.run(step, signal);

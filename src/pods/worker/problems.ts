@@ -16,6 +16,7 @@ const CLEANUPS: Partial<Record<Step["kind"], string>> = {
   "remove-sandbox": "remove a sandbox",
   "tear-down-volumes": "unmount the volumes",
   "remove-cgroup": "remove the cgroup",
+  "remove-checkpoint": "remove the checkpoint entry",
   "remove-logs": "remove the logs",
   "remove-files": "remove the files",
 };

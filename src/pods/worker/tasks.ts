@@ -95,7 +95,9 @@ export class Tasks implements Progress {
     this.retries.set(keyOf(step), { step, reason: shown, message, count, retryAtMs, sinceMs, stuck });
     // The API server's authorizer may learn of a new pod a moment after its node does.
     if (reason === "FailedMount" && count === 1) return;
-    // A failure to start that goes on is told ever more rarely, and one to clean up only as a problem.
+    // A removal that fails holds nothing back, and is shown as a problem if it lasts.
+    if (step.kind.startsWith("remove")) return;
+    // A failure to start that goes on is told ever more rarely, and one to stop only once.
     const isStarting = isStart(step) || step.kind === "set-up-volumes";
     if (before?.message === message && !(isStarting && Number.isInteger(Math.log2(count)))) return;
     const name = step.kind === "start" ? step.container.name : undefined;

@@ -75,3 +75,15 @@ test("a pod whose stored ConfigMap is damaged waits for the API server, and says
     2 * MINUTE,
   );
 });
+
+test("a pod that is deleted while the disk is full does not come back at an offline reboot", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  await podWorld.run("a", { containers: [{ name: "main", image: "app:1", command: ["deaf"] }] });
+  await world.run(MINUTE);
+  world.disk.full = true;
+  podWorld.delete("a");
+  await world.run(5 * SECOND);
+  await rebootOffline(podWorld);
+  expect(runtime.running()).toEqual([]);
+});

@@ -116,7 +116,8 @@ test.each<[string, Json, string, string[]]>([
   ["a stopped pod gives up its volumes and its cgroup", { lifecycle: ENDING, done: ["stop-sandbox s0"] }, "stopped", ["tear-down-volumes", "remove-cgroup"]],
   ["and keeps its containers", { lifecycle: ENDING, runs: [exited("main", 0)], done: RELEASED }, "terminated", []],
   ["unless it was evicted", { lifecycle: after(EVICTED), runs: [exited("main", 0)], done: RELEASED }, "terminated", ["remove main0"]],
-  ["a pod that is gone is removed once its files are", { lifecycle: after({ type: "remove" }), sandboxes: [], done: [...RELEASED, "remove-logs", "remove-files"] }, "removed", []],
+  ["a pod that is gone loses its checkpoint before the containers that show it has run", { lifecycle: after({ type: "remove" }), runs: [exited("main", 0)], done: RELEASED }, "terminated", ["remove-checkpoint"]],
+  ["a pod that is gone is removed once its files are", { lifecycle: after({ type: "remove" }), sandboxes: [], done: [...RELEASED, "remove-checkpoint", "remove-logs", "remove-files"] }, "removed", []],
   ["a suspended pod's containers stop", { lifecycle: SUSPENDED, runs: [run("main")] }, "suspended", ["stop main0"]],
   ["and it does not end for that", { lifecycle: SUSPENDED, spec: { restartPolicy: "OnFailure" }, runs: [exited("main", 0)], done: ["stop-sandbox s0"] }, "suspended", []],
 ])("%s", (_, given, state, expected) => {
