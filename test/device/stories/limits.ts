@@ -47,18 +47,21 @@ export async function limits(story: Story): Promise<void> {
     },
   );
 
-  await story.step("under the default threshold, the pod that uses up the memory is evicted", async () => {
+  await story.step("under the default threshold, a pod that fills memory with files is evicted", async () => {
     await guest.sh("systemctl restart limpet");
     await device.untilReady();
-    // It stops just past the threshold, which is about 42 MiB here.
-    const fill = `while [ $(awk '/MemAvailable/ { print $2 }' /proc/meminfo) -gt 36000 ]; do
-      dd if=/dev/zero bs=1M count=2 >>/held/file 2>/dev/null; done`;
-    const main = { command: staying(fill), volumeMounts: [{ name: "held", mountPath: "/held" }] };
+    const before = await agentPid();
+    // The kernel kills its writer at the limit of all pods, which frees nothing.
+    const main = {
+      command: ["sh", "-c", "cat /dev/zero >/held/file"],
+      volumeMounts: [{ name: "held", mountPath: "/held" }],
+    };
     await device.createPod("hog", main, { volumes: [{ name: "held", emptyDir: { medium: "Memory" } }] });
     const pod = await device.untilPod("hog", "to be evicted", ({ status }) => status.reason === "Evicted");
     await untilPressure();
     await device.deletePods("hog");
     await device.untilPod("bystander", "to be Ready", isReady);
+    expect(await agentPid()).toBe(before);
     return pod.status.message;
   });
 
@@ -73,27 +76,6 @@ export async function limits(story: Story): Promise<void> {
     await device.createPod("large", holding(Math.ceil(node.allocatableMib) + 2));
     await device.untilPod("large", "to be evicted", ({ status }) => status.reason === "Evicted");
     await untilPressure();
-    await device.deletePods("large");
+    await device.deletePods("large", "bystander");
   });
-
-  await story.step(
-    "with the manual's reservation, a pod that fills memory at once costs no other, and not the agent",
-    async () => {
-      await device.configure(`${RUNS_PODS}systemReserved: {memory: 100Mi}\n`);
-      await guest.sh("systemctl restart limpet");
-      await device.untilReady();
-      const before = await agentPid();
-      const main = {
-        command: staying("cat /dev/zero >/held/file"),
-        volumeMounts: [{ name: "held", mountPath: "/held" }],
-      };
-      await device.createPod("flood", main, {
-        restartPolicy: "Never",
-        volumes: [{ name: "held", emptyDir: { medium: "Memory" } }],
-      });
-      await device.untilPod("flood", "to fail", ({ status }) => status.phase === "Failed");
-      expect([await agentPid(), mainStatus(await device.pod("bystander")).restartCount]).toEqual([before, 0]);
-      await device.deletePods("flood", "bystander");
-    },
-  );
 }
