@@ -103,13 +103,15 @@ export class Guest {
   #qemuCommand({ date, kernelArguments = "" }: BootOptions): string[] {
     const { qemu, board, cpu, console } = MACHINES[this.architecture];
     const identity = `systemd.hostname=${this.name} systemd.setenv=ADDRESS=${this.address}`;
+    // systemd would move a clock that is behind up to the date of its own build.
+    const clock = date ? `systemd.clock_usec=${date.getTime()}000` : "";
     const mac = `02:00:00:77:02:${Number(this.address.split(".")[3]).toString(16).padStart(2, "0")}`;
     return [
       ...[qemu, "-accel", "tcg", "-M", board, "-cpu", cpu, "-m", String(MEMORY_MIB)],
       ...["-nodefaults", "-display", "none", "-serial", "stdio"],
       ...["-rtc", `base=${date?.toISOString().slice(0, 19) ?? "utc"}`],
       ...["-kernel", this.image.kernel, "-initrd", this.image.initrd],
-      ...["-append", `console=${console} ${QUICK} ${identity} ${kernelArguments}`],
+      ...["-append", `console=${console} ${QUICK} ${identity} ${clock} ${kernelArguments}`],
       ...["-drive", `file=${this.#file("cache")},format=qcow2,if=virtio,l2-cache-size=8M`],
       ...["-drive", `file=${this.#file("media.img")},format=raw,if=virtio,readonly=on`],
       ...["-device", "virtio-rng-pci", "-device", `virtio-net-pci,netdev=wire,romfile=,mac=${mac}`],

@@ -4,7 +4,7 @@ import { RUNS_PODS } from "../device.ts";
 import type { Story } from "../story.ts";
 
 const IN_1970 = new Date("1970-01-02");
-const YEARS_AHEAD = new Date(Date.now() + 12 * 365 * 86_400_000);
+const YEARS_AHEAD = new Date(`${new Date().getUTCFullYear() + 12}-06-01`);
 
 /** What an NTP client does once it has the time: adjtimex with ADJ_MAXERROR and ADJ_STATUS, both set to 0. */
 const MARK_SYNCHRONISED = `const timex = Buffer.alloc(208); timex[0] = 0x14;
@@ -14,8 +14,6 @@ export async function clock(story: Story): Promise<void> {
   const device = await story.device({ date: IN_1970, binaries: ["bun"] });
   const { guest } = device;
   const aheadSeconds = async (): Promise<number> => Number(await guest.sh("date +%s")) - Date.now() / 1000;
-  /** systemd moves a clock that is behind up to the date of its own build, so that is undone. */
-  const setClock = (date: Date): Promise<string> => guest.sh(`date -s @${Math.floor(date.getTime() / 1000)}`);
   const rebootAt = async (date: Date): Promise<void> => {
     await guest.sh("sync");
     await guest.cutPower();
@@ -30,7 +28,6 @@ export async function clock(story: Story): Promise<void> {
   };
 
   await story.step("in 1970 it joins, is Ready without privileges, warns, and leaves the clock alone", async () => {
-    await setClock(IN_1970);
     await device.setUp("limpet", "# Defaults.\n");
     await expectWarning();
     expect(await guest.sh("date +%Y")).toBe("1970");
@@ -45,7 +42,7 @@ export async function clock(story: Story): Promise<void> {
   await story.step("years ahead it joins again, is Ready and runs a pod", async () => {
     await guest.sh("limpet uninstall --purge");
     await device.cluster.api.delete(`/api/v1/nodes/${guest.name}`);
-    await setClock(YEARS_AHEAD);
+    await guest.sh(`date -s @${Math.floor(YEARS_AHEAD.getTime() / 1000)}`);
     await device.setUp();
     await device.runPod("timely");
     await expectWarning();
@@ -68,7 +65,7 @@ export async function clock(story: Story): Promise<void> {
       await rebootAt(date);
       await device.untilRunning("timely");
       await expectWarning();
-      return `the clock said ${await guest.sh("date +%F")}`;
+      expect(await guest.sh("date +%Y")).toBe(String(date.getUTCFullYear()));
     });
   }
 
