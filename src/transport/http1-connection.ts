@@ -120,6 +120,7 @@ export function openHttp1(
     });
     outgoing.once("response", (message) => {
       incoming = message;
+      reply.began();
       message.on("error", () => {});
       message.once("end", () => finish(message.complete && outgoing.shouldKeepAlive));
       message.once("close", () => finish(false));

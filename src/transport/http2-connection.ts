@@ -71,7 +71,7 @@ export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal
     };
     const body = wholeBody(stream, failure);
     const reply = window.follow(request);
-    stream.on("data", (chunk: Uint8Array) => reply.arrived(chunk.length));
+    stream.once("response", reply.began).on("data", (chunk: Uint8Array) => reply.arrived(chunk.length));
     const head = Promise.withResolvers<http2.IncomingHttpHeaders>();
     const detach = onAbort(signal, () => {
       head.reject(signal.reason);

@@ -24,6 +24,8 @@ export function lastBurstBytes(bytesPerMs: number): number {
 }
 
 export interface Reply {
+  /** Its headers have come. */
+  began(): void;
   arrived(bytes: number): void;
   close(): void;
 }
@@ -60,10 +62,8 @@ export class ReceiveWindow {
     };
     const cancelWidening = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
     const reply: Reply = {
-      arrived: (bytes) =>
-        request.kind === "heartbeat"
-          ? this.#heartbeatTook(this.clock.monotonicMs() - sentMs)
-          : this.#arrived(reply, bytes),
+      began: () => this.#began(request, this.clock.monotonicMs() - sentMs),
+      arrived: (bytes) => request.kind === "heartbeat" || this.#arrived(reply, bytes),
       close: () => {
         cancelWidening?.();
         this.#streams.delete(reply);
@@ -86,23 +86,27 @@ export class ReceiveWindow {
       round.bytes += bytes;
       if (round.bytes < this.#bytes) return;
       this.#bytesPerMs = round.bytes / Math.max(1, nowMs - round.fromMs);
-      const downloads = [...this.#streams.values()].filter((each) => each.bytes > FIRST_WINDOW_BYTES).length;
       // A few events in a row are no measure of the link, and no reason to narrow the window.
       const least = total > 3 * FIRST_WINDOW_BYTES ? FIRST_WINDOW_BYTES / 2 : FIRST_WINDOW_BYTES;
       const forAll = Math.max(least, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
-      const wanted = forAll / Math.max(1, downloads);
+      const wanted = forAll / Math.max(1, this.#downloads());
       const isFar = wanted > 1.3 * this.#bytes || wanted < this.#bytes / 1.5;
       if (isFar && this.#lastBursts === 0) this.#set(Math.min(wanted, 4 * this.#bytes));
     }
     this.#round = { fromMs: nowMs, bytes: 0 };
   }
 
-  /** A heartbeat that met no download shows the bare round trip. */
-  #heartbeatTook(roundTripMs: number): void {
+  /** A reply that met no download shows the bare round trip. */
+  #began(request: Request, roundTripMs: number): void {
     this.#forgetIdle();
-    if (this.#round || this.#lastBursts > 0) return;
+    if (this.#downloads() > 0 || this.#lastBursts > 0) return;
     this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
-    this.#set(FIRST_WINDOW_BYTES);
+    this.#round = undefined;
+    if (request.kind === "heartbeat") this.#set(FIRST_WINDOW_BYTES);
+  }
+
+  #downloads(): number {
+    return [...this.#streams.values()].filter(({ bytes }) => bytes > FIRST_WINDOW_BYTES).length;
   }
 
   #forgetIdle(): void {

@@ -51,9 +51,9 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     [600_000, 16_000],
     [300_000, 4000],
   ])("%d bytes at %d a second cost no connection, and the heartbeat keeps its time", async (size, bytesPerSecond) => {
-    const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
+    const pods = await PodWorld.ready({ protocol });
     const { world } = pods;
-    world.wire.bytesPerSecond = bytesPerSecond;
+    Object.assign(world.wire, { bytesPerSecond, roundTripMs: 600 });
     world.observe();
     putConfigMap(pods, "large", "x".repeat(size));
     pods.create("reader", mounting("large"));

@@ -144,6 +144,7 @@ export class SimNetwork implements Network {
           if (isWatch(request) && code === 200 && !end) flow.watches.add(watch);
           down(50, () => {
             status = code;
+            stream.began();
             head.resolve({ status: code, header: (name) => headers[name], body: body() });
           });
         },

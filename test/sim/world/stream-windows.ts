@@ -13,6 +13,7 @@ const FRAME_BYTES = 16 << 10;
 const SOCKET_BUFFER_BYTES = 80 << 10;
 
 export interface Stream {
+  began(): void;
   /** `wireBytes` is what it is to cost. */
   write(data: Buffer, wireBytes: number): void;
   end(arrive: () => void): void;
@@ -77,6 +78,7 @@ export class StreamWindows {
     };
     this.#acknowledgers.add(acknowledge);
     return {
+      began: reply.began,
       write(data, wireBytes): void {
         unsent.push({ data, wireBytes });
         pump();
