@@ -123,7 +123,7 @@ export async function runStatus(argv: string[], system: System): Promise<number>
     return 0;
   } catch (error) {
     system.stderr(
-      `limpet: ${messageOf(error)}. See whether it runs (systemctl status limpet), or try sudo limpet --once.\n`,
+      `limpet: ${messageOf(error)}. See whether it runs (systemctl status limpet), or try: sudo limpet --once\n`,
     );
     return 1;
   }

@@ -69,8 +69,9 @@ export async function listAndWatch(
   signal: AbortSignal,
 ): Promise<never> {
   const { path } = source;
-  // A heartbeat that works again ends this wait early.
-  const backoff = new Backoff(random, 800, 30_000, 120_000);
+  const backoff = new Backoff(random, 800, 30_000);
+  /** For a server that refuses everything. A heartbeat that works again ends this wait early. */
+  const outageBackoff = new Backoff(random, 800, 30_000, 120_000);
   let version: Resumption;
   let consistent = false;
   let rewound = false;
@@ -119,7 +120,7 @@ export async function listAndWatch(
         await apply(line);
       }
     } finally {
-      if (clock.monotonicMs() - openedMs >= STEADY_WATCH_MS) backoff.reset();
+      if (clock.monotonicMs() - openedMs >= STEADY_WATCH_MS) for (const each of [backoff, outageBackoff]) each.reset();
     }
     if (clock.monotonicMs() - openedMs >= SHORT_WATCH_MS) return;
     throw new ProblemError("server-error", `watch ${path}: the server ended it at once`);
@@ -152,7 +153,7 @@ export async function listAndWatch(
         // A version that aged during an outage is no fault. One that is refused straight after its list is.
         if (resuming) continue;
       } else source.onHealth?.(error);
-      await api.backOff(backoff, error, signal);
+      await api.backOff(hasStatus(error, 401, 502, 503) ? outageBackoff : backoff, error, signal);
     }
   }
 }

@@ -27,6 +27,6 @@ export function nameMismatch(user: string | undefined, nodeName: string): Proble
   return new ProblemError(
     "node-name-mismatch",
     `the credential is for ${user}, but this node is named ${nodeName}`,
-    `${rename} a credential for ${NODE_USER_PREFIX}${nodeName} with limpet join.`,
+    `${rename} a credential for ${NODE_USER_PREFIX}${nodeName} with: limpet join`,
   );
 }
