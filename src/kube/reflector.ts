@@ -25,8 +25,8 @@ export interface Reflection<T> {
 }
 
 export interface ByName<T> {
-  /** Whether the change with that version needs no reading, being the caller's own. */
-  isKnown(version: string): Promise<boolean>;
+  /** The oldest version at which a change is worth reading, or `undefined` if the caller made it and knows it. */
+  versionToRead(version: string): Promise<string | undefined>;
   /** Every object of that name, in any namespace. */
   onNamed(name: string, items: T[]): void;
 }
@@ -96,11 +96,12 @@ export function reflect<T>(
     else into.items.set(key, inEvent(path, object, schema));
   }
 
-  async function readChanged({ isKnown, onNamed }: ByName<T>, table: unknown, version: string): Promise<void> {
+  async function readChanged({ versionToRead, onNamed }: ByName<T>, table: unknown, version: string): Promise<void> {
     const name = inEvent(path, table, Table).rows[0]?.cells[0] ?? "";
-    if ((await isKnown(version)) || (name === lastRead.name && Number(version) <= Number(lastRead.version))) return;
+    const resourceVersion = await versionToRead(version);
+    if (!resourceVersion || (name === lastRead.name && Number(version) <= Number(lastRead.version))) return;
     const selector = [fieldSelector, `metadata.name=${name}`].filter(Boolean).join();
-    const found = await read({ fieldSelector: selector, resourceVersion: version });
+    const found = await read({ fieldSelector: selector, resourceVersion });
     lastRead = { name, version: found.version };
     onNamed(name, found.items);
   }

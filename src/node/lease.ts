@@ -12,6 +12,8 @@ import type { NodeView } from "./node-view.ts";
 
 /** This many of our own renewal times are remembered, to recognise one whose reply was lost. */
 const REMEMBERED_WRITES = 16;
+/** A renewal that names the last version shows whether anyone else has written since, and costs 5% more. */
+const CHECK_EVERY = 3;
 /** Clearing the record of field managers, once, makes every later reply a third smaller. */
 const NO_MANAGED_FIELDS = { managedFields: [{}] };
 
@@ -25,7 +27,7 @@ export function claimCall(settings: Settings, nodeUid: string, exists: boolean, 
   return { method: "PATCH", path: leasePath(name), patch: "merge", body };
 }
 
-/** Renews the Node's Lease with the smallest request that also shows whether anyone else has written it. */
+/** Renews the Node's Lease with the smallest request, and notices if anyone else writes it. */
 export class LeaseRenewer {
   /** Published when a renewal time that this agent did not write is found in place of one that it did. */
   readonly foreignWrite = new Topic();
@@ -37,6 +39,9 @@ export class LeaseRenewer {
   /** The Lease's version after the last write that was answered. */
   #version: string | undefined;
   #mayBeRestored = false;
+  #renewals = 0;
+  /** Every renewal before this one is checked. */
+  #closelyUntil = 0;
   #written: number[] = [];
   #latestMs = Number.NEGATIVE_INFINITY;
 
@@ -47,7 +52,10 @@ export class LeaseRenewer {
     private readonly nowMs: () => number,
     /** Is rewound when the Lease shows that etcd has been restored. */
     private readonly history: History = api.history,
-  ) {}
+  ) {
+    // Another agent of this name would write the Node too.
+    view.changed.subscribe(() => this.#checkClosely());
+  }
 
   /**
    * Has the next write's version compared with the highest that watches have seen. That is done only after a break,
@@ -55,12 +63,18 @@ export class LeaseRenewer {
    */
   readonly suspectRestore = (): void => {
     this.#mayBeRestored = true;
+    this.#checkClosely();
   };
 
   async renew(node: Node, signal: AbortSignal): Promise<void> {
     const nodeUid = node.metadata.uid;
     if (this.#claim?.nodeUid === nodeUid) {
-      const metadata = { resourceVersion: this.#version, ...(this.#claim.slim ? {} : NO_MANAGED_FIELDS) };
+      const isChecked = this.#renewals < this.#closelyUntil || this.#renewals % CHECK_EVERY === 0;
+      const metadata = this.#claim.slim
+        ? isChecked
+          ? { resourceVersion: this.#version }
+          : undefined
+        : { resourceVersion: this.#version, ...NO_MANAGED_FIELDS };
       const path = leasePath(this.settings.nodeName);
       try {
         await this.#write(
@@ -68,12 +82,18 @@ export class LeaseRenewer {
           signal,
         );
         this.#claim.slim = true;
+        this.#renewals++;
         return;
       } catch (error) {
+        this.#checkClosely();
         if (!hasStatus(error, 409) && !isNotFound(error)) throw error;
       }
     }
     await this.#takeOver(nodeUid, signal);
+  }
+
+  #checkClosely(): void {
+    this.#closelyUntil = this.#renewals + CHECK_EVERY;
   }
 
   async #takeOver(nodeUid: string, signal: AbortSignal): Promise<void> {
@@ -102,11 +122,12 @@ export class LeaseRenewer {
   async #write(callAt: (renewTime: string) => Call, signal: AbortSignal): Promise<void> {
     const atMs = Math.floor(this.nowMs());
     this.#written = [atMs, ...this.#written].slice(0, REMEMBERED_WRITES);
-    const seenBefore = this.history.latest;
+    const [seenBefore, writtenBefore] = [this.history.latest, Number(this.#version)];
     const beforeMs = this.#latestMs;
     this.#latestMs = Math.max(beforeMs, atMs);
     this.#version = resourceVersionOf(await this.api.write(callAt(formatMicroTime(atMs)), signal));
-    if (this.#mayBeRestored && Number(this.#version) <= seenBefore) this.history.rewind();
+    const version = Number(this.#version);
+    if (version < writtenBefore || (this.#mayBeRestored && version <= seenBefore)) this.history.rewind();
     this.#mayBeRestored = false;
     this.#latestMs = atMs;
     if (atMs < beforeMs) this.wentBack.publish();

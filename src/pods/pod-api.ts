@@ -49,11 +49,12 @@ export function patchStatus(
 }
 
 /** Removes the object at once. It succeeds if there is none, and fails on another pod of the same name. */
-export async function deletePod(api: Api, pod: PodId, signal: AbortSignal): Promise<void> {
+export async function deletePod(api: Api, pod: PodId, signal: AbortSignal): Promise<string | undefined> {
   const body = { gracePeriodSeconds: 0, preconditions: { uid: pod.uid } };
   try {
-    await write(api, { method: "DELETE", path: podPath(pod), body }, signal);
+    return await write(api, { method: "DELETE", path: podPath(pod), body }, signal);
   } catch (error) {
     if (!isNotFound(error)) throw error;
+    return undefined;
   }
 }

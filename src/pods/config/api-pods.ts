@@ -6,7 +6,7 @@ import { reflect } from "../../kube/reflector.ts";
 import { Topic } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
-import { type PodId, patchStatus, podsOn } from "../pod-api.ts";
+import { deletePod, type PodId, patchStatus, podsOn } from "../pod-api.ts";
 import { BoundPodSchema, type Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 
@@ -33,6 +33,8 @@ export class ApiPods {
   readonly #writes = new Set<Promise<unknown>>();
   /** The versions that this agent's own writes made, until the watch has told of them. */
   readonly #ownVersions = new Set<string>();
+  /** The version that this agent's last deletion of a pod made. */
+  #lastDeletion: string | undefined;
 
   constructor(private readonly parts: ApiPodsParts) {}
 
@@ -41,6 +43,7 @@ export class ApiPods {
     const onList = (items: Pod[]): void => {
       this.pods = new Map(items.map((pod) => [pod.metadata.uid, pod]));
       this.#ownVersions.clear();
+      this.#lastDeletion = undefined;
       this.#setLink("up");
       this.changed.publish();
     };
@@ -57,12 +60,14 @@ export class ApiPods {
         if (pod.metadata.name === name && !isListed(pod)) onEvent("DELETED", pod);
       for (const pod of items) onEvent("MODIFIED", pod);
     };
-    const isKnown = async (version: string): Promise<boolean> => {
+    const versionToRead = async (version: string): Promise<string | undefined> => {
       // The event may have overtaken the write's reply.
       await Promise.allSettled(this.#writes);
-      return this.#ownVersions.delete(version);
+      if (this.#ownVersions.delete(version)) return undefined;
+      // A deletion makes two events, and a read between them would bring the whole pod once more.
+      return Number(version) < Number(this.#lastDeletion) ? this.#lastDeletion : version;
     };
-    const byName = settings.metered ? { isKnown, onNamed } : undefined;
+    const byName = settings.metered ? { versionToRead, onNamed } : undefined;
     const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
     return reflect(
       api,
@@ -87,8 +92,14 @@ export class ApiPods {
       this.changed.publish();
       return resourceVersion;
     });
-    this.#writes.add(write);
-    return write.finally(() => this.#writes.delete(write));
+    return this.#track(write);
+  }
+
+  async deletePod(id: PodId, signal: AbortSignal): Promise<void> {
+    const write = deletePod(this.parts.api, id, signal).then((version) => {
+      this.#lastDeletion = version;
+    });
+    await this.#track(write);
   }
 
   /** A consistent read. It is a list because a node that asks for a deleted pod by name is told 403, not 404. */
@@ -97,6 +108,11 @@ export class ApiPods {
     const query = { fieldSelector: `${podsOn(settings.nodeName).fieldSelector},metadata.name=${name}` };
     const call = { method: "GET", path: path`/api/v1/namespaces/${namespace}/pods`, query } as const;
     return (await api.call(call, Uids, signal)).items.every(({ metadata }) => metadata.uid !== uid);
+  }
+
+  #track<T>(write: Promise<T>): Promise<T> {
+    this.#writes.add(write);
+    return write.finally(() => this.#writes.delete(write));
   }
 
   #setLink(link: "up" | "down"): void {

@@ -13,7 +13,7 @@ import type { ApiPods } from "../config/api-pods.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Lifecycle } from "../plan/lifecycle.ts";
 import { endingOf, hasTerminated } from "../plan/lifecycle.ts";
-import { deletePod, isTerminal } from "../pod-api.ts";
+import { isTerminal } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { fullName } from "../spec/traits.ts";
@@ -26,7 +26,7 @@ export interface ReporterParts {
   log: Log;
   problems: ProblemBoard;
   api: Api;
-  apiPods: Pick<ApiPods, "link" | "patchStatus">;
+  apiPods: Pick<ApiPods, "link" | "patchStatus" | "deletePod">;
 }
 
 /** A pod that starts or stops within this time costs one write, not several. */
@@ -97,7 +97,7 @@ export class StatusReporter {
 
   /** Says how long to wait if there is no news. */
   async #report(signal: AbortSignal): Promise<number> {
-    const { api, clock, apiPods, settings } = this.parts;
+    const { clock, apiPods, settings } = this.parts;
     const target = this.#target;
     const status = target && apiPods.link === "up" ? this.source.status() : undefined;
     if (!target || !status) return IDLE_MS;
@@ -120,7 +120,7 @@ export class StatusReporter {
     const { deletionTimestamp, deletionGracePeriodSeconds } = target.metadata;
     const awaited = deletionTimestamp && deletionGracePeriodSeconds !== 0 && !this.handle.manifest;
     if (awaited && hasTerminated(this.source.lifecycle()) && !this.#deleted) {
-      await deletePod(api, target.metadata, signal);
+      await apiPods.deletePod(target.metadata, signal);
       this.#deleted = true;
     }
     return IDLE_MS;
