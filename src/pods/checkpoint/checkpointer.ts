@@ -31,12 +31,13 @@ export class Checkpointer {
     this.#wakeup.ring();
   }
 
-  /** Never fails: the store reports the problem, and the pod runs on without its entry. */
-  async flush(signal: AbortSignal): Promise<void> {
+  /** Says whether all that it has been given is stored. If not, the store has reported the problem. */
+  async flush(signal: AbortSignal): Promise<boolean> {
     const endTurn = await this.#turns.take(signal);
     const record = this.#wanted;
     if (record && !this.isCurrent && (await this.parts.checkpoints.save(record, signal))) this.#saved = record;
     endTurn();
+    return record !== undefined && record === this.#saved;
   }
 
   async remove(signal: AbortSignal): Promise<void> {

@@ -11,7 +11,7 @@ import type { Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts"
 import { endingOf, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
 import type { KillReason } from "../plan/runtime-state.ts";
-import { isRuntimeStep, startKey } from "../plan/steps.ts";
+import { isRuntimeStep, StepError, startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -254,7 +254,9 @@ export class PodWorker {
     if (this.#mayHaveRun || this.#pod.pod.spec.restartPolicy !== "Never") return;
     this.#mayHaveRun = true;
     this.#own.checkpointer.keep(this.record());
-    await this.#own.checkpointer.flush(signal);
+    const isStored = await this.#own.checkpointer.flush(signal).catch(() => false);
+    this.#mayHaveRun = isStored;
+    if (!isStored) throw new StepError("CreateContainerError", "it may run only once, and its start cannot be stored");
   }
 
   #tellOfFailedSync(error: unknown, count: number): void {

@@ -2,6 +2,7 @@
 import { expect, test } from "bun:test";
 import { seal } from "../../../src/pods/checkpoint/envelope.ts";
 import type { Json } from "../../support/api.ts";
+import { systemError } from "../world/disk.ts";
 import { DAY, MINUTE, SECOND } from "../world/time.ts";
 import { NAME, ROOT } from "../world/world.ts";
 import { PODS, PodWorld } from "./pod-world.ts";
@@ -244,4 +245,20 @@ test("a static pod that first starts in 1970 gets its start time, and its whole 
   expect(runtime.running()).toHaveLength(1);
   expect(Date.parse(podWorld.pod(`a-${NAME}`).status.startTime)).toBeWithin(bootedMs - 5000, bootedMs + 5000);
   await world.until("stopped", () => runtime.running().length === 0, 2 * MINUTE);
+});
+
+test("a container that may not restart waits until its start can be stored", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  const mend = world.disk.writing.subscribe(() => {
+    throw systemError("EIO");
+  });
+  podWorld.create("once", NEVER, BRIEF);
+  await world.run(3 * MINUTE);
+  expect([podWorld.starts.get("once"), world.problems]).toEqual([
+    undefined,
+    ["pod-not-starting", "checkpoint-unwritable"],
+  ]);
+  mend();
+  expect((await untilOver(podWorld, "once")).phase).toBe("Succeeded");
 });
