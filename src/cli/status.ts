@@ -78,7 +78,9 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
       "Data used",
       listed(
         formatBytes(bytes.sent + bytes.received),
-        month === null ? "too early for a figure per month" : `about ${formatBytes(month)} per month`,
+        month === null
+          ? "too early for a figure per month"
+          : `about ${formatBytes(month)} per month at the rate so far`,
       ),
     ],
     ...purposeRows(bytes),

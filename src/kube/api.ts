@@ -63,7 +63,7 @@ export class Api {
 
   /** A write whose result is not needed. Resolves to the reply's bytes, for `resourceVersionOf`. */
   write(call: Call, signal: AbortSignal): Promise<Buffer> {
-    return this.transfer({ ...call, accept: METADATA_ONLY }, readDecoded, signal);
+    return this.transfer({ accept: METADATA_ONLY, ...call }, readDecoded, signal);
   }
 
   /** A consistent read. `undefined` means that the API server said the object does not exist. */

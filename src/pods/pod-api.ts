@@ -4,12 +4,14 @@ import type { EventSubject } from "../kube/events.ts";
 import { path } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
 import { isNotFound } from "../kube/status-error.ts";
+import { asTable, TABLE_CHECK_BYTES } from "../kube/table.ts";
 import { ProblemError } from "../problems/problem.ts";
 
 export interface PodId {
   namespace: string;
   name: string;
   uid: string;
+  annotations?: Record<string, string>;
 }
 
 function podPath({ namespace, name }: PodId): string {
@@ -30,8 +32,10 @@ export function isTerminal(status: { phase?: string | undefined }): boolean {
 }
 
 /** Gives the pod's new version. A reply without one is not the API server's, and does not show that it was written. */
-async function write(api: Api, call: Call, signal: AbortSignal): Promise<string> {
-  const version = resourceVersionOf(await api.write(call, signal));
+async function write(api: Api, pod: PodId, call: Call, signal: AbortSignal): Promise<string> {
+  // The usual reply is the pod's metadata, with its annotations.
+  const isBulky = JSON.stringify(pod.annotations ?? {}).length > TABLE_CHECK_BYTES;
+  const version = resourceVersionOf(await api.write(isBulky ? { ...asTable(call.path), ...call } : call, signal));
   if (!version) throw new ProblemError("server-error", `${call.method} ${call.path}: the reply is not a pod`);
   return version;
 }
@@ -45,14 +49,14 @@ export function patchStatus(
   resourceVersion?: string,
 ): Promise<string> {
   const body = { metadata: { uid: pod.uid, resourceVersion }, status };
-  return write(api, { method: "PATCH", path: `${podPath(pod)}/status`, patch: "strategic-merge", body }, signal);
+  return write(api, pod, { method: "PATCH", path: `${podPath(pod)}/status`, patch: "strategic-merge", body }, signal);
 }
 
 /** Removes the object at once. It succeeds if there is none, and fails on another pod of the same name. */
 export async function deletePod(api: Api, pod: PodId, signal: AbortSignal): Promise<string | undefined> {
   const body = { gracePeriodSeconds: 0, preconditions: { uid: pod.uid } };
   try {
-    return await write(api, { method: "DELETE", path: podPath(pod), body }, signal);
+    return await write(api, pod, { method: "DELETE", path: podPath(pod), body }, signal);
   } catch (error) {
     if (!isNotFound(error)) throw error;
     return undefined;

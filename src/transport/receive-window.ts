@@ -62,7 +62,7 @@ export class ReceiveWindow {
     };
     const cancelWidening = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
     const reply: Reply = {
-      began: () => this.#began(request, this.clock.monotonicMs() - sentMs),
+      began: () => this.#began(this.clock.monotonicMs() - sentMs),
       arrived: (bytes) => request.kind === "heartbeat" || this.#arrived(reply, bytes),
       close: () => {
         cancelWidening?.();
@@ -96,13 +96,13 @@ export class ReceiveWindow {
     this.#round = { fromMs: nowMs, bytes: 0 };
   }
 
-  /** A reply that met no download shows the bare round trip. */
-  #began(request: Request, roundTripMs: number): void {
+  /** A reply that met no download shows the bare round trip. The rate may have changed since the last one. */
+  #began(roundTripMs: number): void {
     this.#forgetIdle();
     if (this.#downloads() > 0 || this.#lastBursts > 0) return;
     this.#roundTripMs = Math.min(MAX_ROUND_TRIP_MS, roundTripMs);
     this.#round = undefined;
-    if (request.kind === "heartbeat") this.#set(FIRST_WINDOW_BYTES);
+    this.#set(FIRST_WINDOW_BYTES);
   }
 
   #downloads(): number {

@@ -190,10 +190,15 @@ describe.skipIf(lacksRoot("slow links")).concurrent("over a bad link", () => {
         failureThreshold: 1,
         timeoutSeconds: 10,
       };
-      await site.create("gated", {
-        ...mounting({ downwardAPI: { items } }, { readinessProbe }),
-        readinessGates: [{ conditionType: "example.com/open" }],
-      });
+      await site.create(
+        "gated",
+        {
+          ...mounting({ downwardAPI: { items } }, { readinessProbe }),
+          readinessGates: [{ conditionType: "example.com/open" }],
+          // A reply to a write would bring these back, unless it is asked for as a table.
+        },
+        { annotations: { large: randomText(100_000) } },
+      );
       const containersReady = (pod) => condition(pod, "ContainersReady")?.status === "True";
       const pod = await site.untilPod("gated", "to run", containersReady);
       await cluster.api.patch(site.path("pods", "gated"), { metadata: { labels: { colour: "red" } } });
@@ -204,12 +209,14 @@ describe.skipIf(lacksRoot("slow links")).concurrent("over a bad link", () => {
       await cluster.api.patch(`${site.path("pods", "gated")}/status`, { status: { conditions } }, "strategic");
       await site.untilReady("gated");
 
+      const before = await bytesOf(host);
       await site.exec(pod, "touch /tmp/ill");
       await site.untilPod("gated", "not to be ready", (now) => !isReady(now));
       const mendedMs = performance.now();
       await site.exec(pod, "rm /tmp/ill");
       await site.untilPod("gated", "to be Ready again", isReady, 120_000);
       expect(performance.now() - mendedMs).toBeGreaterThan(29_000);
+      expect((await bytesOf(host)) - before).toBeLessThan(50_000);
       await cluster.api.delete(site.path("pods", "gated"));
       await site.untilGone("gated");
     },

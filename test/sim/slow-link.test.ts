@@ -62,6 +62,19 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     expect(world.longestGapMs).toBeLessThan(protocol === "h2" ? 11 * SECOND : 20 * SECOND);
   });
 
+  test("several large ConfigMaps take turns, so that none is cut", async () => {
+    const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
+    const { world } = pods;
+    world.wire.bytesPerSecond = 16_000;
+    const names = ["a", "b", "c"];
+    for (const name of names) putConfigMap(pods, name, name.repeat(500_000));
+    const before = spentBytes(world);
+    pods.create("reader", mounting(...names));
+    await world.until("Ready", () => pods.isReady("reader"), 3 * MINUTE);
+    expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_500_000);
+    expect(world.seen.requests.filter(({ path, kind }) => kind === "call" && path.includes("watch=1"))).toEqual([]);
+  });
+
   test("a list of pods that the server cuts after its minute comes as a watch's events, whole", async () => {
     const pods = PodWorld.off({ protocol, roundTripMs: 600 });
     const { world } = pods;
@@ -271,6 +284,22 @@ describe("with --metered", () => {
     expect(sent("/brief/status")).toHaveLength(2);
     // When it is made, and when it is marked for deletion.
     expect(requests.filter(({ path }) => path.includes("metadata.name%3Dbrief"))).toHaveLength(2);
+  });
+
+  test("a slow read of a pod does not undo the agent's own write, which would have every later one refused", async () => {
+    const pods = await PodWorld.ready({ flags: ["--metered"] });
+    const { world, runtime } = pods;
+    await pods.run("web");
+    const namesake = "/api/v1/namespaces/other/pods/web";
+    const metadata = { name: "web", namespace: "other", annotations: { large: "x".repeat(100_000) } };
+    world.wire.bytesPerSecond = 4000;
+    world.server.objects.put(namesake, { ...pods.pod("web"), metadata, status: { phase: "Succeeded" } });
+    await world.run(2 * SECOND);
+    for (const restarts of [1, 2]) {
+      runtime.exit(runtime.running()[0], 1);
+      await world.run(MINUTE);
+      expect(pods.pod("web").status.containerStatuses[0].restartCount).toBe(restarts);
+    }
   });
 
   test("a change that someone makes to a pod just before the agent's own write is not missed", async () => {

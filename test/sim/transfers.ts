@@ -96,10 +96,10 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     time.after(5 * SECOND, start);
     await step("a restore of etcd", first.length, () => isMounted(pods, first));
 
-    // It comes as it is made, and for each write of its status in the model's reply and as the watch's word.
+    // It comes as it is made, and as the watch's word of each write of its status.
     const annotations = { large: "x".repeat(100_000) };
     const writes = (): number => world.seen.requests.filter(({ path }) => path.endsWith("/large/status")).length;
-    const copies = (): number => 1 + 2 * Math.max(1, writes());
+    const copies = (): number => 1 + Math.max(1, writes());
     pods.create("large", {}, undefined, { annotations });
     await step("a large pod", annotations.large.length, () => pods.isReady("large"), copies);
     if (world.seen.lostReady.length > 0) throw world.fail("the Node lost Ready");

@@ -47,19 +47,8 @@ export class ApiPods {
       this.#setLink("up");
       this.changed.publish();
     };
-    const onEvent = (type: string, pod: Pod): void => {
-      if (type === "DELETED") {
-        this.pods?.delete(pod.metadata.uid);
-        this.deleted.publish(pod);
-      } else this.pods?.set(pod.metadata.uid, pod);
-      this.changed.publish();
-    };
-    const onNamed = (name: string, items: Pod[]): void => {
-      const isListed = ({ metadata }: Pod): boolean => items.some((item) => item.metadata.uid === metadata.uid);
-      for (const pod of this.pods?.values() ?? [])
-        if (pod.metadata.name === name && !isListed(pod)) onEvent("DELETED", pod);
-      for (const pod of items) onEvent("MODIFIED", pod);
-    };
+    const onEvent = (type: string, pod: Pod): void => this.#take(type, pod);
+    const onNamed = (name: string, items: Pod[]): void => this.#takeNamed(name, items);
     const versionToRead = async (version: string): Promise<string | undefined> => {
       // The event may have overtaken the write's reply.
       await Promise.allSettled(this.#writes);
@@ -108,6 +97,26 @@ export class ApiPods {
     const query = { fieldSelector: `${podsOn(settings.nodeName).fieldSelector},metadata.name=${name}` };
     const call = { method: "GET", path: path`/api/v1/namespaces/${namespace}/pods`, query } as const;
     return (await api.call(call, Uids, signal)).items.every(({ metadata }) => metadata.uid !== uid);
+  }
+
+  #take(type: string, pod: Pod): void {
+    if (type === "DELETED") {
+      this.pods?.delete(pod.metadata.uid);
+      this.deleted.publish(pod);
+    } else this.pods?.set(pod.metadata.uid, pod);
+    this.changed.publish();
+  }
+
+  /** Takes all the pods of one name. */
+  #takeNamed(name: string, items: Pod[]): void {
+    const isListed = ({ metadata }: Pod): boolean => items.some((item) => item.metadata.uid === metadata.uid);
+    for (const pod of this.pods?.values() ?? [])
+      if (pod.metadata.name === name && !isListed(pod)) this.#take("DELETED", pod);
+    for (const pod of items) {
+      // A write of this agent's own may have overtaken a slow read.
+      const held = this.pods?.get(pod.metadata.uid)?.metadata.resourceVersion;
+      if (!(Number(held) > Number(pod.metadata.resourceVersion))) this.#take("MODIFIED", pod);
+    }
   }
 
   #track<T>(write: Promise<T>): Promise<T> {

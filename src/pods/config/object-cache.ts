@@ -10,7 +10,14 @@ import { noteGarbage } from "../../system/garbage.ts";
 import type { System } from "../../system/system.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
-import { downloadByList, downloadByWatch, type ObjectId, TooSlowForList } from "./object-download.ts";
+import {
+  downloadByList,
+  downloadByWatch,
+  LongDownloads,
+  NotItsTurn,
+  type ObjectId,
+  TooSlowForList,
+} from "./object-download.ts";
 
 /** The API server allows a connection about 100 streams. Objects past this many are checked now and then. */
 const MAX_WATCHES = 64;
@@ -42,6 +49,7 @@ function sizeOf(copy: Copy): number {
 export class ObjectCache {
   /** Least recently used first. */
   readonly #entries = new Map<string, Entry>();
+  readonly #long = new LongDownloads();
 
   constructor(
     private readonly api: Api,
@@ -111,7 +119,7 @@ export class ObjectCache {
   #refresh(entry: Entry, sinceMs: number): Promise<string> {
     const earlier = entry.refresh;
     if (earlier && earlier.askedAtMs >= sinceMs) return earlier.done;
-    const look = (): Promise<string> => this.#look(entry);
+    const look = (): Promise<string> => this.#look(entry).finally(() => this.#long.end(entry.id));
     const refresh = { askedAtMs: this.system.clock.monotonicMs(), done: earlier?.done.then(look, look) ?? look() };
     const forget = (): void => {
       if (entry.refresh === refresh) entry.refresh = undefined;
@@ -138,17 +146,20 @@ export class ObjectCache {
       const { version } = await readTable(api, id.collection + path`/${id.name}`, undefined, stopping);
       if (version === copy?.version) return list.version;
       if (entry.slow) {
+        await this.#long.awaitTurn(id, system.clock, stopping);
         const content = await downloadByWatch(api, id, stopping);
         // The server's cache may have been behind, and a watch from the copy's own version would show that.
         return this.#take(entry, content, content.version === version ? list.version : (content.version ?? ""));
       }
     }
     try {
-      const { content, listVersion } = await downloadByList(api, system.clock, id, stopping);
+      const { content, listVersion } = await downloadByList(api, system.clock, id, this.#long, stopping);
       return this.#take(entry, content, listVersion);
     } catch (error) {
-      if (!(error instanceof TooSlowForList) || stopping.aborted) throw error;
-      entry.slow = true;
+      stopping.throwIfAborted();
+      if (error instanceof NotItsTurn) await this.#long.awaitTurn(id, system.clock, stopping);
+      else if (error instanceof TooSlowForList) entry.slow = true;
+      else throw error;
       return this.#look(entry);
     }
   }

@@ -8,6 +8,7 @@ import { type Api, MAX_REPLY_BYTES, readDecoded } from "../../kube/api.ts";
 import { FROM_START } from "../../kube/list-watch.ts";
 import { LONG_REPLY_MS } from "../../kube/reflector.ts";
 import { ProblemError } from "../../problems/problem.ts";
+import { IDLE_MS, Topic } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Response } from "../../transport/channel.ts";
 import { lastBurstBytes, REPLY_LIMIT_MS } from "../../transport/receive-window.ts";
@@ -34,11 +35,37 @@ const WatchEvent = message({ type: [1, string], object: [2, message({ raw: [1, b
 
 /** A list's pace is measured from when it has got going, and judged once, so that little is lost by giving it up. */
 const PACE = { fromMs: 3000, untilMs: 8000 };
+/** A list is long if this much of it is left when it has got going. */
+const LONG_BYTES = 32 << 10;
 /** The rest is framing and heartbeats. */
 const PAYLOAD_SHARE = 0.93;
 
 /** The list would be cut before its end, or was. */
 export class TooSlowForList extends Error {}
+/** The list will take long, and so does another download. Side by side, both might be cut. */
+export class NotItsTurn extends Error {}
+
+/** Lets one long download run at a time. Nobody knows that one is long until it has begun. */
+export class LongDownloads {
+  readonly #ended = new Topic();
+  #running: ObjectId | undefined;
+
+  /** Says whether `id` has the turn now. If so, the caller owes `end`. */
+  claim(id: ObjectId): boolean {
+    this.#running ??= id;
+    return this.#running === id;
+  }
+
+  async awaitTurn(id: ObjectId, clock: Clock, signal: AbortSignal): Promise<void> {
+    while (!this.claim(id)) await this.#ended.next(clock, IDLE_MS, signal);
+  }
+
+  end(id: ObjectId): void {
+    if (this.#running !== id) return;
+    this.#running = undefined;
+    this.#ended.publish();
+  }
+}
 
 const view = (data: Uint8Array): Buffer => Buffer.from(data.buffer, data.byteOffset, data.length);
 
@@ -79,27 +106,36 @@ async function expectedBytes(beginning: Buffer, isGzipped: boolean): Promise<num
   return (reader.uint32() * beginning.length) / plain.length;
 }
 
-async function* ifInTime(response: Response, clock: Clock, askedMs: number): AsyncGenerator<Uint8Array> {
+async function* ifInTime(
+  response: Response,
+  clock: Clock,
+  askedMs: number,
+  claimTurn: () => boolean,
+): AsyncGenerator<Uint8Array> {
   const begunMs = clock.monotonicMs();
   let chunks: Uint8Array[] | undefined = [];
   let size = 0;
   let mark: { atMs: number; size: number; linkBytes: number } | undefined;
+  const isGzipped = response.header("content-encoding") === "gzip";
+  const leftBytes = async (soFar: Uint8Array[]): Promise<number> =>
+    (await expectedBytes(Buffer.concat(soFar), isGzipped).catch(() => 0)) - size;
   for await (const chunk of response.body) {
     const nowMs = clock.monotonicMs();
     chunks?.push(chunk);
     size += chunk.length;
     const { receivedBytes: linkBytes = 0, transfers = 1 } = response.link?.() ?? {};
     if (chunks && mark && nowMs - mark.atMs >= PACE.untilMs - PACE.fromMs) {
-      const isGzipped = response.header("content-encoding") === "gzip";
-      const total = await expectedBytes(Buffer.concat(chunks), isGzipped).catch(() => 0);
       // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
       const alone = transfers === 1 ? PAYLOAD_SHARE * (linkBytes - mark.linkBytes) : 0;
       const bytesPerMs = Math.max(size - mark.size, alone) / (nowMs - mark.atMs);
       const stillInTime = bytesPerMs * (askedMs + REPLY_LIMIT_MS - nowMs) + lastBurstBytes(bytesPerMs);
-      if (total - size > stillInTime) throw new TooSlowForList();
+      if ((await leftBytes(chunks)) > stillInTime) throw new TooSlowForList();
       chunks = undefined;
     }
-    if (nowMs - begunMs >= PACE.fromMs) mark ??= { atMs: nowMs, size, linkBytes };
+    if (chunks && !mark && nowMs - begunMs >= PACE.fromMs) {
+      if ((await leftBytes(chunks)) > LONG_BYTES && !claimTurn()) throw new NotItsTurn();
+      mark = { atMs: nowMs, size, linkBytes };
+    }
     yield chunk;
   }
 }
@@ -109,6 +145,7 @@ export async function downloadByList(
   api: Api,
   clock: Clock,
   id: ObjectId,
+  long: LongDownloads,
   signal: AbortSignal,
 ): Promise<{ content: Content | null; listVersion: string }> {
   const query = { fieldSelector: `metadata.name=${id.name}` };
@@ -116,12 +153,14 @@ export async function downloadByList(
   let hasBegun = false;
   const read = (response: Response): Promise<Buffer> => {
     hasBegun = true;
-    return readDecoded({ ...response, body: ifInTime(response, clock, askedMs) });
+    return readDecoded({ ...response, body: ifInTime(response, clock, askedMs, () => long.claim(id)) });
   };
   const reply = await api
     .transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal)
     .catch((error: unknown) => {
-      throw hasBegun && clock.monotonicMs() - askedMs >= LONG_REPLY_MS ? new TooSlowForList() : error;
+      throw hasBegun && !(error instanceof NotItsTurn) && clock.monotonicMs() - askedMs >= LONG_REPLY_MS
+        ? new TooSlowForList()
+        : error;
     });
   return readable(id, () => {
     const { metadata, items } = List.decode(unwrap(reply));
