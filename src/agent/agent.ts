@@ -1,9 +1,11 @@
 import type { Settings } from "../config/settings.ts";
+import { settingWarnings } from "../config/warnings.ts";
 import type { HealthSource } from "../health/status-report.ts";
 import { CertificateManager } from "../identity/certificate-manager.ts";
 import { Identity } from "../identity/identity.ts";
 import { Api } from "../kube/api.ts";
 import { EventRecorder } from "../kube/events.ts";
+import { cloudAddresses } from "../node/addresses.ts";
 import { CordonMemory } from "../node/cordon-memory.ts";
 import { Observer } from "../node/observer.ts";
 import { ProblemBoard } from "../problems/board.ts";
@@ -30,6 +32,8 @@ export interface AgentWorld {
   log: Log;
   /** Stops the agent. */
   signal: AbortSignal;
+  /** Awaited before each attempt to create or adopt the Node, until one has succeeded. */
+  beforeRegistering?(): Promise<void>;
   /** Starts what deals with pods. Resolves to `undefined` when there is no runtime. */
   startWorkloads(parts: AgentParts): Promise<Workloads | undefined>;
 }
@@ -50,7 +54,7 @@ const EVENT_REFILL_MS = { usual: 5000, metered: 60_000 };
 
 /** Builds the agent, and starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
 export async function createAgent(world: AgentWorld): Promise<Agent> {
-  const { settings, system, log, signal } = world;
+  const { settings, system, log, signal, beforeRegistering } = world;
   const dataUse = new DataUse(world.network);
   const { network } = dataUse;
   const { clock } = system;
@@ -70,8 +74,8 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     settings.nodeName,
     EVENT_REFILL_MS[settings.metered ? "metered" : "usual"],
   );
-  const observer = new Observer(settings, system, facts, () => link.current?.connection.localAddress);
-  const node = wireNode({ settings, system, log, problems, identity, api, observer, cordon });
+  const observer = new Observer(settings, system, facts, identity);
+  const node = wireNode({ settings, system, log, problems, identity, api, observer, cordon, beforeRegistering });
   const certificateManager = new CertificateManager(identity, system, problems, log);
   const clockWatch = new ClockWatch(clock);
   let workloads: Workloads | undefined;
@@ -118,12 +122,14 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   });
 
   async function start(): Promise<void> {
+    await observer.addresses.refresh();
+    problems.reportAll("settings", await settingWarnings(settings, system.disk));
     workloads = await world.startWorkloads({
       ...{ settings, system, facts, log, loops, problems, api, events, nowMs, isDateKnown, signal },
       connected: link.connected,
       view: node.view,
       resources: observer.resources,
-      nodeIps: observer.nodeIps,
+      nodeIps: () => (settings.cloudProvider && cloudAddresses(node.view.node)) || observer.nodeIps(),
       clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
     });
     observer.runtime = workloads?.runtime;

@@ -4,7 +4,7 @@
  */
 import type { Arguments } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
-import { configPath, readConfig, type Settings, settingsFrom } from "../config/settings.ts";
+import { configPath, readConfig, type Settings, settingsWith } from "../config/settings.ts";
 import { hasCode, type Problem, problem } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
 import { writeDurably } from "../system/durable.ts";
@@ -43,7 +43,7 @@ export class LastGoodConfig {
         remedy,
       );
       try {
-        return await start(settingsFrom(args, system, { path: configPath(args), bytes: good }), refusal);
+        return await start(await settingsWith(args, system, { path: configPath(args), bytes: good }), refusal);
       } catch {
         throw error;
       }
@@ -76,6 +76,6 @@ export class LastGoodConfig {
       throw new ConfigError(text.path, "it is empty", "Write it again, or remove it to use the defaults.");
     }
     this.#tried = text?.bytes ?? Buffer.alloc(0);
-    return settingsFrom(this.args, this.system, text);
+    return settingsWith(this.args, this.system, text);
   }
 }

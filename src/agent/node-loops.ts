@@ -11,6 +11,7 @@ import { Registrar } from "../node/registration.ts";
 import { StatusReporter } from "../node/status-reporter.ts";
 import { TwinDetector } from "../node/twin-detector.ts";
 import type { ProblemBoard } from "../problems/board.ts";
+import { IDLE_MS } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
@@ -26,6 +27,7 @@ export interface NodeLoopParts {
   api: Api;
   observer: Observer;
   cordon: CordonMemory;
+  beforeRegistering: (() => Promise<void>) | undefined;
 }
 
 export interface NodeLoops {
@@ -47,6 +49,7 @@ export function wireNode({
   api,
   observer,
   cordon,
+  beforeRegistering,
 }: NodeLoopParts): NodeLoops {
   const { clock } = system;
   const { link } = identity;
@@ -61,11 +64,13 @@ export function wireNode({
     view,
     observer,
     nowMs,
+    beforeRegistering,
     api: heartbeatApi,
     wasCordoned: () => cordon.cordoned,
   });
   const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs, api.history);
   link.connected.subscribe(lease.suspectRestore);
+  link.connected.subscribe(observer.version.suspectUpgrade);
   api.history.rewound.subscribe(() => log.info("etcd may have been restored, so everything is listed afresh"));
   const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
   const reporter = new StatusReporter({ settings, system, api, view, observer, problems, nowMs, isContested });
@@ -103,6 +108,14 @@ export function wireNode({
   function start(loops: Loops): void {
     loops.start("heartbeat", (signal, pulse) => heartbeat.run(signal, pulse));
     loops.start("status", (signal, pulse) => reporter.run(signal, pulse));
+    loops.start("version", async (signal) => {
+      for (;;) {
+        await heartbeat.renewed.next(clock, IDLE_MS, signal);
+        if (!(await observer.version.askIfDue(api, signal))) continue;
+        problems.report("version", observer.version.skew());
+        reporter.look();
+      }
+    });
     loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, isHttp2, signal));
   }
 

@@ -2,7 +2,7 @@ import { type Arguments, isOn, parseArguments, refusePositionals } from "../conf
 import { ConfigError } from "../config/config-error.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
-import { KUBERNETES_VERSION, VERSION } from "../system/version.ts";
+import { minorOf, versionBeside } from "../system/version.ts";
 import { closest, quote } from "../values/invalid.ts";
 
 type Command = (argv: string[], system: System) => Promise<number>;
@@ -18,10 +18,18 @@ const COMMANDS: Record<string, () => Promise<Command>> = {
 
 const AGENT_FLAGS = { ...SETTING_FLAGS, once: "switch", write: "switch", output: "value", version: "switch" } as const;
 
+/** kubeadm refuses a kubelet that is much older than itself, and asks before there is a cluster to ask. */
+async function kubeadmVersion(system: System): Promise<string> {
+  if (system.invokedAs !== "kubelet") return "";
+  const command = { argv: ["kubeadm", "version", "--output=short"], maxOutputBytes: 256 };
+  return (await system.run(command, AbortSignal.timeout(10_000)).catch(() => undefined))?.stdout ?? "";
+}
+
 /** In the kubelet's form, which kubeadm parses. A broken config file does not keep it from answering. */
 async function version(args: Arguments, system: System): Promise<number> {
   const settings = await loadSettings(args, system).catch(() => undefined);
-  system.stdout(`Kubernetes ${settings?.kubeletVersion ?? `${KUBERNETES_VERSION}+limpet.${VERSION}`}\n`);
+  const given = settings?.given.has("kubeletVersion") ? settings.kubeletVersion : undefined;
+  system.stdout(`Kubernetes ${given ?? versionBeside(minorOf(await kubeadmVersion(system)))}\n`);
   return 0;
 }
 

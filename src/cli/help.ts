@@ -8,7 +8,7 @@ Usage:
   limpet [flags]                            Run the agent
   limpet --once [--write] [--output json]   Check each step to the cluster, change nothing, and exit
   limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX
-                                            Get a node certificate and write the kubeconfig
+                                            Get a node certificate, and store the settings given
   limpet wait [--ready] [--timeout 155s]    Wait until the local agent is healthy, or Ready
   limpet status [--output json]             Show what the running agent knows
   limpet install | uninstall [--purge]      Put the binary and its systemd unit in place, or remove them
@@ -43,6 +43,7 @@ export function helpText(): string {
     HEAD,
     "\nFlags beat the config file, and the file beats the defaults, which stand in brackets.\n",
     line("--config PATH", `YAML or JSON (${DEFAULT_CONFIG_FILE}, if it exists)`),
+    line("--config-dir PATH", "A folder of *.conf files, which beat that one"),
     ...groups,
     "\nFor join:\n",
     line("--token TOKEN, --token-file PATH", 'The bootstrap token; "-" reads it from standard input'),

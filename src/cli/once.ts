@@ -1,7 +1,9 @@
 import { claimRootFolder, isRootFolderClaimed } from "../agent/root-folder.ts";
 import { type Arguments, isOn } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
-import { loadSettings, type Settings } from "../config/settings.ts";
+import { loadAgentSettings } from "../config/running-agent.ts";
+import type { Settings } from "../config/settings.ts";
+import { settingWarnings } from "../config/warnings.ts";
 import { type CheckResult, failed } from "../doctor/checklist.ts";
 import { CHECK_NAMES, diagnose } from "../doctor/diagnosis.ts";
 import { describe } from "../problems/problem.ts";
@@ -62,10 +64,12 @@ export async function runOnce(args: Arguments, system: System): Promise<number> 
   const elapsedMs = (): number => Math.round(system.clock.monotonicMs() - startedMs);
   let checks: CheckResult[];
   try {
-    const settings = await loadSettings(args, system);
+    const settings = await loadAgentSettings(args, system);
     const detail = `node ${settings.nodeName}, ${settings.configFile ?? "no config file"}`;
+    const [first, ...more] = await settingWarnings(settings, system.disk);
+    const problem = first && { ...first, message: [first, ...more].map(({ message }) => message).join("; ") };
     checks = [
-      { name: "config", status: "ok", durationMs: elapsedMs(), detail },
+      { name: "config", status: problem ? "warn" : "ok", durationMs: elapsedMs(), detail, problem },
       ...(await walk(settings, system, write, signal)),
     ];
   } catch (error) {

@@ -1,5 +1,6 @@
 import { parseArguments, refusePositionals } from "../config/arguments.ts";
-import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
+import { loadAgentSettings } from "../config/running-agent.ts";
+import { SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { awaited, type StatusReport } from "../health/status-report.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
@@ -118,7 +119,7 @@ export async function runStatus(argv: string[], system: System): Promise<number>
   const args = parseArguments(argv, { ...SETTING_FLAGS, output: "value" });
   refusePositionals(args);
   const json = wantsJson(args);
-  const agent = new LocalAgent(await loadSettings(args, system));
+  const agent = new LocalAgent(await loadAgentSettings(args, system));
   try {
     const { report, raw } = await agent.status(REQUEST_MS);
     system.stdout(json ? `${JSON.stringify(raw, null, 2)}\n` : renderStatus(report, painter(system)));

@@ -1,7 +1,8 @@
 import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
-import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
+import { loadAgentSettings } from "../config/running-agent.ts";
+import { SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { awaited } from "../health/status-report.ts";
 import { sleep } from "../system/async.ts";
@@ -76,7 +77,7 @@ export async function runWait(argv: string[], system: System): Promise<number> {
   const ready = isOn(args, "ready");
   const given = lastUse(args, "timeout");
   const timeoutMs = given === undefined ? undefined : checked("--timeout", duration(0, 365 * 86_400_000).schema, given);
-  const agent = new LocalAgent(await loadSettings(args, system));
+  const agent = new LocalAgent(await loadAgentSettings(args, system));
   const { clock } = system;
   const startedMs = clock.monotonicMs();
   const backoff = new Backoff(system.random, 40, 500);

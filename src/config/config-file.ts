@@ -3,14 +3,25 @@ import { closest, quote } from "../values/invalid.ts";
 import { isRecord } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { at, ConfigError, checked } from "./config-error.ts";
-import { checkIgnorable, guardsField } from "./kubelet-fields.ts";
+import { hasKubeletFieldsUnder } from "./kubelet-fields.ts";
 import { OPTIONS, type Option } from "./options.ts";
 import { Mapping } from "./scalars.ts";
 
-export interface ConfigFile {
-  values: Map<string, unknown>;
-  /** The fields of a KubeletConfiguration that have no effect. */
-  ignored: string[];
+export interface ConfigText {
+  path: string;
+  bytes: Buffer;
+}
+
+/** A value as it was written, and the file that had the last word on it. */
+export interface Field {
+  file: string;
+  value: unknown;
+}
+
+export interface ConfigFiles {
+  values: Map<string, Field>;
+  /** The fields of a KubeletConfiguration that limpet has no setting for. */
+  others: Map<string, Field>;
 }
 
 const KUBELET_API = "kubelet.config.k8s.io/v1beta1";
@@ -43,8 +54,14 @@ function isGoZero(key: string, value: unknown): boolean {
   return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
 }
 
-/** Reads limpet's own config file, or a KubeletConfiguration. */
-export function parseConfigFile(file: string, bytes: Buffer): ConfigFile {
+/** A JSON merge patch: mappings are merged, null removes an entry, and anything else replaces what was there. */
+function merged(old: unknown, patch: unknown): unknown {
+  if (!isRecord(old) || !isRecord(patch)) return patch;
+  return Object.fromEntries(Object.entries({ ...old, ...patch }).filter(([key]) => patch[key] !== null));
+}
+
+/** Lays limpet's own config file, or a KubeletConfiguration, over the fields of earlier files. */
+function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): void {
   const documents = at(file, () => parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "refuse" }));
   if (documents.length > 1)
     throw new ConfigError(file, "it holds several documents", 'Keep one, and remove the "---".');
@@ -59,24 +76,31 @@ export function parseConfigFile(file: string, bytes: Buffer): ConfigFile {
     throw new ConfigError(`${file}: apiVersion`, `${shown(apiVersion)} is not known`, `Write ${KUBELET_API}.`);
   }
 
-  const result: ConfigFile = { values: new Map(), ignored: [] };
   const read = (key: string, value: unknown): void => {
-    const option = OPTIONS.get(key);
+    const isOption = OPTIONS.has(key);
     const isSection =
-      [...OPTIONS.keys()].some((known) => known.startsWith(`${key}.`)) || (isKubelets && guardsField(key));
-    if (!option && !isSection && !isKubelets) throw unknownKey(file, key);
-    if (value === null) return;
-    if (option) {
-      if (isKubelets && isGoZero(key, value)) return;
-      result.values.set(key, parseValue(`${file}: ${key}`, option, value, dirname(file)));
+      [...OPTIONS.keys()].some((known) => known.startsWith(`${key}.`)) || (isKubelets && hasKubeletFieldsUnder(key));
+    if (!isOption && !isSection && !isKubelets) throw unknownKey(file, key);
+    if (isOption && isKubelets && isGoZero(key, value)) return;
+    if (value === null) {
+      for (const known of all.keys()) if (`${known}.`.startsWith(`${key}.`)) all.delete(known);
     } else if (isSection) {
       const section = isRecord(value) ? value : checked(`${file}: ${key}`, Mapping, value);
       for (const [name, inner] of Object.entries(section)) read(`${key}.${name}`, inner);
-    } else {
-      checkIgnorable(file, key, value);
-      result.ignored.push(key);
-    }
+    } else all.set(key, { file, value: merged(all.get(key)?.value, value) });
   };
   for (const [key, value] of Object.entries(fields)) read(key, value);
+}
+
+/** A later file beats an earlier one. */
+export function parseConfigFiles(texts: ConfigText[]): ConfigFiles {
+  const all = new Map<string, Field>();
+  for (const text of texts) addFile(all, text);
+  const result: ConfigFiles = { values: new Map(), others: new Map() };
+  for (const [key, { file, value }] of all) {
+    const option = OPTIONS.get(key);
+    if (option) result.values.set(key, { file, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
+    else result.others.set(key, { file, value });
+  }
   return result;
 }

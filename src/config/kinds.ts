@@ -7,6 +7,7 @@ import { checkNodeLabel } from "../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
 import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
 import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
+import { checkCipherSuite } from "../values/tls.ts";
 import { because } from "./config-error.ts";
 import { listOf, Mapping, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
 
@@ -65,6 +66,19 @@ export const filePath: Kind<string> = { placeholder: "PATH", schema: Text, isPat
 export const address: Kind<string> = single("IP", textAs(parseAddress));
 export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, listOf(textAs(parseAddress)));
 export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
+
+export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", commaList, listOf(textAs(checkCipherSuite)));
+
+function checkSysctlPattern(text: string): string {
+  const pattern = text.replaceAll("/", ".");
+  if (/^(kernel\.(shm|msg|sem)|fs\.mqueue\.|net\.)[\w.-]*\*?$/.test(pattern)) return pattern;
+  throw new InvalidValue(
+    `${quote(text)} is not a sysctl that each pod has its own copy of`,
+    "Give a name, or a prefix and *, under kernel.shm, kernel.msg, kernel.sem, fs.mqueue. or net.",
+  );
+}
+
+export const sysctls: Kind<string[]> = orFlagText("NAME,...", commaList, listOf(textAs(checkSysctlPattern)));
 
 export function duration(minMs: number, maxMs: number): Kind<number> {
   const parse = (text: string): number => {

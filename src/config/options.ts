@@ -26,7 +26,8 @@ const port = single("PORT", integer(0, 65535));
 const SECOND = 1000;
 const HOUR = 3_600_000;
 const NOTHING: kinds.Reserved = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pids: 0 };
-const EVICTION: Thresholds = {
+export const DEFAULT_ROOT = "/var/lib/limpet";
+export const EVICTION: Thresholds = {
   // The kubelet's 100 MiB is half of a small device. With only a tenth left, one thrashes too hard to evict anything.
   "memory.available": { kind: "share", share: 0.2, atMost: 100 << 20 },
   "nodefs.available": { kind: "share", share: 0.1 },
@@ -41,7 +42,7 @@ export const OPTION_GROUPS = {
     kubeconfig: optional("kubeconfig", filePath, "The node's kubeconfig (ROOT/kubeconfig)"),
     bootstrapKubeconfig: optional("bootstrap-kubeconfig", filePath, "Gets a certificate when there is no usable one"),
     apiServers: option("api-servers", kinds.servers, [], "Further endpoints of the cluster, tried when the kubeconfig's fails"),
-    rootDir: option("root-dir", filePath, "/var/lib/limpet", "ROOT, the state folder (/var/lib/limpet)"),
+    rootDir: option("root-dir", filePath, DEFAULT_ROOT, "ROOT, the state folder (/var/lib/limpet)"),
     certDir: optional("cert-dir", filePath, "Where certificates are kept (ROOT/pki)"),
     rotateCertificates: option("rotate-certificates", toggle, true, "Renew the client certificate by CSR (on)"),
     execTimeout: option("exec-timeout", duration(SECOND / 10, HOUR), 20 * SECOND, "Limit on a credential plugin's run (20s)"),
@@ -55,11 +56,14 @@ export const OPTION_GROUPS = {
     registerNode: option("register-node", toggle, true, "Create the Node if it does not exist (on)"),
     reregisterNode: option("reregister-node", toggle, true, "Create the Node again if it is deleted (on)"),
     providerID: optional("provider-id", single("ID", Text), "The Node's spec.providerID"),
-    kubeletVersion: optional("kubelet-version", kinds.version, "The Kubernetes version that the Node reports"),
+    cloudProvider: optional("cloud-provider", single("external", oneOf("external")), "Leave the Node's addresses to a cloud controller"),
+    kubeletVersion: optional("kubelet-version", kinds.version, "The Kubernetes version that the Node reports (the server's)"),
     systemReserved: option("system-reserved", reserved, NOTHING, "Kept from pods, for the system"),
     kubeReserved: option("kube-reserved", reserved, NOTHING, "Kept from pods, for limpet and the runtime"),
     evictionHard: option("eviction-hard", kinds.thresholds, EVICTION, "Pressure thresholds (the kubelet's; at most 20% of memory)"),
+    mergeDefaultEvictionSettings: option("merge-default-eviction-settings", toggle, false, "Keep the default thresholds that those leave out (off)"),
     evictionPressureTransitionPeriod: option("eviction-pressure-transition-period", duration(0, HOUR), 300 * SECOND, "How long pressure outlasts its cause (5m)"),
+    protectKernelDefaults: option("protect-kernel-defaults", toggle, false, "Warn of kernel tunables that are not Kubernetes's (off)"),
     oomScoreAdj: optional("oom-score-adj", count(-1000, 1000), "How soon the kernel kills the agent for memory (-999)"),
   },
   Heartbeat: {
@@ -80,6 +84,13 @@ export const OPTION_GROUPS = {
     containerRuntimeEndpoint: optional("container-runtime-endpoint", kinds.unixSocket, "The CRI socket (none: no pods)"),
     staticPodPath: optional("pod-manifest-path", filePath, "Folder or file of static pods"),
     maxPods: option("max-pods", count(1, 10_000), 110, "The most pods that may run (110)"),
+    podsPerCore: option("pods-per-core", count(0, 2 ** 31 - 1), 0, "The most pods for each CPU (no limit)"),
+    podPidsLimit: option("pod-max-pids", count(-(2 ** 31), 2 ** 49), -1, "The most processes in a pod (no limit)"),
+    cpuCFSQuota: option("cpu-cfs-quota", toggle, true, "Enforce CPU limits (on)"),
+    singleProcessOOMKill: option("single-process-oom-kill", toggle, false, "Out of memory, kill one process and not its container (off)"),
+    seccompDefault: option("seccomp-default", toggle, false, "Use RuntimeDefault where a pod names no profile (off)"),
+    allowedUnsafeSysctls: option("allowed-unsafe-sysctls", kinds.sysctls, [], "Further sysctls that pods may set, such as net.core.*"),
+    makeIPTablesUtilChains: option("make-iptables-util-chains", toggle, true, "Make the chain that tells pods which iptables to use (on)"),
     checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets on disk, for offline reboots (off)"),
     nodeWaitTimeout: option("node-wait-timeout", duration(SECOND / 10, 24 * HOUR), 60 * SECOND, "When to report that pods wait for the Node (1m)"),
     clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
@@ -92,6 +103,8 @@ export const OPTION_GROUPS = {
     containerLogMaxFiles: option("container-log-max-files", count(2, 1000), 5, "Log files kept for a container (5)"),
     serializeImagePulls: optional("serialize-image-pulls", toggle, "Pull one image at a time (on, unless the next is over 1)"),
     maxParallelImagePulls: optional("max-parallel-image-pulls", count(0, 2 ** 31 - 1), "The most pulls at once when that is off (no limit)"),
+    imageCredentialProviderConfig: optional("image-credential-provider-config", filePath, "A CredentialProviderConfig, or a folder of them"),
+    imageCredentialProviderBinDir: optional("image-credential-provider-bin-dir", filePath, "The folder of those providers' programs"),
     imageGCHighThresholdPercent: option("image-gc-high-threshold", count(0, 100), 85, "Disk use at which unused images go (85)"),
     imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
     imageMinimumGCAge: option("minimum-image-ttl-duration", duration(0, 24 * 365 * HOUR), 120 * SECOND, "How long an image must be unused first (2m)"),
@@ -104,6 +117,8 @@ export const OPTION_GROUPS = {
     streamingConnectionIdleTimeout: option("streaming-connection-idle-timeout", duration(SECOND, 168 * HOUR), 4 * HOUR, "When a silent exec, attach or port-forward ends (4h)"),
     tlsCertFile: optional("tls-cert-file", filePath, "The serving certificate and its chain (self-signed)"),
     tlsPrivateKeyFile: optional("tls-private-key-file", filePath, "The key of that certificate"),
+    tlsMinVersion: optional("tls-min-version", single("VERSION", oneOf("VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13")), "VersionTLS13 turns TLS 1.2 off; nothing older is served"),
+    tlsCipherSuites: option("tls-cipher-suites", kinds.cipherSuites, [], "The suites for TLS 1.2, by Go's names"),
     serverTLSBootstrap: option("rotate-server-certificates", toggle, false, "Get and renew the serving certificate by CSR (off)"),
     "authentication.x509.clientCAFile": optional("client-ca-file", filePath, "The CA of callers' certificates (the cluster's)"),
     "authentication.webhook.enabled": option("authentication-token-webhook", toggle, true, "Accept bearer tokens, by TokenReview (on)"),

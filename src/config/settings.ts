@@ -1,16 +1,21 @@
 import { isIP } from "node:net";
-import { join, resolve } from "node:path";
+import { basename, dirname, join, resolve } from "node:path";
+import { orMissing } from "../system/disk.ts";
 import { codeOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
-import { KUBERNETES_VERSION, VERSION } from "../system/version.ts";
+import { asLimpets, KUBERNETES_VERSION } from "../system/version.ts";
 import { parseNodeName } from "../values/names.ts";
+import { openSslCiphers } from "../values/tls.ts";
 import { type Arguments, type FlagSpec, lastUse } from "./arguments.ts";
 import { at, ConfigError, readConfigFile } from "./config-error.ts";
-import { parseConfigFile, parseValue } from "./config-file.ts";
-import { IGNORED_FLAGS, IGNORED_SWITCHES } from "./kubelet-fields.ts";
-import { OPTIONS, type Option, type Values } from "./options.ts";
+import { type ConfigText, type Field, parseConfigFiles, parseValue } from "./config-file.ts";
+import { readDropIns } from "./drop-ins.ts";
+import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
+import { DEFAULT_ROOT, EVICTION, OPTIONS, type Option, type Values } from "./options.ts";
 
 export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
+const MAX_WARNINGS = 32;
+export const KUBELETS_RUNTIME = "/run/containerd/containerd.sock";
 
 /** The options' values, with every default worked out. */
 export interface Settings extends Values {
@@ -19,6 +24,8 @@ export interface Settings extends Values {
   kubeletVersion: string;
   nodeLeaseDurationSeconds: number;
   nodeStatusReportFrequency: number;
+  /** Where the kubelet would look for its files: ROOT, or its own folder when limpet has taken its place. */
+  kubeletDir: string;
   nodeName: string;
   heartbeatMs: number;
   configFile: string | undefined;
@@ -26,14 +33,16 @@ export interface Settings extends Values {
   given: ReadonlySet<string>;
   /** The kubelet's flags and fields that were accepted and have no effect. */
   ignored: string[];
+  /** A sentence for each of those that asks for something which limpet does not do. */
+  notHonoured: string[];
 }
 
 /** The flags that every command which reads settings accepts. */
 export const SETTING_FLAGS: FlagSpec = Object.fromEntries([
   ["config", "value"],
+  ["config-dir", "value"],
   ...[...OPTIONS.values()].map(({ flag, kind }) => [flag, kind.placeholder ? "value" : "switch"]),
-  ...IGNORED_FLAGS.map((flag) => [flag, "value"]),
-  ...IGNORED_SWITCHES.map((flag) => [flag, "switch"]),
+  ...Object.entries(KUBELET_FLAGS),
 ]);
 
 /**
@@ -48,11 +57,6 @@ function emptyFlag(flag: string): ConfigError {
 function mayBeEmpty({ flag, kind, fallback }: Option<unknown>): boolean {
   if (flag === "kubeconfig" || flag === "cert-dir") return false;
   return flag === "resolv-conf" || kind.fromFlags !== undefined || fallback === undefined || fallback === "";
-}
-
-export interface ConfigText {
-  path: string;
-  bytes: Buffer;
 }
 
 export function configPath(args: Arguments): string {
@@ -92,6 +96,15 @@ function checkTogether(
     const half = values.tlsCertFile ? "tlsCertFile" : "tlsPrivateKeyFile";
     throw new ConfigError(where(half), "it is half of a pair", "Set both tlsCertFile and tlsPrivateKeyFile.");
   }
+  if (values.imageCredentialProviderConfig && !values.imageCredentialProviderBinDir) {
+    const remedy = "Set imageCredentialProviderBinDir too.";
+    throw new ConfigError(where("imageCredentialProviderConfig"), "the providers' folder is not given", remedy);
+  }
+  const { tlsCipherSuites: suites, tlsMinVersion } = values;
+  if (suites.length > 0 && tlsMinVersion !== "VersionTLS13" && openSslCiphers(suites).length === 0) {
+    const remedy = "Add TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256, or set tlsMinVersion: VersionTLS13.";
+    throw new ConfigError(where("tlsCipherSuites"), "limpet has none of these for TLS 1.2", remedy);
+  }
   const { imageGCLowThresholdPercent: low, imageGCHighThresholdPercent: high } = values;
   if (low > high) {
     throw given.has("imageGCHighThresholdPercent")
@@ -108,14 +121,63 @@ function checkTogether(
   }
 }
 
-export async function loadSettings(args: Arguments, system: System): Promise<Settings> {
-  return settingsFrom(args, system, await readConfig(args, system));
+/** Where `join` stores the settings of an agent that has a state folder of its own. The service's are in its config file. */
+export function ownSettingsFile(rootDir: string): string | undefined {
+  return rootDir === DEFAULT_ROOT ? undefined : join(rootDir, "settings.yaml");
 }
 
-/** Flags beat the file, and the file beats defaults. */
-export function settingsFrom(args: Arguments, system: System, text: ConfigText | undefined): Settings {
-  const file = text && { path: text.path, ...parseConfigFile(text.path, text.bytes) };
-  const given = new Map(file?.values);
+export async function loadSettings(args: Arguments, system: System): Promise<Settings> {
+  return settingsWith(args, system, await readConfig(args, system));
+}
+
+/** The settings, if the config file had that text. */
+export async function settingsWith(args: Arguments, system: System, text: ConfigText | undefined): Promise<Settings> {
+  const { disk } = system;
+  const texts = [...(text ? [text] : []), ...(await readDropIns(args, disk))];
+  let settings = settingsOf(args, system, texts);
+  const path = ownSettingsFile(settings.rootDir);
+  // A state folder that cannot be used has an error of its own, later.
+  if (path && (await disk.list(settings.rootDir).catch((): string[] => [])).includes("settings.yaml"))
+    settings = settingsOf(args, system, [{ path, bytes: await readConfigFile(disk, "--root-dir", path) }, ...texts]);
+  if (system.invokedAs === "kubelet" && !settings.containerRuntimeEndpoint) {
+    const names = await orMissing(disk.list(dirname(KUBELETS_RUNTIME))).catch(() => undefined);
+    const isTakenBack = args.flags.has("container-runtime-endpoint");
+    if (!isTakenBack && names?.includes(basename(KUBELETS_RUNTIME)))
+      settings.containerRuntimeEndpoint = KUBELETS_RUNTIME;
+  }
+  return { ...settings, configFile: text?.path };
+}
+
+/** The settings that the flags and that one file give. */
+export function settingsFrom(args: Arguments, system: System, text: ConfigText): Settings {
+  return { ...settingsOf(args, system, [text]), configFile: text.path };
+}
+
+/** What becomes of the kubelet's fields and flags that limpet has no setting for. */
+function judgeOthers(
+  args: Arguments,
+  fields: Map<string, Field>,
+  values: Values,
+): Pick<Settings, "ignored" | "notHonoured"> {
+  const flags = Object.keys(KUBELET_FLAGS).filter((flag) => args.flags.has(flag));
+  const others = [
+    ...[...fields].map(([name, { file, value }]) => ({ name, where: `${file}: ${name.slice(0, 100)}`, value })),
+    ...flags.map((flag) => ({ name: `--${flag}`, where: `--${flag}`, value: lastUse(args, flag) })),
+  ];
+  const notHonoured = others.flatMap(({ name, where, value }) => {
+    const isRuntimes =
+      /^(imageServiceEndpoint|--image-service-endpoint)$/.test(name) &&
+      String(value).replace("unix://", "") === values.containerRuntimeEndpoint;
+    const why = !isRuntimes && whyNotHonoured(where, name, value);
+    return why ? [`${where} has no effect: ${why}`] : [];
+  });
+  return { ignored: others.map(({ name }) => name), notHonoured: notHonoured.slice(0, MAX_WARNINGS) };
+}
+
+/** Flags beat the files, and the files beat defaults. */
+function settingsOf(args: Arguments, system: System, texts: ConfigText[]): Settings {
+  const files = parseConfigFiles(texts);
+  const given = new Map([...files.values].map(([key, { value }]) => [key, value]));
   for (const [key, option] of OPTIONS) {
     const uses = args.flags.get(option.flag);
     if (!uses) continue;
@@ -130,30 +192,31 @@ export function settingsFrom(args: Arguments, system: System, text: ConfigText |
   ) as Values;
   checkTogether(values, given, (key) => {
     const flag = OPTIONS.get(key)?.flag ?? key;
-    return args.flags.has(flag) || !file ? `--${flag}` : `${file.path}: ${key}`;
+    const file = files.values.get(key)?.file ?? texts.at(-1)?.path;
+    return args.flags.has(flag) || !file ? `--${flag}` : `${file}: ${key}`;
   });
 
   const leaseSeconds = values.nodeLeaseDurationSeconds ?? (values.metered ? 80 : 40);
-  const version = values.kubeletVersion ?? KUBERNETES_VERSION;
   // As for the kubelet, an update frequency given alone is the report frequency too.
   const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 1_800_000;
   // When limpet takes the kubelet's place, its key must be in the folder that `kubeadm reset` removes, or the next join
   // would reuse it.
-  const certParent = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
-  const ignoredFlags = [...IGNORED_FLAGS, ...IGNORED_SWITCHES].filter((flag) => args.flags.has(flag));
+  const kubeletDir = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
   return {
     ...values,
+    ...judgeOthers(args, files.others, values),
+    evictionHard: { ...(values.mergeDefaultEvictionSettings && EVICTION), ...values.evictionHard },
     kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
-    certDir: values.certDir ?? join(certParent, "pki"),
-    kubeletVersion: version.includes("+") ? version : `${version}+limpet.${VERSION.replace("+", ".")}`,
+    certDir: values.certDir ?? join(kubeletDir, "pki"),
+    kubeletDir,
+    kubeletVersion: asLimpets(values.kubeletVersion ?? KUBERNETES_VERSION),
     nodeLeaseDurationSeconds: leaseSeconds,
     nodeStatusReportFrequency: values.nodeStatusReportFrequency ?? (values.metered ? 3_600_000 : usualReportMs),
     nodeName:
       values.hostnameOverride ??
       at("the host name (--hostname-override sets another)", () => parseNodeName(system.machine.hostname())),
     heartbeatMs: leaseSeconds * 250,
-    configFile: file?.path,
+    configFile: undefined,
     given: new Set([...given].filter(([, value]) => value !== undefined).map(([key]) => key)),
-    ignored: [...(file?.ignored ?? []), ...ignoredFlags.map((flag) => `--${flag}`)],
   };
 }

@@ -67,12 +67,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   const identity = await Identity.open({ settings, system, network, signal, onStep: dial.onStep });
   const who = new IdentityChecks(identity, clock, signal);
   const { link } = identity;
-  const observer = new Observer(
-    settings,
-    system,
-    await system.machine.facts(),
-    () => link.current?.connection.localAddress,
-  );
+  const observer = new Observer(settings, system, await system.machine.facts(), identity);
   let agentRunning = false;
 
   const state = await list.run("state-folder", async () => {
@@ -111,7 +106,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       clock: async (): Promise<Finding> => dial.finding("clock") ?? who.checkClock(),
       authentication: () => who.authentication(),
       permissions: (own) => who.permissions(own),
-      version: (own) => checkVersion(who.api, settings.kubeletVersion, own),
+      version: (own) => checkVersion(who.api, observer.version, own),
       ...Object.fromEntries(Object.entries(node.checks()).map(([name, check]) => [name, asNode(check)])),
     },
     [state, ...credential].find(({ status }) => status === "fail")?.name,

@@ -123,7 +123,9 @@ export class EventRecorder implements EventSink {
     const body = {
       metadata: { name },
       involvedObject: { apiVersion: "v1", ...subject },
-      source: { component: "limpet", host: this.nodeName },
+      // Alerts and tools pick a node's Events by this source.
+      source: { component: "kubelet", host: this.nodeName },
+      reportingComponent: "limpet",
       firstTimestamp: formatTime(series.firstMs),
       ...{ type, reason, message, ...progress },
     };

@@ -1,6 +1,8 @@
 import type { Settings } from "../config/settings.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
+import { NodeAddresses, type RouteToServer } from "./addresses.ts";
+import { ReportedVersion } from "./reported-version.ts";
 import { ResourceMonitor } from "./resource-monitor.ts";
 import type { RuntimeSource } from "./runtime.ts";
 import type { Observation } from "./status.ts";
@@ -10,26 +12,24 @@ export class Observer {
   /** Set once the code that runs pods is loaded. */
   runtime: RuntimeSource | undefined;
   readonly resources: ResourceMonitor;
-  #sourceAddress: string | undefined;
+  readonly addresses: NodeAddresses;
+  readonly version: ReportedVersion;
 
-  /** `sourceAddress` is the local end of the connection to the API server, while there is one. */
   constructor(
-    private readonly settings: Settings,
+    settings: Settings,
     system: System,
     readonly facts: MachineFacts,
-    private readonly sourceAddress: () => string | undefined,
+    route: RouteToServer,
   ) {
     this.resources = new ResourceMonitor(settings, system, facts);
+    this.addresses = new NodeAddresses(settings.nodeIP, system.machine, route);
+    this.version = new ReportedVersion(settings, system.clock);
   }
 
-  readonly nodeIps = (): string[] => {
-    this.#sourceAddress = this.sourceAddress()?.replace(/^::ffff:(?=\d+\.)|%.*$/, "") || this.#sourceAddress;
-    // As for the kubelet, the unspecified address asks for the default.
-    const given = this.settings.nodeIP.filter((ip) => ip !== "0.0.0.0" && ip !== "::");
-    return given.length > 0 || !this.#sourceAddress ? given : [this.#sourceAddress];
-  };
+  readonly nodeIps = (): string[] => this.addresses.current();
 
   async observe(): Promise<Observation> {
+    await this.addresses.refresh();
     const usage = await this.resources.measure();
     const { capacity, allocatable, pressure } = this.resources;
     return {
@@ -40,6 +40,7 @@ export class Observer {
       pressure,
       runtime: this.runtime?.report(),
       ips: this.nodeIps(),
+      kubeletVersion: this.version.known,
     };
   }
 }

@@ -9,6 +9,7 @@ import { Topic } from "../system/async.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import { RUNTIME_LABEL } from "../values/labels.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
+import { isUnspecified } from "./addresses.ts";
 import { type NodeView, nodePath } from "./node-view.ts";
 import { NODES } from "./node-watch.ts";
 import type { Observer } from "./observer.ts";
@@ -19,6 +20,21 @@ export const INSTANCE_ANNOTATION = "limpet/instance";
 
 export function instanceId(settings: Settings, facts: MachineFacts): string {
   return createHash("sha256").update(`${facts.bootId} ${settings.rootDir}`).digest("hex").slice(0, 16);
+}
+
+/** A cloud controller removes it once it has filled in the Node. */
+const UNINITIALIZED_TAINT = {
+  key: "node.cloudprovider.kubernetes.io/uninitialized",
+  value: "true",
+  effect: "NoSchedule",
+};
+
+function annotationsOf(settings: Settings, facts: MachineFacts): Record<string, string> {
+  const provided = settings.cloudProvider && settings.nodeIP.filter((ip) => !isUnspecified(ip)).join(",");
+  return {
+    [INSTANCE_ANNOTATION]: instanceId(settings, facts),
+    ...(provided && { "alpha.kubernetes.io/provided-node-ip": provided }),
+  };
 }
 
 /** The labels that describe the device, such as its architecture. They are corrected even on an existing Node. */
@@ -36,15 +52,18 @@ function hostnameLabel(name: string): Record<string, string> {
 
 function creationCall(settings: Settings, observed: Observation, cordoned: boolean, nowMs: number): Call {
   const { nodeName, registerWithTaints: given } = settings;
-  const hasTaint = given.some(({ key, effect }) => key === NO_RUNTIME_TAINT.key && effect === NO_RUNTIME_TAINT.effect);
+  const added = [
+    ...(settings.containerRuntimeEndpoint ? [] : [NO_RUNTIME_TAINT]),
+    ...(settings.cloudProvider ? [UNINITIALIZED_TAINT] : []),
+  ].filter((taint) => !given.some(({ key, effect }) => key === taint.key && effect === taint.effect));
   const body = {
     metadata: {
       name: nodeName,
       labels: { ...hostnameLabel(nodeName), ...settings.nodeLabels, ...factLabels(settings, observed.facts) },
-      annotations: { [INSTANCE_ANNOTATION]: instanceId(settings, observed.facts) },
+      annotations: annotationsOf(settings, observed.facts),
     },
     spec: {
-      taints: settings.containerRuntimeEndpoint || hasTaint ? given : [...given, NO_RUNTIME_TAINT],
+      taints: [...given, ...added],
       unschedulable: cordoned || undefined,
       providerID: settings.providerID,
     },
@@ -57,9 +76,10 @@ function creationCall(settings: Settings, observed: Observation, cordoned: boole
 function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Node): Call | undefined {
   const wanted = { ...hostnameLabel(settings.nodeName), ...metadata.labels, ...factLabels(settings, facts) };
   const labels = Object.entries(wanted).filter(([key, value]) => metadata.labels[key] !== value);
-  const instance = instanceId(settings, facts);
-  if (labels.length === 0 && metadata.annotations[INSTANCE_ANNOTATION] === instance) return undefined;
-  const body = { metadata: { labels: Object.fromEntries(labels), annotations: { [INSTANCE_ANNOTATION]: instance } } };
+  const annotations = annotationsOf(settings, facts);
+  const isAnnotated = Object.entries(annotations).every(([key, value]) => metadata.annotations[key] === value);
+  if (labels.length === 0 && isAnnotated) return undefined;
+  const body = { metadata: { labels: Object.fromEntries(labels), annotations } };
   return { method: "PATCH", path: nodePath(settings.nodeName), patch: "merge", body };
 }
 
@@ -70,6 +90,7 @@ export interface RegistrarParts {
   observer: Observer;
   nowMs(): number;
   wasCordoned(): boolean;
+  beforeRegistering?: (() => Promise<void>) | undefined;
 }
 
 /** Sees to it that the Node exists and is ours. */
@@ -92,7 +113,7 @@ export class Registrar {
     const doubts = this.#doubts;
     if (doubts === this.#settledDoubts && view.node && view.node.metadata.uid === this.#uid) return view.node;
     try {
-      const found = await view.refresh(signal, api);
+      const found = await view.refresh(signal, api).finally(this.#uid ? undefined : this.parts.beforeRegistering);
       const node = found ? await this.#adopt(found, signal) : await this.#create(signal);
       this.#settledDoubts = doubts;
       return node;

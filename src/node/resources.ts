@@ -16,7 +16,9 @@ export function capacityOf(settings: Settings, facts: MachineFacts, usage?: Mach
     cpu: facts.cpus * 1000,
     memory: usage?.memoryBytes?.total ?? 0,
     "ephemeral-storage": usage?.disk?.bytes.total ?? 0,
-    pods: settings.containerRuntimeEndpoint ? settings.maxPods : 0,
+    pods: settings.containerRuntimeEndpoint
+      ? Math.min(settings.maxPods, settings.podsPerCore * facts.cpus || Infinity)
+      : 0,
   };
 }
 

@@ -3,6 +3,7 @@
 import type { Settings } from "../config/settings.ts";
 import type { Condition, Node } from "../kube/objects.ts";
 import type { MachineFacts, MachineUsage } from "../system/machine.ts";
+import { minorOf, versionBeside } from "../system/version.ts";
 import { parseMilliQuantity } from "../values/quantity.ts";
 import { formatTime } from "../values/time.ts";
 import type { Pressure } from "./pressure.ts";
@@ -17,6 +18,8 @@ export interface Observation {
   allocatable: Resources;
   pressure: Pressure;
   ips: string[];
+  /** Undefined until the API server has told its own. */
+  kubeletVersion: string | undefined;
   runtime: RuntimeReport | undefined;
 }
 
@@ -63,6 +66,23 @@ function differing<T>(
   return entries.length > 0 ? Object.fromEntries(entries) : undefined;
 }
 
+/** What a kubelet reports and limpet does not. The scheduler and the API server would go on believing it. */
+const KUBELETS_FIELDS = {
+  images: null,
+  runtimeHandlers: null,
+  features: null,
+  declaredFeatures: null,
+  volumesInUse: null,
+};
+
+/** Zeroes what a kubelet offered and limpet cannot give. An administrator may since have added resources, which stay. */
+function resourcesLeftOver(held: Status, capacity: Resources, wasKubelets: boolean): Record<string, string> {
+  const names = Object.keys(held.capacity).filter(
+    (name) => !Object.hasOwn(capacity, name) && (name.startsWith("hugepages-") || wasKubelets),
+  );
+  return Object.fromEntries(names.map((name) => [name, "0"]));
+}
+
 /**
  * The strategic merge patch from `held` to what is observed, or with no `held` the whole status. It always moves Ready's
  * `lastHeartbeatTime`, which the control plane counts as a heartbeat; `changed` says whether it does more.
@@ -88,8 +108,16 @@ export function statusPatch(
     ...ips.map((address) => ({ type: "InternalIP", address })),
     { type: "Hostname", address: settings.nodeName },
   ];
-  const keepAddresses = held && (ips.length === 0 || Bun.deepEquals(addresses, held.addresses));
+  const keepAddresses =
+    held &&
+    (ips.length === 0 ||
+      (settings.cloudProvider && held.addresses.length > 0) ||
+      Bun.deepEquals(addresses, held.addresses));
   const Port = runtime?.servingPort ?? 0;
+  const heldVersion = String(held?.nodeInfo.kubeletVersion ?? "");
+  const kubeletVersion = observed.kubeletVersion ?? versionBeside(minorOf(heldVersion));
+  const isNewAgent = held && heldVersion !== "" && heldVersion !== kubeletVersion;
+  const leftOver = held && resourcesLeftOver(held, capacity, Boolean(isNewAgent) && !heldVersion.includes("+limpet."));
   const nodeInfo = {
     machineID: facts.machineId,
     systemUUID: facts.systemUuid,
@@ -98,7 +126,7 @@ export function statusPatch(
     osImage: facts.osImage,
     operatingSystem: "linux",
     architecture: facts.architecture,
-    kubeletVersion: settings.kubeletVersion,
+    kubeletVersion,
     ...(runtime
       ? runtime.version && { containerRuntimeVersion: runtime.version }
       : { containerRuntimeVersion: "none" }),
@@ -106,12 +134,17 @@ export function statusPatch(
   // If a figure could not be read, the Node keeps its last value.
   const measured = !held || (usage.memoryBytes && usage.disk);
   const rest = {
-    capacity: measured && differing(toResourceList(capacity), held?.capacity, sameQuantity),
-    allocatable: measured && differing(toResourceList(allocatable), held?.allocatable, sameQuantity),
+    capacity: differing({ ...leftOver, ...(measured && toResourceList(capacity)) }, held?.capacity, sameQuantity),
+    allocatable: differing(
+      { ...leftOver, ...(measured && toResourceList(allocatable)) },
+      held?.allocatable,
+      sameQuantity,
+    ),
     addresses: keepAddresses ? undefined : [...addresses, ...(held ? [{ $patch: "replace" }] : [])],
     daemonEndpoints:
       Port === (held?.daemonEndpoints?.kubeletEndpoint?.Port ?? 0) ? undefined : { kubeletEndpoint: { Port } },
     nodeInfo: differing(nodeInfo, held?.nodeInfo),
+    ...(isNewAgent && { ...KUBELETS_FIELDS, nodeInfo: { ...nodeInfo, kubeProxyVersion: "", swap: null } }),
   };
   return { changed: changed || Object.values(rest).some(Boolean), status: { conditions, ...rest } };
 }

@@ -1,10 +1,8 @@
-import { isIPv4 } from "node:net";
 import type { Settings } from "../config/settings.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Log } from "../system/log.ts";
-import type { Machine } from "../system/machine.ts";
 import { formatTime } from "../values/time.ts";
 import { Layout } from "./layout.ts";
 import type { Observed } from "./plan/runtime-state.ts";
@@ -17,7 +15,6 @@ import { fullName } from "./spec/traits.ts";
 export interface ManagedPodParts {
   settings: Pick<Settings, "rootDir" | "podLogsDir" | "metered">;
   clock: Clock;
-  machine: Pick<Machine, "addresses">;
   log: Log;
   events: EventSink;
   resources: ResourceMonitor;
@@ -85,8 +82,8 @@ export class ManagedPod {
     const subject = subjectOf(metadata, containerName && `spec.${kind}{${containerName}}`);
     this.parts.events.record(subject, type, reason, message);
     // A probe's or a hook's output is the container's own, and may hold anything.
-    const shown = /^(Unhealthy|Failed\w+Hook)$/.test(reason) ? reason : message;
-    const level = type === "Warning" && reason !== "Unhealthy" ? "warn" : "debug";
+    const shown = /^(Unhealthy|ProbeWarning|Failed\w+Hook)$/.test(reason) ? reason : message;
+    const level = type === "Warning" && !/^(Unhealthy|ProbeWarning)$/.test(reason) ? "warn" : "debug";
     this.parts.log[level](shown, { pod: fullName(this.pod), container: containerName, reason });
   }
 
@@ -95,12 +92,8 @@ export class ManagedPod {
     if (!this.parts.settings.metered) this.recordEvent("Normal", reason, message, containerName);
   }
 
-  /** With no connection to show the Node's address, the last one known serves while the device still has it. */
+  /** A device that boots with its link down may have no address at all. */
   #hostIps(): string[] {
-    const known = this.parts.nodeIps();
-    if (known.length > 0) return known;
-    const present = this.parts.machine.addresses();
-    if (this.lastHostIps.some((ip) => present.includes(ip))) return this.lastHostIps;
-    return [present.find((ip) => isIPv4(ip) && !ip.startsWith("127.")) ?? this.lastHostIps[0] ?? "127.0.0.1"];
+    return [this.parts.nodeIps(), this.lastHostIps].find((ips) => ips.length > 0) ?? ["127.0.0.1"];
   }
 }

@@ -166,7 +166,8 @@ export class PodManager {
     if (fresh.length === 0 || pleg.state.kind !== "up") return [];
     const running = new Set(pleg.pods().map(({ uid }) => uid));
     const wasAdmitted = (pod: Pod): boolean =>
-      (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) && !refusal(pod);
+      (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) &&
+      !refusal(pod, this.parts.settings.allowedUnsafeSysctls);
     const age = (pod: Pod): string => `${wasAdmitted(pod) ? 0 : 1} ${pod.metadata.creationTimestamp}`;
     return fresh
       .sort((a, b) => age(a).localeCompare(age(b)))

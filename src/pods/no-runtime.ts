@@ -19,6 +19,7 @@ const BoundPod = v.object({
   metadata: v.object({
     ...MetadataSchema.entries,
     namespace: v.string(),
+    generation: v.optional(v.number()),
     deletionGracePeriodSeconds: v.optional(v.number()),
   }),
   status: v.optional(v.object({ phase: v.optional(v.string()) }), {}),

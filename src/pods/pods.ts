@@ -13,7 +13,7 @@ import { orWarn } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
-import { reportNodeProblems } from "./admission/node-problems.ts";
+import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
 import { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import { CheckpointStore } from "./checkpoint/store.ts";
 import { ApiPods } from "./config/api-pods.ts";
@@ -24,6 +24,7 @@ import { StaticPods } from "./config/static-pods.ts";
 import { EvictionManager } from "./eviction/eviction-manager.ts";
 import type { Host } from "./host/host.ts";
 import { ImageGarbageCollector } from "./images/garbage-collector.ts";
+import { NodeLogins } from "./images/node-logins.ts";
 import { PullQueue } from "./images/pull-queue.ts";
 import { rotateLogs } from "./kuberuntime/log-rotation.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
@@ -39,7 +40,7 @@ import { redactedPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
 /** All that the code which runs pods is given. Each of its parts declares the few of these that it takes. */
-export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "machine"> {
+export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "machine" | "run" | "env"> {
   settings: Settings;
   facts: MachineFacts;
   log: Log;
@@ -70,6 +71,7 @@ function wire(given: PodsParts): PodsParts & ManagerParts {
     objectCache: new ObjectCache(api, given, stopping),
     checkpoints: new CheckpointStore(given),
     pulls: new PullQueue(settings, given),
+    nodeLogins: new NodeLogins(given),
     cgroups: new CgroupManager({ ...given, pleg }),
   };
 }
@@ -85,7 +87,16 @@ export class Pods implements PodLookup {
   constructor(given: PodsParts) {
     this.#parts = wire(given);
     this.#manager = new PodManager(this.#parts);
-    this.#parts.pleg.changed.subscribe(() => this.#reviseReport());
+    const { pleg, settings, host, log, stopping, problems } = this.#parts;
+    pleg.changed.subscribe(() => this.#reviseReport());
+    const unsubscribe = pleg.changed.subscribe(() => {
+      if (pleg.state.kind !== "up") return;
+      unsubscribe();
+      if (settings.makeIPTablesUtilChains)
+        orWarn(log, "make the chain KUBE-IPTABLES-HINT", host.hintIptables(), stopping).catch(() => {});
+    });
+    if (settings.clusterDNS.length === 0)
+      this.#manager.changed.subscribe(() => problems.report("cluster DNS", dnsProblem(this.#manager.wantedPods())));
   }
 
   /** Returns at once. */

@@ -2,6 +2,7 @@ import { statfs } from "node:fs/promises";
 import { availableParallelism, hostname, networkInterfaces, release, totalmem } from "node:os";
 import { dirname } from "node:path";
 import { type Disk, orMissing } from "./disk.ts";
+import { addressTowards, byDefaultRoute } from "./routes.ts";
 
 /** What does not change while the device is on. */
 export interface MachineFacts {
@@ -36,6 +37,10 @@ export interface Machine {
   hostname(): string;
   /** Every address of the device's own interfaces. */
   addresses(): string[];
+  /** The device's address on its route to that IP address. Nothing is sent. */
+  addressTowards(ip: string): Promise<string | undefined>;
+  /** The addresses that others may reach the device by. Those of the interface with the default route come first. */
+  defaultAddresses(): Promise<string[]>;
   facts(): Promise<MachineFacts>;
   /** The disk is the one that holds `folder`, or would hold it. */
   usage(folder: string): Promise<MachineUsage>;
@@ -52,7 +57,7 @@ async function diskUsage(folder: string): Promise<DiskUsage | undefined> {
 
 export function realMachine(disk: Disk): Machine {
   const text = (path: string): Promise<string> =>
-    disk.read(path, 64 << 10).then(
+    disk.read(path, 1 << 20).then(
       (bytes) => bytes.toString().trim(),
       () => "",
     );
@@ -76,6 +81,10 @@ export function realMachine(disk: Disk): Machine {
     hostname,
     addresses(): string[] {
       return Object.values(networkInterfaces()).flatMap((list) => list?.map((entry) => entry.address) ?? []);
+    },
+    addressTowards,
+    async defaultAddresses(): Promise<string[]> {
+      return byDefaultRoute(networkInterfaces(), await text("/proc/net/route"), await text("/proc/net/ipv6_route"));
     },
     async facts(): Promise<MachineFacts> {
       const osRelease = (await text("/etc/os-release")) || (await text("/usr/lib/os-release"));

@@ -4,6 +4,8 @@ export interface Command {
   /** The program and its arguments. No shell reads them. */
   argv: string[];
   env?: Record<string, string | undefined>;
+  /** Its standard input. */
+  input?: string;
   /** The most that is read from standard output. */
   maxOutputBytes: number;
 }
@@ -17,7 +19,7 @@ export interface Outcome {
 }
 
 /**
- * Runs a program to its end, with no standard input. An abort ends its whole process group and rejects.
+ * Runs a program to its end. An abort ends its whole process group and rejects.
  * `onStderr` gets standard error as it comes, so that a caller still has it after an abort.
  */
 export type Run = (command: Command, signal: AbortSignal, onStderr?: (text: string) => void) => Promise<Outcome>;
@@ -35,7 +37,7 @@ export async function runProgram(
   // As in Go, the program is looked for on our own PATH, though `env` may give it another.
   const child = Bun.spawn([Bun.which(program) ?? program, ...args], {
     env: command.env,
-    stdin: "ignore",
+    stdin: command.input === undefined ? "ignore" : Buffer.from(command.input),
     stdout: "pipe",
     stderr: "pipe",
     detached: true,

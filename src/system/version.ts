@@ -12,3 +12,21 @@ export const BUILT_MS: number = typeof LIMPET_BUILT_MS === "number" ? LIMPET_BUI
 
 /** The Kubernetes release whose kubelet limpet is written against. */
 export const KUBERNETES_VERSION = "v1.34.0";
+
+/** The minor versions of Kubernetes that limpet may report itself as. */
+export const MINOR_VERSIONS = { least: 30, most: 37 };
+
+export function minorOf(version: string): number {
+  return Number(/^v?1\.(\d+)/.exec(version)?.[1]);
+}
+
+/** Marks a Kubernetes version as limpet's, unless it has a mark of its own. */
+export function asLimpets(version: string): string {
+  return version.includes("+") ? version : `${version}+limpet.${VERSION.replace("+", ".")}`;
+}
+
+/** The version to report beside a Kubernetes of that minor version. */
+export function versionBeside(minor: number): string {
+  if (Number.isNaN(minor)) return asLimpets(KUBERNETES_VERSION);
+  return asLimpets(`v1.${Math.min(MINOR_VERSIONS.most, Math.max(MINOR_VERSIONS.least, minor))}.0`);
+}

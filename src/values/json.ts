@@ -20,6 +20,13 @@ function checkNesting(value: unknown, depth = 0): void {
   for (const child of Object.values(value)) checkNesting(child, depth + 1);
 }
 
+/** A struct's fields as Go's encoding/json finds them: in any letter case, the last one winning, and none that is null. */
+export function goFields(value: unknown): unknown {
+  if (!isRecord(value)) return value ?? {};
+  const set = Object.entries(value).filter(([, field]) => field !== null);
+  return Object.fromEntries(set.map(([name, field]) => [name.toLowerCase(), field]));
+}
+
 export function isRecord(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }

@@ -7,7 +7,7 @@ import { until } from "../support/wait.ts";
 import { type Guest, PATIENCE_MS } from "./guest.ts";
 
 export const CONFIG = "/etc/limpet/config.yaml";
-export const RUNS_PODS = "containerRuntimeEndpoint: unix:///run/containerd/containerd.sock\n";
+export const RUNS_PODS = "containerRuntimeEndpoint: unix:///run/containerd/containerd.sock\nclusterDNS: [10.96.0.10]\n";
 const PODS = "/api/v1/namespaces/default/pods";
 
 export class Device {

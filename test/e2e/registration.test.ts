@@ -49,7 +49,7 @@ describe.concurrent("a new Node", () => {
     expect(status.allocatable.cpu).toBe(`${cpus().length * 1000 - 500}m`);
     expect(kib(status.allocatable.memory)).toBe(totalmem() / 1024 - 1124 * 1024);
     expect(status.addresses).toEqual([
-      { type: "InternalIP", address: "127.0.0.1" },
+      { type: "InternalIP", address: expect.not.stringMatching(/^127\./) },
       { type: "Hostname", address: agent.name },
     ]);
     expect(status.nodeInfo.kernelVersion).toBe(release());

@@ -274,7 +274,7 @@ describe("with --metered", () => {
   });
 
   test("a pod's life costs one Event and two writes of its status, and no write comes back", async () => {
-    const pods = await PodWorld.ready({ flags: ["--metered", "--cluster-dns=10.96.0.10"] });
+    const pods = await PodWorld.ready({ flags: ["--metered"] });
     const { requests } = pods.world.observe();
     await pods.run("brief");
     pods.delete("brief");

@@ -1,5 +1,6 @@
 import { expect, test } from "bun:test";
 import { join } from "node:path";
+import { withTables } from "../../build/kubelet-page.ts";
 import { OPTIONS } from "../../src/config/options.ts";
 import { CATALOGUE } from "../../src/problems/catalogue.ts";
 
@@ -15,6 +16,12 @@ test("every setting stands in the configuration page, by flag and by key", async
   const page = await read("docs/configuration.md");
   const missing = [...OPTIONS].filter(([key, { flag }]) => !page.includes(`| \`--${flag}\` | \`${key}\` |`));
   expect(missing.map(([key]) => key)).toEqual([]);
+});
+
+test("the kubelet's page has the tables that build/kubelet-page.ts writes", async () => {
+  const page = await read("docs/kubelet.md");
+  expect(page).toContain("| `--runonce` |");
+  expect(page).toBe(withTables(page));
 });
 
 test("every link between pages leads to a file, and to a heading in it", async () => {

@@ -16,7 +16,7 @@ import { Rejections } from "./rejections.ts";
 export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
 
 export interface AdmitterParts {
-  settings: Pick<Settings, "nodeName">;
+  settings: Pick<Settings, "nodeName" | "allowedUnsafeSysctls">;
   clock: Clock;
   random: Random;
   facts: MachineFacts;
@@ -63,6 +63,7 @@ export class Admitter {
       allocatable: resources.allocatable,
       strictGroups: pleg.facts.strictGroups,
       appArmor: pleg.facts.appArmor,
+      allowedUnsafeSysctls: settings.allowedUnsafeSysctls,
       pressure: resources.pressure,
       others,
     });

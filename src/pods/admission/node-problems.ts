@@ -1,11 +1,21 @@
 import type { Settings } from "../../config/settings.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
-import { problem } from "../../problems/problem.ts";
+import { type Problem, problem } from "../../problems/problem.ts";
 import { IDLE_MS } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { NO_RUNTIME_TAINT } from "../../values/taints.ts";
+import { wantsClusterDns } from "../spec/naming.ts";
+import type { Pod } from "../spec/pod.ts";
+
+/** For a node whose clusterDNS is not set. */
+export function dnsProblem(pods: Pod[]): Problem | undefined {
+  if (!pods.some(wantsClusterDns)) return undefined;
+  const message =
+    "clusterDNS is not set, so ClusterFirst pods get the device's name servers and cannot look up Services";
+  return problem("cluster-dns-missing", message);
+}
 
 /** Reports a Node that stays out of view, and a taint that is left from when the device had no runtime. */
 export async function reportNodeProblems(

@@ -5,7 +5,7 @@ import type { Taint } from "../../values/taints.ts";
 import { matchesNode, tolerationOf } from "../spec/placement.ts";
 import type { Container, Pod } from "../spec/pod.ts";
 import { podRequest, qosOf } from "../spec/resources.ts";
-import { forbiddenSysctl } from "../spec/security.ts";
+import { appArmorOf, forbiddenSysctl } from "../spec/security.ts";
 import { type HostPort, hasCriticalPriority, hostPorts, plannedContainers } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
 
@@ -19,6 +19,7 @@ export interface AdmitAttributes {
   strictGroups: boolean;
   /** The device can enforce an AppArmor profile. */
   appArmor: boolean;
+  allowedUnsafeSysctls: string[];
   /** The pods that hold resources now. */
   others: Pod[];
 }
@@ -30,14 +31,14 @@ export interface Rejection {
   restsOnNode?: true;
 }
 
-/** What rules a pod out on any limpet node. */
-export function refusal(pod: Pod): Rejection | undefined {
+/** What rules a pod out, whatever else the node runs. */
+export function refusal(pod: Pod, allowedUnsafeSysctls: string[] = []): Rejection | undefined {
   if (pod.spec.os && pod.spec.os.name !== "linux") {
     return { reason: "PodOSNotSupported", message: "Failed to admit pod as the OS field doesn't match node OS" };
   }
   const unsupported = unsupportedFields(pod);
   if (unsupported) return { reason: "UnsupportedField", message: unsupported };
-  const sysctl = forbiddenSysctl(pod);
+  const sysctl = forbiddenSysctl(pod, allowedUnsafeSysctls);
   return sysctl ? { reason: "SysctlForbidden", message: sysctl } : undefined;
 }
 
@@ -94,15 +95,15 @@ function misplaced(pod: Pod, attributes: AdmitAttributes): Rejection | undefined
 }
 
 /** Without AppArmor, CRI-O would run the container unconfined and say nothing. */
-export function unconfinable({ spec }: Pod, containers: Container[], appArmor: boolean): Rejection | undefined {
-  const profiles = containers.map((it) => it.securityContext?.appArmorProfile ?? spec.securityContext?.appArmorProfile);
+export function unconfinable(pod: Pod, containers: Container[], appArmor: boolean): Rejection | undefined {
+  const profiles = containers.map((it) => appArmorOf(pod, it));
   if (appArmor || profiles.every((profile) => !profile || profile.type === "Unconfined")) return undefined;
   return { reason: "AppArmor", message: "Cannot enforce AppArmor: AppArmor is not enabled on the host" };
 }
 
 export function admit(pod: Pod, attributes: AdmitAttributes): Rejection | undefined {
   return (
-    refusal(pod) ??
+    refusal(pod, attributes.allowedUnsafeSysctls) ??
     unconfinable(pod, plannedContainers(pod), attributes.appArmor) ??
     pressed(pod, attributes.pressure) ??
     shortage(pod, attributes) ??

@@ -3,7 +3,7 @@ import { TokenBucket } from "../../system/backoff.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { type PodId, subjectOf } from "../pod-api.ts";
 
-type Rejected = PodId & { ownerReferences?: { uid: string }[] | undefined };
+type Rejected = PodId & { ownerReferences?: { uid: string }[] | undefined; generation?: number | undefined };
 type Why = { reason: string; message: string };
 
 const PER_OWNER = { burst: 5, refillMs: 900_000 };
@@ -34,7 +34,7 @@ export class Rejections {
   }
 
   /** Counts a rejection, posts its Event, and gives the status that the pod is to have. */
-  reject(pod: Rejected, why: Why, nowMs: number): Why & { phase: string } {
+  reject(pod: Rejected, why: Why, nowMs: number): Why & { phase: string; observedGeneration: number | undefined } {
     const owner = pod.ownerReferences?.[0]?.uid;
     if (owner) {
       const bucket = this.#byOwner.get(owner) ?? new TokenBucket(PER_OWNER.burst, PER_OWNER.refillMs);
@@ -47,7 +47,12 @@ export class Rejections {
     this.#overall.take(nowMs);
     this.forget(pod.uid);
     this.events.record(subjectOf(pod), "Warning", why.reason, why.message);
-    return { phase: "Failed", reason: why.reason, message: `Pod was rejected: ${why.message}` };
+    return {
+      phase: "Failed",
+      reason: why.reason,
+      message: `Pod was rejected: ${why.message}`,
+      observedGeneration: pod.generation,
+    };
   }
 
   forget(uid: string): void {

@@ -47,6 +47,7 @@ export class CgroupManager {
 
   /** For a pod that has a sandbox. A kernel without a controller costs a warning, not the pod. */
   async enforce(pod: Pod): Promise<void> {
+    const { cpuCFSQuota, podPidsLimit } = this.parts.settings;
     const qos = qosOf(pod);
     const milliCpu = podRequest(pod, "cpu");
     if (qos === "Burstable") this.#burstable.set(pod.metadata.uid, milliCpu);
@@ -57,9 +58,9 @@ export class CgroupManager {
         this.#limitShared([qos.toLowerCase()], { ...UNLIMITED, cpuShares: cpuShares(classMilliCpu) }),
       this.#limit(this.cgroupOf(pod), {
         cpuShares: cpuShares(milliCpu),
-        cpuQuotaUs: cpuQuotaUs(podLimit(pod, "cpu")),
+        cpuQuotaUs: cpuCFSQuota ? cpuQuotaUs(podLimit(pod, "cpu")) : 0,
         memoryBytes: podLimit(pod, "memory"),
-        pids: 0,
+        pids: Math.max(0, podPidsLimit),
       }),
     ]);
   }

@@ -5,6 +5,7 @@ import type { Disk } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
+import { type Logins, loginsInSecret } from "../images/docker-config.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Resolver } from "../spec/naming.ts";
@@ -15,7 +16,7 @@ import type { ClusterObjects } from "./cluster-objects.ts";
 import type { ObjectCache } from "./object-cache.ts";
 
 export interface InputsParts {
-  settings: Pick<Settings, "checkpointSecrets" | "resolvConf">;
+  settings: Pick<Settings, "checkpointSecrets" | "resolvConf" | "given">;
   clock: Clock;
   disk: Disk;
   log: Log;
@@ -29,6 +30,8 @@ type Stored = Pick<PodRecord, "objects" | "services" | "runtimeHandler" | "resol
 /** How long a pod waits for a fresh copy of something that it has an older copy of. */
 const PATIENCE_MS = 5000;
 const MAX_AGE_MS = 5000;
+/** The servers behind systemd-resolved's stub, whose own address is a pod's loopback. */
+const RESOLVED_UPSTREAM = "/run/systemd/resolve/resolv.conf";
 
 export function keyOfReference({ kind, name }: Reference): string {
   return `${kind}/${name}`;
@@ -73,9 +76,11 @@ export class Inputs {
 
   /** A sandbox keeps its resolver for life, and one made at boot may come before the network has named any server. */
   async resolver(): Promise<Resolver | undefined> {
-    const { resolvConf } = this.parts.settings;
+    const { resolvConf, given } = this.parts.settings;
     if (!resolvConf) return undefined;
-    const now = parseResolvConf(await this.deviceFile(resolvConf));
+    let now = parseResolvConf(await this.deviceFile(resolvConf));
+    const isStub = now.servers.length > 0 && now.servers.every((server) => /^127\.0\.0\.5[34]$/.test(server));
+    if (isStub && !given.has("resolvConf")) now = parseResolvConf(await this.deviceFile(RESOLVED_UPSTREAM));
     if (now.servers.length > 0) this.#held.resolver = now;
     return this.#held.resolver ?? now;
   }
@@ -115,9 +120,9 @@ export class Inputs {
   }
 
   /** Those that can be read. They are never stored: offline there is nothing to pull from. */
-  async pullSecrets(signal: AbortSignal): Promise<Content[]> {
+  async pullSecrets(signal: AbortSignal): Promise<Logins[]> {
     const { pod } = this.handle;
-    const secrets: Content[] = [];
+    const secrets: Logins[] = [];
     for (const { name } of pod.spec.imagePullSecrets ?? []) {
       if (!name) continue;
       const reference = { kind: "Secret", name } as const;
@@ -125,13 +130,14 @@ export class Inputs {
       const content = await this.#freshOr(held, name, signal, (scope) =>
         this.parts.objectCache.read(pod.metadata.namespace, reference, held, this.#sinceMs(), scope),
       ).catch(() => signal.throwIfAborted());
-      if (content) secrets.push(content);
-      else
-        this.handle.recordEvent(
-          "Warning",
-          "FailedToRetrieveImagePullSecret",
-          `Unable to retrieve the image pull secret ${name}`,
-        );
+      const warn = (message: string): void =>
+        this.handle.recordEvent("Warning", "FailedToRetrieveImagePullSecret", message);
+      try {
+        if (content) secrets.push(loginsInSecret(content));
+        else warn(`Unable to retrieve the image pull secret ${name}`);
+      } catch (error) {
+        warn(`Unable to use the image pull secret ${name}: ${reasonOf(error)}`);
+      }
     }
     return secrets;
   }

@@ -25,6 +25,20 @@ function canonical(value: unknown): unknown {
   return Object.fromEntries(keys.sort().map((key) => [key, canonical(value[key])]));
 }
 
+const TEXT_MAPS = /^(labels|annotations|nodeSelector)$/;
+/** The fields that have a default, which an empty string selects. */
+const DEFAULTED = /^(namespace|(imagePull|restart|dns|terminationMessage)Policy|terminationMessagePath|protocol)$/;
+
+/** In Go a null is the zero value: a field that is not set, or in a list or mapping of text an empty string. */
+function asGoReads(value: unknown, field: string): unknown {
+  if (Array.isArray(value)) return value.map((item) => asGoReads(item ?? "", ""));
+  if (!isRecord(value)) return value;
+  const entries = Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1));
+  if (TEXT_MAPS.test(field)) return Object.fromEntries(entries.map(([key, text]) => [key, text ?? ""]));
+  const set = entries.filter(([key, item]) => item !== null && !(item === "" && DEFAULTED.test(key)));
+  return Object.fromEntries(set.map(([key, item]) => [key, asGoReads(item, key)]));
+}
+
 function need(holds: unknown, field: string, rule: string): void {
   if (!holds) throw new InvalidValue(`${field}: ${rule}`);
 }
@@ -77,7 +91,7 @@ function faultOf({ input, type, expected, message }: v.BaseIssue<unknown>): stri
   return `it has a value that Kubernetes does not allow here. ${wanted}`;
 }
 
-function check(pod: Pod): void {
+function check(pod: Pod, allowedSysctls: string[]): void {
   const { metadata, spec } = pod;
   const volumes = (spec.volumes ?? []).map(({ name }) => name);
   need(isDnsSubdomain(metadata.name), "metadata.name", 'use lower-case letters, digits, "-" and "."');
@@ -98,12 +112,12 @@ function check(pod: Pod): void {
     ((spec.serviceAccountName || spec.serviceAccount || sources.some((it) => it.serviceAccountToken)) &&
       "a service account");
   need(!fromCluster, "spec", `a static pod cannot use ${fromCluster}. Use a hostPath volume or a plain value`);
-  const refused = refusal(pod);
+  const refused = refusal(pod, allowedSysctls);
   if (refused) throw new InvalidValue(`${refused.message}. Remove it, or check its spelling`);
 }
 
 /** Throws an error that names the line or the field. */
-export function parseManifest(bytes: Buffer, file: string, nodeName: string): Pod {
+export function parseManifest(bytes: Buffer, file: string, nodeName: string, allowedSysctls: string[] = []): Pod {
   const documents = parseYamlDocuments(bytes, { scalars: "typed", duplicateKeys: "last-wins" });
   need(documents.length === 1, "the file", `it holds ${documents.length} documents. Give each Pod a file of its own`);
   const document = canonical(documents[0]);
@@ -112,7 +126,7 @@ export function parseManifest(bytes: Buffer, file: string, nodeName: string): Po
     "kind",
     "write kind: Pod and apiVersion: v1",
   );
-  const parsed = v.safeParse(PodSchema, document, { abortEarly: true });
+  const parsed = v.safeParse(PodSchema, asGoReads(documents[0], ""), { abortEarly: true });
   if (!parsed.success) {
     const [issue] = parsed.issues;
     throw new InvalidValue(`${v.getDotPath(issue)}: ${faultOf(issue)}`);
@@ -138,6 +152,6 @@ export function parseManifest(bytes: Buffer, file: string, nodeName: string): Po
     },
     status: {},
   };
-  check(pod);
+  check(pod, allowedSysctls);
   return pod;
 }

@@ -13,7 +13,7 @@ import { fullName } from "../spec/traits.ts";
 import { parseManifest } from "./manifest.ts";
 
 interface StaticPodsParts {
-  settings: Pick<Settings, "staticPodPath" | "nodeName">;
+  settings: Pick<Settings, "staticPodPath" | "nodeName" | "allowedUnsafeSysctls">;
   clock: Clock;
   disk: Disk;
   problems: ProblemBoard;
@@ -112,7 +112,8 @@ export class StaticPods {
   #parse(file: string, content: Buffer | string | undefined): Pod | string {
     if (!Buffer.isBuffer(content)) return content ?? "it is gone";
     try {
-      return parseManifest(content, file, this.parts.settings.nodeName);
+      const { nodeName, allowedUnsafeSysctls } = this.parts.settings;
+      return parseManifest(content, file, nodeName, allowedUnsafeSysctls);
     } catch (error) {
       return reasonOf(error);
     }

@@ -3,6 +3,7 @@ import * as fs from "node:fs/promises";
 import { join } from "node:path";
 
 const CONTROLLERS = ["cpu", "memory", "pids"] as const;
+const CPUS = "/sys/devices/system/cpu";
 const PROGRAMS = ["mount", "umount", "du", "systemctl"] as const;
 /** Where boards keep the kernel's command line: Raspberry Pi OS and Ubuntu, older Raspberry Pi OS, Armbian, U-Boot, GRUB. */
 const BOOT_FILES = [
@@ -27,6 +28,8 @@ export interface HostFeatures {
   systemd: boolean;
   missingPrograms: (typeof PROGRAMS)[number][];
   bootFile: (typeof BOOT_FILES)[number] | undefined;
+  /** The folders of CPUs' thermal counters, which let one container watch another. */
+  thermalThrottles: string[];
 }
 
 async function filter<T>(items: readonly T[], test: (item: T) => Promise<boolean>): Promise<T[]> {
@@ -48,6 +51,7 @@ export async function readHostFeatures(path: string, root = "/"): Promise<HostFe
     : await has(cgroups, "cpu/cpu.cfs_quota_us");
   const children = offered ? await fs.readdir(join(root, cgroups), { withFileTypes: true }) : [];
   const limited = await filter(children, async (it) => it.isDirectory() && has(cgroups, it.name, "memory.swap.max"));
+  const cpus = (await fs.readdir(join(root, CPUS)).catch(() => [])).filter((name) => /^cpu\d+$/.test(name));
   return {
     unified: offered !== undefined,
     controllers,
@@ -61,5 +65,9 @@ export async function readHostFeatures(path: string, root = "/"): Promise<HostFe
     systemd: await has("run/systemd/system"),
     missingPrograms: PROGRAMS.filter((name) => !Bun.which(name, { PATH: path })),
     bootFile: (await filter(BOOT_FILES, has))[0],
+    thermalThrottles: await filter(
+      cpus.map((name) => join(CPUS, name, "thermal_throttle")),
+      has,
+    ),
   };
 }

@@ -73,6 +73,9 @@ export interface Host {
   /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */
   share(folder: string): Promise<Problem | undefined>;
 
+  /** Makes the empty chain by which images such as kube-proxy's tell which iptables the device uses, if it has any. */
+  hintIptables(): Promise<void>;
+
   /** The runtime must have made the cgroup, by putting a sandbox in it or under it. */
   limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
   /** Its memory, less the cache that the kernel can drop at once. Undefined if there is no such cgroup. */

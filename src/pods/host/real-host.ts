@@ -125,6 +125,13 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     watch: watchPath,
     features: () => readHostFeatures(toolPath(env)),
     share: (folder) => share(tool, folder),
+    async hintIptables(): Promise<void> {
+      for (const program of ["iptables", "ip6tables"].filter((name) => Bun.which(name, { PATH: toolPath(env) }))) {
+        const chain = (action: string): Promise<string> =>
+          tool([program, "-w", "5", "-t", "mangle", action, "KUBE-IPTABLES-HINT"]);
+        await chain("-S").catch(() => chain("-N"));
+      }
+    },
     workingSetBytes: (cgroup) => cgroups.workingSetBytes(cgroup),
     limitCgroup: (cgroup, limits) => cgroups.limit(cgroup, limits),
     listCgroups: (cgroup) => cgroups.list(cgroup),

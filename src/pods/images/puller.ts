@@ -11,9 +11,11 @@ import { runsOf } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
 import type { ImageName } from "../spec/image-name.ts";
-import { loginsFor, parseImageName, pullPolicyOf } from "../spec/image-name.ts";
+import { parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
+import { loginsFor } from "./docker-config.ts";
+import type { NodeLogins } from "./node-logins.ts";
 import type { PullQueue } from "./pull-queue.ts";
 
 export interface PullerParts {
@@ -21,6 +23,7 @@ export interface PullerParts {
   runtime: Runtime;
   apiPods: Pick<ApiPods, "link" | "linkChanged">;
   pulls: PullQueue;
+  nodeLogins: NodeLogins;
 }
 
 /** Long, for a large image on a slow link. The runtime keeps the layers that it has finished. */
@@ -112,10 +115,11 @@ export class ImagePuller {
 
   async #pull(
     name: ImageName,
-    logins: cri.Auth[],
+    own: cri.Auth[],
     sandboxConfig: cri.SandboxConfig,
     signal: AbortSignal,
   ): Promise<string> {
+    const logins = [...own, ...(await this.parts.nodeLogins.for(name, signal))];
     let failure: unknown;
     for (const auth of logins.length > 0 ? logins : [undefined]) {
       try {

@@ -57,7 +57,7 @@ export async function sandboxConfig(
       cgroupParent: cgroupPath(cgroups.cgroupOf(pod)),
       security: sandboxSecurity(pod),
       sysctls: sysctlsOf(pod),
-      resources: sandboxResources(pod, await host.features()),
+      ...sandboxResources(pod, await host.features(), settings),
     },
   };
 }
@@ -81,6 +81,10 @@ export async function containerConfig(
   // Static pods, ephemeral containers and pods that were admitted before a change of kernel come here unchecked.
   const unconfined = unconfinable(pod, [container], features.appArmor);
   if (unconfined) throw new Error(unconfined.message);
+  const { seccompDefault, rootDir, kubeletDir } = settings;
+  const hasOwnProfiles = kubeletDir === rootDir || (await host.list(join(rootDir, "seccomp"))).length > 0;
+  const seccompFolder = join(hasOwnProfiles ? rootDir : kubeletDir, "seccomp");
+  const node = { seccompDefault, seccompFolder, thermalThrottles: features.thermalThrottles };
   return {
     metadata: { name, attempt },
     image: { image: image.id, userSpecifiedImage: container.image },
@@ -100,14 +104,8 @@ export async function containerConfig(
     stdinOnce: container.stdinOnce,
     tty: container.tty,
     linux: {
-      security: containerSecurity(pod, container, image, settings.rootDir, target?.id),
-      resources: containerResources(
-        pod,
-        container,
-        features,
-        resources.capacity.memory || 1,
-        settings["memorySwap.swapBehavior"],
-      ),
+      security: containerSecurity(pod, container, image, node, target?.id),
+      resources: containerResources(pod, container, features, resources.capacity.memory || 1, settings),
     },
   };
 }

@@ -8,8 +8,15 @@ import { hasCriticalPriority } from "../spec/traits.ts";
 
 type LinuxResources = NonNullable<NonNullable<cri.ContainerConfig["linux"]>["resources"]>;
 
-function cpu(features: HostFeatures, milliRequest: number, milliLimit: number): LinuxResources {
-  const cpuQuota = features.cfsQuota ? resources.cpuQuotaUs(milliLimit) : 0;
+type ResourceSettings = Pick<Settings, "cpuCFSQuota" | "singleProcessOOMKill" | "memorySwap.swapBehavior">;
+
+function cpu(
+  features: HostFeatures,
+  settings: ResourceSettings,
+  milliRequest: number,
+  milliLimit: number,
+): LinuxResources {
+  const cpuQuota = features.cfsQuota && settings.cpuCFSQuota ? resources.cpuQuotaUs(milliLimit) : 0;
   return {
     cpuShares: features.controllers.includes("cpu") ? resources.cpuShares(milliRequest) : 0,
     cpuPeriod: cpuQuota && resources.CPU_PERIOD_US,
@@ -17,11 +24,24 @@ function cpu(features: HostFeatures, milliRequest: number, milliLimit: number): 
   };
 }
 
-/** A runtime that starts a virtual machine sizes it by these. */
-export function sandboxResources(pod: Pod, features: HostFeatures): LinuxResources {
+/** A runtime that starts a virtual machine sizes it by the sum of these two. */
+export function sandboxResources(
+  pod: Pod,
+  features: HostFeatures,
+  settings: ResourceSettings,
+): { resources: LinuxResources; overhead: LinuxResources | undefined } {
+  const { overhead, ...spec } = pod.spec;
+  const bare = { ...pod, spec };
+  const milliCpu = resources.amountOf("cpu", overhead?.cpu);
   return {
-    ...cpu(features, resources.podRequest(pod, "cpu"), resources.podLimit(pod, "cpu")),
-    memoryLimitBytes: resources.podLimit(pod, "memory"),
+    resources: {
+      ...cpu(features, settings, resources.podRequest(bare, "cpu"), resources.podLimit(bare, "cpu")),
+      memoryLimitBytes: resources.podLimit(bare, "memory"),
+    },
+    overhead: overhead && {
+      ...cpu(features, settings, milliCpu, milliCpu),
+      memoryLimitBytes: resources.amountOf("memory", overhead.memory),
+    },
   };
 }
 
@@ -39,7 +59,7 @@ export function containerResources(
   container: Container,
   features: HostFeatures,
   memoryCapacityBytes: number,
-  swapBehavior: Settings["memorySwap.swapBehavior"],
+  settings: ResourceSettings,
 ): LinuxResources {
   const memoryLimitBytes = resources.limitOf(container, "memory");
   const hasMemory = features.controllers.includes("memory");
@@ -47,14 +67,16 @@ export function containerResources(
     throw new Error("resources.limits.memory cannot be enforced: the device's memory cgroup is off. See limpet status");
   }
   const swapBytes =
-    swapBehavior === "LimitedSwap" ? limitedSwapBytes(pod, container, memoryCapacityBytes, features.swapBytes) : 0;
+    settings["memorySwap.swapBehavior"] === "LimitedSwap"
+      ? limitedSwapBytes(pod, container, memoryCapacityBytes, features.swapBytes)
+      : 0;
   const unified = {
     // A container that loses one process to the OOM killer is restarted whole.
-    "memory.oom.group": "1",
+    ...(!settings.singleProcessOOMKill && { "memory.oom.group": "1" }),
     ...(features.swapLimit && { "memory.swap.max": String(swapBytes) }),
   };
   return {
-    ...cpu(features, resources.requestOf(container, "cpu"), resources.limitOf(container, "cpu")),
+    ...cpu(features, settings, resources.requestOf(container, "cpu"), resources.limitOf(container, "cpu")),
     memoryLimitBytes,
     oomScoreAdj: resources.oomScoreAdjustment(pod, container, memoryCapacityBytes),
     unified: features.unified && hasMemory ? unified : undefined,

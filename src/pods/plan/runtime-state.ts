@@ -73,6 +73,11 @@ export function runsOf({ runs }: Observed, name: string): Run[] {
   return runs.filter((run) => run.name === name && !neverRan(run));
 }
 
+/** The API server takes one address of each family. That of the Node's first address comes first. */
 export function podIpsOf({ spec }: Pod, observed: Observed, hostIps: string[]): string[] {
-  return spec.hostNetwork ? hostIps : (currentSandbox(observed)?.ips ?? []);
+  if (spec.hostNetwork) return hostIps;
+  const ips = currentSandbox(observed)?.ips ?? [];
+  const isIpv6 = (ip = ""): boolean => ip.includes(":");
+  const first = isIpv6(hostIps[0]);
+  return [first, !first].flatMap((family) => ips.find((ip) => isIpv6(ip) === family) ?? []);
 }

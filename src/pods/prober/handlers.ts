@@ -26,7 +26,7 @@ export interface HandlerParts {
 }
 
 /** `unknown` says nothing of the container: the runtime could not be asked, say. */
-export type Result = { kind: "passed" } | { kind: "failed" | "unknown"; message: string };
+export type Result = { kind: "passed"; warning?: string } | { kind: "failed" | "unknown"; message: string };
 
 export interface Action {
   handler: Handler;
@@ -86,6 +86,7 @@ export async function runHandler(
   if (network && !host) return { kind: "unknown", message: "the pod has no address" };
   if (network && !(port > 0 && port < 65536)) return { kind: "unknown", message: `there is no port ${network.port}` };
   const late = (): Error => new Error(`no answer in ${formatDuration(timeoutMs)}`);
+  let result = PASSED;
   try {
     await withDeadline(clock, timeoutMs, signal, late, async (scope) => {
       if (tcpSocket) return probeTcp(host, port, scope);
@@ -95,8 +96,9 @@ export async function runHandler(
       const url = new URL(origin + (httpGet.path ?? "").replace(/^\/?/, "/"));
       const status = await probeHttp(url, httpGet.httpHeaders ?? [], scope);
       if (status >= 400 && !action.isHook) throw new Error(`HTTP probe failed with statuscode: ${status}`);
+      if (status >= 300) result = { kind: "passed", warning: `Probe terminated redirects, with statuscode: ${status}` };
     });
-    return PASSED;
+    return result;
   } catch (error) {
     signal.throwIfAborted();
     if (adrift) return { kind: "unknown", message: `the device no longer has the address ${own}: ${messageOf(error)}` };

@@ -128,6 +128,8 @@ export class Prober {
         const verb = result.kind === "failed" ? "failed" : "errored";
         this.handle.recordEvent("Warning", "Unhealthy", `${kind} probe ${verb}: ${result.message}`, run.name);
       }
+      if (result.kind === "passed" && result.warning)
+        this.handle.recordEvent("Warning", "ProbeWarning", `${kind} probe warning: ${result.warning}`, run.name);
       if (result.kind !== "unknown") {
         streak = passing === (result.kind === "passed") ? streak + 1 : 1;
         passing = result.kind === "passed";

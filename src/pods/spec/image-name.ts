@@ -1,9 +1,4 @@
-/** Image references, and the pull secrets that apply to them. */
-import * as v from "valibot";
-import type { Auth } from "../../cri/messages.ts";
-import { parseJson } from "../../values/json.ts";
-import type { Content } from "./environment.ts";
-import { text } from "./fields.ts";
+/** Image references, and the patterns that match them. */
 import type { Container } from "./pod.ts";
 
 export interface ImageName {
@@ -30,24 +25,8 @@ export function pullPolicyOf({ image, imagePullPolicy }: Container): NonNullable
   return imagePullPolicy ?? (/:latest(@|$)/.test(parseImageName(image)?.reference ?? "") ? "Always" : "IfNotPresent");
 }
 
-const Logins = v.record(
-  v.string(),
-  v.object({ username: text, password: text, auth: text, identitytoken: text, registrytoken: text }),
-);
-
-function loginsIn({ binary }: Content): v.InferOutput<typeof Logins> {
-  const json = (key: string): unknown => parseJson(Buffer.from(binary[key] ?? "", "base64").toString());
-  try {
-    if (binary[".dockercfg"]) return v.parse(Logins, json(".dockercfg"));
-    return v.parse(v.object({ auths: Logins }), json(".dockerconfigjson")).auths;
-  } catch {
-    // The pull is still tried, and its own error says that it was not authorized.
-    return {};
-  }
-}
-
 /** A `*` stands for part of one label of the host. The port must be the same, and the path a prefix. */
-function covers(key: string, { registry, repository }: ImageName): boolean {
+export function covers(key: string, { registry, repository }: ImageName): boolean {
   const [host = "", ...rest] = key.replace(/^https?:\/\//, "").split("/");
   const path = rest
     .join("/")
@@ -60,17 +39,4 @@ function covers(key: string, { registry, repository }: ImageName): boolean {
   return (
     patterns.length === labels.length && patterns.every(matches) && `${repository}/`.startsWith(path && `${path}/`)
   );
-}
-
-/** The logins to try, the most specific first. */
-export function loginsFor(image: ImageName, secrets: Content[]): Auth[] {
-  return secrets
-    .flatMap((secret) => Object.entries(loginsIn(secret)))
-    .filter(([key]) => covers(key, image))
-    .sort(([a], [b]) => b.length - a.length)
-    .map(([, { username, password, auth = "", identitytoken, registrytoken }]) => {
-      const [, user = username, secret = password] =
-        /^([^:]*):(.*)$/s.exec(Buffer.from(auth, "base64").toString()) ?? [];
-      return { username: user, password: secret, identityToken: identitytoken, registryToken: registrytoken };
-    });
 }

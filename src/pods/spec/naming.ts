@@ -68,6 +68,8 @@ export function resolverOf(
   device: Resolver | undefined,
 ): Resolver {
   let base = device ?? { servers: ["127.0.0.1"], searches: ["."], options: [] };
+  // A link-local server is named with one of the device's interfaces, which the pod lacks.
+  if (!pod.spec.hostNetwork) base = { ...base, servers: base.servers.filter((server) => !server.includes("%")) };
   if (pod.spec.dnsPolicy === "None") base = { servers: [], searches: [], options: [] };
   else if (wantsClusterDns(pod) && clusterDNS.length > 0) {
     const prefixes = clusterDomain ? [`${pod.metadata.namespace}.svc.`, "svc.", ""] : [];

@@ -38,12 +38,19 @@ export function matchesNode({ spec }: Pod, nodeName: string, labels: Record<stri
   );
 }
 
+/** `Gt` tolerates a taint whose value is the greater. */
+function matchesValue(operator: string | undefined, tolerated: string, tainted: string): boolean {
+  if (operator !== "Gt" && operator !== "Lt") return operator === "Exists" || tolerated === tainted;
+  if (![tolerated, tainted].every((text) => /^(0|-?[1-9]\d{0,18})$/.test(text))) return false;
+  return operator === "Gt" ? BigInt(tainted) > BigInt(tolerated) : BigInt(tainted) < BigInt(tolerated);
+}
+
 export function tolerationOf({ spec }: Pod, taint: Taint): { tolerationSeconds?: number | undefined } | undefined {
   return spec.tolerations?.find(
     ({ key, operator, value = "", effect }) =>
       (!effect || effect === taint.effect) &&
       (!key || key === taint.key) &&
-      (operator === "Exists" || value === (taint.value ?? "")),
+      matchesValue(operator, value, taint.value ?? ""),
   );
 }
 

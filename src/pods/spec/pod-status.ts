@@ -38,6 +38,7 @@ const ConditionSchema = v.object({
   reason: text,
   message: text,
   lastTransitionTime: time,
+  observedGeneration: int,
 });
 
 export const PodStatusSchema = v.object({

@@ -14,9 +14,11 @@ const NameValue = object({ name: string(), value: text });
 
 const handler = {
   exec: optional(object({ command: optional(v.array(string()), []) })),
-  httpGet: optional(object({ path: text, port: Port, host: text, scheme: text, httpHeaders: list(NameValue) })),
+  httpGet: optional(
+    object({ path: text, port: Port, host: text, scheme: text, protocol: text, httpHeaders: list(NameValue) }),
+  ),
   tcpSocket: optional(object({ port: Port, host: text })),
-  grpc: optional(object({ port: Int, service: text })),
+  grpc: optional(object({ port: Int, service: text, mode: text })),
   sleep: optional(object({ seconds: Int })),
 };
 const HandlerSchema = object(handler);
@@ -200,6 +202,9 @@ export const PodSpecSchema = object({
   schedulingGates: schedulers,
   preemptionPolicy: schedulers,
   topologySpreadConstraints: schedulers,
+  workloadRef: schedulers,
+  schedulingGroup: schedulers,
+  evictionResponders: schedulers,
 });
 
 export const PodSchema = v.object({

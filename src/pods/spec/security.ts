@@ -1,5 +1,6 @@
 /** Security contexts, in CRI's terms. */
 import { join } from "node:path";
+import type { Settings } from "../../config/settings.ts";
 import type * as cri from "../../cri/messages.ts";
 import type { Container, Pod, Profile } from "./pod.ts";
 import { allContainers } from "./traits.ts";
@@ -16,16 +17,18 @@ const READ_ONLY_PATHS = inProc("bus fs irq sys sysrq-trigger");
 
 /** Those that are namespaced and cannot harm another pod. */
 const SAFE_SYSCTL =
-  /^(kernel\.shm_rmid_forced|net\.ipv4\.(ip_(local_port_range|local_reserved_ports|unprivileged_port_start)|ping_group_range|tcp_(syncookies|fin_timeout|keepalive_(time|intvl|probes)|[rw]mem)))$/;
+  /^(kernel\.shm_rmid_forced|net\.ipv4\.(ip_(local_port_range|local_reserved_ports|unprivileged_port_start)|ping_group_range|tcp_(syncookies|fin_timeout|keepalive_(time|intvl|probes)|[rw]mem|slow_start_after_idle|notsent_lowat)))$/;
 
 export function sysctlsOf({ spec }: Pod): Record<string, string> {
   const sysctls = spec.securityContext?.sysctls ?? [];
   return Object.fromEntries(sysctls.map(({ name, value }) => [name.replaceAll("/", "."), value]));
 }
 
-export function forbiddenSysctl(pod: Pod): string | undefined {
+/** Each of `allowed` is a name, or a prefix and `*`. */
+export function forbiddenSysctl(pod: Pod, allowed: string[]): string | undefined {
   for (const name of Object.keys(sysctlsOf(pod))) {
-    if (!SAFE_SYSCTL.test(name)) return `forbidden sysctl: "${name}" not allowlisted`;
+    const isAllowed = allowed.some((it) => (it.endsWith("*") ? name.startsWith(it.slice(0, -1)) : name === it));
+    if (!isAllowed && !SAFE_SYSCTL.test(name)) return `forbidden sysctl: "${name}" not allowlisted`;
     const [namespace, shared] = name.startsWith("net.") ? ["net", pod.spec.hostNetwork] : ["ipc", pod.spec.hostIPC];
     if (shared) return `forbidden sysctl: "${name}" not allowed with host ${namespace} enabled`;
   }
@@ -73,9 +76,34 @@ function checkNonRoot(user: number | undefined, image: cri.Image): void {
   );
 }
 
-function seccompOf(profile: Profile | undefined, rootDir: string): cri.Profile {
-  if (profile?.type !== "Localhost") return { type: profile?.type ?? "Unconfined" };
-  return { type: "Localhost", localhostRef: join(rootDir, "seccomp", join("/", profile.localhostProfile ?? "")) };
+/** What the device adds to a container's security context. */
+export interface NodeSecurity extends Pick<Settings, "seccompDefault"> {
+  seccompFolder: string;
+  /** Masked like the paths that every kernel has. */
+  thermalThrottles: string[];
+}
+
+function seccompOf(profile: Profile | undefined, { seccompDefault, seccompFolder }: NodeSecurity): cri.Profile {
+  if (!profile) return { type: seccompDefault ? "RuntimeDefault" : "Unconfined" };
+  if (profile.type !== "Localhost") return { type: profile.type };
+  return { type: "Localhost", localhostRef: join(seccompFolder, join("/", profile.localhostProfile ?? "")) };
+}
+
+/** The field, or else the annotation that came before it. */
+export function appArmorOf({ metadata, spec }: Pod, container: Container): Profile | undefined {
+  const annotated = metadata.annotations[appArmorAnnotation(container)] ?? "";
+  const type = annotated === "runtime/default" ? "RuntimeDefault" : annotated === "unconfined" && "Unconfined";
+  const localhostProfile = /^localhost\/(.+)/.exec(annotated)?.[1];
+  const older: Profile | undefined = localhostProfile
+    ? { type: "Localhost", localhostProfile }
+    : type
+      ? { type }
+      : undefined;
+  return container.securityContext?.appArmorProfile ?? older ?? spec.securityContext?.appArmorProfile;
+}
+
+export function appArmorAnnotation({ name }: Container): string {
+  return `container.apparmor.security.beta.kubernetes.io/${name}`;
 }
 
 function appArmorName({ type, localhostProfile }: Profile): string {
@@ -89,14 +117,14 @@ export function containerSecurity(
   pod: Pod,
   container: Container,
   image: cri.Image,
-  rootDir: string,
+  node: NodeSecurity,
   targetId: string | undefined,
 ): cri.ContainerSecurity {
   const own = container.securityContext;
   const inherited = pod.spec.securityContext;
   const user = userOf(pod, container);
   if (own?.runAsNonRoot ?? inherited?.runAsNonRoot) checkNonRoot(user, image);
-  const appArmor = own?.appArmorProfile ?? inherited?.appArmorProfile;
+  const appArmor = appArmorOf(pod, container);
   const shared = common(pod);
   return {
     ...shared,
@@ -109,10 +137,10 @@ export function containerSecurity(
     readOnlyRootfs: own?.readOnlyRootFilesystem,
     noNewPrivileges: own?.allowPrivilegeEscalation === false,
     seLinux: own?.seLinuxOptions ?? inherited?.seLinuxOptions,
-    seccomp: seccompOf(own?.seccompProfile ?? inherited?.seccompProfile, rootDir),
+    seccomp: seccompOf(own?.seccompProfile ?? inherited?.seccompProfile, node),
     appArmor: appArmor && { type: appArmor.type, localhostRef: appArmor.localhostProfile },
     appArmorName: appArmor && appArmorName(appArmor),
-    maskedPaths: MASKED_PATHS,
+    maskedPaths: [...MASKED_PATHS, ...node.thermalThrottles],
     readOnlyPaths: READ_ONLY_PATHS,
   };
 }

@@ -2,6 +2,7 @@
 import { isRecord } from "../../values/json.ts";
 import { type Container, type Pod, PodSpecSchema } from "./pod.ts";
 import { RESOURCES } from "./resources.ts";
+import { appArmorAnnotation, appArmorOf } from "./security.ts";
 import { plannedContainers } from "./traits.ts";
 
 /** As much of a valibot schema as says which fields it lists. */
@@ -44,6 +45,12 @@ function* containerFields(container: Container, path: string, isInit: boolean): 
       if (!RESOURCES.some((known) => known === name) && amount !== "0") yield `${path}.resources.${kind}[${name}]`;
     }
   }
+  const { startupProbe, livenessProbe, readinessProbe, lifecycle } = container;
+  const hooks = { "lifecycle.postStart": lifecycle?.postStart, "lifecycle.preStop": lifecycle?.preStop };
+  for (const [name, handler] of Object.entries({ startupProbe, livenessProbe, readinessProbe, ...hooks })) {
+    if ((handler?.httpGet?.protocol || "HTTP1") !== "HTTP1") yield `${path}.${name}.httpGet.protocol`;
+    if ((handler?.grpc?.mode || "Plaintext") !== "Plaintext") yield `${path}.${name}.grpc.mode`;
+  }
   for (const [at, mount] of volumeMounts.entries()) {
     if (mount.recursiveReadOnly === "Enabled") yield `${path}.volumeMounts[${at}].recursiveReadOnly`;
   }
@@ -62,11 +69,9 @@ function* fields(pod: Pod): Generator<string> {
   for (const [at, { emptyDir }] of (spec.volumes ?? []).entries()) {
     if (emptyDir?.medium && emptyDir.medium !== "Memory") yield `spec.volumes[${at}].emptyDir.medium`;
   }
-  // The API server copies this older spelling into the field, but nothing does so for a static pod.
-  for (const { name, securityContext } of plannedContainers(pod)) {
-    const key = `container.apparmor.security.beta.kubernetes.io/${name}`;
-    const hasField = securityContext?.appArmorProfile ?? spec.securityContext?.appArmorProfile;
-    if (metadata.annotations[key] && !hasField) yield `metadata.annotations[${key}]`;
+  for (const container of plannedContainers(pod)) {
+    const key = appArmorAnnotation(container);
+    if (metadata.annotations[key] && !appArmorOf(pod, container)) yield `metadata.annotations[${key}]`;
   }
 }
 

@@ -144,7 +144,8 @@ function conditionsOf(input: SyncInput, now: StatusInput, status: PodStatus): Po
   const earlier = now.earlier.flatMap(({ conditions = [] }) => conditions);
   return Object.entries(verdicts).map(([type, verdict]) => {
     const same = earlier.find((condition) => condition.type === type && condition.status === verdict.status);
-    return { type, ...verdict, lastTransitionTime: same?.lastTransitionTime ?? formatTime(now.nowMs) };
+    const lastTransitionTime = same?.lastTransitionTime ?? formatTime(now.nowMs);
+    return { type, ...verdict, lastTransitionTime, observedGeneration: pod.metadata.generation };
   });
 }
 

@@ -11,11 +11,14 @@ export function statusPatch(held: PodStatus, wanted: PodStatus): Record<string, 
     const merged = (name === "podIPs" || name === "hostIPs") && Array.isArray(value);
     patch[name] = merged ? [...value, { $patch: "replace" }] : (value ?? null);
   }
-  const changed = conditions.filter((condition) => !held.conditions?.some((it) => Bun.deepEquals(it, condition)));
+  // An API server before 1.34 drops observedGeneration, which alone is then no reason to write.
+  const dropped = held.observedGeneration ? {} : { observedGeneration: undefined };
+  const changed = conditions.filter(
+    (condition) => !held.conditions?.some((it) => Bun.deepEquals({ ...it, ...dropped }, { ...condition, ...dropped })),
+  );
   if (changed.length > 0) {
     patch.conditions = changed.map((it) => ({ ...it, reason: it.reason ?? null, message: it.message ?? null }));
   }
-  // An API server before 1.34 drops observedGeneration, which alone is then no reason to write.
   return Object.keys(patch).some((name) => name !== "observedGeneration" || held.observedGeneration)
     ? patch
     : undefined;

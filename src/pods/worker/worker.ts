@@ -61,7 +61,8 @@ export class PodWorker {
     this.#containersToKill = new Map(record.killed.map((id) => [id, { message: "It was being stopped" }]));
     this.#mayHaveRun = record.mayHaveRun ?? false;
     // Another version may have stored it. A container for debugging is judged when it is made.
-    this.#refusal = refusal({ ...record.pod, spec: { ...record.pod.spec, ephemeralContainers: undefined } });
+    const planned = { ...record.pod, spec: { ...record.pod.spec, ephemeralContainers: undefined } };
+    this.#refusal = refusal(planned, parts.settings.allowedUnsafeSysctls);
     this.#pod = pod;
     this.#status = isTerminal(status) ? status : {};
     this.#own = new PodComponents(parts, pod, record, admission, {

@@ -5,6 +5,7 @@ import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { InboundConnection } from "../../transport/listener.ts";
 import { socketEvent } from "../../transport/sockets.ts";
+import { openSslCiphers } from "../../values/tls.ts";
 import type { Context } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import type { IssuedCertificate } from "./issued.ts";
@@ -55,8 +56,11 @@ export class Handshaker {
     if (this.#latest && Bun.deepEquals(this.#latest.material, material)) return this.#latest.secureContext;
     const { pair, clientCa } = material;
     if (!pair) throw new Error("there is no usable serving certificate");
+    const { tlsMinVersion, tlsCipherSuites } = this.context.settings;
     const secureContext = createSecureContext({
-      ...{ cert: pair.certificatePem, key: pair.keyPem, ca: clientCa, minVersion: "TLSv1.2" },
+      ...{ cert: pair.certificatePem, key: pair.keyPem, ca: clientCa },
+      minVersion: tlsMinVersion === "VersionTLS13" ? "TLSv1.3" : "TLSv1.2",
+      ciphers: openSslCiphers(tlsCipherSuites).join(":") || undefined,
       sessionIdContext: "limpet",
       // As in Go, an intermediate CA in the file is trusted without its root.
       allowPartialTrustChain: true,

@@ -15,6 +15,7 @@ export const PODS = "/api/v1/namespaces/default/pods";
 export const POD_FLAGS = [
   "--container-runtime-endpoint=/run/model.sock",
   "--enable-server=false",
+  "--cluster-dns=10.96.0.10",
   "--node-labels=site=quay",
   "--resolv-conf=/etc/resolv.conf",
 ];
@@ -40,7 +41,7 @@ export class PodWorld {
   readonly processes = new Map<string, number>();
   features: HostFeatures = {
     ...{ unified: true, controllers: ["cpu", "memory", "pids"], cfsQuota: true, swapLimit: true, swapBytes: 0 },
-    ...{ appArmor: true, systemd: true, missingPrograms: [], bootFile: undefined },
+    ...{ appArmor: true, systemd: true, missingPrograms: [], bootFile: undefined, thermalThrottles: [] },
   };
   #agentOnly = false;
 
@@ -231,6 +232,7 @@ export class PodWorld {
       list: async () => [],
       watch: () => () => {},
       features: async () => this.features,
+      hintIptables: async () => {},
       share: async () => undefined,
       workingSetBytes: async ({ names }) =>
         [...this.runtime.memoryBytes]

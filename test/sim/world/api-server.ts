@@ -50,6 +50,7 @@ function selector(collection: string, query: URLSearchParams): (path: string, ob
 }
 
 export class ApiServer {
+  version = "v1.34.3";
   readonly objects = new Objects();
   readonly arrived = new Topic<Arrival>();
   /** Published when the server stops, which resets every connection. */
@@ -103,6 +104,7 @@ export class ApiServer {
       if (path === "/livez") return reply([200, "ok"]);
       if (!user) return reply(refusal(401, "Unauthorized"));
       if (!this.#allows(user, request, path, query)) return reply(refusal(403, `${user} is forbidden`));
+      if (path === "/version") return reply([200, { gitVersion: this.version }]);
       const encoding = encodingFor(request, path);
       if (!query.has("watch")) {
         const [status, body] = this.#call(user, request, path, query);

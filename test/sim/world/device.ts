@@ -104,6 +104,8 @@ export class Device {
     return {
       hostname: () => name,
       addresses: () => ["192.0.2.10"],
+      addressTowards: async () => undefined,
+      defaultAddresses: async () => ["192.0.2.10"],
       facts: async () => facts,
       usage: async () => {
         if (this.mountHung) await new Promise(() => {});

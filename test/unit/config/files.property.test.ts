@@ -3,13 +3,14 @@ import * as fc from "fast-check";
 import { stringify } from "yaml";
 import { parseArguments } from "../../../src/config/arguments.ts";
 import { ConfigError } from "../../../src/config/config-error.ts";
-import { parseConfigFile } from "../../../src/config/config-file.ts";
+import { parseConfigFiles } from "../../../src/config/config-file.ts";
 import { parseKubeconfig } from "../../../src/config/kubeconfig.ts";
 import { OPTIONS } from "../../../src/config/options.ts";
 import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
 import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../../support/fuzz.ts";
 
 const FILE = "/etc/limpet/file.yaml";
+const parseConfigFile = (path, bytes) => parseConfigFiles([{ path, bytes }]);
 const SECRET = "hunter2hunter2";
 
 const CONFIG = {
@@ -131,7 +132,7 @@ test("any value of any flag is taken, or refused by the flag's name", () => {
   const flags = fc.constantFrom(...[...OPTIONS.values()].map(({ flag }) => flag));
   const parts = fc.constantFrom(..."=,:<%/.-01e", "a", "cpu", "memory.available", "Mi", "s", "NoSchedule", "__proto__");
   const system = {
-    disk: { read: () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" })) },
+    disk: { list: async () => [], read: () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" })) },
     machine: { hostname: () => "edge" },
   };
   return forAll(fc.tuple(flags, fc.oneof(fc.string(), fc.string({ unit: parts }))), async ([flag, value]) => {

@@ -11,7 +11,7 @@ function load(file, ...flags) {
   const read = async () =>
     file === undefined ? Promise.reject(Object.assign(new Error(), { code: "ENOENT" })) : Buffer.from(file);
   return loadSettings(parseArguments(flags, SETTING_FLAGS), {
-    disk: { read },
+    disk: { read, list: async () => [] },
     machine: { hostname: () => "Edge-01\n" },
     env: {},
   });

@@ -26,9 +26,13 @@ async function deviceWith(files, path = process.env.PATH) {
   return { root, features: await readHostFeatures(path, root) };
 }
 
-function resourcesOn(features, resources, swapBehavior = "NoSwap") {
+function resourcesOn(features, resources, swapBehavior = "NoSwap", settings = {}) {
   const pod = podOf({ containers: [box("main", { resources })] });
-  return containerResources(pod, pod.spec.containers[0], features, 256 * MIB, swapBehavior);
+  return containerResources(pod, pod.spec.containers[0], features, 256 * MIB, {
+    cpuCFSQuota: true,
+    "memorySwap.swapBehavior": swapBehavior,
+    ...settings,
+  });
 }
 
 describe("a kernel", () => {

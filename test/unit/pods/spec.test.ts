@@ -1,8 +1,9 @@
 import { describe, expect, test } from "bun:test";
 import { type AdmitAttributes, admit } from "../../../src/pods/admission/predicates.ts";
 import { parseManifest } from "../../../src/pods/config/manifest.ts";
+import { loginsFor, parseDockerConfig } from "../../../src/pods/images/docker-config.ts";
 import { environmentOf, expand } from "../../../src/pods/spec/environment.ts";
-import { loginsFor, parseImageName, pullPolicyOf } from "../../../src/pods/spec/image-name.ts";
+import { parseImageName, pullPolicyOf } from "../../../src/pods/spec/image-name.ts";
 import { outageToleranceSeconds } from "../../../src/pods/spec/placement.ts";
 import { podRequest } from "../../../src/pods/spec/resources.ts";
 import { containerSecurity } from "../../../src/pods/spec/security.ts";
@@ -93,7 +94,13 @@ test.each<[string, Json]>([
 test("runAsNonRoot needs a user that is known not to be root", () => {
   const start = (image: Json, runAsUser?: number): unknown => {
     const pod = podOf({ securityContext: { runAsNonRoot: true, runAsUser } });
-    return containerSecurity(pod, pod.spec.containers[0], { username: "", ...image }, "/", undefined).runAsUser;
+    return containerSecurity(
+      pod,
+      pod.spec.containers[0],
+      { username: "", ...image },
+      { thermalThrottles: [] },
+      undefined,
+    ).runAsUser;
   };
   expect([start({ uid: 7 }), start({}, 8)]).toEqual([7, 8]);
   expect(() => start({})).toThrow("image will run as root");
@@ -152,10 +159,7 @@ describe("images", () => {
   ])("%s is pulled with its own registry's logins only", (image, expected) => {
     const keys = ["https://index.docker.io/v1/", "*.example.com", "eu.example.com/team", "eu.example.com:5000"];
     const auths = Object.fromEntries(keys.map((key) => [key, { auth: base64(`user:${key}`) }]));
-    const secrets = [JSON.stringify({ auths }), "not JSON"].map((json) => ({
-      text: {},
-      binary: { ".dockerconfigjson": base64(json) },
-    }));
+    const secrets = [parseDockerConfig(JSON.stringify({ auths }), false)];
     expect(loginsFor(parseImageName(image) as Json, secrets).map(({ password }) => password)).toEqual(expected);
   });
 });
