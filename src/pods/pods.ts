@@ -14,6 +14,7 @@ import type { Loops } from "../system/loops.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
 import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
+import { Rejections } from "./admission/rejections.ts";
 import { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import { CheckpointStore } from "./checkpoint/store.ts";
 import { ApiPods } from "./config/api-pods.ts";
@@ -70,6 +71,8 @@ function wire(given: PodsParts): PodsParts & ManagerParts {
     objects: new ClusterObjects(api, clock, stopping),
     objectCache: new ObjectCache(api, given, stopping),
     checkpoints: new CheckpointStore(given),
+    rejections: new Rejections(given.events),
+    claimedPaths: new Map(),
     pulls: new PullQueue(settings, given),
     nodeLogins: new NodeLogins(given),
     cgroups: new CgroupManager({ ...given, pleg }),

@@ -7,10 +7,18 @@ import { endingOf } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { currentSandbox, runsOf } from "./plan/runtime-state.ts";
 import { isTerminal } from "./pod-api.ts";
+import { own } from "./spec/fields.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
 import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
-import { allContainers, environmentReferences, plannedContainers, volumeReferences } from "./spec/traits.ts";
+import {
+  allContainers,
+  environmentReferences,
+  isClaim,
+  mountedVolumes,
+  plannedContainers,
+  volumeReferences,
+} from "./spec/traits.ts";
 import { waitingOf } from "./status/generate.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
@@ -40,6 +48,8 @@ function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string 
     if (!content && !(content === null && reference.optional))
       return `the ${reference.kind} ${reference.name} has not been read`;
   }
+  const unread = mountedVolumes(pod).find((volume) => isClaim(volume) && !own(record.claims, volume.name));
+  if (unread) return `the claim of its volume ${unread.name} has not been read`;
   const absent = plannedContainers(pod).find(({ image }) => !record.images.includes(image));
   if (absent) return `it has not yet run the image ${absent.image}`;
   if (!record.manifest && !record.services) return "the Services have not been read";

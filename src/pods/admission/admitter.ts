@@ -1,5 +1,4 @@
 import type { Settings } from "../../config/settings.ts";
-import type { EventSink } from "../../kube/events.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import { IDLE_MS } from "../../system/async.ts";
@@ -11,7 +10,7 @@ import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { admit } from "./predicates.ts";
-import { Rejections } from "./rejections.ts";
+import type { Rejections } from "./rejections.ts";
 
 export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
 
@@ -20,7 +19,7 @@ export interface AdmitterParts {
   clock: Clock;
   random: Random;
   facts: MachineFacts;
-  events: EventSink;
+  rejections: Rejections;
   view: NodeView;
   resources: ResourceMonitor;
   pleg: Pick<Pleg, "facts">;
@@ -31,7 +30,6 @@ const FRESH_MS = 5000;
 
 /** Decides on new API pods. None is admitted before the Node is in view, and none is rejected on a stale view of it. */
 export class Admitter {
-  readonly #rejections: Rejections;
   readonly #backoff: Backoff;
   /** When each pod was first found not to fit the Node as it was in view. */
   readonly #doubtedAtMs = new Map<string, number>();
@@ -42,7 +40,6 @@ export class Admitter {
     private readonly parts: AdmitterParts,
     private readonly wake: () => void,
   ) {
-    this.#rejections = new Rejections(parts.events);
     this.#backoff = new Backoff(parts.random, 1000, 30_000);
   }
 
@@ -73,16 +70,16 @@ export class Admitter {
       this.#doubtedAtMs.set(pod.metadata.uid, nowMs);
     const readSince = this.#lastRead.beganAtMs >= (this.#doubtedAtMs.get(pod.metadata.uid) ?? 0);
     if (rejection.restsOnNode && !readSince) return this.#readNode(nowMs, signal);
-    const waitMs = this.#rejections.waitMs(pod.metadata, rejection, nowMs);
+    const waitMs = this.parts.rejections.waitMs(pod.metadata, rejection, nowMs);
     if (waitMs > 0) return { kind: "wait", waitMs };
     if (rejection.restsOnNode && nowMs - this.#lastRead.endedAtMs > FRESH_MS) return this.#readNode(nowMs, signal);
-    return { kind: "reject", status: this.#rejections.reject(pod.metadata, rejection, nowMs) };
+    return { kind: "reject", status: this.parts.rejections.reject(pod.metadata, rejection, nowMs) };
   }
 
   /** For a pod that has been decided on, or is gone. */
   forget(uid: string): void {
     this.#doubtedAtMs.delete(uid);
-    this.#rejections.forget(uid);
+    this.parts.rejections.forget(uid);
   }
 
   #readNode(nowMs: number, signal: AbortSignal): Decision {

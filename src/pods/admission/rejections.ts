@@ -23,8 +23,7 @@ export class Rejections {
 
   /** How long the pod's rejection must wait. One that waits is told why, once, in an Event. */
   waitMs(pod: Rejected, why: Why, nowMs: number): number {
-    const owner = this.#byOwner.get(pod.ownerReferences?.[0]?.uid ?? "");
-    const waitMs = Math.max(owner?.waitMs(nowMs) ?? 0, this.#overall.waitMs(nowMs));
+    const waitMs = this.#turnInMs(pod, nowMs);
     if (waitMs > 0 && !this.#announced.has(pod.uid)) {
       this.#announced.add(pod.uid);
       const message = `${why.message}. To save data, the pod stays Pending for ${formatDuration(waitMs)} or more`;
@@ -35,16 +34,7 @@ export class Rejections {
 
   /** Counts a rejection, posts its Event, and gives the status that the pod is to have. */
   reject(pod: Rejected, why: Why, nowMs: number): Why & { phase: string; observedGeneration: number | undefined } {
-    const owner = pod.ownerReferences?.[0]?.uid;
-    if (owner) {
-      const bucket = this.#byOwner.get(owner) ?? new TokenBucket(PER_OWNER.burst, PER_OWNER.refillMs);
-      bucket.take(nowMs);
-      this.#byOwner.delete(owner);
-      this.#byOwner.set(owner, bucket);
-      const [oldest = ""] = this.#byOwner.keys();
-      if (this.#byOwner.size > MAX_OWNERS) this.#byOwner.delete(oldest);
-    }
-    this.#overall.take(nowMs);
+    this.#count(pod, nowMs);
     this.forget(pod.uid);
     this.events.record(subjectOf(pod), "Warning", why.reason, why.message);
     return {
@@ -55,7 +45,32 @@ export class Rejections {
     };
   }
 
+  /** For a pod whose fault shows only after its admission. Says whether it may fail now, and if so counts that. */
+  takeTurn(pod: Rejected, nowMs: number): boolean {
+    if (this.#turnInMs(pod, nowMs) > 0) return false;
+    this.#count(pod, nowMs);
+    return true;
+  }
+
   forget(uid: string): void {
     this.#announced.delete(uid);
+  }
+
+  #turnInMs(pod: Rejected, nowMs: number): number {
+    const owner = this.#byOwner.get(pod.ownerReferences?.[0]?.uid ?? "");
+    return Math.max(owner?.waitMs(nowMs) ?? 0, this.#overall.waitMs(nowMs));
+  }
+
+  #count(pod: Rejected, nowMs: number): void {
+    const owner = pod.ownerReferences?.[0]?.uid;
+    if (owner) {
+      const bucket = this.#byOwner.get(owner) ?? new TokenBucket(PER_OWNER.burst, PER_OWNER.refillMs);
+      bucket.take(nowMs);
+      this.#byOwner.delete(owner);
+      this.#byOwner.set(owner, bucket);
+      const [oldest = ""] = this.#byOwner.keys();
+      if (this.#byOwner.size > MAX_OWNERS) this.#byOwner.delete(oldest);
+    }
+    this.#overall.take(nowMs);
   }
 }

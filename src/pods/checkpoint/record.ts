@@ -2,14 +2,24 @@
 
 import * as v from "valibot";
 import { isTerminal } from "../pod-api.ts";
-import { flag, Strings, text } from "../spec/fields.ts";
+import { byName, flag, Strings, text } from "../spec/fields.ts";
 import type { Pod } from "../spec/pod.ts";
 import { PodSchema } from "../spec/pod.ts";
 import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
+import { isClaim } from "../spec/traits.ts";
 import { seal, unseal } from "./envelope.ts";
 
 const strings = v.optional(v.array(v.string()), []);
 export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text });
+const ClaimedVolumeSchema = v.object({
+  /** The PersistentVolume's. */
+  name: v.string(),
+  kind: v.picklist(["local", "hostPath"]),
+  path: v.string(),
+  type: text,
+  /** Where its file system was mounted when it was first set up. */
+  mountPoint: text,
+});
 const RecordSchema = v.object({
   /** Its status holds only what must not be forgotten: when it started, and what has run for the last time. */
   pod: PodSchema,
@@ -31,8 +41,11 @@ const RecordSchema = v.object({
   objects: v.optional(v.record(v.string(), v.nullable(ContentSchema)), {}),
   services: v.optional(Strings),
   runtimeHandler: text,
+  /** By the pod's name for the volume. */
+  claims: v.optional(byName(ClaimedVolumeSchema)),
 });
 
+export type ClaimedVolume = v.InferOutput<typeof ClaimedVolumeSchema>;
 export type PodRecord = v.InferOutput<typeof RecordSchema>;
 
 export function newRecord(pod: PodRecord["pod"], manifest?: string): PodRecord {
@@ -55,7 +68,10 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string | undef
   };
 }
 
-export const encodeRecord: (record: PodRecord) => string = seal;
+/** limpet 0.1.0 starts any entry that it can read, and would give a claim an empty folder. */
+export function encodeRecord(record: PodRecord): string {
+  return seal(record, record.pod.spec.volumes?.some(isClaim) ? 2 : 1);
+}
 
 export function decodeRecord(stored: string): PodRecord {
   const record = unseal(stored, RecordSchema);

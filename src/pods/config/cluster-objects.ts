@@ -1,4 +1,4 @@
-/** Services, RuntimeClasses and tokens, read as rarely as it can be and shared between pods. */
+/** Services, RuntimeClasses, claims and tokens, read as rarely as it can be and shared between pods. */
 
 import * as v from "valibot";
 import type { Api } from "../../kube/api.ts";
@@ -53,6 +53,11 @@ export class ClusterObjects {
       links ? listed(namespace) : [],
     ]);
     return serviceVariables([...master.filter(({ name }) => !own.some((each) => each.name === name)), ...own]);
+  }
+
+  /** Undefined if there is no such object. */
+  find<T>(target: string, schema: v.GenericSchema<unknown, T>, signal: AbortSignal): Promise<T | undefined> {
+    return this.api.find(target, schema, signal);
   }
 
   async runtimeHandler(className: string, signal: AbortSignal): Promise<string> {

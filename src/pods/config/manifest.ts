@@ -13,6 +13,7 @@ import {
   CONFIG_HASH,
   CONFIG_SOURCE,
   environmentReferences,
+  isClaim,
   projectionOf,
   volumeReferences,
 } from "../spec/traits.ts";
@@ -108,6 +109,7 @@ function check(pod: Pod, allowedSysctls: string[]): void {
   const [reference] = [...volumeReferences(pod), ...environmentReferences(pod)];
   const fromCluster =
     (reference && `the ${reference.kind} ${reference.name}`) ||
+    (spec.volumes?.some(isClaim) && "a claim") ||
     (spec.imagePullSecrets?.length && "imagePullSecrets") ||
     ((spec.serviceAccountName || spec.serviceAccount || sources.some((it) => it.serviceAccountToken)) &&
       "a service account");

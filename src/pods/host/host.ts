@@ -46,6 +46,10 @@ export interface Host {
   makeMountPoint(volume: string, path: string, source: string): Promise<void>;
   /** Checks a hostPath volume against its type, and creates it if the type says so. */
   checkHostPath(path: string, type: string): Promise<void>;
+  /** Where the file system that holds a path is mounted. */
+  mountPointOf(path: string): Promise<string>;
+  /** Lets a group read and write all that is in a folder. With `trustTop`, a folder that is right itself is left. */
+  giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
   /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
   bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
 

@@ -9,7 +9,7 @@ import { checkRelative, type VolumeOptions } from "./host.ts";
 export type Tool = (argv: string[]) => Promise<string>;
 
 /** The same on x64 and arm64. It opens a thing without reading it, so a pipe or a device cannot block the open. */
-const O_PATH = 0o10000000;
+export const O_PATH = 0o10000000;
 const { O_DIRECTORY, O_NOFOLLOW, O_RDONLY } = fs.constants;
 
 export async function makeVolume(tool: Tool, path: string, { memoryBytes, group }: VolumeOptions): Promise<void> {
@@ -70,6 +70,12 @@ export async function removeTree(tool: Tool, given: string): Promise<void> {
 /** The path with its links followed as far as it exists. */
 export async function resolveExisting(path: string): Promise<string> {
   return (await orMissing(fs.realpath(path))) ?? join(await resolveExisting(dirname(path)), basename(path));
+}
+
+export async function mountPointOf(path: string): Promise<string> {
+  const real = await resolveExisting(path);
+  const holders = (await mountTable()).map(({ point }) => point).filter((point) => isUnder(point, real));
+  return holders.reduce((deepest, point) => (point.length > deepest.length ? point : deepest), "/");
 }
 
 /**

@@ -9,7 +9,7 @@ import type { System } from "../../system/system.ts";
 import { Cgroups } from "./cgroups.ts";
 import { readHostFeatures } from "./features.ts";
 import type { Host } from "./host.ts";
-import { bindSubPath, checkHostPath, makeVolume, removeTree, type Tool } from "./mounts.ts";
+import { bindSubPath, checkHostPath, makeVolume, mountPointOf, removeTree, type Tool } from "./mounts.ts";
 import { isProjected, makeMountPoint, project } from "./projection.ts";
 import { share } from "./propagation.ts";
 
@@ -93,6 +93,8 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     isProjected,
     makeMountPoint,
     checkHostPath,
+    mountPointOf,
+    giveToGroup: async (...args) => (await import("./ownership.ts")).giveToGroup(...args),
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     makeFolder,
     async writeFile(path: string, data: string | Uint8Array, mode: number): Promise<void> {

@@ -19,7 +19,7 @@ import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
 import type { Container } from "../spec/pod.ts";
 import { containerNamed } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
-import { mountsOf } from "../volumes/mounts.ts";
+import type { VolumeManager } from "../volumes/volume-manager.ts";
 import type { ConfigParts } from "./configs.ts";
 import { containerConfig, logName, sandboxConfig } from "./configs.ts";
 
@@ -63,6 +63,7 @@ export class Executor {
     private readonly handle: PodHandle,
     private readonly inputs: Inputs,
     private readonly images: ImagePuller,
+    private readonly volumes: Pick<VolumeManager, "mountsOf">,
     private readonly worker: {
       kill(runId: string, reason: KillReason): void;
       beforeStart(signal: AbortSignal): Promise<void>;
@@ -168,7 +169,7 @@ export class Executor {
     const { image, services } = await this.#suppliesFor(container, sandboxNow, signal);
     const env = await environmentOf(pod, container, handle.surroundings(), services, (it) => inputs.read(it, signal));
     const config = await containerConfig(this.parts, handle, step, image, env);
-    const mounts = await mountsOf(this.parts.host, handle, container, env);
+    const mounts = await this.volumes.mountsOf(container, env);
     mounts.push(...(await this.#ownMounts(step, mounts)));
     await this.parts.host.makeFolder(join(layout.logs, container.name));
     signal.throwIfAborted();

@@ -18,6 +18,11 @@ export const Strings = v.custom<Record<string, string>>(
   "Expected a mapping whose values are all text",
 );
 
+/** The same, for values that `item` takes as they are. */
+export function byName<T>(item: v.GenericSchema<T>): v.GenericSchema<Record<string, T>> {
+  return v.custom((value) => isRecord(value) && Object.values(value).every((each) => v.is(item, each)));
+}
+
 export function own<T>(record: Record<string, T> | undefined, key: string): T | undefined {
   return record && Object.hasOwn(record, key) ? record[key] : undefined;
 }

@@ -1,7 +1,7 @@
 /** Node selectors, affinity and tolerations. */
 import type { Taint } from "../../values/taints.ts";
 import { own } from "./fields.ts";
-import type { Pod, Requirement } from "./pod.ts";
+import type { NodeSelector, Pod, Requirement } from "./pod.ts";
 
 function meets({ key, operator, values = [] }: Requirement, labels: Record<string, string>): boolean {
   const value = own(labels, key);
@@ -27,9 +27,16 @@ function meets({ key, operator, values = [] }: Requirement, labels: Record<strin
 
 export function matchesNode({ spec }: Pod, nodeName: string, labels: Record<string, string>): boolean {
   if (Object.entries(spec.nodeSelector ?? {}).some(([key, value]) => own(labels, key) !== value)) return false;
-  const terms = spec.affinity?.nodeAffinity?.requiredDuringSchedulingIgnoredDuringExecution?.nodeSelectorTerms;
+  return matchesTerms(spec.affinity?.nodeAffinity?.requiredDuringSchedulingIgnoredDuringExecution, nodeName, labels);
+}
+
+export function matchesTerms(
+  selector: NodeSelector | undefined,
+  nodeName: string,
+  labels: Record<string, string>,
+): boolean {
   return (
-    terms?.some(
+    selector?.nodeSelectorTerms.some(
       ({ matchExpressions = [], matchFields = [] }) =>
         matchExpressions.length + matchFields.length > 0 &&
         matchExpressions.every((each) => meets(each, labels)) &&

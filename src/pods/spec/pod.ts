@@ -132,11 +132,14 @@ const VolumeSchema = object({
   secret: optional(object({ ...keyItems, secretName: named.name, defaultMode: Mode })),
   downwardAPI: optional(object({ ...downwardItems, defaultMode: Mode })),
   projected: optional(object({ sources: v.nullish(v.array(ProjectionSchema)), defaultMode: Mode })),
+  persistentVolumeClaim: optional(object({ claimName: string(), readOnly: flag })),
+  /** A controller makes the claim. */
+  ephemeral: optional(object({ volumeClaimTemplate: optional(v.unknown()) })),
 });
 
 const Requirement = object({ key: string(), operator: string(), values: strings });
 const Term = object({ matchExpressions: list(Requirement), matchFields: list(Requirement) });
-const Required = optional(object({ nodeSelectorTerms: v.array(Term) }));
+export const NodeSelectorSchema = object({ nodeSelectorTerms: v.array(Term) });
 const schedulers = optional(v.unknown());
 
 export const PodSpecSchema = object({
@@ -177,8 +180,8 @@ export const PodSpecSchema = object({
       supplementalGroups: list(Int),
       supplementalGroupsPolicy: optional(v.picklist(["Merge", "Strict"])),
       sysctls: list(object({ name: string(), value: string() })),
-      /** These two bear only on kinds of volume that are refused. */
       fsGroupChangePolicy: text,
+      /** It bears only on kinds of volume that are refused. */
       seLinuxChangePolicy: text,
     }),
   ),
@@ -190,7 +193,7 @@ export const PodSpecSchema = object({
     object({
       nodeAffinity: optional(
         object({
-          requiredDuringSchedulingIgnoredDuringExecution: Required,
+          requiredDuringSchedulingIgnoredDuringExecution: optional(NodeSelectorSchema),
           preferredDuringSchedulingIgnoredDuringExecution: schedulers,
         }),
       ),
@@ -240,5 +243,6 @@ export type Probe = v.InferOutput<typeof ProbeSchema>;
 export type Profile = v.InferOutput<typeof ProfileSchema>;
 export type Volume = v.InferOutput<typeof VolumeSchema>;
 export type Projection = v.InferOutput<typeof ProjectionSchema>;
+export type NodeSelector = v.InferOutput<typeof NodeSelectorSchema>;
 export type Requirement = v.InferOutput<typeof Requirement>;
 export type Downward = Pick<NonNullable<NonNullable<Volume["downwardAPI"]>["items"]>[number], keyof typeof downward>;

@@ -49,6 +49,16 @@ export function hostPorts(pod: Pod): HostPort[] {
     .filter((port) => port.hostPort > 0);
 }
 
+/** A volume that no container mounts keeps none from starting. */
+export function mountedVolumes(pod: Pod): Volume[] {
+  const mounts = plannedContainers(pod).flatMap(({ volumeMounts = [] }) => volumeMounts);
+  return (pod.spec.volumes ?? []).filter(({ name }) => mounts.some((mount) => mount.name === name));
+}
+
+export function isClaim({ persistentVolumeClaim, ephemeral }: Volume): boolean {
+  return Boolean(persistentVolumeClaim ?? ephemeral);
+}
+
 /** Every kind of volume whose files limpet writes, as the sources of a projected one. */
 export function projectionOf(volume: Volume): { sources: Projection[]; defaultMode: number } | undefined {
   const { configMap, secret, downwardAPI, projected } = volume;

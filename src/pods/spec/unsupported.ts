@@ -31,6 +31,7 @@ function* unknownFields(shape: Shape, value: unknown, path: string): Generator<s
     for (const [key, child] of Object.entries(value)) {
       const known = Object.hasOwn(shape.entries, key) ? shape.entries[key] : undefined;
       if (known) yield* unknownFields(known, child, `${path}.${key}`);
+      else if (key === "csi" && isRecord(child) && child.driver) yield `${path}.csi (the driver ${child.driver})`;
       else if (!asksForNothing(child, path)) yield `${path}.${key}`;
     }
   }

@@ -21,6 +21,5 @@ export function makeFolder(
 export const emptyDir: VolumeKind = {
   setUp: (volume, environment) => makeFolder(volume, volume.emptyDir?.medium === "Memory", environment),
   tearDown: ({ name }, { handle, host }) => host.remove(handle.layout.volume(name)),
-  path: ({ name }, layout) => layout.volume(name),
-  writer: "pod",
+  locate: async ({ name }, { handle }) => ({ path: handle.layout.volume(name), relabel: true }),
 };

@@ -6,6 +6,5 @@ export const hostPath: VolumeKind = {
   },
   // Its files are the device's, and stay.
   tearDown: async () => {},
-  path: (volume) => volume.hostPath?.path ?? "",
-  writer: "device",
+  locate: async (volume) => ({ path: volume.hostPath?.path ?? "", relabel: false }),
 };

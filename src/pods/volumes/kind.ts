@@ -1,14 +1,21 @@
 import type { Inputs } from "../config/inputs.ts";
 import type { Host, ProjectedFile } from "../host/host.ts";
-import type { Layout } from "../layout.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Volume } from "../spec/pod.ts";
+import type { Claims } from "./claims.ts";
 import type { Tokens } from "./tokens.ts";
 
-/** What a kind of volume may use to set one up. */
-export interface VolumeEnvironment {
+/** What a kind of volume may use at any time. */
+export interface VolumeBasics {
   handle: PodHandle;
   host: Host;
+  claims: Claims;
+  /** The paths of the claims that are set up, for all pods. The key is `layout.volume(name)`. */
+  claimedPaths: Map<string, string>;
+}
+
+/** What it may use to set one up. */
+export interface VolumeEnvironment extends VolumeBasics {
   inputs: Pick<Inputs, "read">;
   tokens: Pick<Tokens, "get">;
   /** By volume, the files that were last written, so that a change to one volume costs the others nothing. */
@@ -19,13 +26,21 @@ export interface VolumeEnvironment {
   warn(error: unknown): void;
 }
 
+export interface VolumeLocation {
+  /** On the device. */
+  path: string;
+  readOnly?: boolean;
+  /** It is to get the pod's SELinux label. */
+  relabel: boolean;
+  /** limpet writes its files. */
+  isProjected?: boolean;
+}
+
 export interface VolumeKind {
   /** Makes the volume, or brings it up to date. It is called again after a failure, and whenever anything changes. */
   setUp(volume: Volume, environment: VolumeEnvironment, signal: AbortSignal): Promise<void>;
   /** Undoes `setUp`, however far that got. */
-  tearDown(volume: Volume, environment: Pick<VolumeEnvironment, "handle" | "host">): Promise<void>;
-  /** Where it is on the device. */
-  path(volume: Volume, layout: Layout): string;
-  /** Who writes its files. limpet's are read-only to the pod, and the device's keep their SELinux labels. */
-  writer: "pod" | "limpet" | "device";
+  tearDown(volume: Volume, basics: VolumeBasics): Promise<void>;
+  /** Called for each container that is made. Throws if the volume cannot be mounted now. */
+  locate(volume: Volume, basics: VolumeBasics): Promise<VolumeLocation>;
 }

@@ -1,5 +1,6 @@
 import { own } from "../spec/fields.ts";
 import type { Volume } from "../spec/pod.ts";
+import { claim } from "./claim.ts";
 import { emptyDir } from "./empty-dir.ts";
 import { hostPath } from "./host-path.ts";
 import type { VolumeKind } from "./kind.ts";
@@ -13,6 +14,8 @@ const KINDS: Record<string, VolumeKind> = {
   configMap: projected,
   secret: projected,
   downwardAPI: projected,
+  persistentVolumeClaim: claim,
+  ephemeral: claim,
 };
 
 /** The field that names the volume's kind. As for the API server, a volume with none is an emptyDir. */

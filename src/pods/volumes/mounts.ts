@@ -1,20 +1,16 @@
 import { relative, resolve } from "node:path";
 import type { Mount } from "../../cri/messages.ts";
 import { messageOf } from "../../system/errors.ts";
-import type { Host } from "../host/host.ts";
-import type { PodHandle } from "../managed-pod.ts";
 import type { Environment } from "../spec/environment.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container } from "../spec/pod.ts";
+import type { VolumeBasics } from "./kind.ts";
 import { kindOf } from "./kinds.ts";
 
 /** The mounts that the runtime is to give a container, with each subPath bound and each mount point made. */
-export async function mountsOf(
-  host: Pick<Host, "bindSubPath" | "makeMountPoint">,
-  { pod, layout }: PodHandle,
-  container: Container,
-  env: Environment,
-): Promise<Mount[]> {
+export async function mountsOf(basics: VolumeBasics, container: Container, env: Environment): Promise<Mount[]> {
+  const { host } = basics;
+  const { pod, layout } = basics.handle;
   const mounts: (Mount & { containerPath: string; hostPath: string })[] = [];
   const projected = new Set<string>();
   for (const [index, mount] of (container.volumeMounts ?? []).entries()) {
@@ -26,8 +22,7 @@ export async function mountsOf(
       return value;
     };
     const subPath = mount.subPathExpr ? expand(mount.subPathExpr, needed) : mount.subPath;
-    const kind = kindOf(volume);
-    const whole = kind.path(volume, layout);
+    const { path: whole, readOnly, relabel, isProjected } = await kindOf(volume).locate(volume, basics);
     const hostPath = subPath ? layout.subPath(container.name, index) : whole;
     if (subPath) {
       const twoWay = mount.mountPropagation === "Bidirectional";
@@ -39,12 +34,12 @@ export async function mountsOf(
         );
       });
     }
-    if (kind.writer === "limpet") projected.add(whole);
+    if (isProjected) projected.add(whole);
     mounts.push({
       containerPath: mount.mountPath.replace(/^\/?/, "/"),
       hostPath,
-      readOnly: mount.readOnly || kind.writer === "limpet",
-      seLinuxRelabel: kind.writer !== "device",
+      readOnly: mount.readOnly || readOnly || false,
+      seLinuxRelabel: relabel,
       propagation: mount.mountPropagation,
     });
   }

@@ -52,7 +52,7 @@ async function filesOf(
 
 export const projected: VolumeKind = {
   ...emptyDir,
-  writer: "limpet",
+  locate: async (...args) => ({ ...(await emptyDir.locate(...args)), readOnly: true, isProjected: true }),
   async setUp(volume, environment, signal): Promise<void> {
     const { handle, host, written, warn } = environment;
     const path = handle.layout.volume(volume.name);

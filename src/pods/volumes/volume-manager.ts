@@ -1,17 +1,23 @@
+import type { Mount } from "../../cri/messages.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
 import type { Inputs } from "../config/inputs.ts";
 import { keyOfReference } from "../config/inputs.ts";
-import type { Host, ProjectedFile } from "../host/host.ts";
+import type { ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { StepError } from "../plan/steps.ts";
-import type { Volume } from "../spec/pod.ts";
-import { plannedContainers, volumeReferences } from "../spec/traits.ts";
+import type { Environment } from "../spec/environment.ts";
+import type { Container, Volume } from "../spec/pod.ts";
+import { mountedVolumes, volumeReferences } from "../spec/traits.ts";
+import { type ClaimParts, Claims } from "./claims.ts";
+import type { VolumeBasics } from "./kind.ts";
 import { isKnown, kindOf } from "./kinds.ts";
+import { mountsOf } from "./mounts.ts";
 import type { TokenParts } from "./tokens.ts";
 import { Tokens } from "./tokens.ts";
 
-export type VolumeParts = TokenParts & { host: Host };
+export type VolumeParts = TokenParts & ClaimParts & Pick<VolumeBasics, "host" | "claimedPaths">;
 
 const UNWATCHED_REFRESH_MS = 300_000;
 
@@ -21,6 +27,8 @@ export class VolumeManager {
   ready = false;
   /** When `setUp` is next needed. */
   dueAtMs = 0;
+  readonly claims: Claims;
+  readonly #basics: VolumeBasics;
   readonly #tokens: Tokens;
   readonly #written = new Map<string, ProjectedFile[]>();
   readonly #following = new Map<string, Cancel>();
@@ -29,10 +37,13 @@ export class VolumeManager {
     private readonly parts: VolumeParts,
     private readonly handle: PodHandle,
     private readonly inputs: Pick<Inputs, "read" | "follow">,
+    record: Pick<PodRecord, "claims">,
     hasRun: () => boolean,
     private readonly onOutdated: () => void,
   ) {
     this.#tokens = new Tokens(parts, handle, hasRun);
+    this.claims = new Claims(parts, handle, record.claims);
+    this.#basics = { handle, host: parts.host, claims: this.claims, claimedPaths: parts.claimedPaths };
   }
 
   readonly invalidate = (): void => {
@@ -43,11 +54,9 @@ export class VolumeManager {
   /** Throws if anything is not up to date. Even then the volumes may be ready. */
   async setUp(signal: AbortSignal): Promise<void> {
     const { handle, inputs } = this;
-    const { clock, host } = this.parts;
+    const { clock } = this.parts;
     this.dueAtMs = this.#follow() ? Infinity : clock.monotonicMs() + UNWATCHED_REFRESH_MS;
-    const mounted = new Set(
-      plannedContainers(handle.pod).flatMap((each) => each.volumeMounts?.map(({ name }) => name) ?? []),
-    );
+    const mounted = new Set(mountedVolumes(handle.pod).map(({ name }) => name));
     const failures: string[] = [];
     const warnings: string[] = [];
     const setUpOne = async (volume: Volume): Promise<void> => {
@@ -57,7 +66,7 @@ export class VolumeManager {
       try {
         await kindOf(volume).setUp(
           volume,
-          { handle, host, inputs, tokens: this.#tokens, written: this.#written, wasReady: this.ready, warn },
+          { ...this.#basics, inputs, tokens: this.#tokens, written: this.#written, wasReady: this.ready, warn },
           signal,
         );
       } catch (error) {
@@ -72,13 +81,17 @@ export class VolumeManager {
     if (first) throw new StepError("FailedMount", first);
   }
 
+  mountsOf(container: Container, env: Environment): Promise<Mount[]> {
+    return mountsOf(this.#basics, container, env);
+  }
+
   async tearDown(): Promise<void> {
     const { handle } = this;
     const { host } = this.parts;
     this.unfollow();
     await host.remove(handle.layout.subPaths);
     for (const volume of handle.pod.spec.volumes?.filter(isKnown) ?? [])
-      await kindOf(volume).tearDown(volume, { handle, host });
+      await kindOf(volume).tearDown(volume, this.#basics);
     // An orphan's volumes are not in its spec.
     await host.remove(handle.layout.mounts);
   }

@@ -64,14 +64,14 @@ export class PodComponents {
     this.tasks = new Tasks(parts.clock, handle, wake);
     this.inputs = new Inputs(parts, handle, record);
     this.images = new ImagePuller(parts, handle, this.inputs, record.images);
-    this.volumes = new VolumeManager(parts, handle, this.inputs, () => this.images.ran.length > 0, onOutdated);
+    this.volumes = new VolumeManager(parts, handle, this.inputs, record, () => this.images.ran.length > 0, onOutdated);
     this.reporter = new StatusReporter(parts, handle, worker);
     this.prober = new Prober(parts, handle, record.started, {
       reported: () => this.reporter.reported,
       kill,
       changed: wake,
     });
-    this.executor = new Executor(parts, handle, this.inputs, this.images, worker);
+    this.executor = new Executor(parts, handle, this.inputs, this.images, this.volumes, worker);
     this.checkpointer = new Checkpointer(parts, handle.pod.metadata.uid);
   }
 

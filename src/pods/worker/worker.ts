@@ -157,7 +157,7 @@ export class PodWorker {
       containersToKill: this.#containersToKill,
       progress: this.#own.tasks,
       mayHaveRun: this.#mayHaveRun,
-      refusal: this.#refusal,
+      refusal: this.#refusal ?? this.#own.volumes.claims.refusal,
       ageMs: this.#pod.ageMs,
       hasStarted: (run) => !this.#own.executor.inPostStart.has(run.id) && this.#own.prober.hasStarted(run),
     };
@@ -176,6 +176,7 @@ export class PodWorker {
       killed: pod.spec.restartPolicy === "OnFailure" ? [...this.#containersToKill.keys()] : [],
       mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
+      claims: this.#own.volumes.claims.stored,
       ...this.#own.inputs.stored(isTerminal(this.#status)),
     };
   }

@@ -367,10 +367,12 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
     });
 
     test("a pod that needs what limpet lacks is rejected with the field's name, in its status and an Event", async () => {
-      await site.create("claiming", { volumes: [{ name: "data", persistentVolumeClaim: { claimName: "data" } }] });
+      await site.create("claiming", { volumes: [{ name: "data", csi: { driver: "disk.example.com" } }] });
       const { status } = await site.untilPhase("claiming", "Failed");
-      expect(status.message).toBe("Pod was rejected: limpet does not support spec.volumes[0].persistentVolumeClaim");
-      await site.untilEvent("claiming", /^UnsupportedField.*persistentVolumeClaim/);
+      expect(status.message).toBe(
+        "Pod was rejected: limpet does not support spec.volumes[0].csi (the driver disk.example.com)",
+      );
+      await site.untilEvent("claiming", /^UnsupportedField.*disk.example.com/);
       await cluster.api.delete(site.path("pods", "claiming"));
       await site.untilGone("claiming");
     });

@@ -183,7 +183,7 @@ test("a stored pod with a kind of volume that this version lacks is refused by n
   world.device.boot();
   await world.run(MINUTE);
   heal();
-  expect((await untilOver(podWorld, "future")).message).toEndWith("spec.volumes[0].csi");
+  expect((await untilOver(podWorld, "future")).message).toEndWith("spec.volumes[0].csi (the driver d)");
   expect(runtime.sandboxes.size).toBe(0);
 });
 

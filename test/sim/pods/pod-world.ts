@@ -39,6 +39,10 @@ export class PodWorld {
   readonly inodes = new Map<string, number>();
   /** By pod UID. */
   readonly processes = new Map<string, number>();
+  readonly missingPaths = new Set<string>();
+  readonly mountPoints = new Set<string>();
+  /** Each time that an fsGroup was applied, as "PATH GROUP". */
+  readonly groupChanges: string[] = [];
   features: HostFeatures = {
     ...{ unified: true, controllers: ["cpu", "memory", "pids"], cfsQuota: true, swapLimit: true, swapBytes: 0 },
     ...{ appArmor: true, systemd: true, missingPrograms: [], bootFile: undefined, thermalThrottles: [] },
@@ -201,7 +205,12 @@ export class PodWorld {
   #host(): Host {
     const nothing = async (): Promise<void> => {};
     return {
-      ...{ makeVolume: nothing, checkHostPath: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
+      ...{ makeVolume: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
+      checkHostPath: async (path) => {
+        if (this.missingPaths.has(path)) throw new Error(`${path} is missing`);
+      },
+      mountPointOf: async (path) => [...this.mountPoints].find((point) => isUnder(point, path)) ?? "/",
+      giveToGroup: async (path, group) => void this.groupChanges.push(`${path} ${group}`),
       ...{ link: nothing, rename: nothing, limitCgroup: nothing },
       removeCgroup: async ({ names }) => void this.runtime.cgroups.delete(names.at(-1)?.slice("pod".length) ?? ""),
       ...{ makeMountPoint: nothing, sizeOf: async (path) => textIn(this.world.disk.live, path)?.length ?? 0 },

@@ -49,5 +49,5 @@ test("an entry of format 1 stays readable, and one of a later format is named as
   const sha256 = new Bun.CryptoHasher("sha256").update(record).digest("hex");
   const entry = (format: number): string => `{"format":${format},"sha256":"${sha256}","record":${record}}`;
   expect(decodeRecord(entry(1))).toMatchObject({ images: ["b"], pod: { spec: { restartPolicy: "Always" } } });
-  expect(() => decodeRecord(entry(2))).toThrow("it has format 2");
+  expect(() => decodeRecord(entry(3))).toThrow("it has format 3");
 });
