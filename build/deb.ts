@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { description } from "../package.json";
 import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT } from "../src/install/files.ts";
 
-async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
+export async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
   const root = await mkdtemp(join(tmpdir(), "limpet-deb-"));
   try {
     for (const [path, [content, mode]] of Object.entries(files)) {

@@ -23,6 +23,7 @@ const CAUSES: Record<Purpose, [what: string, remedy: string]> = {
   pods: ["pods", "Find the pod that keeps changing: kubectl get pods -A --watch --field-selector spec.nodeName=NAME"],
   configMapsAndSecrets: ["ConfigMaps and Secrets", "Change those that pods here mount less often, or split them."],
   events: ["Events", "Mend what they warn of: kubectl get events -A --field-selector type=Warning"],
+  gateway: ["calls through the gateway", "Look for a metrics scraper that calls this node, or a log that is followed."],
   handshakes: ["new connections", "Look for a link, NAT or balancer that keeps dropping the connection."],
   other: ["certificates and callers of the node API", "Look for a metrics scraper that calls this node."],
 };

@@ -7,6 +7,7 @@ import { prepareHost } from "../pods/host/prepare.ts";
 import { realHost } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
 import { Pods } from "../pods/pods.ts";
+import type { GatewayClient } from "../server/gateway/client.ts";
 import { NodeApi } from "../server/node-api.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
@@ -21,6 +22,15 @@ function realPodsWorld({ settings, system, signal }: AgentParts): PodsWorld {
   return { runtime, host: realHost(system, signal) };
 }
 
+async function startGatewayClient(parts: AgentParts, nodeApi: NodeApi): Promise<GatewayClient | undefined> {
+  const { gateway: service, enableServer, certDir } = parts.settings;
+  if (!service || !enableServer) return undefined;
+  const { GatewayClient } = await import("../server/gateway/client.ts");
+  const client = new GatewayClient({ ...parts, service, certDir, serve: nodeApi.serve.bind(nodeApi) });
+  parts.loops.start("gateway", (signal) => client.run(signal));
+  return client;
+}
+
 /** Waits for neither the runtime nor the network. */
 export async function startPods(
   parts: AgentParts,
@@ -30,12 +40,20 @@ export async function startPods(
   await prepareHost(host, podsFolder(settings), parts.problems, system.clock, signal);
   const pods = new Pods({ ...parts, ...system, runtime, host, stopping: signal });
   pods.start(parts.loops);
-  const nodeApi = new NodeApi({ ...parts, runtime, pods }, signal);
+  const nodeApi: NodeApi = new NodeApi(
+    { ...parts, runtime, pods, gatewayAddress: () => gateway?.route?.address },
+    signal,
+  );
+  const gateway = await startGatewayClient(parts, nodeApi);
+  gateway?.changed.subscribe(() => pods.changed.publish());
   // The Node's status has the port, once it is open.
   nodeApi.changed.subscribe(() => pods.changed.publish());
   await nodeApi.start();
   return {
-    runtime: { changed: pods.changed, report: () => ({ ...pods.report(), servingPort: nodeApi.port }) },
+    runtime: {
+      changed: pods.changed,
+      report: () => ({ ...pods.report(), servingPort: nodeApi.port, gateway: gateway?.route }),
+    },
     summaries: () => pods.summaries(),
     podList: () => pods.podList(),
     drain: () => runtime.drain(),

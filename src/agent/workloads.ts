@@ -11,6 +11,7 @@ import type { Log } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
+import type { Link } from "../transport/link.ts";
 
 /** What the code that runs pods gets from the agent. The API server may be unreachable, or not even configured yet. */
 export interface AgentParts {
@@ -21,6 +22,7 @@ export interface AgentParts {
   loops: Loops;
   problems: ProblemBoard;
   api: Api;
+  link: Link;
   /** Published on each new connection to the API server. */
   connected: Topic;
   events: EventSink;

@@ -13,6 +13,7 @@ const COMMANDS: Record<string, () => Promise<Command>> = {
   wait: async () => (await import("./wait.ts")).runWait,
   status: async () => (await import("./status.ts")).runStatus,
   install: async () => (await import("./install.ts")).runInstall,
+  gateway: async () => (await import("./gateway.ts")).runGateway,
   uninstall: async () => (await import("./uninstall.ts")).runUninstall,
 };
 
@@ -52,7 +53,7 @@ function commandAt(argv: string[]): number {
 export async function dispatch(argv: string[], system: System): Promise<number> {
   const at = commandAt(argv);
   const command = COMMANDS[argv[at] ?? ""];
-  const hasOwnHelp = argv[at] === "install" || argv[at] === "uninstall";
+  const hasOwnHelp = argv[at] === "install" || argv[at] === "uninstall" || argv[at] === "gateway";
   if (argv[0] === "help" || (!hasOwnHelp && argv.some((word) => word === "--help" || word === "-h"))) {
     system.stdout((await import("./help.ts")).helpText());
     return 0;

@@ -12,6 +12,7 @@ Usage:
   limpet wait [--ready] [--timeout 155s]    Wait until the local agent is healthy, or Ready
   limpet status [--output json]             Show what the running agent knows
   limpet install | uninstall [--purge]      Put the binary and its systemd unit in place, or remove them
+  limpet gateway [manifest] --help          Carry logs and exec to devices behind NAT; runs in the cluster
   limpet --version
 
 Examples:

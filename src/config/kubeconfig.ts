@@ -43,6 +43,7 @@ export interface UserEntry {
 /** The cluster and user of a kubeconfig's current context. */
 export interface Kubeconfig {
   file: string;
+  namespace: string | undefined;
   cluster: ClusterEntry;
   user: UserEntry;
 }
@@ -56,7 +57,7 @@ const section = <const E extends v.ObjectEntries>(entries: E): Schema<v.InferOut
 
 const Named = list(v.pipe(Mapping, v.looseObject({ name: text })));
 const File = section({ kind: text, "current-context": text, clusters: Named, users: Named, contexts: Named });
-const Context = section({ cluster: text, user: text });
+const Context = section({ cluster: text, user: text, namespace: text });
 const Cluster = section({
   server: text,
   "certificate-authority": text,
@@ -227,7 +228,8 @@ export function parseKubeconfig(file: string, bytes: Buffer): Kubeconfig {
   const userIndex = pick(file, "users", users, context.user, `${contextAt}.user`);
   const user = parseUser(file, `${file}: users[${userIndex}].user`, users[userIndex]?.user);
   const index = pick(file, "clusters", clusters, context.cluster, `${contextAt}.cluster`);
-  return { file, user, cluster: parseCluster(file, index, clusters[index]?.cluster, bytes, Boolean(user.pair)) };
+  const cluster = parseCluster(file, index, clusters[index]?.cluster, bytes, Boolean(user.pair));
+  return { file, user, cluster, namespace: context.namespace || undefined };
 }
 
 /** Reads the kubeconfig in the `cluster-info` ConfigMap, which has one cluster and no context. */

@@ -1,5 +1,6 @@
 /** Every setting, once: its key in the file, its flag, its kind, its default and its line in `--help`. */
 import { parseNodeName } from "../values/names.ts";
+import { parseService } from "../values/service.ts";
 import type { Thresholds } from "../values/threshold.ts";
 import * as kinds from "./kinds.ts";
 import { integer, oneOf, Text, textAs } from "./scalars.ts";
@@ -112,6 +113,7 @@ export const OPTION_GROUPS = {
   "Node API": {
     enableServer: option("enable-server", toggle, true, "Serve the node API when there is a runtime (on)"),
     port: option("port", single("PORT", integer(1, 65535)), 10250, "The node API's HTTPS port, at --address (10250)"),
+    gateway: optional("gateway", single("NAMESPACE/SERVICE:PORT", textAs(parseService)), "Take logs and exec through that gateway, from behind NAT"),
     enableDebuggingHandlers: option("enable-debugging-handlers", toggle, true, "Serve logs, exec, attach and port-forward (on)"),
     logsOnly: option("logs-only", toggle, false, "Serve containers' logs and nothing else (off)"),
     streamingConnectionIdleTimeout: option("streaming-connection-idle-timeout", duration(SECOND, 168 * HOUR), 4 * HOUR, "When a silent exec, attach or port-forward ends (4h)"),

@@ -92,6 +92,9 @@ function checkTogether(
   if (serves && [values.healthzPort, values.readOnlyPort].includes(values.port)) {
     throw new ConfigError(where("port"), "it is a health port too", "Give each a port of its own.");
   }
+  if (values.gateway && values.cloudProvider) {
+    throw new ConfigError(where("gateway"), "a cloud controller would replace its address", "Leave out cloudProvider.");
+  }
   if (Boolean(values.tlsCertFile) !== Boolean(values.tlsPrivateKeyFile)) {
     const half = values.tlsCertFile ? "tlsCertFile" : "tlsPrivateKeyFile";
     throw new ConfigError(where(half), "it is half of a pair", "Set both tlsCertFile and tlsPrivateKeyFile.");

@@ -67,6 +67,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   const identity = await Identity.open({ settings, system, network, signal, onStep: dial.onStep });
   const who = new IdentityChecks(identity, clock, signal);
   const { link } = identity;
+  const service = settings.gateway;
   const observer = new Observer(settings, system, await system.machine.facts(), identity);
   let agentRunning = false;
 
@@ -108,6 +109,12 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       permissions: (own) => who.permissions(own),
       version: (own) => checkVersion(who.api, observer.version, own),
       ...Object.fromEntries(Object.entries(node.checks()).map(([name, check]) => [name, asNode(check)])),
+      ...(service && {
+        gateway: asNode(async (own) => {
+          const { checkGateway } = await import("./gateway-check.ts");
+          return checkGateway({ service, settings, system, link, write, agentRunning }, own);
+        }),
+      }),
     },
     [state, ...credential].find(({ status }) => status === "fail")?.name,
   );

@@ -8,6 +8,8 @@ export interface RuntimeReport {
   version: string | undefined;
   /** The port of the node API, if it is served. */
   servingPort: number | undefined;
+  /** Where the API server must dial in its place, if that is a gateway. */
+  gateway?: { address: string; port: number } | undefined;
 }
 
 export interface RuntimeSource {

@@ -83,6 +83,14 @@ function resourcesLeftOver(held: Status, capacity: Resources, wasKubelets: boole
   return Object.fromEntries(names.map((name) => [name, "0"]));
 }
 
+/** The gateway that a status of limpet's advertises. Only then is a host name its first address too. */
+export function advertisedGateway({ addresses, daemonEndpoints }: Status): RuntimeReport["gateway"] {
+  const address = addresses.find(({ type }) => type === "Hostname")?.address;
+  const port = daemonEndpoints?.kubeletEndpoint?.Port;
+  const isGateways = addresses.length > 2 && addresses[0]?.type === "InternalIP" && addresses[0].address === address;
+  return isGateways && address && port ? { address, port } : undefined;
+}
+
 /**
  * The strategic merge patch from `held` to what is observed, or with no `held` the whole status. It always moves Ready's
  * `lastHeartbeatTime`, which the control plane counts as a heartbeat; `changed` says whether it does more.
@@ -104,16 +112,18 @@ export function statusPatch(
     return { ...verdict, lastHeartbeatTime: now, lastTransitionTime };
   });
 
+  // The API server dials the first address of the type that it prefers, which is one of these two.
+  const first = runtime?.gateway ? [runtime.gateway.address] : [];
   const addresses = [
-    ...ips.map((address) => ({ type: "InternalIP", address })),
-    { type: "Hostname", address: settings.nodeName },
+    ...[...new Set([...first, ...ips])].map((address) => ({ type: "InternalIP", address })),
+    ...[...new Set([...first, settings.nodeName])].map((address) => ({ type: "Hostname", address })),
   ];
   const keepAddresses =
     held &&
     (ips.length === 0 ||
       (settings.cloudProvider && held.addresses.length > 0) ||
       Bun.deepEquals(addresses, held.addresses));
-  const Port = runtime?.servingPort ?? 0;
+  const Port = runtime?.gateway?.port ?? runtime?.servingPort ?? 0;
   const heldVersion = String(held?.nodeInfo.kubeletVersion ?? "");
   const kubeletVersion = observed.kubeletVersion ?? versionBeside(minorOf(heldVersion));
   const isNewAgent = held && heldVersion !== "" && heldVersion !== kubeletVersion;

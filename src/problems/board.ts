@@ -33,6 +33,7 @@ const HIDDEN_BY: Partial<Record<Code, Code[]>> = {
   "clock-skew": ["clock-wrong"],
   "connection-lost": UNREACHABLE,
   forbidden: ["node-name-mismatch"],
+  "gateway-unavailable": [...UNREACHABLE, "connection-lost", "credential-expired", "credential-rejected"],
 };
 
 /** A problem that lasts, or keeps coming back, is logged this often. */

@@ -91,6 +91,9 @@ export const CATALOGUE = {
   "cgroup-driver-mismatch": warning("Set cgroupDriver to the runtime's driver."),
   "mount-not-shared": warning("Run: sudo mount --make-rshared /"),
   "node-api-unavailable": warning("Stop what holds the port (a kubelet?), or choose another --port or --address."),
+  "gateway-unavailable": warning(
+    "Check --gateway, and that the gateway is running: kubectl get pods -A -l app.kubernetes.io/name=limpet-gateway",
+  ),
   "serving-file-invalid": warning("Correct the file. limpet reads it again by itself."),
   "manifest-invalid": warning("Correct the file. The pod that it last described keeps running."),
   "pod-sync-failing": warning(

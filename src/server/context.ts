@@ -22,10 +22,13 @@ export interface Context {
   /** False until the API server has given the date, unless the clock is synchronised. */
   isDateKnown(): boolean;
   nodeIps(): string[];
+  /** Where the API server dials this node, if that is a gateway. */
+  gatewayAddress?(): string | undefined;
   clusterCa(): string | undefined;
 }
 
 /** The names and addresses that the serving certificate must cover. */
-export function servingNames({ settings, nodeIps }: Context): string[] {
-  return [...new Set([settings.nodeName, ...nodeIps().map((ip) => ip.replace(/%.*/, ""))])];
+export function servingNames({ settings, nodeIps, gatewayAddress }: Context): string[] {
+  const ips = nodeIps().map((ip) => ip.replace(/%.*/, ""));
+  return [...new Set([settings.nodeName, ...ips, gatewayAddress?.() ?? settings.nodeName])];
 }

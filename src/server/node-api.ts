@@ -45,8 +45,9 @@ export class NodeApi {
   }
 
   /** Serves a stream that did not come through the port. TLS and authorization are the same. `from` is for the log. */
-  serve(stream: Duplex, from: string): void {
+  serve(stream: Duplex, from: string, onAuthorized?: () => void): void {
     const connection = new InboundConnection(stream, from, this.context.system.clock);
+    connection.onTrusted = onAuthorized;
     onAbort(
       connection.signal,
       onAbort(this.signal, () => connection.drop()),

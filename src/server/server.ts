@@ -65,6 +65,7 @@ export class HttpsServer {
     }
     try {
       const call = await this.#admit(request, caller, outlet);
+      if (!connection.trusted) connection.onTrusted?.();
       connection.trusted = true;
       connection.expireIn(LIMITS.runtimeMs + LIMITS.requestMs);
       // The routes take the method and the path from the call, since a Request would alter some and refuse others.

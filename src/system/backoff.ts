@@ -55,4 +55,9 @@ export class TokenBucket {
     this.#fullAtMs = Math.max(this.#fullAtMs, nowMs) + this.refillMs;
     return true;
   }
+
+  /** Undoes one `take`. */
+  giveBack(): void {
+    this.#fullAtMs -= this.refillMs;
+  }
 }

@@ -15,6 +15,8 @@ export interface Request {
   kind: "call" | "heartbeat" | WatchKind;
   /** It is a read or a list, which the API server allows a minute. */
   timeLimited?: boolean;
+  /** The API server only passes it on, so the reply says nothing of the date or of the credential. */
+  isRelayed?: boolean;
 }
 
 export function isWatch({ kind }: Request): boolean {
@@ -39,6 +41,15 @@ export interface Channel {
 export class ConnectionReplaced extends ProblemError {
   constructor() {
     super("connection-lost", "the connection to the API server was replaced");
+  }
+}
+
+export class UpgradeRefused extends ProblemError {
+  constructor(
+    host: string,
+    readonly status: number,
+  ) {
+    super("request-refused", `${host} answered ${status} to an upgrade`);
   }
 }
 

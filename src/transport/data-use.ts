@@ -2,7 +2,16 @@
 import type { Request, Response } from "./channel.ts";
 import type { Network } from "./network.ts";
 
-export const PURPOSES = ["heartbeat", "node", "pods", "configMapsAndSecrets", "events", "handshakes", "other"] as const;
+export const PURPOSES = [
+  "heartbeat",
+  "node",
+  "pods",
+  "configMapsAndSecrets",
+  "events",
+  "gateway",
+  "handshakes",
+  "other",
+] as const;
 export type Purpose = (typeof PURPOSES)[number];
 export type BytesByPurpose = Record<Purpose, number>;
 
@@ -32,12 +41,19 @@ export class DataUse {
   #dividedBytes = 0;
 
   constructor(private readonly inner: Network) {
+    const { upgrade } = inner;
+    const onBytes = (bytes: number): void => this.#weigh("gateway", OVERHEAD_BYTES + bytes);
     this.network = {
+      ...(upgrade && {
+        upgrade: (access, request, options, signal) => upgrade(access, request, { ...options, onBytes }, signal),
+      }),
       traffic: () => inner.traffic(),
       connect: async (access, options, signal) => {
         const connection = await inner.connect(access, options, signal);
         const send = async (request: Request, own: AbortSignal): Promise<Response> => {
-          const purpose = BY_RESOURCE.get(RESOURCE.exec(request.path)?.[1]) ?? "other";
+          const purpose = request.isRelayed
+            ? "gateway"
+            : (BY_RESOURCE.get(RESOURCE.exec(request.path)?.[1]) ?? "other");
           this.#weigh(purpose, OVERHEAD_BYTES + (request.body?.length ?? 0));
           const response = await connection.send(request, own);
           return { ...response, body: this.#weighed(purpose, response.body) };

@@ -30,6 +30,8 @@ export interface Wire {
   established(): void;
   receivedBytes(): number;
   clampWindow(bytes: number): void;
+  /** Turns on TCP's keep-alive, for a socket that has no heartbeat. */
+  probeWhenSilent(delayMs: number): void;
   /** As its TCP handshake showed it. */
   roundTripMs: number;
   /** It has offered the peer a wide window, which cannot be taken back. */
@@ -163,6 +165,7 @@ export class Dialer {
         delayAck: () => this.sockets.delayAck(raw),
         isWideOpen: !smallWindow && !isLoopback(address),
         clampWindow: (bytes) => this.sockets.clampWindow(raw, bytes),
+        probeWhenSilent: (delayMs) => void raw.setKeepAlive(true, delayMs),
         established: () => this.sockets.established(raw),
         receivedBytes: this.sockets.arrivals(raw),
       };

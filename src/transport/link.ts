@@ -1,3 +1,4 @@
+import type { Duplex } from "node:stream";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import { hasCode, ProblemError } from "../problems/problem.ts";
 import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
@@ -81,6 +82,24 @@ export class Link implements Channel {
 
   send(request: Request, signal: AbortSignal): Promise<Response> {
     return this.sendWith((session) => session.send(request, signal), signal);
+  }
+
+  /** For a request that the API server passes on. Whoever answers it has no say about the credential. */
+  async relay(request: Request, signal: AbortSignal): Promise<Response> {
+    return (await this.#acquire(signal)).send({ ...request, isRelayed: true }, signal);
+  }
+
+  /** Upgrades a socket of its own, to the API server that is in use. `signal` ends only the wait for it. */
+  upgrade(request: Request, timeoutMs: number, parent: AbortSignal): Promise<Duplex> {
+    const { network, time, system } = this.parts;
+    const late = (): Error => new ProblemError("connection-timeout", `no upgrade in ${formatDuration(timeoutMs)}`);
+    return withDeadline(system.clock, timeoutMs, parent, late, async (signal) => {
+      const { access, server, connection } = await this.#acquire(signal);
+      const to = this.endpoints.each(access).find(({ endpoint }) => endpoint.server.href === server.href) ?? access;
+      const options = { stepTimeoutMs: STEP_TIMEOUT_MS, smallSegments: connection.hasSmallSegments ?? false, time };
+      if (!network.upgrade) throw new Error("this network has no upgrades");
+      return network.upgrade(to, request, options, signal);
+    });
   }
 
   /** Runs `attempt` on the current connection. After a 401 it runs once more, if there is another credential. */

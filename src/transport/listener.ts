@@ -26,6 +26,8 @@ const PROBE_AFTER_MS = 120_000;
 export class InboundConnection {
   /** A trusted connection is never closed to make room for another. */
   trusted = false;
+  /** Owed by whoever first trusts it. */
+  onTrusted: (() => void) | undefined;
   readonly #gone = new AbortController();
   #cancelDeadline: Cancel | undefined;
 

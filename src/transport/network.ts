@@ -1,7 +1,8 @@
+import type { Duplex } from "node:stream";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import type { Validity } from "../pki/validity.ts";
 import type { Access } from "./access.ts";
-import type { Channel } from "./channel.ts";
+import type { Channel, Request } from "./channel.ts";
 
 export type DialStep = "dns" | "tcp" | "proxy" | "tls";
 
@@ -47,8 +48,15 @@ export interface Traffic {
   openSockets: number;
 }
 
+export interface UpgradeOptions extends DialOptions {
+  /** Told of what the stream carries, either way. */
+  onBytes?(bytes: number): void;
+}
+
 /** The way to the API server. A simulation passes its own. */
 export interface Network {
   connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection>;
+  /** Dials a socket for one request, which turns it into a stream. `signal` ends only the wait for that. */
+  upgrade?(access: Access, request: Request, options: UpgradeOptions, signal: AbortSignal): Promise<Duplex>;
   traffic(): Traffic;
 }

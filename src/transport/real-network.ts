@@ -54,6 +54,11 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
       segments.dial(options.smallSegments ?? false, (smallSegments) =>
         connectOnce(access, { ...options, smallSegments }, signal),
       ),
+    async upgrade(access, request, options, signal) {
+      const { upgrade } = await import("./upgrade.ts");
+      const wire = await dialer.dial(access, ["http/1.1"], options, signal);
+      return upgrade(wire, access, request, { clock, count: (bytes) => options.onBytes?.(bytes) }, signal);
+    },
     traffic: (): Traffic => sockets.traffic(),
   };
 }

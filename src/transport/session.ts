@@ -93,8 +93,10 @@ export class Session implements Channel {
         if (this.#lostHeartbeat) this.#endWatches();
       }
       if (isPooledHeartbeat) this.#lostHeartbeat = false;
-      this.lastStatus = response.status;
-      this.time.observe(response.header("date"), this.clock.monotonicMs() - sentMs, this.connection.validity);
+      if (!request.isRelayed) {
+        this.lastStatus = response.status;
+        this.time.observe(response.header("date"), this.clock.monotonicMs() - sentMs, this.connection.validity);
+      }
       const link: Response["link"] = () => ({ receivedBytes: this.receivedBytes(), transfers: this.#transfers() });
       return { ...response, link, body: this.#follow(open, response.body, finish) };
     } catch (error) {

@@ -4,8 +4,8 @@ import type { Request } from "./channel.ts";
 
 type Limits = Record<Exclude<Request["kind"], "heartbeat">, number>;
 
-/** Of the Node, of pods, and of a client and a serving certificate's request. */
-const OWN_WATCHES = 4;
+/** Of the Node, of pods, of a client and a serving certificate's request, and the gateway's stream. */
+const OWN_WATCHES = 5;
 
 /** Gives each kind of request places of its own, so that none starves another. The heartbeat never queues. */
 export class StreamLimits {

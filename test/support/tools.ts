@@ -9,7 +9,14 @@ export const KUBERNETES_VERSION = "1.34.3";
 const ETCD_RELEASE = "v3.6.5";
 
 export type Program =
-  "etcd" | "kube-apiserver" | "kube-controller-manager" | "kube-scheduler" | "kubectl" | "kubeadm" | "kubelet";
+  | "etcd"
+  | "kube-apiserver"
+  | "kube-controller-manager"
+  | "kube-scheduler"
+  | "kubectl"
+  | "kubeadm"
+  | "kubelet"
+  | "kube-proxy";
 
 /** Where programs are looked for. Tests of this file replace these. */
 export interface Sources {
