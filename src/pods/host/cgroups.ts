@@ -10,6 +10,13 @@ function weightOf(shares: number): number {
   return 1 + Math.floor(((shares - 2) * 9999) / (2 ** 18 - 2));
 }
 
+/** A runtime that is killed leaves its containers' cgroups behind. One that holds a process stays. */
+async function removeEmpty(folder: string): Promise<void> {
+  for (const entry of await fs.readdir(folder, { withFileTypes: true }).catch(() => []))
+    if (entry.isDirectory()) await removeEmpty(join(folder, entry.name));
+  await fs.rmdir(folder).catch(() => {});
+}
+
 export class Cgroups {
   constructor(
     private readonly tool: Tool,
@@ -79,8 +86,7 @@ export class Cgroups {
       await this.tool(["systemctl", "stop", "--", basename(path)]).catch(() => {});
       await fs.rm(`/run/systemd/system.control/${basename(path)}.d`, { recursive: true, force: true });
     }
-    // One that is still busy holds nothing but a name, until the next boot.
-    await Promise.allSettled(hierarchies.map((name) => fs.rmdir(join(this.root, name, path))));
+    await Promise.all(hierarchies.map((name) => removeEmpty(join(this.root, name, path))));
   }
 
   async #hierarchies(): Promise<string[]> {

@@ -158,3 +158,16 @@ test("pods' cgroups are listed by the same names under either driver", async () 
     new Cgroups(async () => "", root).list({ driver, names: ["kubepods", "burstable"] });
   expect([await list("cgroupfs"), await list("systemd")]).toEqual([["pod1-2"], ["pod3-4"]]);
 });
+
+test("a pod's cgroup goes with the empty ones that a killed runtime left in it, and stays around one in use", async () => {
+  const root = tempDir("cgroups");
+  for (const path of ["cpu/kubepods/pod1/left/below", "pids/kubepods/pod1/left", "pids/kubepods/pod1/used"])
+    await mkdir(join(root, path), { recursive: true });
+  // A plain folder that holds a file refuses to go, as a cgroup that holds a process does.
+  await writeFile(join(root, "pids/kubepods/pod1/used/process"), "");
+  await new Cgroups(async () => "", root).remove({ driver: "cgroupfs", names: ["kubepods", "pod1"] });
+  expect([await readdir(join(root, "cpu/kubepods")), await readdir(join(root, "pids/kubepods/pod1"))]).toEqual([
+    [],
+    ["used"],
+  ]);
+});
