@@ -16,6 +16,13 @@ function gistOf(message: string): string {
   return message.replace(/[\da-f]{8,}|\d{4,}/g, "");
 }
 
+/** When a step that only waits for the runtime should long be over. A pull, a hook or a volume may take any time. */
+function overdueAtMs(step: Step, beganMs: number): number | undefined {
+  if (step.kind === "stop") return step.killAtMs && Math.max(beganMs, step.killAtMs) + STUCK.afterMs;
+  const isBrief = ["start-sandbox", "stop-sandbox", "remove-sandbox", "remove"].includes(step.kind);
+  return isBrief ? beganMs + STUCK.afterMs : undefined;
+}
+
 /** Runs one pod's steps beside its loop, so that a slow one keeps no news from being acted on. */
 export class Tasks implements Progress {
   /** A step stays in here until it is reaped, so that it is not planned again from a look taken before it ended. */
@@ -23,12 +30,12 @@ export class Tasks implements Progress {
   readonly done = new Map<string, Step>();
   readonly retries = new Map<string, RetryState>();
   /** A step that fails after news has come for it is not kept waiting. */
-  readonly #running = new Map<string, { cancel: AbortController; hasNews: boolean }>();
+  readonly #running = new Map<string, { cancel: AbortController; hasNews: boolean; isOverdue: boolean }>();
 
   constructor(
     private readonly clock: Clock,
     private readonly handle: PodHandle,
-    private readonly onSettled: () => void,
+    private readonly onChange: () => void,
   ) {}
 
   launch(step: Step, work: (signal: AbortSignal) => Promise<void>): void {
@@ -36,19 +43,22 @@ export class Tasks implements Progress {
     const cancel = new AbortController();
     const beganMs = this.clock.monotonicMs();
     this.busy.set(key, step);
-    this.#running.set(key, { cancel, hasNews: false });
+    this.#running.set(key, { cancel, hasNews: false, isOverdue: false });
+    const dueMs = overdueAtMs(step, beganMs);
+    const stopTimer = dueMs ? this.clock.after(dueMs - beganMs, () => this.#noteOverdue(step, beganMs)) : undefined;
     work(cancel.signal)
       .then(
         () => {
           this.retries.delete(key);
           if (isNeededOnce(step)) this.done.set(key, step);
         },
-        (error) => cancel.signal.aborted || this.#fail(step, error, beganMs),
+        (error) => (cancel.signal.aborted ? this.retries.delete(key) : this.#fail(step, error, beganMs)),
       )
       .finally(() => {
+        stopTimer?.();
         if (this.#running.get(key)?.hasNews) this.retryNow(key);
         this.#running.delete(key);
-        this.onSettled();
+        this.onChange();
       });
   }
 
@@ -61,8 +71,10 @@ export class Tasks implements Progress {
 
   /** Aborts a step if it is in flight, and forgets its failures. */
   cancel(key: string): void {
-    this.#running.get(key)?.cancel.abort("no longer wanted");
-    this.retries.delete(key);
+    const task = this.#running.get(key);
+    task?.cancel.abort("no longer wanted");
+    // A call that makes something is seen through, and holds the pod until it returns.
+    if (!task?.isOverdue) this.retries.delete(key);
   }
 
   /** Ends the back-off of one step, or of all. */
@@ -79,6 +91,18 @@ export class Tasks implements Progress {
     if (sandboxes[0]?.ready) this.retries.delete("start-sandbox");
     // A start whose answer was lost may have worked after all.
     for (const run of runs) if (run.state === "running") this.retries.delete(startKey(run.name));
+  }
+
+  /** A call that hangs, as in a network plugin, fails only after minutes. It is left to run, and counts as stuck. */
+  #noteOverdue(step: Step, sinceMs: number): void {
+    const key = keyOf(step);
+    const task = this.#running.get(key);
+    if (task) task.isOverdue = true;
+    const reason = step.kind === "start-sandbox" ? "FailedCreatePodSandBox" : "FailedSync";
+    const message = `the container runtime has not answered for ${STUCK.afterMs / 1000} s`;
+    const first = { step, count: 0, retryAtMs: 0, sinceMs };
+    this.retries.set(key, { ...first, ...this.retries.get(key), reason, message, stuck: true });
+    this.onChange();
   }
 
   #fail(step: Step, error: unknown, beganMs: number): void {

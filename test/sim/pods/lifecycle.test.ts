@@ -97,6 +97,29 @@ test("a pod whose network cannot be given back is deleted all the same, and what
   await world.until("cleared", () => podWorld.isClean && world.problems.length === 0, 2 * MINUTE);
 });
 
+test("a network plugin that hangs holds a deletion back for 30 s, and is shown meanwhile", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  await podWorld.run("app");
+  runtime.slowMs.StopPodSandbox = 100 * SECOND;
+  podWorld.delete("app");
+  await world.until("deleted", () => !podWorld.pod("app"), 35 * SECOND);
+  expect(world.problems).toEqual(["pod-cleanup-failing"]);
+  await world.until("cleared", () => podWorld.isClean && world.problems.length === 0, 2 * MINUTE);
+});
+
+test("a sandbox that is never finished is a problem, also once its pod is being deleted", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  runtime.slowMs.RunPodSandbox = 200 * SECOND;
+  podWorld.create("app");
+  await world.until("shown", () => world.problems.includes("pod-not-starting"), 35 * SECOND);
+  podWorld.delete("app");
+  await world.run(MINUTE);
+  expect(world.problems).toEqual(["pod-not-starting"]);
+  await world.until("cleared", () => !podWorld.pod("app") && world.problems.length === 0, 3 * MINUTE);
+});
+
 test("a pod that cannot start is a problem, until it does", async () => {
   const podWorld = await PodWorld.ready();
   const { world } = podWorld;

@@ -72,6 +72,8 @@ export class ModelRuntime {
   fault: (method: Method, request: Json) => string | false = () => false;
   /** The same, for a call that has had its effect. */
   lateFault: (method: Method, request: Json) => string | false = () => false;
+  /** How long a call takes before it has any effect. */
+  readonly slowMs = { ...SLOW_MS };
   /** Without this, it has no stream of exits. */
   tellsOfExits = true;
   calls = 0;
@@ -134,7 +136,7 @@ export class ModelRuntime {
           return !signal.aborted && !killed.aborted;
         };
         const serve = async (): Promise<Json> => {
-          await pause(SLOW_MS[method] ?? 2);
+          await pause(this.slowMs[method] ?? 2);
           if (!this.up) throw unavailable();
           const decoded = input.decode(input.encode(request));
           const reply = output.decode(output.encode((await this.#serve(method, decoded, pause)) ?? {}));
