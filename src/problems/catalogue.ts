@@ -96,6 +96,9 @@ export const CATALOGUE = {
   ),
   "serving-file-invalid": warning("Correct the file. limpet reads it again by itself."),
   "manifest-invalid": warning("Correct the file. The pod that it last described keeps running."),
+  "mirror-pod-refused": warning(
+    "Create the pod's namespace, or mend what else the API server names. limpet tries again within 15 minutes.",
+  ),
   "pod-sync-failing": warning(
     "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",
   ),

@@ -5,6 +5,8 @@ import type { Node } from "../../kube/objects.ts";
 import { path } from "../../kube/paths.ts";
 import { hasStatus } from "../../kube/status-error.ts";
 import type { NodeView } from "../../node/node-view.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { problem } from "../../problems/problem.ts";
 import type { Topic } from "../../system/async.ts";
 import { IDLE_MS, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
@@ -23,11 +25,18 @@ interface MirrorParts {
   clock: Clock;
   random: Random;
   log: Log;
+  problems: ProblemBoard;
   api: Api;
   view: NodeView;
   apiPods: ApiPods;
   statics: StaticPods;
   nowMs(): number;
+}
+
+interface Write {
+  /** Such as "create the mirror of the static pod default/web". */
+  action: string;
+  send(): Promise<unknown>;
 }
 
 /** Long enough for the watch to show what a write did, so that it is not made twice. */
@@ -53,15 +62,15 @@ export async function keepMirrors(
   running: { readonly changed: Topic; mayBeRunning(uid: string): boolean },
   signal: AbortSignal,
 ): Promise<never> {
-  const { api, apiPods, statics, view, clock, random, log } = parts;
+  const { api, apiPods, statics, view, clock, random, log, problems } = parts;
   const wakeup = new Wakeup();
   const tries = new Map<string, { atMs: number; backoff: Backoff }>();
   for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed, running.changed])
     topic.subscribe(wakeup.ring);
 
   /** The writes that are due, by the UID of the mirror to delete or of the static pod to mirror. */
-  function chores(): Map<string, () => Promise<unknown>> {
-    const due = new Map<string, () => Promise<unknown>>();
+  function dueWrites(): Map<string, Write> {
+    const due = new Map<string, Write>();
     const { node } = view;
     if (!node || !apiPods.pods || !statics.pods) return due;
     const wanted = new Map([...statics.pods.values()].map((pod) => [fullName(pod), pod]));
@@ -73,27 +82,36 @@ export async function keepMirrors(
       // Until its pod has stopped, the mirror is what tells the scheduler that its resources are taken.
       const outdated =
         annotations[CONFIG_MIRROR] !== pod?.metadata.uid && !running.mayBeRunning(annotations[CONFIG_MIRROR]);
-      if (outdated || deletionTimestamp) due.set(uid, () => deletePod(api, held.metadata, signal));
+      const action = `delete the mirror pod ${fullName(held)}`;
+      if (outdated || deletionTimestamp) due.set(uid, { action, send: () => deletePod(api, held.metadata, signal) });
     }
     for (const pod of wanted.values()) {
       const pods = path`/api/v1/namespaces/${pod.metadata.namespace}/pods`;
-      due.set(pod.metadata.uid, () =>
-        api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, parts.nowMs()) }, signal),
-      );
+      due.set(pod.metadata.uid, {
+        action: `create the mirror of the static pod ${fullName(pod)}`,
+        send: () => api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, parts.nowMs()) }, signal),
+      });
     }
     return due;
   }
 
   for (;;) {
-    const due = apiPods.link === "up" ? chores() : new Map<string, () => Promise<unknown>>();
-    for (const uid of tries.keys()) if (!due.has(uid)) tries.delete(uid);
-    for (const [uid, write] of due) {
+    const due = apiPods.link === "up" ? dueWrites() : new Map<string, Write>();
+    for (const uid of tries.keys()) {
+      if (due.has(uid)) continue;
+      tries.delete(uid);
+      problems.report(`mirror ${uid}`, undefined);
+    }
+    for (const [uid, { action, send }] of due) {
       const attempt = tries.get(uid) ?? { atMs: 0, backoff: new Backoff(random, 2 * ECHO_MS, 900_000) };
       tries.set(uid, attempt);
       if (attempt.atMs > clock.monotonicMs()) continue;
-      await write().catch((error) => {
+      await send().catch((error) => {
         signal.throwIfAborted();
-        if (!hasStatus(error, 409)) log.warn("cannot update a mirror pod", { cause: messageOf(error) });
+        // The first refusal may only mean that the API server's authorizer has yet to learn of the Node.
+        if (hasStatus(error, 400, 403, 404, 422) && attempt.backoff.failures > 0)
+          problems.report(`mirror ${uid}`, problem("mirror-pod-refused", `cannot ${action}: ${error.message}`));
+        else if (!hasStatus(error, 409)) log.warn(`cannot ${action}`, { cause: messageOf(error) });
       });
       attempt.atMs = clock.monotonicMs() + attempt.backoff.nextMs();
     }

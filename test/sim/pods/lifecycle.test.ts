@@ -120,6 +120,20 @@ test("a sandbox that is never finished is a problem, also once its pod is being 
   await world.until("cleared", () => !podWorld.pod("app") && world.problems.length === 0, 3 * MINUTE);
 });
 
+test("a static pod whose mirror the API server refuses is a problem, until it is taken", async () => {
+  const { world } = await PodWorld.ready({ flags: ["--pod-manifest-path=/manifests"] });
+  const heal = world.server.inject(({ method, path }) => method === "POST" && path.startsWith(PODS) && { status: 403 });
+  const manifest = { apiVersion: "v1", kind: "Pod", metadata: { name: "a" }, spec: { containers: [box("main")] } };
+  world.disk.put("/manifests/a.json", JSON.stringify(manifest));
+  await world.run(MINUTE);
+  expect(world.status.problems).toMatchObject([
+    { code: "mirror-pod-refused", message: expect.stringContaining(`default/a-${NAME}`) },
+  ]);
+  heal();
+  await world.until("mirrored", () => world.server.objects.get(`${PODS}/a-${NAME}`), 5 * MINUTE);
+  await world.until("cleared", () => world.problems.length === 0, 10 * SECOND);
+});
+
 test("a pod that cannot start is a problem, until it does", async () => {
   const podWorld = await PodWorld.ready();
   const { world } = podWorld;
