@@ -1,10 +1,11 @@
-/** `npm run release`: every platform's binary, the Debian packages and their checksums. */
+/** `npm run release`: every platform's binary, the Debian packages, the images and their checksums. */
 import { mkdir, readdir, rm } from "node:fs/promises";
 import { basename, join } from "node:path";
 import { version } from "../package.json";
 import { readFlags, refuse } from "../test/support/flags.ts";
 import { compile, REPOSITORY } from "./compile.ts";
 import { buildDeb } from "./deb.ts";
+import { buildImageArchive } from "./image.ts";
 import { PLATFORMS, type PlatformName, platformNamed } from "./platforms.ts";
 
 const ALL = Object.keys(PLATFORMS);
@@ -29,6 +30,8 @@ for (const name of names) {
   const binary = await compile({ outfile: join(output, `limpet-${name}`), platform });
   const { deb } = PLATFORMS[name];
   built.push(binary, ...(deb ? [await buildDeb(binary, version, deb, output)] : []));
+  const image = deb && (await buildImageArchive(binary, version, deb, output));
+  if (image) built.push(image);
 }
 
 let sums = "";

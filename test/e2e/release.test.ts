@@ -73,14 +73,15 @@ describe("npm run release", () => {
     if (exitCode !== 0) throw new Error(stderr);
   }, LONG.timeoutMs);
 
-  test("makes a binary for each platform and two packages, all listed in SHA256SUMS", async () => {
+  test("makes a binary for each platform, two images and two packages, all listed in SHA256SUMS", async () => {
     const loaders = {
       "limpet-linux-arm64": "/lib/ld-linux-aarch64.so.1",
       "limpet-linux-arm64-musl": "/lib/ld-musl-aarch64.so.1",
       "limpet-linux-x64": "/lib64/ld-linux-x86-64.so.2",
       "limpet-linux-x64-musl": "/lib/ld-musl-x86_64.so.1",
     };
-    const files = [...Object.keys(loaders), `limpet_${version}_amd64.deb`, `limpet_${version}_arm64.deb`];
+    const images = ["limpet-image-linux-arm64.tar", "limpet-image-linux-x64.tar"];
+    const files = [...images, ...Object.keys(loaders), `limpet_${version}_amd64.deb`, `limpet_${version}_arm64.deb`];
     expect((await readdir(RELEASE)).sort()).toEqual(["SHA256SUMS", ...files]);
     const checked = await must(["sha256sum", "--check", "--strict", "SHA256SUMS"], {
       cwd: RELEASE,
@@ -166,7 +167,12 @@ describe("npm run release", () => {
       stderr: expect.stringContaining("linux-arm64"),
     });
     expect((await release("--only", "linux-x64")).exitCode).toBe(0);
-    expect((await readdir(RELEASE)).sort()).toEqual(["SHA256SUMS", "limpet-linux-x64", `limpet_${version}_amd64.deb`]);
+    expect((await readdir(RELEASE)).sort()).toEqual([
+      "SHA256SUMS",
+      "limpet-image-linux-x64.tar",
+      "limpet-linux-x64",
+      `limpet_${version}_amd64.deb`,
+    ]);
   });
 });
 
