@@ -1,9 +1,11 @@
 /** `limpet install`: the first installation, an upgrade, and the way back from a bad one. */
 import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
-import { checked } from "../config/config-error.ts";
+import { ConfigError, checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
-import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
-import { BINARY, PREVIOUS_BINARY } from "../install/files.ts";
+import { DEFAULT_CONFIG_FILE, loadSettings, SETTING_FLAGS, type Settings, settingsWith } from "../config/settings.ts";
+import { LocalAgent } from "../health/local-agent.ts";
+import type { StatusReport } from "../health/status-report.ts";
+import { BINARY, exists, PACKAGED_UNIT, PODS_DROP_IN, PREVIOUS_BINARY, UNIT } from "../install/files.ts";
 import { install } from "../install/installer.ts";
 import type { Outcome, Progress } from "../install/job.ts";
 import { UNDONE_CONFIG } from "../install/rollback.ts";
@@ -11,11 +13,14 @@ import { causeOf } from "../install/service.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { formatDuration } from "../values/duration.ts";
+import { existingNodeAdvice, untaintAdvice } from "./node-advice.ts";
+import { planChange } from "./settings-change.ts";
 
-const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start]
+const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start] [settings]
 
 Copies this binary to ${BINARY}, writes its systemd unit, and enables and starts it.
-The service takes its settings from ${DEFAULT_CONFIG_FILE}. It is safe to repeat.
+The service takes its settings from ${DEFAULT_CONFIG_FILE}, where any of the flags
+in limpet --help that you give here are stored. It is safe to repeat.
 
 Run from a new binary, it upgrades. The old one is kept as ${PREVIOUS_BINARY},
 and is put back, with its config, if the node was Ready and does not return.
@@ -24,10 +29,11 @@ and is put back, with its config, if the node was Ready and does not return.
   --no-start          Only put the files in place, as when making a disk image
 
 Examples:
-  sudo ./limpet-linux-arm64 install
+  sudo ./limpet-linux-arm64 install --container-runtime-endpoint unix:///run/containerd/containerd.sock
   sudo ${PREVIOUS_BINARY} install    # go back by hand
 `;
 
+const NODE_WAIT_MS = 5000;
 const JOIN = "sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX";
 
 const SUCCESSES: Partial<Record<Outcome, string>> = {
@@ -73,8 +79,33 @@ function show(progress: Progress, { stdout, stderr }: System): void {
   }
 }
 
+async function askAgent(settings: Settings): Promise<StatusReport | undefined> {
+  if (settings.healthzPort === 0) return undefined;
+  return (await new LocalAgent(settings).status(2000).catch(() => undefined))?.report;
+}
+
+/** The agent knows for certain once it has seen its Node. Offline, that it has just gained a runtime must do. */
+async function adviseOnTaint(
+  settings: Settings,
+  system: System,
+  hadNoRuntime: boolean,
+  isStarted: boolean,
+): Promise<void> {
+  if (!settings.containerRuntimeEndpoint || !(await exists(settings.kubeconfig))) return;
+  const { clock } = system;
+  const endMs = clock.monotonicMs() + (isStarted ? NODE_WAIT_MS : 0);
+  let report = await askAgent(settings);
+  while (!report?.node.registered && clock.monotonicMs() < endMs) {
+    await Bun.sleep(200);
+    report = await askAgent(settings);
+  }
+  const isCertain = isStarted && report?.node.registered === true;
+  if (isCertain ? report?.problems.some(({ code }) => code === "no-runtime-taint") : hadNoRuntime)
+    system.stdout(untaintAdvice(settings.nodeName, isCertain));
+}
+
 export async function runInstall(argv: string[], system: System): Promise<number> {
-  const args = parseArguments(argv, { help: "switch", timeout: "value", "no-start": "switch" });
+  const args = parseArguments(argv, { ...SETTING_FLAGS, help: "switch", timeout: "value", "no-start": "switch" });
   if (args.flags.has("help")) {
     system.stdout(HELP);
     return 0;
@@ -83,9 +114,28 @@ export async function runInstall(argv: string[], system: System): Promise<number
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
   const start = !isOn(args, "no-start");
   // Settings that this version refuses end the command here, before anything has changed.
-  const settings = await loadSettings(parseArguments([], {}), system);
+  const other = ["config", "config-dir"].find((flag) => args.flags.has(flag));
+  if (other)
+    throw new ConfigError(`--${other}`, `the service reads only ${DEFAULT_CONFIG_FILE}`, "Put the settings there.");
+  const change = await planChange(args, system, DEFAULT_CONFIG_FILE);
+  const noFlags = parseArguments([], {});
+  const settings = await (change.keys.length > 0
+    ? settingsWith(noFlags, system, change)
+    : loadSettings(noFlags, system));
   try {
-    const outcome = await install({ system, settings, timeoutMs, start, report: (it) => show(it, system) });
+    const hadNoRuntime = ((await exists(UNIT)) || (await exists(PACKAGED_UNIT))) && !(await exists(PODS_DROP_IN));
+    const wasRegistered = (await askAgent(settings))?.node.registered;
+    const report = (progress: Progress): void => show(progress, system);
+    const outcome = await install({ system, settings, timeoutMs, start, report, storeSettings: change.store });
+    if (SUCCESSES[outcome] && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
+    if (SUCCESSES[outcome] && wasRegistered) {
+      const { nodeName, nodeLabels, registerWithTaints } = settings;
+      const labels = args.flags.has("node-labels") ? nodeLabels : {};
+      system.stdout(
+        existingNodeAdvice(nodeName, labels, args.flags.has("register-with-taints") ? registerWithTaints : []),
+      );
+    }
+    if (SUCCESSES[outcome]) await adviseOnTaint(settings, system, hadNoRuntime, start);
     if (FAILURES[outcome]) system.stderr(`${FAILURES[outcome]}\n`);
     if (SUCCESSES[outcome]) system.stdout(`${SUCCESSES[outcome]}\n`);
     return SUCCESSES[outcome] ? 0 : 1;

@@ -14,13 +14,15 @@ import { sleep, withDeadline } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
-import { type Access, anonymous, type Endpoint, fixedCredential } from "../transport/access.ts";
+import { type Access, anonymous, fixedCredential } from "../transport/access.ts";
 import { Link } from "../transport/link.ts";
 import type { Network } from "../transport/network.ts";
 import { realNetwork } from "../transport/real-network.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
 import { JOIN_FLAGS, type JoinRequest, readJoinRequest } from "./join-arguments.ts";
+import { JoinSettings } from "./join-settings.ts";
+import { fileForJoin, planChange } from "./settings-change.ts";
 import { untilStopped } from "./stop-signal.ts";
 
 /** A person is waiting, so a failure that may pass is retried for this long, not until `--timeout`. */
@@ -33,6 +35,7 @@ class Joining {
 
   constructor(
     private readonly request: JoinRequest,
+    private readonly setUp: JoinSettings,
     private readonly identity: Identity,
     private readonly system: System,
     private readonly network: Network,
@@ -46,9 +49,10 @@ class Joining {
     if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
     if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
     const accepted = await whoAmI(new Api(link, this.system.clock), this.signal).catch(() => undefined);
-    return accepted && credentialManager.held?.credential.source !== "previous"
-      ? credentialManager.held?.credential
-      : undefined;
+    const credential = credentialManager.held?.credential;
+    if (!accepted || !credential || credential.source === "previous") return undefined;
+    await this.#retrying(() => this.setUp.apply(new Api(link, this.system.clock), false, this.signal));
+    return credential;
   }
 
   async join(): Promise<Credential> {
@@ -74,7 +78,9 @@ class Joining {
         requestCertificate(api, this.system, certificateRequest, (why) => this.#tell(why), this.signal),
       );
       const credential = credentialOf("store", store.currentPath, pair);
-      await this.#prove(endpoint, credential);
+      const asNode = this.#api({ endpoint, pair: credential.pair, headers: {} });
+      await this.#prove(asNode);
+      await this.#retrying(() => this.setUp.apply(asNode, true, this.signal));
       await stored(store.save(credential, time.nowMs()));
       await kubeconfig.write(endpoint, endpoint.proxy, store.currentPath).catch((error: unknown) => {
         throw unwritable(kubeconfig.path, error);
@@ -88,14 +94,12 @@ class Joining {
     }
   }
 
-  async #prove(endpoint: Endpoint, { pair }: Credential): Promise<void> {
-    await this.#retrying(() => whoAmI(this.#api({ endpoint, pair, headers: {} }), this.signal)).catch(
-      (error: unknown) => {
-        if (hasStatus(error, 401))
-          throw new RequestEnded("the API server rejects the certificate that the cluster issued");
-        if (!hasStatus(error, 403, 404)) throw error;
-      },
-    );
+  async #prove(asNode: Api): Promise<void> {
+    await this.#retrying(() => whoAmI(asNode, this.signal)).catch((error: unknown) => {
+      if (hasStatus(error, 401))
+        throw new RequestEnded("the API server rejects the certificate that the cluster issued");
+      if (!hasStatus(error, 403, 404)) throw error;
+    });
   }
 
   #api(access: Access): Api {
@@ -132,35 +136,28 @@ class Joining {
   }
 }
 
-function nextSteps(
-  settings: Settings,
-  argsGiven: Map<string, string[]>,
-  { expiresMs, source }: Credential,
-  nowMs: number,
-): string {
-  const carried = Object.keys(SETTING_FLAGS).flatMap((flag) =>
-    (argsGiven.get(flag) ?? []).map(
-      (value) => ` --${flag}=${/^[\w./:=,-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`}`,
-    ),
-  );
+function nextSteps(settings: Settings, start: string, { expiresMs, source }: Credential, nowMs: number): string {
   const stayOff =
     expiresMs && source !== "exec"
       ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
       : "";
-  const start =
-    carried.length > 0
-      ? `  limpet${carried.join("")}\nJoining does not store those settings. For a service, put them in /etc/limpet/config.yaml and run: limpet install`
-      : "  limpet install\n  limpet wait --ready";
   return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
 }
 
-/** `limpet join`: gets a node certificate with a bootstrap token, and writes the kubeconfig. */
+/** `limpet join`: gets a node certificate with a bootstrap token, stores the settings, and writes the kubeconfig. */
 export async function runJoin(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, { ...SETTING_FLAGS, ...JOIN_FLAGS });
   const kubeadmName = args.flags.get("node-name");
   if (kubeadmName) args.flags.set("hostname-override", kubeadmName);
   const settings = await loadSettings(args, system);
   const request = await readJoinRequest(args, system);
+  const setUp = new JoinSettings(
+    args,
+    settings,
+    await planChange(args, system, await fileForJoin(args, system)),
+    system,
+  );
+  await setUp.suggestRuntime();
   const { signal: stopSignal } = untilStopped(1);
   let joining: Joining | undefined;
   const late = (): Error => {
@@ -175,11 +172,11 @@ export async function runJoin(argv: string[], system: System): Promise<number> {
   await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {
     const network = realNetwork(system.clock, loadLibc());
     const identity = await Identity.open({ settings, system, network, signal });
-    joining = new Joining(request, identity, system, network, signal);
+    joining = new Joining(request, setUp, identity, system, network, signal);
     const existing = await joining.existing();
     const credential = existing ?? (await joining.join());
     system.stdout(`This device has ${existing ? "already " : ""}joined as ${settings.nodeName}.\n`);
-    system.stdout(nextSteps(settings, args.flags, credential, identity.time.nowMs()));
+    system.stdout(nextSteps(settings, setUp.startCommands, credential, identity.time.nowMs()));
   });
   return 0;
 }

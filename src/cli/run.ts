@@ -5,10 +5,11 @@ import { startWorkloads } from "../agent/start-workloads.ts";
 import { feedWatchdog, statusPublisher } from "../agent/systemd-status.ts";
 import type { AgentParts, Workloads } from "../agent/workloads.ts";
 import type { Arguments } from "../config/arguments.ts";
-import type { Settings } from "../config/settings.ts";
+import { loadSettings, type Settings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
 import { describe, type Problem } from "../problems/problem.ts";
 import { onAbort, settlesWithin } from "../system/async.ts";
+import type { Cancel } from "../system/clock.ts";
 import { releaseCodePages } from "../system/code-pages.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
 import { type Libc, loadLibc } from "../system/libc.ts";
@@ -31,8 +32,10 @@ const STARTED_MS = 30_000;
 
 function logStrayErrors(log: Log): void {
   const cause = (error: unknown): string => (error instanceof Error && error.stack) || messageOf(error);
-  process.on("unhandledRejection", (error) => log.error("a task failed unattended", { cause: cause(error) }));
-  process.on("uncaughtException", (error) => {
+  process
+    .removeAllListeners("unhandledRejection")
+    .on("unhandledRejection", (error) => log.error("a task failed unattended", { cause: cause(error) }));
+  process.removeAllListeners("uncaughtException").on("uncaughtException", (error) => {
     log.error("stopping on an internal error", { cause: cause(error) });
     process.exit(1);
   });
@@ -44,11 +47,17 @@ interface Opened {
   log: Log;
   /** Why the config file is not in use, if it is not. */
   refusal: Problem | undefined;
+  /** Aborts when the process is to stop, or `end` is called. */
+  signal: AbortSignal;
+  end(): void;
+  /** Lets go of the state folder. */
+  release(): void;
 }
 
 /** Does all that a bad setting can make fail, and undoes it if one does. */
 async function open(
   { settings, refusal }: Pick<Opened, "settings" | "refusal">,
+  args: Arguments,
   system: System,
   libc: Libc | undefined,
   stopping: AbortSignal,
@@ -59,6 +68,7 @@ async function open(
     journal: Boolean(system.env.JOURNAL_STREAM) && !process.stderr.isTTY,
   });
   const attempt = new AbortController();
+  let release: Cancel = () => {};
   const signal = AbortSignal.any([stopping, attempt.signal]);
   const startReporting = (parts: AgentParts): Promise<Workloads | undefined> => {
     parts.problems.report("config", refusal);
@@ -66,14 +76,25 @@ async function open(
     if (refusal) parts.events.record(node, "Warning", "InvalidConfig", describe(refusal));
     return startWorkloads(parts);
   };
+  const end = (): void => attempt.abort(new Error("finished"));
+  const hasJoined = (): Promise<boolean> => Bun.file(settings.kubeconfig).exists();
+  const waitsForJoin = !refusal && !settings.bootstrapKubeconfig && !(await hasJoined());
+  // `join` stores its settings before the kubeconfig, and the Node must not be registered without them.
+  const beforeRegistering = async (): Promise<void> => {
+    if (!waitsForJoin || !(await hasJoined())) return;
+    if (!Bun.deepEquals(await loadSettings(args, system).catch(() => settings), settings)) end();
+    signal.throwIfAborted();
+  };
   try {
     const network = realNetwork(system.clock, libc);
-    const agent = await createAgent({ settings, system, log, signal, network, startWorkloads: startReporting });
-    onAbort(attempt.signal, await claimRootFolder(settings.rootDir, system, libc, signal));
+    const world = { settings, system, log, signal, network, beforeRegistering };
+    const agent = await createAgent({ ...world, startWorkloads: startReporting });
+    release = await claimRootFolder(settings.rootDir, system, libc, signal);
     await serveHealth(settings, agent.health, system.clock, signal);
-    return { agent, settings, log, refusal };
+    return { agent, settings, log, refusal, signal, end, release };
   } catch (error) {
     attempt.abort(error);
+    release();
     throw error;
   }
 }
@@ -88,13 +109,9 @@ function storeWhenReady({ agent, log }: Opened, config: LastGoodConfig): void {
   });
 }
 
-/** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
-export async function runAgent(args: Arguments, system: System): Promise<number> {
-  const { signal, stopped, stop } = untilStopped();
-  const libc = loadLibc();
-  const config = new LastGoodConfig(args, system);
-  const opened = await config.start((settings, refusal) => open({ settings, refusal }, system, libc, signal));
-  const { agent, settings, log, refusal } = opened;
+/** Starts the agent, and resolves when it is to stop. */
+async function serve(opened: Opened, config: LastGoodConfig, system: System, libc: Libc | undefined): Promise<void> {
+  const { agent, settings, log, refusal, signal } = opened;
   logStrayErrors(log);
   await adjustOomScore(settings.oomScoreAdj);
   if (!refusal) storeWhenReady(opened, config);
@@ -102,7 +119,6 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
   await agent.start();
-  setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
   if (libc) setTimeout(() => releaseCodePages(libc).catch(() => {}), STARTED_MS);
 
   const notify = systemdNotifier(system, libc, signal);
@@ -112,16 +128,29 @@ export async function runAgent(args: Arguments, system: System): Promise<number>
     notify(["READY=1"]);
     agent.loops.start("watchdog", (own) => feedWatchdog(notify, agent.health, system, publishStatus, own));
   }
-  // The service manager starts the agent again, on the corrected file.
   if (refusal) await config.untilCorrected(signal).catch(() => {});
-  log.info(
-    "stopping",
-    signal.aborted || !refusal ? { signal: await stopped } : { cause: "the config file is corrected" },
-  );
-  stop();
-  await Promise.all([
-    settlesWithin(system.clock, STOP_MS, agent.loops.stopped()),
-    settlesWithin(system.clock, DRAIN_MS, agent.drain()),
-  ]);
-  return 0;
+  else await new Promise<void>((resolve) => onAbort(signal, resolve));
+}
+
+/** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
+export async function runAgent(args: Arguments, system: System): Promise<number> {
+  const { signal, stopped } = untilStopped();
+  const libc = loadLibc();
+  const config = new LastGoodConfig(args, system);
+  setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
+  for (;;) {
+    const opened = await config.start((settings, refusal) => open({ settings, refusal }, args, system, libc, signal));
+    const { agent, log, refusal } = opened;
+    await serve(opened, config, system, libc);
+    const cause = refusal ? "the config file is corrected" : "to start again with the settings that join has stored";
+    log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });
+    opened.end();
+    await Promise.all([
+      settlesWithin(system.clock, STOP_MS, agent.loops.stopped()),
+      settlesWithin(system.clock, DRAIN_MS, agent.drain()),
+    ]);
+    // After a refusal the service manager starts the agent again, on the corrected file.
+    if (signal.aborted || refusal) return 0;
+    opened.release();
+  }
 }

@@ -11,7 +11,8 @@ import { at, ConfigError, readConfigFile } from "./config-error.ts";
 import { type ConfigText, type Field, parseConfigFiles, parseValue } from "./config-file.ts";
 import { readDropIns } from "./drop-ins.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
-import { DEFAULT_ROOT, EVICTION, OPTIONS, type Option, type Values } from "./options.ts";
+import { EVICTION, OPTIONS, type Option, type Values } from "./options.ts";
+import { readStoredSettings } from "./stored-settings.ts";
 
 export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
 const MAX_WARNINGS = 32;
@@ -124,11 +125,6 @@ function checkTogether(
   }
 }
 
-/** Where `join` stores the settings of an agent that has a state folder of its own. The service's are in its config file. */
-export function ownSettingsFile(rootDir: string): string | undefined {
-  return rootDir === DEFAULT_ROOT ? undefined : join(rootDir, "settings.yaml");
-}
-
 export async function loadSettings(args: Arguments, system: System): Promise<Settings> {
   return settingsWith(args, system, await readConfig(args, system));
 }
@@ -138,10 +134,8 @@ export async function settingsWith(args: Arguments, system: System, text: Config
   const { disk } = system;
   const texts = [...(text ? [text] : []), ...(await readDropIns(args, disk))];
   let settings = settingsOf(args, system, texts);
-  const path = ownSettingsFile(settings.rootDir);
-  // A state folder that cannot be used has an error of its own, later.
-  if (path && (await disk.list(settings.rootDir).catch((): string[] => [])).includes("settings.yaml"))
-    settings = settingsOf(args, system, [{ path, bytes: await readConfigFile(disk, "--root-dir", path) }, ...texts]);
+  const stored = await readStoredSettings(disk, settings.rootDir);
+  if (stored.length > 0) settings = settingsOf(args, system, [...stored, ...texts]);
   if (system.invokedAs === "kubelet" && !settings.containerRuntimeEndpoint) {
     const names = await orMissing(disk.list(dirname(KUBELETS_RUNTIME))).catch(() => undefined);
     const isTakenBack = args.flags.has("container-runtime-endpoint");

@@ -128,6 +128,7 @@ export async function install(job: Job): Promise<Outcome> {
   const files = await planFiles(job);
   const start = job.start && (await isBooted());
   const pid = await mainPid(system);
+  const hasNewSettings = await job.storeSettings?.();
   // After an interrupted upgrade the installed binary is unproven, and the previous one is still the one to keep.
   const interrupted = await isRollbackArmed();
   const replacesProven = files.newBinary && !interrupted && (await exists(BINARY));
@@ -142,7 +143,7 @@ export async function install(job: Job): Promise<Outcome> {
   }
   if (onTrial) return (await passesTrial(job, files, previous)) ? "upgraded" : undo(job, previous.settings, unlock);
 
-  const changed = await placeFiles(job, files);
+  const changed = (await placeFiles(job, files)) || hasNewSettings;
   await disarmRollback(system);
   if (!start) return "not-started";
   return !changed && pid !== 0 && (await isSameFile(SELF, `/proc/${pid}/exe`)) ? "left-running" : restart(job);

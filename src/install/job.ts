@@ -28,5 +28,7 @@ export interface Job {
   start: boolean;
   /** How long an upgraded node may take to be Ready. */
   timeoutMs: number;
+  /** Writes the settings that were given as flags to the config file, and says whether it changed. */
+  storeSettings?(): Promise<boolean>;
   report(progress: Progress): void;
 }

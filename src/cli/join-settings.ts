@@ -1,0 +1,148 @@
+/** The part of `limpet join` that sets the agent up. It comes before the credential is stored, so before any Node. */
+import * as v from "valibot";
+import type { Arguments } from "../config/arguments.ts";
+import { DEFAULT_CONFIG_FILE, KUBELETS_RUNTIME, SETTING_FLAGS, type Settings } from "../config/settings.ts";
+import { type ClusterDns, ClusterDnsSchema, clusterFile } from "../config/stored-settings.ts";
+import { unwritable } from "../identity/store.ts";
+import { BINARY, exists, PACKAGED_BINARY, PACKAGED_UNIT, UNIT } from "../install/files.ts";
+import { execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
+import type { Api } from "../kube/api.ts";
+import { NodeSchema } from "../kube/objects.ts";
+import { hasStatus } from "../kube/status-error.ts";
+import { nodePath } from "../node/node-view.ts";
+import { removeDurably, writeDurably } from "../system/durable.ts";
+import { reasonOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { NO_RUNTIME_TAINT } from "../values/taints.ts";
+import { parseYamlDocuments } from "../values/yaml.ts";
+import { existingNodeAdvice, untaintAdvice } from "./node-advice.ts";
+import type { SettingsChange } from "./settings-change.ts";
+
+const KUBE_SYSTEM = "/api/v1/namespaces/kube-system";
+const RUNTIMES = [
+  KUBELETS_RUNTIME,
+  "/run/crio/crio.sock",
+  "/run/k3s/containerd/containerd.sock",
+  "/run/cri-dockerd.sock",
+];
+
+function orRefused(error: unknown): undefined {
+  if (!hasStatus(error, 401, 403, 404)) throw error;
+}
+
+/** What kubeadm gives its kubelets. Other clusters have only the DNS Service, which does not tell its domain. */
+async function clusterDns(api: Api, signal: AbortSignal): Promise<ClusterDns | undefined> {
+  const get = (path: string): Promise<unknown> =>
+    api.call({ method: "GET", path: KUBE_SYSTEM + path }, v.unknown(), signal).catch(orRefused);
+  const published = await get("/configmaps/kubelet-config");
+  try {
+    const { kubelet } = v.parse(v.object({ data: v.object({ kubelet: v.string() }) }), published).data;
+    const [config] = parseYamlDocuments(Buffer.from(kubelet), { scalars: "text", duplicateKeys: "last-wins" });
+    return v.parse(ClusterDnsSchema, config);
+  } catch {
+    const Service = v.object({ spec: v.object({ clusterIPs: ClusterDnsSchema.entries.clusterDNS }) });
+    const service = v.safeParse(Service, await get("/services/kube-dns"));
+    return service.success ? { clusterDNS: service.output.spec.clusterIPs, clusterDomain: "cluster.local" } : undefined;
+  }
+}
+
+function asFlags(args: Arguments, flags: string[]): string {
+  const quoted = (value: string): string =>
+    /^[\w./:=,-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`;
+  return flags.flatMap((flag) => (args.flags.get(flag) ?? []).map((value) => ` --${flag}=${quoted(value)}`)).join("");
+}
+
+export class JoinSettings {
+  #isStored = true;
+
+  constructor(
+    private readonly args: Arguments,
+    private readonly settings: Settings,
+    private readonly change: SettingsChange,
+    private readonly system: System,
+  ) {}
+
+  /** The commands that start the agent with these settings. */
+  get startCommands(): string {
+    const needed = this.#isStored ? ["config", "config-dir", "root-dir"] : Object.keys(SETTING_FLAGS);
+    const isService = this.#isStored && this.change.path === DEFAULT_CONFIG_FILE && !this.args.flags.has("config-dir");
+    return isService ? "  sudo limpet install\n  limpet wait --ready" : `  limpet${asFlags(this.args, needed)}`;
+  }
+
+  /** `api` has the node's own credential. It is safe to repeat. */
+  async apply(api: Api, isNewJoin: boolean, signal: AbortSignal): Promise<void> {
+    const { change, system } = this;
+    const dnsChanged = await this.#storeDns(api, isNewJoin, signal);
+    const installed = await this.#installedBinary();
+    const fileChanged = await change.store().catch((error: unknown) => {
+      // The service would register without them. Any other agent can still be given them as flags.
+      if (installed) throw unwritable(change.path, error);
+      system.stdout(`Cannot store the settings in ${change.path}: ${reasonOf(error)}.\n`);
+      this.#isStored = false;
+    });
+    if (this.#isStored && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
+    // A join that was cut short may have stored the settings and got no further.
+    const isOutdated = fileChanged || (isNewJoin && change.keys.length > 0);
+    if (installed && isOutdated) await execute(system, [installed, "install", "--no-start"]);
+    if (installed && (isOutdated || dnsChanged) && (await isBooted())) await systemctl(system, "try-restart", SERVICE);
+    else if (!isNewJoin && (fileChanged || dnsChanged)) system.stdout("Restart the agent, if it is running.\n");
+    await this.#updateNode(api, signal);
+  }
+
+  /** Comes before the join, since a Node that registers without a runtime keeps a taint. */
+  async suggestRuntime(): Promise<void> {
+    if (this.settings.containerRuntimeEndpoint) return;
+    for (const socket of RUNTIMES) {
+      if (!(await exists(socket).catch(() => false))) continue;
+      const flag = `--container-runtime-endpoint=unix://${socket}`;
+      return this.system.stdout(
+        `This node will run no pods, though the device has a runtime. To use it, join with ${flag}\n`,
+      );
+    }
+  }
+
+  async #installedBinary(): Promise<string | undefined> {
+    if (this.change.path !== DEFAULT_CONFIG_FILE || process.geteuid?.() !== 0) return undefined;
+    if (await exists(PACKAGED_UNIT)) return PACKAGED_BINARY;
+    return (await exists(UNIT)) && (await exists(BINARY)) ? BINARY : undefined;
+  }
+
+  /** Resolves to whether that changed anything. */
+  async #storeDns(api: Api, isNewJoin: boolean, signal: AbortSignal): Promise<boolean> {
+    const { settings, system } = this;
+    const path = clusterFile(settings.rootDir);
+    const dns = await clusterDns(api, signal);
+    if (!dns && settings.containerRuntimeEndpoint && settings.clusterDNS.length === 0)
+      system.stdout("The cluster does not publish its DNS. Pods need it: give --cluster-dns and --cluster-domain.\n");
+    const text = dns && `${JSON.stringify({ version: 1, ...dns })}\n`;
+    const old = await system.disk.read(path, 4096).catch(() => undefined);
+    // What an earlier join stored may be another cluster's.
+    if (text === old?.toString() || !(text || isNewJoin)) return false;
+    try {
+      await (text ? writeDurably(system.disk, path, text) : removeDurably(system.disk, path));
+      if (dns) system.stdout(`The cluster's DNS is ${dns.clusterDNS.join(", ")}, for "${dns.clusterDomain}".\n`);
+      return true;
+    } catch (error) {
+      system.stdout(`Cannot store the cluster's DNS in ${path}: ${reasonOf(error)}.\n`);
+      return false;
+    }
+  }
+
+  /** The agent gives a Node its labels and taints only when it creates it. */
+  async #updateNode(api: Api, signal: AbortSignal): Promise<void> {
+    const { args, settings, system } = this;
+    const path = nodePath(settings.nodeName);
+    const node = await api.call({ method: "GET", path }, NodeSchema, signal).catch(orRefused);
+    if (!node) return;
+    if (args.flags.has("node-labels")) {
+      const body = { metadata: { labels: settings.nodeLabels } };
+      await api.write({ method: "PATCH", path, patch: "merge", body }, signal);
+    }
+    const has = ({ key, effect }: { key: string; effect: string }): boolean =>
+      node.spec.taints?.some((it) => it.key === key && it.effect === effect) ?? false;
+    const lacking = args.flags.has("register-with-taints") ? settings.registerWithTaints.filter((it) => !has(it)) : [];
+    system.stdout(existingNodeAdvice(settings.nodeName, {}, lacking));
+    if (settings.containerRuntimeEndpoint && has(NO_RUNTIME_TAINT))
+      system.stdout(untaintAdvice(settings.nodeName, true));
+  }
+}

@@ -1,0 +1,65 @@
+/** Stores the settings that `join` or `install` was given, where the agent will read them. */
+import { chown, mkdir, realpath, stat } from "node:fs/promises";
+import { dirname } from "node:path";
+import type { Arguments } from "../config/arguments.ts";
+import { editsFor, withEdits } from "../config/config-edit.ts";
+import { readConfigFile } from "../config/config-error.ts";
+import { type ConfigText, parseConfigFiles } from "../config/config-file.ts";
+import { configPath, DEFAULT_CONFIG_FILE, loadSettings, readConfig } from "../config/settings.ts";
+import { ownSettingsFile } from "../config/stored-settings.ts";
+import { orMissing } from "../system/disk.ts";
+import { writeDurably } from "../system/durable.ts";
+import { codeOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+
+export interface SettingsChange extends ConfigText {
+  /** The keys of the settings that were given. */
+  keys: string[];
+  /** Resolves to whether the file has changed. */
+  store(): Promise<boolean>;
+}
+
+const EMPTY = Buffer.alloc(0);
+
+/** The file keeps its mode and owner, and a link to it stays a link. */
+async function replace({ disk }: System, { path, bytes }: ConfigText): Promise<void> {
+  const real = (await orMissing(realpath(path))) ?? path;
+  const old = await orMissing(stat(real));
+  // The unprivileged service must be able to read it, whatever the operator's umask.
+  const umask = process.umask(0);
+  try {
+    if (path === DEFAULT_CONFIG_FILE) await mkdir(dirname(path), { recursive: true, mode: 0o755 });
+    await writeDurably(disk, real, bytes, old ? old.mode & 0o777 : 0o644);
+    if (old && process.geteuid?.() === 0) await chown(real, old.uid, old.gid);
+  } finally {
+    process.umask(umask);
+  }
+}
+
+/** The config file, unless `--root-dir` alone names another agent than the one which that file describes. */
+export async function fileForJoin(args: Arguments, system: System): Promise<string> {
+  if (args.flags.has("config") || !args.flags.has("root-dir")) return configPath(args);
+  const { rootDir } = await loadSettings(args, system);
+  const text = await readConfig(args, system);
+  const isDescribed = text && parseConfigFiles([text]).values.get("rootDir")?.value === rootDir;
+  return (!isDescribed && ownSettingsFile(rootDir)) || configPath(args);
+}
+
+/** Writes nothing yet. Throws if the flags are wrong, or would make the file so. */
+export async function planChange(args: Arguments, system: System, path: string): Promise<SettingsChange> {
+  const given = await loadSettings(args, system);
+  const old = await readConfigFile(system.disk, "--config", path).catch((error: Error) =>
+    ["ENOENT", "ENOTDIR"].includes(codeOf(error.cause) ?? "") ? EMPTY : Promise.reject(error),
+  );
+  const { values } = parseConfigFiles([{ path, bytes: old }]);
+  const edits = editsFor(args, values, given).filter(
+    ([[key]]) => key !== "rootDir" || path !== ownSettingsFile(given.rootDir),
+  );
+  const bytes = withEdits(old, edits);
+  parseConfigFiles([{ path, bytes }]);
+  const store = async (): Promise<boolean> => {
+    if (bytes !== old) await replace(system, { path, bytes });
+    return bytes !== old;
+  };
+  return { path, bytes, keys: edits.map(([keys]) => keys.join(".")), store };
+}

@@ -1,0 +1,99 @@
+/** Puts settings that were given as flags into a config file, and keeps what a person wrote there. */
+import { resolve } from "node:path";
+import { isMap, parseDocument, stringify } from "yaml";
+import { isRecord } from "../values/json.ts";
+import { decodeText } from "../values/yaml.ts";
+import type { Arguments } from "./arguments.ts";
+import type { ConfigFiles } from "./config-file.ts";
+import { OPTIONS, type Option, type Values } from "./options.ts";
+import { parseBoolean } from "./scalars.ts";
+
+/** Sets the value at a path of keys, or with `undefined` removes it. */
+type Edit = [path: string[], value: unknown];
+
+/** The flag's value as the file would hold it, typed as the kubelet would want it too. */
+function fileValue({ kind, flag }: Option<unknown>, uses: string[]): unknown {
+  const text = uses.at(-1) ?? "";
+  if (kind.fromFlags) return kind.fromFlags(uses);
+  if (!kind.placeholder) return parseBoolean(text);
+  if (text === "") return flag === "resolv-conf" ? "" : undefined;
+  if (kind.isPath) return resolve(text);
+  return /^(N|PORT)$/.test(kind.placeholder) ? Number(text) : text;
+}
+
+/** The caller owes that the flags are valid. `given` has their values, and `inFile` the file's. */
+export function editsFor(args: Arguments, inFile: ConfigFiles["values"], given: Values): Edit[] {
+  // Each has passed its option's schema.
+  const held = Object.fromEntries([...inFile].map(([key, { value }]) => [key, value])) as Partial<Values>;
+  return [...OPTIONS].flatMap(([key, option]): Edit[] => {
+    const uses = args.flags.get(option.flag);
+    if (!uses) return [];
+    // These two add to what the file has, unless they are empty.
+    if (key === "nodeLabels" && Object.keys(given.nodeLabels).length > 0)
+      return [[[key], { ...held.nodeLabels, ...given.nodeLabels }]];
+    if (key === "registerWithTaints" && given.registerWithTaints.length > 0) {
+      const all = [...(held.registerWithTaints ?? []), ...given.registerWithTaints];
+      return [[[key], [...new Map(all.map((taint) => [`${taint.key}:${taint.effect}`, taint])).values()]]];
+    }
+    return [[key.split("."), fileValue(option, uses)]];
+  });
+}
+
+function applied(old: unknown, [[key, ...rest], value]: Edit): unknown {
+  if (key === undefined) return value;
+  const fields = isRecord(old) ? old : {};
+  return { ...fields, [key]: applied(fields[key], [rest, value]) };
+}
+
+/** Every scalar stays text, so that none is written back in another form. */
+function documentOf(text: string): ReturnType<typeof parseDocument> {
+  return parseDocument(text, { schema: "failsafe", merge: true });
+}
+
+function editedYaml(text: string, edit: Edit): string {
+  const [path, value] = edit;
+  const document = documentOf(text);
+  const yaml = (it: unknown): string => stringify(it, { lineWidth: 0, version: "1.1", directives: false });
+  const isBlock = !document.contents || (isMap(document.contents) && !document.contents.flow);
+  if (isBlock && !document.has(path[0]) && !/^\.\.\./m.test(text))
+    return value === undefined ? text : text.replace(/([^\n])$/, "$1\n") + yaml(applied({}, edit));
+  const set = (at: string[], wanted: unknown): void => {
+    const old = document.getIn(at, true);
+    // Key by key, which keeps the comments between them.
+    if (isMap(old) && isRecord(wanted)) {
+      for (const key of Object.keys({ ...old.toJSON(), ...wanted })) set([...at, key], wanted[key]);
+    } else if (wanted === undefined) {
+      if (old) document.deleteIn(at);
+    } else if (at.length > 1 && !isMap(document.getIn(at.slice(0, -1), true))) {
+      set(at.slice(0, -1), applied({}, [at.slice(-1), wanted]));
+    } else {
+      const node = documentOf(yaml(wanted)).contents;
+      if (node && isRecord(old)) Object.assign(node, { comment: old.comment, anchor: old.anchor });
+      if (JSON.stringify(node) !== JSON.stringify(old)) document.setIn(at, node);
+    }
+  };
+  if (!isMap(document.contents)) document.contents = documentOf("{}").contents;
+  const before = document.toString({ lineWidth: 0 });
+  set(path, value);
+  const after = document.toString({ lineWidth: 0 });
+  return after === before ? text : after;
+}
+
+function asJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+/** JSON stays JSON. YAML keeps its comments, and a new key is only appended. With no change, the bytes are the same. */
+export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
+  const original = decodeText(bytes);
+  const text = original.replace(/\r\n?/g, "\n");
+  const json = asJson(text);
+  const print = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
+  const edited = isRecord(json) ? print(edits.reduce(applied, json)) : edits.reduce(editedYaml, text);
+  if (edited === (isRecord(json) ? print(json) : text)) return bytes;
+  return Buffer.from(original.includes("\r\n") ? edited.replaceAll("\n", "\r\n") : edited);
+}
