@@ -158,6 +158,7 @@ export const ContainerStatus = message({
   reason: [10, string],
   message: [11, string],
   annotations: [13, stringMap],
+  mounts: [14, repeated(Mount)],
   logPath: [15, string],
 });
 

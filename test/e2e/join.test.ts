@@ -2,7 +2,7 @@ import { describe, expect, test } from "bun:test";
 import { readdir, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { Agent, binary } from "../support/agent.ts";
-import { CSRS } from "../support/api.ts";
+import { CSRS, nodePath } from "../support/api.ts";
 import { sharedCluster, uniqueName } from "../support/cluster.ts";
 import {
   FAST,
@@ -59,10 +59,25 @@ describe.concurrent("limpet join", () => {
     expect([await storedText(device), (await requestsOf(device)).length]).toEqual([stored, 1]);
   });
 
-  test("says that it stores no setting, and shows how to start the agent with those given", async () => {
-    const { stdout } = await (await bare()).run([...cluster.joinArgs(), "--node-labels=site=quay", "--metered"]);
-    for (const text of [" --node-labels=site=quay", " --metered=true", "does not store"])
-      expect(stdout).toContain(text);
+  test("stores its settings, and an agent that was waiting for it registers with them", async () => {
+    await using agent = await (await bare({ flags: [] })).start();
+    await agent.untilProblem("credential-missing");
+    const settings = ["--node-labels=site=quay", "--metered", "--register-with-taints=a=b:NoSchedule"];
+    expect((await agent.run([...cluster.joinArgs(), ...settings])).stdout).toContain(
+      `limpet --root-dir=${agent.rootDir}\n`,
+    );
+    await agent.untilReady();
+    const { metadata, spec } = await cluster.api.get(nodePath(agent.name));
+    expect([metadata.labels.site, spec.taints[0].key]).toEqual(["quay", "a"]);
+    expect((await agent.status()).heartbeat.intervalMs).toBe(20_000);
+
+    const again = await agent.run([
+      ...cluster.joinArgs(),
+      "--node-labels=row=2",
+      "--register-with-taints=c:NoSchedule",
+    ]);
+    expect(again.stdout).toContain(`kubectl taint node ${agent.name} --overwrite c:NoSchedule`);
+    expect((await cluster.api.get(nodePath(agent.name))).metadata.labels).toMatchObject({ site: "quay", row: "2" });
   });
 
   test("reads the token from a file or from standard input", async () => {

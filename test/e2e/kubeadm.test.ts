@@ -6,6 +6,7 @@ import { CSRS, nodePath } from "../support/api.ts";
 import { Cluster } from "../support/cluster.ts";
 import { Host } from "../support/host.ts";
 import { Network } from "../support/network.ts";
+import { Site } from "../support/pods.ts";
 import { Renewals } from "../support/renewals.ts";
 import { SystemdBox } from "../support/systemd-box.ts";
 import { KUBERNETES_VERSION, lacksRoot, program } from "../support/tools.ts";
@@ -92,6 +93,40 @@ describe.skipIf(lacksRoot("limpet in the kubelet's place")).concurrent("in the k
       await cluster.api.delete(nodePath(box.name));
     }
     expect(certificates.size).toBe(2);
+  }, 240_000);
+
+  test("limpet install and join keep their settings and the user's file, and pods get the cluster's DNS", async () => {
+    await using box = await SystemdBox.start({ network, runtime: true });
+    await box.copy(await binary(), "/root/limpet");
+    const mine = "# Mine\nevictionHard:\n    memory.available: 1Mi   # tiny\nimageGCHighThresholdPercent: 100\n";
+    await box.write("/etc/limpet/config.yaml", mine);
+    await box.sh("umask 077; /root/limpet install --metered --node-labels=row=2");
+    const runtime = `--container-runtime-endpoint=${box.containerd.endpoint}`;
+    const joined = await box.must(["limpet", ...cluster.joinArgs(), "--node-labels=site=harbour", runtime]);
+    expect(joined).toContain("The cluster's DNS is 10.96.0.10");
+    const node = await cluster.api.untilReady(box.name, () => box.journal("limpet"));
+    expect(node.metadata.labels).toMatchObject({ row: "2", site: "harbour", "limpet/runtime": "cri" });
+    expect(node.spec.taints?.map(({ key }) => key) ?? []).not.toContain("limpet/no-runtime");
+    expect(await box.sh("cat /etc/limpet/config.yaml")).toStartWith(mine);
+
+    const site = await Site.create(cluster, box);
+    const resolver = await site.exec(await site.run("asks"), "cat /etc/resolv.conf");
+    for (const line of ["nameserver 10.96.0.10", "svc.cluster.local"]) expect(resolver).toContain(line);
+    const status = JSON.parse(await box.sh("limpet status --output json"));
+    expect([status.heartbeat.intervalMs, status.problems]).toEqual([20_000, []]);
+    expect(await box.sh("iptables -t mangle -S KUBE-IPTABLES-HINT")).toStartWith("-N");
+  }, 240_000);
+
+  test("join names a runtime that is unused, and install then prints the line that lifts the taint", async () => {
+    await using box = await SystemdBox.start({ network, runtime: true });
+    await box.copy(await binary(), "/root/limpet");
+    const [flag] = /--container-runtime-endpoint=\S+/.exec(await box.must(["/root/limpet", ...cluster.joinArgs()]));
+    expect(await box.sh("/root/limpet install; limpet wait --ready --timeout 90s")).not.toContain("kubectl");
+    const [, line] = /^ {2}kubectl (taint .*)$/m.exec(await box.sh(`umask 077; limpet install ${flag}`));
+    await cluster.kubectl(line.split(" "));
+    await until("the problem to go", async () => !(await box.sh("limpet status")).includes("no-runtime-taint"));
+    expect(await box.sh("stat -c %a /etc/limpet /etc/limpet/config.yaml")).toBe("755\n644");
+    expect(await box.sh("limpet install")).not.toContain("kubectl");
   }, 240_000);
 
   test("it takes over from a real kubelet, with the same Node, kubeconfig and certificate folder, and hands back", async () => {

@@ -19,6 +19,13 @@ export interface VolumeOptions {
   group: number | undefined;
 }
 
+export interface AdoptedVolume {
+  name: string;
+  /** Where limpet keeps it. */
+  path: string;
+  inMemory: boolean;
+}
+
 export type CgroupDriver = "cgroupfs" | "systemd";
 
 export interface Cgroup {
@@ -52,6 +59,8 @@ export interface Host {
   giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
   /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
   bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
+  /** Moves those volumes out of a kubelet's folder for a pod, replacing any at their paths, and unmounts the rest. */
+  adoptVolumes(folder: string, volumes: AdoptedVolume[]): Promise<void>;
 
   makeFolder(path: string): Promise<void>;
   /** Writes in place, since a container may have the file mounted. */

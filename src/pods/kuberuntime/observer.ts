@@ -49,10 +49,24 @@ function logText(tail: string): string {
 
 async function terminationMessage({ host }: ObserverParts, handle: PodHandle, run: Run): Promise<string> {
   const maxBytes = Math.min(MAX_MESSAGE_BYTES, Math.floor(MAX_POD_MESSAGE_BYTES / allContainers(handle.pod).length));
-  const written = await host.readTail(handle.layout.terminationFile(run.name, run.attempt), maxBytes);
+  const file = run.kubelet?.terminationFile ?? handle.layout.terminationFile(run.name, run.attempt);
+  const written = await host.readTail(file, maxBytes);
   const fallBack = containerNamed(handle.pod, run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
   if (written || !fallBack || run.exitCode === 0) return written;
   return logText(await host.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
+}
+
+/** A kubelet mounts into each container some files from its folder for the pod. */
+function kubeletsFiles(uid: string, { annotations, mounts }: ReplyOf<"ContainerStatus">["status"]): Run["kubelet"] {
+  if (annotations[ANNOTATION.image] !== undefined) return undefined;
+  const paths = mounts.map(({ hostPath }) => hostPath);
+  const own = paths.map((path) =>
+    /^(\/.*\/pods\/([^/]+))\/(volumes\/|volume-subpaths\/|containers\/|etc-hosts$)/.exec(path),
+  );
+  const folder = own.find((match) => match?.[2] === uid)?.[1];
+  return folder
+    ? { folder, terminationFile: paths.find((path) => path.startsWith(`${folder}/containers/`)) }
+    : undefined;
 }
 
 async function runFrom(
@@ -71,6 +85,7 @@ async function runFrom(
     ...{ exitCode, reason, message, imageRef, logPath, image: status.image.image },
     sinceMs: clock.monotonicMs() - agoMs,
     specImage: annotations[ANNOTATION.image],
+    kubelet: kubeletsFiles(handle.pod.metadata.uid, status),
     crashes: Number(annotations[ANNOTATION.crashes]) || 0,
     graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,
     lost: false,

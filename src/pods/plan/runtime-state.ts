@@ -34,6 +34,8 @@ export interface Run {
   imageRef: string;
   /** The spec's image when it was made. Unknown for a run that another agent made. */
   specImage: string | undefined;
+  /** For a run that a kubelet made: its folder for the pod, and the file for a termination message. */
+  kubelet?: { folder: string; terminationFile: string | undefined } | undefined;
   /** How many short runs came straight before it. */
   crashes: number;
   graceSeconds: number | undefined;

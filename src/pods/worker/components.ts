@@ -15,6 +15,7 @@ import type { ProberParts } from "../prober/prober.ts";
 import { Prober } from "../prober/prober.ts";
 import type { Reported, ReporterParts } from "../status/reporter.ts";
 import { StatusReporter } from "../status/reporter.ts";
+import { Takeover } from "../volumes/takeover.ts";
 import type { VolumeParts } from "../volumes/volume-manager.ts";
 import { VolumeManager } from "../volumes/volume-manager.ts";
 import { Tasks } from "./tasks.ts";
@@ -48,6 +49,7 @@ export class PodComponents {
   readonly prober: Prober;
   readonly executor: Executor;
   readonly checkpointer: Checkpointer;
+  readonly #takeover: Takeover;
 
   constructor(
     private readonly parts: WorkerParts,
@@ -72,6 +74,7 @@ export class PodComponents {
       changed: wake,
     });
     this.executor = new Executor(parts, handle, this.inputs, this.images, this.volumes, worker);
+    this.#takeover = new Takeover(parts, handle, kill);
     this.checkpointer = new Checkpointer(parts, handle.pod.metadata.uid);
   }
 
@@ -95,12 +98,14 @@ export class PodComponents {
     const { pod, layout, observed } = this.handle;
     switch (step.kind) {
       case "set-up-volumes":
+        if (this.#takeover.isDue) await this.#takeover.adoptVolumes().then(() => this.volumes.unfollow());
         return void (await Promise.all([
           this.volumes.setUp(signal).finally(this.worker.wake),
           this.inputs.stockUp(signal),
         ]));
       case "tear-down-volumes":
-        return this.volumes.tearDown();
+        await this.volumes.tearDown();
+        return this.#takeover.tearDown();
       case "remove-cgroup":
         if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
         return cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);

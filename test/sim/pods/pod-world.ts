@@ -241,6 +241,7 @@ export class PodWorld {
       list: async () => [],
       watch: () => () => {},
       features: async () => this.features,
+      adoptVolumes: async () => {},
       hintIptables: async () => {},
       share: async () => undefined,
       workingSetBytes: async ({ names }) =>
