@@ -1,6 +1,6 @@
 /** Puts settings that were given as flags into a config file, and keeps what a person wrote there. */
 import { resolve } from "node:path";
-import { isMap, parseDocument, stringify } from "yaml";
+import { type Document, isMap, isNode, parseDocument, stringify } from "yaml";
 import { isRecord } from "../values/json.ts";
 import { decodeText } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
@@ -46,37 +46,52 @@ function applied(old: unknown, [[key, ...rest], value]: Edit): unknown {
 }
 
 /** Every scalar stays text, so that none is written back in another form. */
-function documentOf(text: string): ReturnType<typeof parseDocument> {
+function documentOf(text: string): Document.Parsed {
   return parseDocument(text, { schema: "failsafe", merge: true });
 }
 
-function editedYaml(text: string, edit: Edit): string {
-  const [path, value] = edit;
+const asYaml = (value: unknown): string => stringify(value, { lineWidth: 0, version: "1.1", directives: false });
+
+/** Writes the whole text anew, with its comments, unless the edit changes nothing. */
+function rewritten(text: string, [path, value]: Edit): string {
   const document = documentOf(text);
-  const yaml = (it: unknown): string => stringify(it, { lineWidth: 0, version: "1.1", directives: false });
-  const isBlock = !document.contents || (isMap(document.contents) && !document.contents.flow);
-  if (isBlock && !document.has(path[0]) && !/^\.\.\./m.test(text))
-    return value === undefined ? text : text.replace(/([^\n])$/, "$1\n") + yaml(applied({}, edit));
+  const print = (): string => document.toString({ lineWidth: 0, verifyAliasOrder: false });
   const set = (at: string[], wanted: unknown): void => {
     const old = document.getIn(at, true);
     // Key by key, which keeps the comments between them.
     if (isMap(old) && isRecord(wanted)) {
-      for (const key of Object.keys({ ...old.toJSON(), ...wanted })) set([...at, key], wanted[key]);
+      const keys = old.items.map(({ key }) => String(key));
+      for (const key of new Set([...keys, ...Object.keys(wanted)])) set([...at, key], wanted[key]);
     } else if (wanted === undefined) {
       if (old) document.deleteIn(at);
     } else if (at.length > 1 && !isMap(document.getIn(at.slice(0, -1), true))) {
       set(at.slice(0, -1), applied({}, [at.slice(-1), wanted]));
     } else {
-      const node = documentOf(yaml(wanted)).contents;
-      if (node && isRecord(old)) Object.assign(node, { comment: old.comment, anchor: old.anchor });
+      const node = documentOf(asYaml(wanted)).contents;
+      if (node && isNode(old))
+        Object.assign(node, { comment: old.comment, anchor: "anchor" in old ? old.anchor : undefined });
       if (JSON.stringify(node) !== JSON.stringify(old)) document.setIn(at, node);
     }
   };
   if (!isMap(document.contents)) document.contents = documentOf("{}").contents;
-  const before = document.toString({ lineWidth: 0 });
+  const before = print();
   set(path, value);
-  const after = document.toString({ lineWidth: 0 });
-  return after === before ? text : after;
+  return print() === before ? text : print();
+}
+
+/** Touches only the lines of the key in question, where each key starts a line. */
+function editedYaml(text: string, edit: Edit): string {
+  const [[name], value] = edit;
+  const { contents } = documentOf(text);
+  const start = contents?.range[0] ?? 0;
+  const isPlain = isMap(contents) && !contents.flow && (start === 0 || text[start - 1] === "\n");
+  const isEmpty = !contents || start === contents.range[1];
+  if (!(isEmpty || isPlain) || /^\.\.\./m.test(text)) return rewritten(text, edit);
+  const pair = isPlain ? contents.items.find(({ key }) => String(key) === name) : undefined;
+  if (!pair) return value === undefined ? text : text.replace(/([^\n])$/, "$1\n") + asYaml(applied({}, edit));
+  const [from, to] = [pair.key.range[0], (pair.value ?? pair.key).range[2]];
+  const end = text.indexOf("\n", to - 1) + 1 || text.length;
+  return text.slice(0, from) + rewritten(text.slice(from, end), edit).replace(/^\{\}\n/m, "") + text.slice(end);
 }
 
 function asJson(text: string): unknown {
@@ -87,7 +102,7 @@ function asJson(text: string): unknown {
   }
 }
 
-/** JSON stays JSON. YAML keeps its comments, and a new key is only appended. With no change, the bytes are the same. */
+/** JSON stays JSON. YAML keeps its comments, and the lines of other keys. With no change, the bytes are the same. */
 export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
   const original = decodeText(bytes);
   const text = original.replace(/\r\n?/g, "\n");

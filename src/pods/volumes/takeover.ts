@@ -5,16 +5,21 @@ import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { isAlive, type KillReason, type Run } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
+import type { Pleg } from "../pleg.ts";
 import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {
   settings: Pick<Settings, "kubeletDir">;
   host: Pick<Host, "adoptVolumes" | "list" | "remove">;
+  pleg: Pick<Pleg, "state">;
 }
+
+/** Every pod's folder of the kubelet's has this one. It is removed last, so it shows that there is work to do. */
+const MARKER = "plugins";
 
 export class Takeover {
   #folder: string | undefined;
-  #isDone = false;
+  #adoptedFrom: string | undefined;
 
   constructor(
     private readonly parts: TakeoverParts,
@@ -23,15 +28,14 @@ export class Takeover {
   ) {}
 
   get isDue(): boolean {
-    return !this.#isDone && this.#kubeletsFolder() !== undefined;
+    return this.parts.pleg.state.kind === "up" && this.#adoptedFrom !== this.#kubeletsFolder();
   }
 
-  /** Makes the kubelet's volumes the pod's own. It must come before their set-up. */
-  async adoptVolumes(): Promise<void> {
+  /** Makes the kubelet's volumes the pod's own, and says whether there were any. It must come before their set-up. */
+  async adoptVolumes(): Promise<boolean> {
     const { pod, layout, observed } = this.handle;
     const { host } = this.parts;
     const folder = this.#kubeletsFolder();
-    if (!folder) return;
     const volumes = (pod.spec.volumes ?? []).flatMap((volume) => {
       const { name, emptyDir, configMap } = volume;
       const inMemory = emptyDir ? emptyDir.medium === "Memory" : !configMap;
@@ -41,9 +45,8 @@ export class Takeover {
     const mountedBy = (run: Run): string[] =>
       containerNamed(pod, run.name)?.volumeMounts?.map(({ name }) => name) ?? [];
     const inUse = observed.runs.filter((run) => run.specImage !== undefined).flatMap(mountedBy);
-    // It is removed last, so it is there for as long as the work is not done.
-    const marker = join(folder, "plugins");
-    if ((await host.list(marker)).length > 0) {
+    const isLeft = (await host.list(folder)).includes(MARKER);
+    if (isLeft) {
       const movable = volumes.filter(({ name }) => !inUse.includes(name));
       await host.adoptVolumes(folder, movable).catch((error) => Promise.reject(new StepError("FailedMount", error)));
       const cutOff = observed.runs.filter(
@@ -51,21 +54,23 @@ export class Takeover {
       );
       for (const { id, name } of pod.spec.restartPolicy === "Never" ? [] : cutOff)
         this.kill(id, { message: `Container ${name} has the kubelet's volumes, will be restarted` });
-      await host.remove(marker);
+      await host.remove(join(folder, MARKER));
     }
-    this.#isDone = true;
+    this.#adoptedFrom = folder;
+    return isLeft;
   }
 
-  /** For a pod that has stopped. The runtime may by now have forgotten the runs that told where the folder is. */
   async tearDown(): Promise<void> {
-    const { pod, layout } = this.handle;
-    const folder = this.#kubeletsFolder() ?? join(this.parts.settings.kubeletDir, "pods", pod.metadata.uid);
-    if (folder !== layout.folder) await this.parts.host.remove(folder);
-    else if (this.#folder) await this.parts.host.adoptVolumes(folder, []);
+    const folder = this.#kubeletsFolder();
+    // Where the two share a root folder, it holds limpet's files too.
+    if (folder !== this.handle.layout.folder) await this.parts.host.remove(folder);
+    else for (const name of ["volume-subpaths", "volumes"]) await this.parts.host.remove(join(folder, name));
   }
 
-  #kubeletsFolder(): string | undefined {
-    this.#folder ??= this.handle.observed.runs.find((run) => run.kubelet)?.kubelet?.folder;
-    return this.#folder;
+  /** As the kubelet's containers show it, or else where it usually is. */
+  #kubeletsFolder(): string {
+    const { observed, pod } = this.handle;
+    this.#folder ??= observed.runs.find((run) => run.kubelet)?.kubelet?.folder;
+    return this.#folder ?? join(this.parts.settings.kubeletDir, "pods", pod.metadata.uid);
   }
 }

@@ -98,7 +98,7 @@ export class PodComponents {
     const { pod, layout, observed } = this.handle;
     switch (step.kind) {
       case "set-up-volumes":
-        if (this.#takeover.isDue) await this.#takeover.adoptVolumes().then(() => this.volumes.unfollow());
+        if (this.#takeover.isDue && (await this.#takeover.adoptVolumes())) this.volumes.unfollow();
         return void (await Promise.all([
           this.volumes.setUp(signal).finally(this.worker.wake),
           this.inputs.stockUp(signal),

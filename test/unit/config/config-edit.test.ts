@@ -1,0 +1,61 @@
+import { expect, test } from "bun:test";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { editsFor, withEdits } from "../../../src/config/config-edit.ts";
+import { parseConfigFiles } from "../../../src/config/config-file.ts";
+import { OPTIONS } from "../../../src/config/options.ts";
+import { SETTING_FLAGS, settingsFrom } from "../../../src/config/settings.ts";
+
+const system = { machine: { hostname: () => "edge" } };
+const file = (bytes) => ({ path: "/etc/limpet/config.yaml", bytes: Buffer.from(bytes) });
+const settingsOf = (text, flags) => settingsFrom(parseArguments(flags, SETTING_FLAGS), system, file(text));
+
+function stored(text, ...flags) {
+  const edits = editsFor(
+    parseArguments(flags, SETTING_FLAGS),
+    parseConfigFiles([file(text)]).values,
+    settingsOf(text, flags),
+  );
+  return withEdits(Buffer.from(text), edits).toString();
+}
+
+// biome-ignore format: a case a line
+test.each([
+  ["", "--metered", "metered: true\n"],
+  ["# only this", "--max-pods=7", "# only this\nmaxPods: 7\n"],
+  ["---\n# nothing yet\n", "--metered", "---\n# nothing yet\nmetered: true\n"],
+  ["maxPods:   7\r\n", "--metered", "maxPods:   7\r\nmetered: true\r\n"],
+  ["# a\nmetered: no # b\n\n# c\nmaxPods:   7\n", "--metered", "# a\nmetered: true # b\n\n# c\nmaxPods:   7\n"],
+  ["nodeLabels:\n  # why\n  v: 010\nport:  1\n", "--node-labels=n=null", 'nodeLabels:\n  # why\n  v: 010\n  "n": "null"\nport:  1\n'],
+  ["nodeLabels: a=b\n", "--node-labels=c=d", "nodeLabels:\n  a: b\n  c: d\n"],
+  ["nodeLabels:\nport:  1\n", "--node-labels=c=d", "nodeLabels:\n  c: d\nport:  1\n"],
+  ["logging:\n  format: json\n", "--v=4", "logging:\n  format: json\n  verbosity: 4\n"],
+  ["staticPodPath: /m\nport:  1\n", "--pod-manifest-path=", "port:  1\n"],
+  ["maxPods:   7   # same\n", "--max-pods=7", "maxPods:   7   # same\n"],
+  ['{"maxPods": 7}', "--metered", '{\n  "maxPods": 7,\n  "metered": true\n}\n'],
+  ['{"maxPods": 7}', "--max-pods=7", '{"maxPods": 7}'],
+  ["  maxPods: 7\n", "--metered", "maxPods: 7\nmetered: true\n"],
+])("%j with %s becomes %j", (text, flag, expected) => expect(stored(text, flag)).toBe(expected));
+
+test("a taint is added to those of the file", () => {
+  const text = stored("registerWithTaints: [a=1:NoSchedule, b:NoExecute]", "--register-with-taints=a=2:NoSchedule");
+  expect(settingsOf(text, []).registerWithTaints).toEqual([
+    { key: "a", value: "2", effect: "NoSchedule" },
+    { key: "b", effect: "NoExecute" },
+  ]);
+});
+
+test.each(["", "{}", "{ port: 9 }"])("every kind of setting means in the file %j what it meant as a flag", (text) => {
+  const flags = [
+    ...["--kubeconfig=relative/k", "--api-servers=a:1,b:2", "--rotate-certificates=false", "--exec-timeout=1m"],
+    ...["--hostname-override=1234", "--node-ip=::,0.0.0.0", "--node-labels=v=1.10,e=", "--oom-score-adj=-5"],
+    ...[
+      "--system-reserved=cpu=100m",
+      "--eviction-hard=memory.available<5%",
+      "--resolv-conf=",
+      "--client-ca-file=/a: b",
+    ],
+    ...["--allowed-unsafe-sysctls=net.*", "--container-log-max-size=1Mi", "--provider-id=null", "--cluster-dns="],
+  ];
+  const values = (settings) => JSON.stringify([...OPTIONS.keys()].map((key) => settings[key]));
+  expect(values(settingsOf(stored(text, ...flags), []))).toBe(values(settingsOf(text, flags)));
+});

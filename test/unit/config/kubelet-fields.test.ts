@@ -1,0 +1,87 @@
+import { expect, test } from "bun:test";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { SETTING_FLAGS, settingsWith } from "../../../src/config/settings.ts";
+import { settingWarnings } from "../../../src/config/warnings.ts";
+import { openSslCiphers } from "../../../src/values/tls.ts";
+
+const missing = () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" }));
+
+function load(config, flags = "", { invokedAs = "limpet", sockets = [] } = {}) {
+  const bytes = Buffer.from(JSON.stringify({ kind: "KubeletConfiguration", ...config }));
+  const disk = { read: missing, list: async (folder) => (folder === "/run/containerd" ? sockets : []) };
+  const args = parseArguments(flags.split(" ").filter(Boolean), SETTING_FLAGS);
+  return settingsWith(args, { disk, invokedAs, machine: { hostname: () => "edge" } }, { path: "/k.yaml", bytes });
+}
+
+const SUITES = [
+  "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256",
+  "TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305",
+  "TLS_RSA_WITH_AES_256_GCM_SHA384",
+];
+const WEBHOOK = {
+  authentication: { anonymous: { enabled: false }, webhook: { enabled: true, cacheTTL: "0s" } },
+  authorization: { mode: "Webhook", webhook: { cacheAuthorizedTTL: "0s" } },
+};
+
+// biome-ignore format: an installer a line
+test.each([
+  ["kubespray", { protectKernelDefaults: true, kubeletCgroups: "/system.slice/kubelet.service", podPidsLimit: -1, seccompDefault: false, eventRecordQPS: 50, maxParallelImagePulls: 1, enforceNodeAllocatable: ["pods"] }, "--v=2 --runtime-cgroups=/system.slice/containerd.service", []],
+  ["EKS Hybrid Nodes", { protectKernelDefaults: true, tlsCipherSuites: SUITES, cgroupRoot: "/", hairpinMode: "hairpin-veth", featureGates: { RotateKubeletServerCertificate: true }, serializeImagePulls: false, logging: { flushFrequency: 0, verbosity: 2, options: { json: { infoBufferSize: "0" } } } }, "--cloud-provider= --image-credential-provider-bin-dir=/b --image-credential-provider-config=/c.json --node-labels=eks.amazonaws.com/compute-type=hybrid", []],
+  ["k0s", { tlsCipherSuites: SUITES, tlsMinVersion: "VersionTLS12", cgroupsPerQOS: true, kubeReservedCgroup: "system.slice", memorySwap: {}, crashLoopBackOff: {}, imageMaximumGCAge: "0s", cpuManagerReconcilePeriod: "0s" }, "--containerd=/run/k0s/containerd.sock --root-dir=/var/lib/k0s/kubelet", []],
+  ["k3s", { evictionMinimumReclaim: { "nodefs.available": "10%" }, failSwapOn: false, readOnlyPort: 0 }, "--cloud-provider=external --node-labels= --read-only-port=0", ["evictionMinimumReclaim"]],
+  ["MicroK8s", {}, `--anonymous-auth=false --fail-swap-on=false --eviction-hard=memory.available<100Mi,nodefs.available<1Gi --containerd=/c.sock --node-labels=microk8s.io/cluster=true,node.kubernetes.io/microk8s-worker=microk8s-worker --authentication-token-webhook=true --tls-cipher-suites=${SUITES} --serialize-image-pulls=false`, []],
+  ["Talos", { protectKernelDefaults: true, tlsMinVersion: "VersionTLS13", seccompDefault: true, staticPodURL: "http://127.0.0.1:1", systemCgroups: "/system", oomScoreAdj: -450, systemReserved: { cpu: "50m", pid: "100" } }, "", ["staticPodURL"]],
+])("what %s writes is accepted, with a warning only for what has no effect", async (_, config, flags, warned) => {
+  const { notHonoured } = await load({ ...WEBHOOK, ...config }, flags);
+  expect(notHonoured.map((message) => message.split(" ")[1])).toEqual(warned);
+});
+
+test.each([
+  { imagePullCredentialsVerificationPolicy: "AlwaysVerify" },
+  { defaultPodSysctls: { "net.core.somaxconn": "1" } },
+  { imageServiceEndpoint: "unix:///other.sock" },
+  { evictionSoft: { "memory.available": "1Gi" } },
+  { fieldOfANewerKubelet: 1 },
+])("%j starts, and is a problem", async (config) => {
+  const [name] = Object.keys(config);
+  expect(await settingWarnings(await load(config), {})).toMatchObject([
+    { code: "setting-not-honoured", message: expect.stringContaining(`/k.yaml: ${name} has no effect`) },
+  ]);
+});
+
+test.each(["--anonymous-auth", "--authorization-mode=AlwaysAllow", "--cpu-manager-policy=static"])(
+  "%s is refused by name",
+  (flag) => expect(load({}, flag)).rejects.toThrow(`${flag.split("=")[0]}: it cannot be honoured`),
+);
+
+test("protectKernelDefaults names the tunables that differ", async () => {
+  const read = async (path) => (path === "/proc/sys/kernel/panic" ? "0\n" : missing());
+  const [{ remedy }] = await settingWarnings(await load({ protectKernelDefaults: true }), { read });
+  expect(remedy).toEndWith(": kernel.panic=10");
+});
+
+test("mergeDefaultEvictionSettings keeps the thresholds that are left out", async () => {
+  const signals = async (merge) =>
+    Object.keys(
+      (await load({ evictionHard: { "memory.available": "1Mi" }, mergeDefaultEvictionSettings: merge })).evictionHard,
+    );
+  expect(await signals(false)).toEqual(["memory.available"]);
+  expect(await signals(true)).toContain("nodefs.available");
+});
+
+test("the kubelet's default runtime is used only under its name, and only if that socket is there", async () => {
+  const endpoint = async (invokedAs, sockets) => (await load({}, "", { invokedAs, sockets })).containerRuntimeEndpoint;
+  expect(await endpoint("kubelet", ["containerd.sock"])).toBe("/run/containerd/containerd.sock");
+  expect([await endpoint("kubelet", []), await endpoint("limpet", ["containerd.sock"])]).toEqual([
+    undefined,
+    undefined,
+  ]);
+});
+
+test("Go's cipher suites become OpenSSL's", () => {
+  expect(openSslCiphers([...SUITES, "TLS_AES_128_GCM_SHA256"])).toEqual([
+    "ECDHE-ECDSA-AES128-GCM-SHA256",
+    "ECDHE-RSA-CHACHA20-POLY1305",
+    "AES256-GCM-SHA384",
+  ]);
+});
