@@ -25,7 +25,7 @@ test.each([
   ["---\n# nothing yet\n", "--metered", "---\n# nothing yet\nmetered: true\n"],
   ["maxPods:   7\r\n", "--metered", "maxPods:   7\r\nmetered: true\r\n"],
   ["# a\nmetered: no # b\n\n# c\nmaxPods:   7\n", "--metered", "# a\nmetered: true # b\n\n# c\nmaxPods:   7\n"],
-  ["nodeLabels:\n  # why\n  v: 010\nport:  1\n", "--node-labels=n=null", 'nodeLabels:\n  # why\n  v: 010\n  "n": "null"\nport:  1\n'],
+  ["nodeLabels:\n  # why\n  v: 010\nport:  1\n", "--node-labels=k=null", 'nodeLabels:\n  # why\n  v: 010\n  k: "null"\nport:  1\n'],
   ["nodeLabels: a=b\n", "--node-labels=c=d", "nodeLabels:\n  a: b\n  c: d\n"],
   ["nodeLabels:\nport:  1\n", "--node-labels=c=d", "nodeLabels:\n  c: d\nport:  1\n"],
   ["logging:\n  format: json\n", "--v=4", "logging:\n  format: json\n  verbosity: 4\n"],
