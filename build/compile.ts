@@ -39,7 +39,12 @@ const FLAGS = [
 
 const BYTECODE_FLAGS = ["--bytecode", "--compile-jit-policy=1000"];
 
-const INPUTS = ["src/**/*", "build/*.{service,conf}", "build/no-reserve.ts", "{package.json,bun.lock,tsconfig.json}"];
+const INPUTS = [
+  "src/**/*",
+  "build/*.{service,conf,timer}",
+  "build/no-reserve.ts",
+  "{package.json,bun.lock,tsconfig.json}",
+];
 
 async function fingerprint(command: string[]): Promise<string> {
   const hash = new Bun.CryptoHasher("sha256").update(JSON.stringify([Bun.revision, command]));
@@ -56,9 +61,10 @@ async function buildCommand(platform: Platform): Promise<string[]> {
   const { name, runtime, launcher } = platform;
   // musl's Bun has no way to map its table without reserving it: see no-reserve.ts.
   const isMusl = (await Bun.file(runtime).slice(0, 4096).text()).includes("/lib/ld-musl-");
-  if (launcher && !isMusl) return [...launcher, runtime, "build", ...FLAGS, "--aot"];
+  const flags = [...FLAGS, "--define", `LIMPET_PLATFORM="${name.replace(/(-musl)?$/, isMusl ? "-musl" : "")}"`];
+  if (launcher && !isMusl) return [...launcher, runtime, "build", ...flags, "--aot"];
   const target = [`--target=bun-${name}`, `--compile-executable-path=${runtime}`];
-  return [process.execPath, "build", ...FLAGS, ...BYTECODE_FLAGS, ...(runtime === process.execPath ? [] : target)];
+  return [process.execPath, "build", ...flags, ...BYTECODE_FLAGS, ...(runtime === process.execPath ? [] : target)];
 }
 
 /** Returns the executable's path. Does nothing if that file was built from the same sources and options. */

@@ -132,6 +132,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
       resources: observer.resources,
       nodeIps: () => (settings.cloudProvider && cloudAddresses(node.view.node)) || observer.nodeIps(),
       clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
+      hasOtherIssuer: (credential) => identity.sources.hasOtherIssuer(credential),
     });
     observer.runtime = workloads?.runtime;
     workloads?.runtime.changed.subscribe(node.reporter.look);
@@ -141,6 +142,10 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     loops.start("events", (own) => events.run(own));
     loops.start("data-use", (own) => watchDataUse(dataUse, settings, clock, problems, own));
     loops.start("clock", (own) => clockWatch.run(own));
+    if (settings.caConfigMap || settings["upgrade.from"]) {
+      const { startFleetLoops } = await import("./fleet-loops.ts");
+      await startFleetLoops({ settings, system, log, loops, problems, api, events, view: node.view }, identity);
+    }
   }
 
   return { health, loops, changed, start, drain: async () => workloads?.drain() };

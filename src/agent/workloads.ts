@@ -1,5 +1,6 @@
 import type { Settings } from "../config/settings.ts";
 import type { StatusReport } from "../health/status-report.ts";
+import type { Credential } from "../identity/credential.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { NodeView } from "../node/node-view.ts";
@@ -36,6 +37,8 @@ export interface AgentParts {
   nodeIps(): string[];
   /** The CA that the kubeconfig trusts, as PEM. */
   clusterCa(): string | undefined;
+  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. */
+  hasOtherIssuer(credential: Credential): boolean;
   /** Aborts when the agent stops. */
   signal: AbortSignal;
 }

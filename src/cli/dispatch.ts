@@ -14,6 +14,7 @@ const COMMANDS: Record<string, () => Promise<Command>> = {
   status: async () => (await import("./status.ts")).runStatus,
   install: async () => (await import("./install.ts")).runInstall,
   gateway: async () => (await import("./gateway.ts")).runGateway,
+  upgrade: async () => (await import("./upgrade.ts")).runUpgrade,
   uninstall: async () => (await import("./uninstall.ts")).runUninstall,
 };
 
@@ -53,7 +54,7 @@ function commandAt(argv: string[]): number {
 export async function dispatch(argv: string[], system: System): Promise<number> {
   const at = commandAt(argv);
   const command = COMMANDS[argv[at] ?? ""];
-  const hasOwnHelp = argv[at] === "install" || argv[at] === "uninstall" || argv[at] === "gateway";
+  const hasOwnHelp = ["install", "uninstall", "upgrade", "gateway"].includes(argv[at] ?? "");
   if (argv[0] === "help" || (!hasOwnHelp && argv.some((word) => word === "--help" || word === "-h"))) {
     system.stdout((await import("./help.ts")).helpText());
     return 0;

@@ -13,6 +13,7 @@ Usage:
   limpet status [--output json]             Show what the running agent knows
   limpet install | uninstall [--purge]      Put the binary and its systemd unit in place, or remove them
   limpet gateway [manifest] --help          Carry logs and exec to devices behind NAT; runs in the cluster
+  limpet upgrade [--from URL] [--key FILE]  Fetch, verify and install a signed release
   limpet --version
 
 Examples:
@@ -37,8 +38,11 @@ function line(usage: string, help: string): string {
 
 export function helpText(): string {
   const groups = Object.entries(OPTION_GROUPS).map(([title, options]) => {
-    const all: Option<unknown>[] = Object.values(options);
-    return `\n${title}:\n${all.map(({ flag, kind, help }) => line(`--${flag} ${kind.placeholder ?? ""}`, help)).join("")}`;
+    const all: [string, Option<unknown>][] = Object.entries(options);
+    const lines = all.map(([key, { flag, kind, help }]) =>
+      line(flag ? `--${flag} ${kind.placeholder ?? ""}` : `${key} (in the file)`, help),
+    );
+    return `\n${title}:\n${lines.join("")}`;
   });
   return [
     HEAD,

@@ -26,6 +26,7 @@ Run from a new binary, it upgrades. The old one is kept as ${PREVIOUS_BINARY},
 and is put back, with its config, if the node was Ready and does not return.
 
   --timeout DURATION  How long an upgraded node may take to be Ready again (2m)
+  --only-on-trial     Change nothing unless the node is Ready, so that a failure can be undone
   --no-start          Only put the files in place, as when making a disk image
 
 Examples:
@@ -62,6 +63,12 @@ function show(progress: Progress, { stdout, stderr }: System): void {
       stdout(`limpet ${VERSION} is ${progress.already ? "already " : ""}installed, ${mode}.\n`);
       break;
     }
+    case "timer-added":
+      stdout("limpet-upgrade.timer checks daily for a signed release.\n");
+      break;
+    case "timer-refused":
+      stderr("upgrade.from has no effect: limpet is installed from a package, so upgrade it with dpkg.\n");
+      break;
     case "on-trial":
       stdout(`Waiting up to ${formatDuration(progress.timeoutMs)} for the node to be Ready again.\n`);
       break;
@@ -105,7 +112,13 @@ async function adviseOnTaint(
 }
 
 export async function runInstall(argv: string[], system: System): Promise<number> {
-  const args = parseArguments(argv, { ...SETTING_FLAGS, help: "switch", timeout: "value", "no-start": "switch" });
+  const args = parseArguments(argv, {
+    ...SETTING_FLAGS,
+    help: "switch",
+    timeout: "value",
+    "no-start": "switch",
+    "only-on-trial": "switch",
+  });
   if (args.flags.has("help")) {
     system.stdout(HELP);
     return 0;
@@ -113,6 +126,7 @@ export async function runInstall(argv: string[], system: System): Promise<number
   refusePositionals(args);
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
   const start = !isOn(args, "no-start");
+  const onlyOnTrial = isOn(args, "only-on-trial");
   // Settings that this version refuses end the command here, before anything has changed.
   const other = ["config", "config-dir"].find((flag) => args.flags.has(flag));
   if (other)
@@ -126,7 +140,15 @@ export async function runInstall(argv: string[], system: System): Promise<number
     const hadNoRuntime = ((await exists(UNIT)) || (await exists(PACKAGED_UNIT))) && !(await exists(PODS_DROP_IN));
     const wasRegistered = (await askAgent(settings))?.node.registered;
     const report = (progress: Progress): void => show(progress, system);
-    const outcome = await install({ system, settings, timeoutMs, start, report, storeSettings: change.store });
+    const outcome = await install({
+      system,
+      settings,
+      timeoutMs,
+      start,
+      onlyOnTrial,
+      report,
+      storeSettings: change.store,
+    });
     if (SUCCESSES[outcome] && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
     if (SUCCESSES[outcome] && wasRegistered) {
       const { nodeName, nodeLabels, registerWithTaints } = settings;

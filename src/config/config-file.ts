@@ -36,7 +36,7 @@ export function parseValue(where: string, option: Option<unknown>, value: unknow
 }
 
 function unknownKey(file: string, key: string): ConfigError {
-  const byFlag = [...OPTIONS].find(([, option]) => closest(key, [option.flag]))?.[0];
+  const byFlag = [...OPTIONS].find(([, option]) => option.flag && closest(key, [option.flag]))?.[0];
   const meant = closest(key, [...OPTIONS.keys()]) ?? byFlag;
   const remedy = meant ? `Did you mean ${meant}?` : "Remove it. docs/configuration.md lists the keys.";
   return new ConfigError(`${file}: ${key.slice(0, 100)}`, "unknown key", remedy);

@@ -201,6 +201,18 @@ function parseServer(text: string): URL {
   throw new InvalidValue("it is not an API server's URL", "Write it like https://192.0.2.8:6443.");
 }
 
+function parseReleaseUrl(text: string): URL {
+  const url = URL.parse(text.trim());
+  if (url && /^https?:$/.test(url.protocol) && !url.search && !url.hash) {
+    url.pathname = url.pathname.replace(/\/release\.json$/, "/");
+    return url;
+  }
+  // It may hold a password, so it is not shown.
+  throw new InvalidValue("it is not a folder's URL", "Write it like https://releases.example/limpet/, with no query.");
+}
+
+export const releaseUrl: Kind<URL> = single("URL", textAs(parseReleaseUrl));
+
 export const servers: Kind<URL[]> = orFlagText(
   "URL,...",
   commaList,

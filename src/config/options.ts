@@ -1,11 +1,12 @@
 /** Every setting, once: its key in the file, its flag, its kind, its default and its line in `--help`. */
-import { parseNodeName } from "../values/names.ts";
+import { parseNamespacedName, parseNodeName } from "../values/names.ts";
 import { parseService } from "../values/service.ts";
 import type { Thresholds } from "../values/threshold.ts";
 import * as kinds from "./kinds.ts";
 import { integer, oneOf, Text, textAs } from "./scalars.ts";
 
 export interface Option<T> {
+  /** Empty for a setting that only the file can hold. */
   flag: string;
   kind: kinds.Kind<T>;
   fallback: T;
@@ -19,6 +20,10 @@ function option<T>(flag: string, kind: kinds.Kind<T>, fallback: NoInfer<T>, help
 /** A setting with no default, or one that settings.ts derives from others. */
 function optional<T>(flag: string, kind: kinds.Kind<T>, help: string): Option<T | undefined> {
   return { flag, kind, fallback: undefined, help };
+}
+
+function fileOnly<T>(kind: kinds.Kind<T>, help: string): Option<T | undefined> {
+  return optional("", kind, help);
 }
 
 const { address, addresses, bytes, duration, filePath, reserved, single, toggle } = kinds;
@@ -43,6 +48,7 @@ export const OPTION_GROUPS = {
     kubeconfig: optional("kubeconfig", filePath, "The node's kubeconfig (ROOT/kubeconfig)"),
     bootstrapKubeconfig: optional("bootstrap-kubeconfig", filePath, "Gets a certificate when there is no usable one"),
     apiServers: option("api-servers", kinds.servers, [], "Further endpoints of the cluster, tried when the kubeconfig's fails"),
+    caConfigMap: optional("ca-config-map", single("NAMESPACE/NAME", textAs(parseNamespacedName)), "Trust the CAs under that ConfigMap's key ca.crt"),
     rootDir: option("root-dir", filePath, DEFAULT_ROOT, "ROOT, the state folder (/var/lib/limpet)"),
     certDir: optional("cert-dir", filePath, "Where certificates are kept (ROOT/pki)"),
     rotateCertificates: option("rotate-certificates", toggle, true, "Renew the client certificate by CSR (on)"),
@@ -127,6 +133,10 @@ export const OPTION_GROUPS = {
     "authentication.webhook.cacheTTL": option("authentication-token-webhook-cache-ttl", duration(0, HOUR), 120 * SECOND, "How long a token's review is kept (2m)"),
     "authorization.webhook.cacheAuthorizedTTL": option("authorization-webhook-cache-authorized-ttl", duration(0, HOUR), 300 * SECOND, "How long a permission is kept (5m)"),
     "authorization.webhook.cacheUnauthorizedTTL": option("authorization-webhook-cache-unauthorized-ttl", duration(0, HOUR), 30 * SECOND, "How long a refusal is kept (30s)"),
+  },
+  Upgrades: {
+    "upgrade.from": fileOnly(kinds.releaseUrl, "Where signed releases are"),
+    "upgrade.key": fileOnly(filePath, "The file with the public key that signs them"),
   },
 } as const;
 

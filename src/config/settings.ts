@@ -42,7 +42,7 @@ export interface Settings extends Values {
 export const SETTING_FLAGS: FlagSpec = Object.fromEntries([
   ["config", "value"],
   ["config-dir", "value"],
-  ...[...OPTIONS.values()].map(({ flag, kind }) => [flag, kind.placeholder ? "value" : "switch"]),
+  ...[...OPTIONS.values()].flatMap(({ flag, kind }) => (flag ? [[flag, kind.placeholder ? "value" : "switch"]] : [])),
   ...Object.entries(KUBELET_FLAGS),
 ]);
 

@@ -62,6 +62,7 @@ async function twinsNoticed(settings: Settings): Promise<Pick<Problem, "message"
 export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Promise<CheckResult[]> {
   const { settings, system, network, write, checkRuntime } = parts;
   const { clock } = system;
+  const { caConfigMap } = settings;
   const list = new Checklist(clock, signal);
   const dial = new DialChecks(clock);
   const identity = await Identity.open({ settings, system, network, signal, onStep: dial.onStep });
@@ -107,6 +108,12 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       clock: async (): Promise<Finding> => dial.finding("clock") ?? who.checkClock(),
       authentication: () => who.authentication(),
       permissions: (own) => who.permissions(own),
+      ...(caConfigMap && {
+        "ca-bundle": async (own) =>
+          who.bootstrapping
+            ? skip("the device has no certificate yet")
+            : (await import("./ca-check.ts")).checkCaBundle(who.api, who.target(), caConfigMap, own),
+      }),
       version: (own) => checkVersion(who.api, observer.version, own),
       ...Object.fromEntries(Object.entries(node.checks()).map(([name, check]) => [name, asNode(check)])),
       ...(service && {

@@ -33,6 +33,8 @@ export class CertificateManager {
    * up.
    */
   readonly #futile: Backoff;
+  /** Slows new requests while the cluster signs with another CA than the bundle's first, which may be so for weeks. */
+  readonly #otherIssuer: Backoff;
   #notBeforeMs = 0;
   #issuedAtMs = 0;
   #key: KeyObject | undefined;
@@ -48,7 +50,18 @@ export class CertificateManager {
   ) {
     this.#retries = handshakeBackoff(system.random, identity.metered);
     this.#futile = new Backoff(system.random, 8000, 3_600_000);
-    identity.credentialManager.changed.subscribe(this.#wakeup.ring);
+    this.#otherIssuer = new Backoff(system.random, 8000, 6 * 3_600_000);
+    let trustedCa: string | undefined;
+    identity.credentialManager.changed.subscribe(() => {
+      const ca = identity.credentialManager.offer.profile?.endpoint.ca;
+      // The cluster may have begun to sign with the new bundle's first CA.
+      if (ca !== trustedCa && this.#otherIssuer.failures > 0) {
+        this.#otherIssuer.reset();
+        this.#notBeforeMs = 0;
+      }
+      trustedCa = ca;
+      this.#wakeup.ring();
+    });
   }
 
   async run(signal: AbortSignal): Promise<never> {
@@ -86,7 +99,7 @@ export class CertificateManager {
   }
 
   async #attempt(need: Need, parent: AbortSignal): Promise<void> {
-    const { credentialManager } = this.identity;
+    const { credentialManager, sources } = this.identity;
     const outdated = Symbol("the need has changed");
     let waitMs = MIN_GAP_MS;
     try {
@@ -99,7 +112,8 @@ export class CertificateManager {
       });
       this.#retries.reset();
       this.problems.report("renewal", undefined);
-      if (gainedTime) this.#futile.reset();
+      if (sources.issued && sources.hasOtherIssuer(sources.issued)) waitMs = this.#waitMs(this.#otherIssuer);
+      else if (gainedTime) this.#futile.reset();
       else waitMs = this.#waitMs(this.#futile);
       if (need === "bootstrap") await this.#store(true);
       await credentialManager.refresh();

@@ -12,6 +12,7 @@ import type { CredentialSource } from "../transport/access.ts";
 import { Link } from "../transport/link.ts";
 import type { DialOptions, Network } from "../transport/network.ts";
 import { formatTime } from "../values/time.ts";
+import type { CaStore } from "./ca-store.ts";
 import { CSRS } from "./certificate-request.ts";
 import type { Credential } from "./credential.ts";
 import { CredentialManager, type CredentialManagerParts } from "./credential-manager.ts";
@@ -51,15 +52,16 @@ export class Identity {
     readonly store: CertificateStore,
     readonly time: TrustedTime,
     readonly timeFile: TimeFile,
+    readonly caStore: CaStore | undefined,
   ) {
     const { settings, system } = parts;
     const { nodeName, bootstrapKubeconfig } = settings;
     this.nodeName = nodeName;
     this.metered = settings.metered;
     this.bootstrap = bootstrapKubeconfig
-      ? new KubeconfigFile(system, bootstrapKubeconfig, "--bootstrap-kubeconfig")
+      ? new KubeconfigFile(system, bootstrapKubeconfig, "--bootstrap-kubeconfig", caStore)
       : undefined;
-    const node = { store, bootstrap: this.bootstrap, renews: settings.rotateCertificates };
+    const node = { store, caStore, bootstrap: this.bootstrap, renews: settings.rotateCertificates };
     this.sources = new Sources({ system, time: this.time, kubeconfig, execTimeoutMs: settings.execTimeout, node });
     const client = this.#client({
       ...{ sources: this.sources, kubeconfigPath: kubeconfig.path, signal: parts.signal },
@@ -76,7 +78,8 @@ export class Identity {
   /** Touches neither the network nor a plugin. */
   static async open(parts: IdentityParts): Promise<Identity> {
     const { settings, system } = parts;
-    const kubeconfig = new KubeconfigFile(system, settings.kubeconfig, "--kubeconfig");
+    const caStore = settings.caConfigMap && new (await import("./ca-store.ts")).CaStore(system.disk, settings.rootDir);
+    const kubeconfig = new KubeconfigFile(system, settings.kubeconfig, "--kubeconfig", caStore);
     const certificate = (await kubeconfig.profile().catch(() => undefined))?.config.user.pair?.certificate;
     // A kubelet's kubeconfig leads to that kubelet's certificate folder.
     const inKubeletsFolder =
@@ -84,7 +87,7 @@ export class Identity {
     const folder = inKubeletsFolder && !settings.given.has("certDir") ? dirname(certificate.path) : settings.certDir;
     const time = new TrustedTime(system.clock);
     const timeFile = await TimeFile.load(system, settings.rootDir, time);
-    return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder), time, timeFile);
+    return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder), time, timeFile, caStore);
   }
 
   /** Throws a `ConfigError` for a mistake in the files. A file that the agent can replace, or wait for, is not one. */

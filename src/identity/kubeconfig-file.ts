@@ -1,3 +1,4 @@
+import { dirname } from "node:path";
 import { stringify } from "yaml";
 import { at, ConfigError, readConfigFile } from "../config/config-error.ts";
 import { type Kubeconfig, type Material, parseKubeconfig } from "../config/kubeconfig.ts";
@@ -9,12 +10,15 @@ import { codeOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import type { Endpoint } from "../transport/access.ts";
 import { decodeText, MAX_FILE_BYTES } from "../values/yaml.ts";
+import type { CaStore } from "./ca-store.ts";
 import { type Credential, checkToken, credentialOf, type Source } from "./credential.ts";
 
 export interface Profile {
   config: Kubeconfig;
   /** The same object for as long as the kubeconfig and its CA stay the same. */
   endpoint: Endpoint;
+  /** The CA that the kubeconfig gives. The endpoint has the cluster's bundle instead, if there is one. */
+  ownCa: string | undefined;
 }
 
 /** Keeps the result for the last input, so that a file which is read again and again is parsed once. */
@@ -38,6 +42,7 @@ function isMissingFile(error: unknown): boolean {
 /** A kubeconfig and the files that it names, as they are on disk at each call. Failures are `ConfigError`s. */
 export class KubeconfigFile {
   readonly #config = new Memo<Kubeconfig>();
+  readonly #ca = new Memo<string | undefined>();
   readonly #endpoint = new Memo<Endpoint>();
   readonly #credential = new Memo<Credential>();
 
@@ -45,6 +50,7 @@ export class KubeconfigFile {
     private readonly system: Pick<System, "disk" | "env">,
     readonly path: string,
     private readonly flag: string,
+    private readonly caStore?: CaStore,
   ) {}
 
   /** `undefined` if the kubeconfig itself does not exist. */
@@ -56,12 +62,16 @@ export class KubeconfigFile {
     const config = this.#config.get([bytes], () => parseKubeconfig(this.path, bytes));
     const { server, ca, serverName, insecure, proxy } = config.cluster;
     const caBytes = ca && (await this.#read(ca));
-    const endpoint = this.#endpoint.get([caBytes, server.href, serverName, insecure, proxy?.href], () => ({
-      ...{ server, serverName, insecure },
-      ca: ca && caBytes && at(nameOf(ca), () => joinCertificates(parseCertificates(caBytes))),
+    const ownCa = this.#ca.get(
+      [caBytes],
+      () => ca && caBytes && at(nameOf(ca), () => joinCertificates(parseCertificates(caBytes))),
+    );
+    const trusted = this.caStore ? await this.caStore.caFor(ownCa) : ownCa;
+    const endpoint = this.#endpoint.get([trusted, server.href, serverName, insecure, proxy?.href], () => ({
+      ...{ server, serverName, insecure, ca: trusted },
       proxy: proxy ?? proxyFromEnvironment(server, this.system.env),
     }));
-    return { config, endpoint };
+    return { config, endpoint, ownCa };
   }
 
   /** The certificate or token of the kubeconfig's user, if it has one. */
@@ -113,6 +123,25 @@ export class KubeconfigFile {
     const old = await orMissing(disk.read(this.path, MAX_FILE_BYTES));
     if (old?.length && old.toString() !== text) await writeDurably(disk, `${this.path}.previous`, old);
     await writeDurably(disk, this.path, text);
+    await this.caStore?.yieldTo(endpoint.ca);
+  }
+
+  /**
+   * Puts `ca` in a kubeconfig such as `write` makes, and changes nothing else in it. One that names other files, or is
+   * in a folder that the agent may not change, is the operator's and is left alone.
+   */
+  async replaceCa(ca: string, pairPath: string): Promise<void> {
+    const { disk } = this.system;
+    const bytes = await disk.read(this.path, MAX_FILE_BYTES);
+    const { cluster, user } = parseKubeconfig(this.path, bytes);
+    const certificate = user.pair?.certificate;
+    if (cluster.ca?.kind !== "inline" || certificate?.kind !== "file" || certificate.path !== pairPath) return;
+    const isWritable = await disk.checkWritable(dirname(this.path)).then(
+      () => true,
+      () => false,
+    );
+    if (!isWritable) return;
+    await writeDurably(disk, this.path, decodeText(bytes).replaceAll(cluster.ca.bytes.toString("base64"), btoa(ca)));
   }
 
   async #read(material: Material): Promise<Buffer> {

@@ -2,6 +2,7 @@ import type { TrustedTime } from "../pki/trusted-time.ts";
 import { type Problem, ProblemError, problem } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
 import { NODE_USER_PREFIX } from "../values/names.ts";
+import type { CaStore } from "./ca-store.ts";
 import { type Credential, momentOfLife, renewalShare } from "./credential.ts";
 import { pluginOf } from "./exec-plugin.ts";
 import { ExecSource } from "./exec-source.ts";
@@ -27,7 +28,12 @@ export interface SourceParts {
   kubeconfig: KubeconfigFile;
   execTimeoutMs: number;
   /** Absent for the bootstrap credential, which does not belong to a node and is never stored. */
-  node?: { store: CertificateStore; bootstrap: KubeconfigFile | undefined; renews: boolean };
+  node?: {
+    store: CertificateStore;
+    bootstrap: KubeconfigFile | undefined;
+    caStore: CaStore | undefined;
+    renews: boolean;
+  };
 }
 
 /** Every place that a credential can come from, in order of preference. */
@@ -82,7 +88,12 @@ export class Sources {
   renewAtMs(credential: Credential): number {
     const isNodes = credential.subject?.startsWith(NODE_USER_PREFIX) && !credential.token;
     if (!this.parts.node?.renews || !isNodes || credential.source === "exec") return Number.POSITIVE_INFINITY;
-    return this.momentOfLife(credential, renewalShare(credential));
+    return this.momentOfLife(credential, this.hasOtherIssuer(credential) ? 0 : renewalShare(credential));
+  }
+
+  /** With `--ca-config-map`, whether it is a certificate that the first CA of the bundle did not issue. */
+  hasOtherIssuer(credential: Credential): boolean {
+    return this.parts.node?.caStore?.hasOtherIssuer(credential, this.#profile?.endpoint.ca) ?? false;
   }
 
   momentOfLife(credential: Credential, share: number): number {

@@ -1,6 +1,5 @@
 /** Where an installed limpet lives, and how those files are replaced. */
-import { createReadStream } from "node:fs";
-import { chmod, copyFile, mkdir, readFile, realpath, stat } from "node:fs/promises";
+import { chmod, copyFile, mkdir, open, readFile, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
@@ -13,6 +12,8 @@ export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
 export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
 export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
+export const UPGRADE_UNIT = "/etc/systemd/system/limpet-upgrade.service";
+export const UPGRADE_TIMER = "/etc/systemd/system/limpet-upgrade.timer";
 export const STATE = "/var/lib/limpet";
 /** The unit names it to the agent. */
 export const LAST_GOOD_CONFIG = "/var/lib/limpet/last-good-config.yaml";
@@ -28,11 +29,16 @@ export async function exists(path: string): Promise<boolean> {
   return (await orMissing(stat(path))) !== undefined;
 }
 
-/** Streamed, since a device may have less free memory than the binary is long. */
-async function digest(path: string): Promise<string> {
+/** Read through one buffer, since a device may have less free memory than the binary is long. */
+export async function digest(path: string): Promise<string> {
   const hash = new Bun.CryptoHasher("sha256");
-  for await (const chunk of createReadStream(path)) hash.update(chunk);
-  return hash.digest("hex");
+  await using file = await open(path);
+  const space = Buffer.alloc(256 << 10);
+  for (;;) {
+    const { bytesRead } = await file.read(space, 0, space.length);
+    if (bytesRead === 0) return hash.digest("hex");
+    hash.update(space.subarray(0, bytesRead));
+  }
 }
 
 export async function isSameFile(original: string, path: string): Promise<boolean> {

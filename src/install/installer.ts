@@ -24,6 +24,7 @@ import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollba
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
 import { becomesReady, isReady } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
+import { addTimer, removeTimer } from "./upgrade/timer.ts";
 
 /** What is to be put in place. */
 interface Files {
@@ -64,6 +65,13 @@ async function placeFiles({ system, settings, report }: Job, { packaged, newBina
   return changed;
 }
 
+/** After a trial, not before it: the version that a rollback brings back may know nothing of the timer. */
+async function placeTimer({ system, settings, start, report }: Job, { packaged }: Files): Promise<void> {
+  const isWanted = settings["upgrade.from"] !== undefined && settings["upgrade.key"] !== undefined;
+  await (isWanted && !packaged ? addTimer(system, start) : removeTimer(system));
+  if (isWanted) report({ step: packaged ? "timer-refused" : "timer-added" });
+}
+
 async function restart({ system, settings, report }: Job): Promise<Outcome> {
   try {
     await systemctl(system, "restart", SERVICE);
@@ -94,6 +102,7 @@ async function passesTrial(job: Job, files: Files, previous: PreviousConfig): Pr
     await systemctl(system, "stop", SERVICE);
     await systemctl(system, "start", "--no-block", SERVICE);
     if (await becomesReady(system, settings, timeoutMs, interruption.signal)) {
+      await placeTimer(job, files);
       await disarmRollback(system);
       return true;
     }
@@ -135,6 +144,7 @@ export async function install(job: Job): Promise<Outcome> {
   const mayBeReady = start && replacesProven && pid !== 0;
   const previous = mayBeReady ? await previousConfig(system, BINARY, settings) : { bytes: undefined, settings };
   const onTrial = (start && interrupted) || (mayBeReady && (await isReady(previous.settings)));
+  if (job.onlyOnTrial && !onTrial) throw new Error("the node is not known to be Ready, so nothing was changed.");
 
   if (replacesProven) {
     await copyProgram(system.disk, BINARY, PREVIOUS_BINARY);
@@ -144,6 +154,7 @@ export async function install(job: Job): Promise<Outcome> {
   if (onTrial) return (await passesTrial(job, files, previous)) ? "upgraded" : undo(job, previous.settings, unlock);
 
   const changed = (await placeFiles(job, files)) || hasNewSettings;
+  await placeTimer(job, files);
   await disarmRollback(system);
   if (!start) return "not-started";
   return !changed && pid !== 0 && (await isSameFile(SELF, `/proc/${pid}/exe`)) ? "left-running" : restart(job);

@@ -3,7 +3,7 @@ import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 
 export type Progress =
-  | { step: "kept-previous" | "no-trial" | "going-back" | "config-restored" }
+  | { step: "kept-previous" | "no-trial" | "going-back" | "config-restored" | "timer-added" | "timer-refused" }
   | { step: "installed"; already: boolean; runsPods: boolean }
   | { step: "on-trial"; timeoutMs: number }
   /** `log` is the service's last lines, if they bear on it. */
@@ -26,6 +26,8 @@ export interface Job {
   settings: Settings;
   /** false only puts the files in place. */
   start: boolean;
+  /** Changes nothing unless a failure could be undone. */
+  onlyOnTrial: boolean;
   /** How long an upgraded node may take to be Ready. */
   timeoutMs: number;
   /** Writes the settings that were given as flags to the config file, and says whether it changed. */

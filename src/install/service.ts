@@ -1,4 +1,5 @@
 /** What `install` and `uninstall` ask of systemd. */
+import { dirname } from "node:path";
 import { withDeadline } from "../system/async.ts";
 import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
@@ -56,9 +57,9 @@ export async function mainPid(system: System): Promise<number> {
 }
 
 /** systemctl does not flush the link that it makes. */
-export async function enable(system: System, unit: string): Promise<void> {
+export async function enable(system: System, unit: string, linkFolder = ENABLED_UNITS): Promise<void> {
   await systemctl(system, "enable", "--no-reload", unit);
-  await orMissing(system.disk.sync(ENABLED_UNITS));
+  for (const folder of [linkFolder, dirname(linkFolder)]) await orMissing(system.disk.sync(folder));
 }
 
 /** The service's last lines, indented, or nothing if there is no journal. */
@@ -80,8 +81,8 @@ export function causeOf(error: unknown): string {
   return path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
 }
 
-/** Readies this process to install or uninstall: as root, and alone until it ends or calls the result. */
-export function administer(system: System, command: string): Promise<Cancel> {
+/** Readies this process to change the installation, or throws why it cannot. */
+export function prepareToAdminister(system: System, command: string): void {
   if (process.geteuid?.() !== 0) throw new Error(`it needs root. Run: sudo limpet ${command}`);
   if (!Bun.which("systemctl", { PATH: system.env.PATH })) {
     throw new Error("systemctl was not found. Without systemd, have your init system run limpet and restart it.");
@@ -90,5 +91,10 @@ export function administer(system: System, command: string): Promise<Cancel> {
   process.umask(0o022);
   // An SSH session that drops must not leave the work half done.
   process.on("SIGHUP", () => {});
+}
+
+/** The same, and this process is then alone until it ends or calls the result. */
+export function administer(system: System, command: string): Promise<Cancel> {
+  prepareToAdminister(system, command);
   return lock(system);
 }

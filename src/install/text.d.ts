@@ -8,3 +8,8 @@ declare module "*.conf" {
   const text: string;
   export default text;
 }
+
+declare module "*.timer" {
+  const text: string;
+  export default text;
+}

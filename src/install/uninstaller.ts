@@ -1,5 +1,6 @@
 import { rm, rmdir } from "node:fs/promises";
 import { dirname } from "node:path";
+import { UPGRADE_FOLDER } from "../agent/upgrade-history.ts";
 import { DEFAULT_CONFIG_FILE } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import {
@@ -17,11 +18,14 @@ import {
 } from "./files.ts";
 import { disarmRollback } from "./rollback.ts";
 import { administer, isBooted, reload, SERVICE, systemctl } from "./service.ts";
+import { removeTimer } from "./upgrade/timer.ts";
 
 const INSTALLED = [PODS_DROP_IN, CLOCK_DROP_IN, OLD_SYSTEMD_DROP_IN, UNIT, PREVIOUS_BINARY, BINARY];
 const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 
 async function removeService(system: System): Promise<void> {
+  await removeTimer(system);
+  await rm(UPGRADE_FOLDER, { recursive: true, force: true });
   await disarmRollback(system);
   if (await exists(UNIT)) {
     if (await isBooted()) await systemctl(system, "stop", SERVICE);

@@ -1,4 +1,4 @@
-import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
+import { createPrivateKey, createPublicKey, type KeyObject, X509Certificate } from "node:crypto";
 import { InvalidValue } from "../values/invalid.ts";
 import { decodeText } from "../values/yaml.ts";
 
@@ -59,6 +59,26 @@ export function parsePrivateKey(input: Buffer | string): KeyObject {
   } catch {
     throw new InvalidValue("its private key is damaged", "Copy the file again.");
   }
+}
+
+/** The Ed25519 keys that releases may be signed with. */
+export function parsePublicKeys(input: Buffer | string): KeyObject[] {
+  const remedy = "Give the public half of the signing key: openssl pkey -in KEY -pubout";
+  const found = blocks(input);
+  if (found.some(({ label }) => label.endsWith("PRIVATE KEY"))) {
+    throw new InvalidValue("it holds a private key, which must never be on a device", remedy);
+  }
+  const keys = found
+    .filter(({ label }) => label === "PUBLIC KEY")
+    .map(({ pem }) => {
+      try {
+        return createPublicKey(pem);
+      } catch {
+        throw new InvalidValue("a public key in it is damaged", "Copy the file again.");
+      }
+    });
+  if (keys.length > 0 && keys.every((key) => key.asymmetricKeyType === "ed25519")) return keys;
+  throw new InvalidValue(keys.length > 0 ? "it holds a key that is not Ed25519" : "it holds no PEM public key", remedy);
 }
 
 export function keyToPem(key: KeyObject): string {

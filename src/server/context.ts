@@ -1,5 +1,6 @@
 import type { Settings } from "../config/settings.ts";
 import type { Runtime } from "../cri/runtime.ts";
+import type { Credential } from "../identity/credential.ts";
 import type { Api } from "../kube/api.ts";
 import type { PodLookup } from "../pods/lookup.ts";
 import type { ProblemBoard } from "../problems/board.ts";
@@ -25,6 +26,8 @@ export interface Context {
   /** Where the API server dials this node, if that is a gateway. */
   gatewayAddress?(): string | undefined;
   clusterCa(): string | undefined;
+  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. */
+  hasOtherIssuer(credential: Credential): boolean;
 }
 
 /** The names and addresses that the serving certificate must cover. */

@@ -5,6 +5,11 @@ declare const LIMPET_VERSION: string | undefined;
 
 export const VERSION: string = typeof LIMPET_VERSION === "string" ? LIMPET_VERSION : version;
 
+declare const LIMPET_PLATFORM: string | undefined;
+
+/** As a release names it, like `linux-arm64-musl`. */
+export const PLATFORM: string = typeof LIMPET_PLATFORM === "string" ? LIMPET_PLATFORM : `linux-${process.arch}`;
+
 declare const LIMPET_BUILT_MS: number | undefined;
 
 /** When this binary was built. Run from source, limpet does not know. */

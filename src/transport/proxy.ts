@@ -29,10 +29,14 @@ function unescaped(text: string): Buffer {
   return Buffer.from(latin1, "latin1");
 }
 
+/** The value of an authorization header for a URL's user name and password. */
+export function basicLogin({ username, password }: URL): string {
+  return `Basic ${unescaped(`${username}:${password}`).toString("base64")}`;
+}
+
 async function httpConnect(socket: Socket, proxy: URL, server: URL): Promise<void> {
   const target = `${server.hostname}:${portOf(server)}`;
-  const login = proxy.username ? unescaped(`${proxy.username}:${proxy.password}`).toString("base64") : undefined;
-  const authorization = login ? `Proxy-Authorization: Basic ${login}\r\n` : "";
+  const authorization = proxy.username ? `Proxy-Authorization: ${basicLogin(proxy)}\r\n` : "";
   const request = `CONNECT ${target} HTTP/1.1\r\nHost: ${target}\r\n${authorization}\r\n`;
   const reply = await exchange(socket, request, (bytes) => /\r?\n\r?\n/.test(bytes.toString("latin1")));
   const status = /^HTTP\/1\.[01] (\d{3})/.exec(reply.toString("latin1"))?.[1];

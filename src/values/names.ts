@@ -16,3 +16,14 @@ export function parseNodeName(text: string): string {
     `Use up to 253 letters, digits, "-" and ".", with a letter or digit at each end.`,
   );
 }
+
+export interface NamespacedName {
+  namespace: string;
+  name: string;
+}
+
+export function parseNamespacedName(text: string): NamespacedName {
+  const [namespace = "", name = "", ...rest] = text.trim().split("/");
+  if (rest.length === 0 && isDnsSubdomain(namespace) && isDnsSubdomain(name)) return { namespace, name };
+  throw new InvalidValue(`${quote(text)} is not NAMESPACE/NAME`, "Write one like kube-system/limpet-ca.");
+}

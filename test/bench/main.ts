@@ -10,8 +10,9 @@ import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChange
 import { Report } from "./report.ts";
 import { measureSlowLink } from "./slow-link.ts";
 import { measureStart } from "./start.ts";
+import { measureUpgrade } from "./upgrade.ts";
 
-const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps", "slow-link", "metered"];
+const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps", "slow-link", "metered", "upgrade"];
 
 const flags = readFlags(
   {
@@ -40,6 +41,7 @@ await part("start", () => measureStart(rig, report, repeats));
 await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));
 await part("slow-link", () => measureSlowLink(rig, report));
+await part("upgrade", () => measureUpgrade(rig, report));
 let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),

@@ -50,7 +50,7 @@ export class Guest {
   #on: { qemu: Child; ssh?: Child } | undefined;
 
   private constructor(
-    private readonly network: Network,
+    readonly network: Network,
     private readonly architecture: Architecture,
     private readonly image: DeviceImage,
   ) {
@@ -172,7 +172,9 @@ export class Guest {
   /** For a failure's message. */
   async logs(): Promise<string> {
     if (!this.#on) return "The device is off.";
-    const { stdout } = await this.run("journalctl --no-pager -o short-monotonic -n 60 -u limpet -u limpet-rollback");
+    const { stdout } = await this.run(
+      "journalctl --no-pager -o short-monotonic -n 60 -u limpet -u limpet-rollback -u limpet-upgrade",
+    );
     return `${lastLines(this.#on.qemu.output, 10)}\n${stdout}`;
   }
 

@@ -7,11 +7,21 @@ import { clock } from "./stories/clock.ts";
 import { host } from "./stories/host.ts";
 import { limits } from "./stories/limits.ts";
 import { power } from "./stories/power.ts";
+import { release } from "./stories/release.ts";
 import { short } from "./stories/short.ts";
 import { upgrade } from "./stories/upgrade.ts";
 import { Story } from "./story.ts";
 
-const STORIES: Record<string, (story: Story) => Promise<void>> = { short, limits, host, upgrade, power, clock, arm64 };
+const STORIES: Record<string, (story: Story) => Promise<void>> = {
+  short,
+  limits,
+  host,
+  upgrade,
+  release,
+  power,
+  clock,
+  arm64,
+};
 const USAGE = `Usage: npm run device -- [--only ${Object.keys(STORIES).join()}] [--cuts 2] [--seed N]`;
 
 const flags = readFlags({ only: { type: "string" }, cuts: { type: "string" }, seed: { type: "string" } }, USAGE);

@@ -3,15 +3,14 @@ import { join } from "node:path";
 import { compile, REPOSITORY } from "../../build/compile.ts";
 import { platformNamed } from "../../build/platforms.ts";
 import { binary } from "../support/agent.ts";
-import { tempDir } from "../support/cleanup.ts";
 import { Cluster, type ClusterOptions } from "../support/cluster.ts";
 import { Network } from "../support/network.ts";
 import { releasedBinary } from "../support/released.ts";
+import { nextBinary } from "../support/releases.ts";
 import { Device } from "./device.ts";
 import { type BootOptions, Guest } from "./guest.ts";
 import type { Architecture } from "./image.ts";
 
-export const NEXT_VERSION = "99.0.0";
 const OWN_ARCHITECTURE = process.arch === "x64" ? "amd64" : "arm64";
 
 /** The file that `npm run release` makes. For this machine's own architecture, that is the usual build. */
@@ -21,14 +20,8 @@ async function releaseFile(architecture: Architecture): Promise<string> {
   return compile({ outfile: join(REPOSITORY, `dist/release/limpet-${name}`), platform: await platformNamed(name) });
 }
 
-let next: Promise<string> | undefined;
-
 const BINARIES = {
-  /** The same code as a later version. */
-  next: (): Promise<string> => {
-    next ??= compile({ outfile: join(tempDir("next"), "limpet"), version: NEXT_VERSION });
-    return next;
-  },
+  next: nextBinary,
   released: releasedBinary,
   bun: async (): Promise<string> => process.execPath,
 };

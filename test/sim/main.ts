@@ -1,6 +1,7 @@
 /** `npm run sim`: many seeds, one seed with its transcript, or one long life. */
 import { formatDuration } from "../../src/values/duration.ts";
 import { readFlags, wholeNumber } from "../support/flags.ts";
+import { runCaRotations } from "./ca-rotation.ts";
 import { BOUNDS } from "./invariants.ts";
 import { type Outcome, runSchedule } from "./schedule.ts";
 import { runTransfers, type TransferOutcome } from "./transfers.ts";
@@ -10,7 +11,8 @@ const USAGE = `npm run sim                    1000 seeds of half an hour each
 npm run sim -- --seeds 50000   more of them; --from N starts at another
 npm run sim -- --seed 17       one seed, with its transcript
 npm run sim -- --year          one device for a year; --days N for another span, --seed N for another device
-npm run sim -- --transfers      large objects over slow links; it takes --seeds, --from and --seed`;
+npm run sim -- --transfers      large objects over slow links; it takes --seeds, --from and --seed
+npm run sim -- --ca-rotation    changes of the cluster's CA, an hour each; it takes them too`;
 
 const number = { type: "string" } as const;
 const flags = readFlags(
@@ -21,6 +23,7 @@ const flags = readFlags(
     days: number,
     year: { type: "boolean" },
     transfers: { type: "boolean" },
+    "ca-rotation": { type: "boolean" },
   },
   USAGE,
 );
@@ -54,7 +57,7 @@ const outcomes: Outcome[] = [];
 let shownDays = 0;
 
 for (let seed = first; seed < first + seeds; seed++) {
-  await runSchedule({
+  await (flags["ca-rotation"] ? runCaRotations : runSchedule)({
     seed,
     spanMs: days && days * DAY,
     options: seeds === 1 && !days ? { onNote: console.log } : {},

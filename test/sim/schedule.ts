@@ -21,6 +21,8 @@ export interface Plan {
   options?: WorldOptions;
   /** In place of the usual bounds, for an agent that has more to do. */
   bounds?: Peaks;
+  /** How many watches the agent holds. Default: 2. */
+  watches?: number;
   /** The command that repeats this run, where `npm run sim` does not. */
   replay?: string;
   /** Called before the device first boots. */
@@ -73,13 +75,13 @@ async function storm(world: World, dice: Dice, faults: Record<string, Inflict>, 
 }
 
 /** Resolves to how long the Node took to be Ready. */
-async function recover(world: World): Promise<number> {
+async function recover(world: World, { watches = 2 }: Plan): Promise<number> {
   const seen = world.observe();
   seen.renewals.length = 0;
   const isReady = (): boolean => world.isReady && seen.renewals.length > 0;
   const readyMs = await world.until("Ready after the faults", isReady, READY_WITHIN_MS);
   seen.lostReady.length = 0;
-  const sockets = world.options.protocol === "http/1.1" ? 3 : 1;
+  const sockets = world.options.protocol === "http/1.1" ? 1 + watches : 1;
   const isSettled = (): boolean =>
     world.isWatching() &&
     world.wire.flows.size <= sockets &&
@@ -110,7 +112,7 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
   plan.prepare?.(world);
   world.device.boot();
   try {
-    await recover(world);
+    await recover(world, plan);
     for (;;) {
       await world.run(calmMs(world, dice, long ? 4 * HOUR : 4 * MINUTE));
       if (world.seen.lostReady.length > 0) throw world.fail("the Node lost Ready with no fault");
@@ -119,7 +121,7 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
       if (world.time.elapsedMs >= spanMs) break;
       await storm(world, dice, faults, outcome);
       outcome.storms++;
-      outcome.slowestReadyMs = Math.max(outcome.slowestReadyMs, await recover(world));
+      outcome.slowestReadyMs = Math.max(outcome.slowestReadyMs, await recover(world, plan));
       await plan.afterStorm?.(world);
     }
   } catch (error) {

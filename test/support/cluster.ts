@@ -37,6 +37,17 @@ export interface ClusterOptions {
   network?: Placement;
   /** Node names for `nodeTokens`, besides those that `takeTokenNode` hands out. */
   tokenNodes?: string[];
+  /** A CA for `useCas`, which the administrator and the controllers trust from the start. */
+  laterCa?: Authority;
+}
+
+export interface CaRoles {
+  /** Signs the API server's certificate. */
+  server: Authority;
+  /** Signs requests. */
+  signer: Authority;
+  /** Those whose certificates the API server accepts. */
+  clients: Authority[];
 }
 
 const AUDIT_POLICY = {
@@ -74,6 +85,7 @@ export class Cluster {
 
   readonly #secret = randomBytes(12).toString("hex");
   readonly #children = new Map<Program, Child>();
+  readonly #accountKey = generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
   #etcdUrl = "";
   #tokenNodesTaken = 0;
 
@@ -103,40 +115,45 @@ export class Cluster {
     this.local = network
       ? { host: "127.0.0.1", port: await network.expose(this.port, this.host) }
       : { host: this.host, port: this.port };
-    this.api = new Api(`https://${hostPort(this.local.host, this.local.port)}`, this.ca.cert, this.#secret);
+    this.api = new Api(`https://${hostPort(this.local.host, this.local.port)}`, this.#trusted, this.#secret);
     await this.#writeFiles();
     await this.#startEtcd();
     await this.startApiServer();
     await allowJoining(this.api, this.server, this.ca.cert);
-    const common = [`--kubeconfig=${this.innerKubeconfig}`, "--leader-elect=false", "--secure-port=0"];
-    if (scheduler) await this.#spawn("kube-scheduler", common);
-    if (controllers) await this.#startControllers(common);
+    if (scheduler) await this.#spawn("kube-scheduler", this.#componentFlags);
+    if (controllers) await this.#startControllers();
     this.bootstrapToken = await createBootstrapToken(this.api, { awaitSignature: controllers });
+  }
+
+  get #trusted(): string {
+    return this.ca.cert + (this.options.laterCa?.cert ?? "");
   }
 
   #path(name: string): string {
     return join(this.dir, name);
   }
 
-  async #writeFiles(): Promise<void> {
+  async #writeFiles(roles: CaRoles = { server: this.ca, signer: this.ca, clients: [this.ca] }): Promise<void> {
     const hosts = [...new Set(["127.0.0.1", "::1", "localhost", "kubernetes", "10.96.0.1", this.host])];
-    this.serving = await this.ca.issue("CN=kube-apiserver", { hosts });
-    const admin = await this.ca.issue("O=system:masters, CN=admin");
+    this.serving = await roles.server.issue("CN=kube-apiserver", { hosts });
+    const admin = await roles.signer.issue("O=system:masters, CN=admin");
+    const trust = { "certificate-authority-data": base64(this.#trusted) };
     const spares = Array.from({ length: SPARE_TOKEN_NODES }, (_, index) => `token-node-${index}`);
     const tokens = [...spares, ...(this.options.tokenNodes ?? [])].flatMap((name) =>
       this.nodeTokens(name).map((token) => `${token},system:node:${name},${name},system:nodes`),
     );
-    const accountKey = generateKeyPairSync("ec", { namedCurve: "P-256" }).privateKey;
     const files = {
-      "ca.crt": this.ca.cert,
-      "ca.key": this.ca.key,
+      "ca.crt": roles.clients.map(({ cert }) => cert).join(""),
+      "signer.crt": roles.signer.cert,
+      "ca.key": roles.signer.key,
       "serving.pem": this.serving.cert + this.serving.key,
       "admin.pem": admin.cert + admin.key,
-      "accounts.key": accountKey.export({ type: "sec1", format: "pem" }),
+      "accounts.key": this.#accountKey.export({ type: "sec1", format: "pem" }),
       "tokens.csv": [`${this.#secret},admin,admin,system:masters`, ...tokens].join("\n"),
       "audit.json": JSON.stringify(AUDIT_POLICY),
-      "components.conf": this.kubeconfig(certificateUser(admin)),
+      "components.conf": this.kubeconfig(certificateUser(admin), trust),
       "admin.conf": this.kubeconfig(certificateUser(admin), {
+        ...trust,
         server: `https://${hostPort(this.local.host, this.local.port)}`,
       }),
     };
@@ -224,11 +241,25 @@ export class Cluster {
     };
   }
 
-  async #startControllers(common: string[]): Promise<void> {
+  /** Restarts the API server and the controller manager with those CAs. */
+  async useCas(roles: CaRoles): Promise<void> {
+    await this.#children.get("kube-controller-manager")?.stop();
+    this.#children.delete("kube-controller-manager");
+    await this.stopApiServer();
+    await this.#writeFiles(roles);
+    await this.startApiServer();
+    await this.#startControllers();
+  }
+
+  get #componentFlags(): string[] {
+    return [`--kubeconfig=${this.innerKubeconfig}`, "--leader-elect=false", "--secure-port=0"];
+  }
+
+  async #startControllers(): Promise<void> {
     await this.#spawn("kube-controller-manager", [
-      ...common,
+      ...this.#componentFlags,
       "--controllers=*,bootstrapsigner,tokencleaner",
-      `--cluster-signing-cert-file=${this.caFile}`,
+      `--cluster-signing-cert-file=${this.#path("signer.crt")}`,
       `--cluster-signing-key-file=${this.#path("ca.key")}`,
       `--cluster-signing-duration=${this.options.signingDuration ?? "8760h"}`,
       `--node-monitor-grace-period=${this.options.gracePeriod ?? "50s"}`,

@@ -14,7 +14,9 @@ test("every problem code has an entry in the troubleshooting page", async () => 
 
 test("every setting stands in the configuration page, by flag and by key", async () => {
   const page = await read("docs/configuration.md");
-  const missing = [...OPTIONS].filter(([key, { flag }]) => !page.includes(`| \`--${flag}\` | \`${key}\` |`));
+  const missing = [...OPTIONS].filter(
+    ([key, { flag }]) => !page.includes(`| ${flag ? `\`--${flag}\`` : "none"} | \`${key}\` |`),
+  );
   expect(missing.map(([key]) => key)).toEqual([]);
 });
 

@@ -68,6 +68,7 @@ export class IssuedCertificate {
   #isDue(): boolean {
     if (this.context.nodeIps().length === 0) return false;
     if (!this.#held?.covers(servingNames(this.context))) return true;
+    if (this.context.hasOtherIssuer(this.#held.credential)) return true;
     // A clock that is ahead would otherwise cause a request at every boot, each for somebody to approve.
     return this.context.isDateKnown() && this.#held.renewAtMs <= this.context.nowMs();
   }

@@ -15,7 +15,7 @@ interface Work {
 
 const CURRENT_CERTIFICATE = "/var/lib/limpet/pki/kubelet-client-current.pem";
 
-async function underCuts(story: Story, { guest }: Device, name: string, work: Work): Promise<void> {
+export async function underCuts(story: Story, { guest }: Device, name: string, work: Work): Promise<void> {
   let takesMs = 0;
   await story.step(`${name}, uncut`, async () => {
     await work.prepare?.();

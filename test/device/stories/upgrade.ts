@@ -1,7 +1,8 @@
 import { expect } from "bun:test";
 import { mainStatus } from "../../support/pods.ts";
+import { NEXT_VERSION } from "../../support/releases.ts";
 import { CONFIG, type Device, RUNS_PODS } from "../device.ts";
-import { NEXT_VERSION, type Story } from "../story.ts";
+import type { Story } from "../story.ts";
 
 /** Makes the next version, and no other, exit at its start. */
 export async function breakNextVersion({ guest }: Device): Promise<void> {

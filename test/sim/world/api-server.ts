@@ -84,7 +84,7 @@ export class ApiServer {
   /** Returns what to call if the client goes away. */
   serve(access: Pick<Access, "pair" | "headers">, request: Request, sink: Sink): Cancel {
     const grant = this.authority.grantOf(access);
-    const user = grant && grant.expiresMs >= this.time.dateMs && !grant.revoked ? grant.user : undefined;
+    const user = grant && this.authority.accepts(grant) ? grant.user : undefined;
     const arrival = { ...request, atMs: this.time.elapsedMs, user };
     this.arrived.publish(arrival);
     const fault = [...this.#faults].map((each) => each(arrival)).find(Boolean) || undefined;

@@ -53,13 +53,13 @@ export class SimNetwork implements Network {
 
   /** The verdicts of src/transport/tls.ts. */
   #verify({ endpoint }: Access, { time }: DialOptions): void {
-    const { ca, serving } = this.path.authority;
+    const { roles, serving } = this.path.authority;
     const wallMs = this.clock.wallMs();
     if (!time?.ignoresClock && !isWithin(serving, wallMs)) {
       time?.doubtClock();
       throw tlsError(HOST, systemError(wallMs < serving.fromMs ? "CERT_NOT_YET_VALID" : "CERT_HAS_EXPIRED"));
     }
-    if (endpoint.ca !== ca) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
+    if (!endpoint.ca?.includes(roles.server.pem)) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
     checkFloor(HOST, serving, time?.floorMs());
   }
 

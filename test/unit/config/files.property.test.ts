@@ -129,7 +129,7 @@ test("a plugin's arguments arrive as they were written, whatever they look like"
 });
 
 test("any value of any flag is taken, or refused by the flag's name", () => {
-  const flags = fc.constantFrom(...[...OPTIONS.values()].map(({ flag }) => flag));
+  const flags = fc.constantFrom(...[...OPTIONS.values()].flatMap(({ flag }) => flag || []));
   const parts = fc.constantFrom(..."=,:<%/.-01e", "a", "cpu", "memory.available", "Mi", "s", "NoSchedule", "__proto__");
   const system = {
     disk: { list: async () => [], read: () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" })) },

@@ -1,0 +1,60 @@
+/** What `limpet upgrade` remembers between runs. The agent reads it too, to tell the cluster of a failure. */
+import { mkdir } from "node:fs/promises";
+import * as v from "valibot";
+import type { Disk } from "../system/disk.ts";
+import { writeDurably } from "../system/durable.ts";
+
+/** Root's alone, unlike the state folder: a program that root runs is put together here. */
+export const UPGRADE_FOLDER = "/usr/local/lib/limpet/upgrade";
+export const HISTORY_FILE = `${UPGRADE_FOLDER}/history.json`;
+
+/** The timer gives a release this many trials, if each is lost to a power cut or an outage. */
+export const MAX_TRIALS = 3;
+/** After this many bad downloads of one release, only every seventh check tries again. */
+const MAX_BAD_FILES = 3;
+
+const Attempts = v.object({
+  version: v.string(),
+  sha256: v.string(),
+  /** `lost` is stored before a trial begins, so that it stands if the power fails. */
+  state: v.picklist(["new", "lost", "failed", "installed"]),
+  trials: v.number(),
+  /** Bad downloads, and the checks that were passed over because of them. */
+  badFiles: v.number(),
+  /** Why it failed. */
+  why: v.optional(v.string(), ""),
+});
+const History = v.object({
+  version: v.literal(1),
+  /** The latest release that this device has tried. */
+  release: v.optional(Attempts),
+  /** What stopped the timer's last check, other than an outage. */
+  fault: v.optional(v.string()),
+});
+
+export type Attempts = v.InferOutput<typeof Attempts>;
+export type History = v.InferOutput<typeof History>;
+
+/** A file that is missing or damaged costs at most some more trials. */
+export function readHistory(disk: Disk): Promise<History> {
+  return disk
+    .read(HISTORY_FILE, 64 << 10)
+    .then((bytes) => v.parse(History, JSON.parse(bytes.toString())))
+    .catch((): History => ({ version: 1 }));
+}
+
+export async function updateHistory(disk: Disk, change: Partial<History>): Promise<void> {
+  // The unprivileged agent must be able to read it.
+  await mkdir(UPGRADE_FOLDER, { recursive: true, mode: 0o755 });
+  await writeDurably(disk, HISTORY_FILE, `${JSON.stringify({ ...(await readHistory(disk)), ...change })}\n`, 0o644);
+}
+
+/** Why the timer has given a release up, if it has. */
+export function failureOf({ state, trials, why }: Attempts): string | undefined {
+  if (state === "failed") return why;
+  return state === "lost" && trials >= MAX_TRIALS ? `${trials} trials were lost to power cuts or outages` : undefined;
+}
+
+export function isPausedByBadFiles({ badFiles }: Attempts): boolean {
+  return badFiles >= MAX_BAD_FILES && badFiles % 7 !== 0;
+}
