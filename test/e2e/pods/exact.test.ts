@@ -157,7 +157,7 @@ describe.skipIf(lacksRoot("the exact life of pods")).concurrent("pods", () => {
       expect(copies).toBe("2");
       await host.reboot();
       await agent.start();
-      expect(await site.untilOutput("a", /\n/, "main", 1)).toBe("marker-one\n");
+      for (const name of ["a", "b"]) expect(await site.untilOutput(name, /\n/, "main", 1)).toBe("marker-one\n");
       expect(await site.untilOutput("env", /\n/, "main", 1)).toBe("marker-one hidden\n");
 
       // The released version cannot read the objects, so a pod that takes variables from them must wait.
