@@ -73,7 +73,9 @@ const Exec = section({
   command: v.pipe(Text, v.nonEmpty(because("it is empty", "Name the plugin's program."))),
   args: list(text),
   env: list(section({ name: Text, value: text })),
-  interactiveMode: v.nullish(oneOf("Never", "IfAvailable", "Always")),
+  interactiveMode: v.nullish(
+    v.union([v.literal(""), oneOf("Never", "IfAvailable", "Always")], because("it is not known", "Write Never.")),
+  ),
   provideClusterInfo: flag,
   installHint: text,
 });

@@ -20,6 +20,10 @@ async function agentAt(pid: string, { disk }: System): Promise<Started | undefin
   if (uid !== 0 && uid !== process.getuid?.()) return undefined;
   // One in a container has other files, and may be anybody's.
   if ((await disk.readlink(`/proc/${pid}/ns/mnt`)) !== (await disk.readlink("/proc/self/ns/mnt"))) return undefined;
+  // The real kubelet has that name too.
+  const [exe, own] = [`/proc/${pid}/exe`, "/proc/self/exe"];
+  if (!basename(await disk.readlink(exe)).startsWith("limpet") && Bun.file(exe).size !== Bun.file(own).size)
+    return undefined;
   const args = parseArguments(words, SETTING_FLAGS);
   // With a state folder of its own, it is one of any number that someone has started by hand.
   const isTheDevices = invokedAs === "kubelet" || !args.flags.has("root-dir");

@@ -9,6 +9,19 @@ const isWatch = ({ kind }) => kind === "watch";
 const cordon = (world, unschedulable = true) => world.server.objects.patch(nodePath(NAME), { spec: { unschedulable } });
 const deleteNode = (world) => [nodePath(NAME), leasePath(NAME)].map((path) => world.server.objects.delete(path));
 
+test("the Node's version follows a running server's upgrade, as far as limpet's range goes", async () => {
+  const world = await World.ready();
+  const reported = () => world.server.objects.get(nodePath(NAME)).status.nodeInfo.kubeletVersion;
+  for (const [server, own, problems] of [
+    ["v1.36.2-eks-1", "v1.36.0", []],
+    ["v1.41.0", "v1.37.0", ["version-skew"]],
+  ]) {
+    world.server.version = server;
+    await world.run(DAY + MINUTE);
+    expect([reported().split("+")[0], world.problems]).toEqual([own, problems]);
+  }
+});
+
 describe("the clock", () => {
   test.each([-20 * DAY, -HOUR, -MINUTE, -4 * SECOND, 4 * SECOND, MINUTE, HOUR, 500 * DAY])(
     "a step of %d ms, and the step back, cost neither Ready nor a heartbeat",

@@ -44,6 +44,16 @@ export async function allowJoining(api: Api, server: string, ca: string): Promis
   );
 }
 
+/** The part of kubeadm's KubeletConfiguration that tells a joining node of the cluster's DNS. */
+export function publishClusterDns(api: Api): Promise<void> {
+  const kubelet = stringify({
+    kind: "KubeletConfiguration",
+    clusterDNS: ["10.96.0.10"],
+    clusterDomain: "cluster.local",
+  });
+  return publishConfigMap(api, "kube-system", "kubelet-config", { kubelet }, { kind: "Group", name: "system:nodes" });
+}
+
 export interface TokenOptions {
   expires?: Date;
   /** With false, requests made with this token stay Pending until someone approves them. */

@@ -30,9 +30,14 @@ const TEXT_MAPS = /^(labels|annotations|nodeSelector)$/;
 /** The fields that have a default, which an empty string selects. */
 const DEFAULTED = /^(namespace|(imagePull|restart|dns|terminationMessage)Policy|terminationMessagePath|protocol)$/;
 
+/** Go reads YAML 1.1, in which yes, no, on and off are booleans too. */
+const SWITCHES =
+  /^(host(Network|PID|IPC|Users)|shareProcessNamespace|setHostnameAsFQDN|automountServiceAccountToken|enableServiceLinks|optional|readOnly(RootFilesystem)?|runAsNonRoot|privileged|allowPrivilegeEscalation|stdin(Once)?|tty)$/;
+
 /** In Go a null is the zero value: a field that is not set, or in a list or mapping of text an empty string. */
 function asGoReads(value: unknown, field: string): unknown {
   if (Array.isArray(value)) return value.map((item) => asGoReads(item ?? "", ""));
+  if (SWITCHES.test(field) && /^(y|yes|on|n|no|off)$/i.test(String(value))) return /^(y|on)/i.test(String(value));
   if (!isRecord(value)) return value;
   const entries = Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1));
   if (TEXT_MAPS.test(field)) return Object.fromEntries(entries.map(([key, text]) => [key, text ?? ""]));

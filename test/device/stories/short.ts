@@ -1,12 +1,18 @@
 /** The pass that CI runs: the quick start, three pods and a power cut. */
 import { expect } from "bun:test";
+import { join } from "node:path";
+import { REPOSITORY } from "../../../build/compile.ts";
 import { condition, nodePath } from "../../support/api.ts";
+import { BUSYBOX } from "../../support/images.ts";
+import { publishClusterDns } from "../../support/joining.ts";
 import { isReady } from "../../support/pods.ts";
-import { CONFIG, RUNS_PODS } from "../device.ts";
+import { must } from "../../support/process.ts";
+import { CONFIG } from "../device.ts";
+import { PATIENCE_MS } from "../guest.ts";
 import type { Story } from "../story.ts";
 
 export async function short(story: Story): Promise<void> {
-  const device = await story.device();
+  const device = await story.device({ cluster: { scheduler: true } });
   const { guest, cluster } = device;
 
   await story.step(
@@ -18,10 +24,23 @@ export async function short(story: Story): Promise<void> {
     },
   );
 
-  await story.step("the quick start ends Ready, with no problem", async () => {
-    await device.configure(RUNS_PODS);
-    await guest.sh(`cp /media/limpet .; ./limpet install; ${device.joinCommand}; limpet wait --ready`);
-    await device.untilReady();
+  await story.step("the README's quick start ends with a pod running, and no problem", async () => {
+    const readme = await Bun.file(join(REPOSITORY, "README.md")).text();
+    const [, onDevice, withKubectl] = [...readme.split("## From a bare device")[1].matchAll(/```sh\n(.*?)```/gs)].map(
+      ([, block]) => block,
+    );
+    await publishClusterDns(cluster.api);
+    // The device has no registry to pull from, and is root already.
+    await guest.sh(`ctr -n k8s.io images tag ${BUSYBOX} docker.io/library/${/--image=(\S+)/.exec(withKubectl)[1]}`);
+    const printed = cluster.joinArgs().join(" ");
+    await guest.sh(`cp /media/limpet .; sudo() { "$@"; }\n${onDevice.replace(/join 192.*sha256:HEX/, printed)}`);
+    const kubectl = (await cluster.kubectlCommand([])).join(" ");
+    await must(["sh", "-ec", `kubectl() { ${kubectl} "$@"; }\n${withKubectl}`], { timeoutMs: 330_000 });
+    expect(
+      await cluster.kubectl(["exec", "hello", "--", "cat", "/etc/resolv.conf"], { timeoutMs: PATIENCE_MS }),
+    ).toContain("nameserver 10.96.0.10");
+    expect(await device.problems()).toEqual([]);
+    await cluster.kubectl(["delete", "pod", "hello", "--now"], { timeoutMs: PATIENCE_MS });
     expect(await guest.sh("limpet --once")).toContain("All checks passed.");
   });
 
