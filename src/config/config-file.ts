@@ -3,7 +3,7 @@ import { closest, quote } from "../values/invalid.ts";
 import { isRecord } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { at, ConfigError, checked } from "./config-error.ts";
-import { hasKubeletFieldsUnder } from "./kubelet-fields.ts";
+import { hasKubeletFieldsUnder, ONCE_IGNORED } from "./kubelet-fields.ts";
 import { OPTIONS, type Option } from "./options.ts";
 import { Mapping } from "./scalars.ts";
 
@@ -16,12 +16,15 @@ export interface ConfigText {
 export interface Field {
   file: string;
   value: unknown;
+  isKubelets?: boolean;
 }
 
 export interface ConfigFiles {
   values: Map<string, Field>;
   /** The fields of a KubeletConfiguration that limpet has no setting for. */
   others: Map<string, Field>;
+  /** A sentence for each field that is passed over for its value. */
+  unusable: string[];
 }
 
 const KUBELET_API = "kubelet.config.k8s.io/v1beta1";
@@ -87,7 +90,7 @@ function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): vo
     } else if (isSection) {
       const section = isRecord(value) ? value : checked(`${file}: ${key}`, Mapping, value);
       for (const [name, inner] of Object.entries(section)) read(`${key}.${name}`, inner);
-    } else all.set(key, { file, value: merged(all.get(key)?.value, value) });
+    } else all.set(key, { file, isKubelets, value: merged(all.get(key)?.value, value) });
   };
   for (const [key, value] of Object.entries(fields)) read(key, value);
 }
@@ -96,11 +99,16 @@ function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): vo
 export function parseConfigFiles(texts: ConfigText[]): ConfigFiles {
   const all = new Map<string, Field>();
   for (const text of texts) addFile(all, text);
-  const result: ConfigFiles = { values: new Map(), others: new Map() };
-  for (const [key, { file, value }] of all) {
+  const result: ConfigFiles = { values: new Map(), others: new Map(), unusable: [] };
+  for (const [key, { file, value, isKubelets }] of all) {
     const option = OPTIONS.get(key);
-    if (option) result.values.set(key, { file, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
-    else result.others.set(key, { file, value });
+    try {
+      if (option) result.values.set(key, { file, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
+      else result.others.set(key, { file, value });
+    } catch (error) {
+      if (!(error instanceof ConfigError && isKubelets && ONCE_IGNORED.test(key))) throw error;
+      result.unusable.push(`${error.problem.message}, so it has no effect`);
+    }
   }
   return result;
 }

@@ -76,9 +76,13 @@ export const KUBELET_RULES: KubeletRule[] = [
   ignored("failSwapOn --fail-swap-on failCgroupV1 --fail-cgroupv1", "limpet runs with swap, and on either version of cgroups"),
   ignored("hairpinMode --hairpin-mode= iptablesMasqueradeBit iptablesDropBit --pod-infra-container-image= --container-runtime=", "the runtime, the CNI plugin and kube-proxy decide these"),
   ignored("enableProfilingHandler enableContentionProfiling --contention-profiling enableDebugFlagsHandler enableSystemLogHandler enableSystemLogQuery showHiddenMetricsForVersion tracing", "limpet does not serve these"),
-  ignored("logging.flushFrequency --log-flush-frequency= logging.vmodule --vmodule= logging.options --log-json-info-buffer-size= --log-json-split-stream --log-text-info-buffer-size= --log-text-split-stream", "limpet writes each log line at once, to standard error"),
+  ignored("logging.flushFrequency --log-flush-frequency= logging.vmodule --vmodule= logging.options --log-json-info-buffer-size= --log-json-split-stream --log-text-info-buffer-size= --log-text-split-stream --log-dir= --log-file= --logtostderr --alsologtostderr", "limpet writes each log line at once, to standard error"),
   ignored("--containerd= --containerd-namespace= --application-metrics-count-limit= --boot-id-file= --machine-id-file= --container-hints= --enable-load-reader --event-storage-age-limit= --event-storage-event-limit= --global-housekeeping-interval= --housekeeping-interval= --log-cadvisor-usage --storage-driver-buffer-duration= --storage-driver-db= --storage-driver-host= --storage-driver-password= --storage-driver-secure --storage-driver-table= --storage-driver-user=", "they belong to cAdvisor, which limpet does not have"),
 ];
+
+/** Settings that version 0.1.0 passed over in a KubeletConfiguration. A bad value of one is only a warning there. */
+export const ONCE_IGNORED =
+  /^(allowedUnsafeSysctls|cpuCFSQuota|makeIPTablesUtilChains|maxParallelImagePulls|memorySwap\.swapBehavior|mergeDefaultEvictionSettings|oomScoreAdj|podsPerCore|serializeImagePulls|shutdownGracePeriod(CriticalPods)?|singleProcessOOMKill)$/;
 
 /** By field, or by `--flag`. */
 const RULE_OF = new Map(KUBELET_RULES.flatMap((it) => it.names.map((name) => [name.replace(/=$/, ""), it] as const)));

@@ -8,7 +8,7 @@ import { parseNodeName } from "../values/names.ts";
 import { openSslCiphers } from "../values/tls.ts";
 import { type Arguments, type FlagSpec, lastUse } from "./arguments.ts";
 import { at, ConfigError, readConfigFile } from "./config-error.ts";
-import { type ConfigText, type Field, parseConfigFiles, parseValue } from "./config-file.ts";
+import { type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from "./config-file.ts";
 import { readDropIns } from "./drop-ins.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
 import { EVICTION, OPTIONS, type Option, type Values } from "./options.ts";
@@ -153,7 +153,7 @@ export function settingsFrom(args: Arguments, system: System, text: ConfigText):
 /** What becomes of the kubelet's fields and flags that limpet has no setting for. */
 function judgeOthers(
   args: Arguments,
-  fields: Map<string, Field>,
+  { others: fields, unusable }: ConfigFiles,
   values: Values,
 ): Pick<Settings, "ignored" | "notHonoured"> {
   const flags = Object.keys(KUBELET_FLAGS).filter((flag) => args.flags.has(flag));
@@ -168,7 +168,7 @@ function judgeOthers(
     const why = !isRuntimes && whyNotHonoured(where, name, value);
     return why ? [`${where} has no effect: ${why}`] : [];
   });
-  return { ignored: others.map(({ name }) => name), notHonoured: notHonoured.slice(0, MAX_WARNINGS) };
+  return { ignored: others.map(({ name }) => name), notHonoured: [...unusable, ...notHonoured].slice(0, MAX_WARNINGS) };
 }
 
 /** Flags beat the files, and the files beat defaults. */
@@ -201,7 +201,7 @@ function settingsOf(args: Arguments, system: System, texts: ConfigText[]): Setti
   const kubeletDir = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
   return {
     ...values,
-    ...judgeOthers(args, files.others, values),
+    ...judgeOthers(args, files, values),
     evictionHard: { ...(values.mergeDefaultEvictionSettings && EVICTION), ...values.evictionHard },
     kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
     certDir: values.certDir ?? join(kubeletDir, "pki"),

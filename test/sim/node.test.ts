@@ -17,7 +17,8 @@ test("the Node's version follows a running server's upgrade, as far as limpet's 
     ["v1.41.0", "v1.37.0", ["version-skew"]],
   ]) {
     world.server.version = server;
-    await world.run(DAY + MINUTE);
+    world.wire.resetFlows();
+    await world.run(11 * MINUTE);
     expect([reported().split("+")[0], world.problems]).toEqual([own, problems]);
   }
 });

@@ -29,7 +29,7 @@ test.each([
   ["EKS Hybrid Nodes", { protectKernelDefaults: true, tlsCipherSuites: SUITES, cgroupRoot: "/", hairpinMode: "hairpin-veth", featureGates: { RotateKubeletServerCertificate: true }, serializeImagePulls: false, logging: { flushFrequency: 0, verbosity: 2, options: { json: { infoBufferSize: "0" } } } }, "--cloud-provider= --image-credential-provider-bin-dir=/b --image-credential-provider-config=/c.json --node-labels=eks.amazonaws.com/compute-type=hybrid", []],
   ["k0s", { tlsCipherSuites: SUITES, tlsMinVersion: "VersionTLS12", cgroupsPerQOS: true, kubeReservedCgroup: "system.slice", memorySwap: {}, crashLoopBackOff: {}, imageMaximumGCAge: "0s", cpuManagerReconcilePeriod: "0s" }, "--containerd=/run/k0s/containerd.sock --root-dir=/var/lib/k0s/kubelet", []],
   ["k3s", { evictionMinimumReclaim: { "nodefs.available": "10%" }, failSwapOn: false, readOnlyPort: 0 }, "--cloud-provider=external --node-labels= --read-only-port=0", ["evictionMinimumReclaim"]],
-  ["MicroK8s", {}, `--anonymous-auth=false --fail-swap-on=false --eviction-hard=memory.available<100Mi,nodefs.available<1Gi --containerd=/c.sock --node-labels=microk8s.io/cluster=true,node.kubernetes.io/microk8s-worker=microk8s-worker --authentication-token-webhook=true --tls-cipher-suites=${SUITES} --serialize-image-pulls=false`, []],
+  ["MicroK8s", {}, `--anonymous-auth=false --log-dir=/l --container-runtime=remote --fail-swap-on=false --eviction-hard=memory.available<100Mi,nodefs.available<1Gi --containerd=/c.sock --node-labels=microk8s.io/cluster=true,node.kubernetes.io/microk8s-worker=microk8s-worker --authentication-token-webhook=true --tls-cipher-suites=${SUITES} --serialize-image-pulls=false`, []],
   ["Talos", { protectKernelDefaults: true, tlsMinVersion: "VersionTLS13", seccompDefault: true, staticPodURL: "http://127.0.0.1:1", systemCgroups: "/system", oomScoreAdj: -450, systemReserved: { cpu: "50m", pid: "100" } }, "", ["staticPodURL"]],
 ])("what %s writes is accepted, with a warning only for what has no effect", async (_, config, flags, warned) => {
   const { notHonoured } = await load({ ...WEBHOOK, ...config }, flags);
@@ -47,6 +47,14 @@ test.each([
   expect(await settingWarnings(await load(config), {})).toMatchObject([
     { code: "setting-not-honoured", message: expect.stringContaining(`/k.yaml: ${name} has no effect`) },
   ]);
+});
+
+test("a value that the first release passed over, and that cannot be used, is only a warning", async () => {
+  const settings = await load({ memorySwap: { swapBehavior: "UnlimitedSwap" }, allowedUnsafeSysctls: ["vm.*"] });
+  expect(settings).toMatchObject({
+    "memorySwap.swapBehavior": "NoSwap",
+    notHonoured: [expect.stringContaining("swapBehavior"), expect.stringContaining("allowedUnsafeSysctls")],
+  });
 });
 
 test.each(["--anonymous-auth", "--authorization-mode=AlwaysAllow", "--cpu-manager-policy=static"])(
