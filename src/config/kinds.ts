@@ -3,7 +3,7 @@ import { isIP } from "node:net";
 import * as v from "valibot";
 import { formatDuration, parseDuration } from "../values/duration.ts";
 import { InvalidValue, quote } from "../values/invalid.ts";
-import { checkNodeLabel } from "../values/labels.ts";
+import { checkExtendedResource, checkNodeLabel } from "../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
 import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
 import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
@@ -115,6 +115,26 @@ export const labels: Kind<Record<string, string>> = orFlagText(
   pairs("="),
   v.pipe(Mapping, parsedBy(checkLabels)),
 );
+
+const MAX_GLOBS = 64;
+
+function checkDevices(mapping: Record<string, unknown>): Record<string, string[]> {
+  const entries = Object.entries(mapping).map(([name, value]): [string, string[]] => {
+    checkExtendedResource(name);
+    const globs = [value ?? []].flat();
+    // They are searched every few seconds, which a whole tree would make costly.
+    if (globs.length > 0 && globs.every((it) => typeof it === "string" && it.startsWith("/") && !/\*\*|\0/.test(it)))
+      return [name, globs.map(String)];
+    throw new InvalidValue(
+      `${name} needs a list of absolute paths, without "**"`,
+      "Write it like [/dev/serial/by-id/*].",
+    );
+  });
+  if (entries.flatMap(([, globs]) => globs).length <= MAX_GLOBS) return Object.fromEntries(entries);
+  throw new InvalidValue(`it has over ${MAX_GLOBS} paths`, 'Cover several with a "*".');
+}
+
+export const devices: Kind<Record<string, string[]>> = single("NAME: [GLOB]", v.pipe(Mapping, parsedBy(checkDevices)));
 
 const TaintObject = v.pipe(
   v.strictObject(

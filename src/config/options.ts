@@ -99,6 +99,7 @@ export const OPTION_GROUPS = {
     allowedUnsafeSysctls: option("allowed-unsafe-sysctls", kinds.sysctls, [], "Further sysctls that pods may set, such as net.core.*"),
     makeIPTablesUtilChains: option("make-iptables-util-chains", toggle, true, "Make the chain that tells pods which iptables to use (on)"),
     checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets on disk, for offline reboots (off)"),
+    devices: fileOnly(kinds.devices, "Device files to offer to pods: a list of globs for each resource"),
     nodeWaitTimeout: option("node-wait-timeout", duration(SECOND / 10, 24 * HOUR), 60 * SECOND, "When to report that pods wait for the Node (1m)"),
     clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
     clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),

@@ -133,6 +133,7 @@ export const ContainerConfig = message({
   workingDir: [5, string],
   envs: [6, repeated(pb.KeyValue)],
   mounts: [7, repeated(Mount)],
+  devices: [8, repeated(message({ containerPath: [1, string], hostPath: [2, string], permissions: [3, string] }))],
   labels: [9, stringMap],
   annotations: [10, stringMap],
   /** Relative to the sandbox's log directory. */
@@ -141,6 +142,7 @@ export const ContainerConfig = message({
   stdinOnce: [13, bool],
   tty: [14, bool],
   linux: [15, message({ resources: [1, Resources], security: [2, ContainerSecurity] })],
+  cdiDevices: [17, repeated(message({ name: [1, string] }))],
 });
 
 export const ContainerState = enumeration("created", "running", "exited", "unknown");

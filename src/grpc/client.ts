@@ -26,6 +26,7 @@ export class GrpcChannel {
   constructor(
     private readonly target: NetConnectOpts,
     private readonly clock: Clock,
+    private readonly maxMessageBytes?: number,
   ) {}
 
   async call(path: string, request: Uint8Array, timeoutMs: number, signal: AbortSignal): Promise<Buffer> {
@@ -47,7 +48,7 @@ export class GrpcChannel {
     signal: AbortSignal,
     timeoutMs?: number,
   ): Promise<void> {
-    const reader = new FrameReader();
+    const reader = new FrameReader(this.maxMessageBytes);
     return new Promise<IncomingHttpHeaders>((resolve, reject) => {
       signal.throwIfAborted();
       const stream = this.#session().request({

@@ -42,6 +42,8 @@ export class FrameReader {
   #size = 0;
   #needed = PREFIX_BYTES;
 
+  constructor(private readonly maxBytes = MAX_MESSAGE_BYTES) {}
+
   /** The messages that `chunk` completes. One that is too large is refused by its prefix, before it is read. */
   push(chunk: Buffer): Buffer[] {
     this.#chunks.push(chunk);
@@ -52,8 +54,8 @@ export class FrameReader {
     for (this.#needed = PREFIX_BYTES; rest.length >= PREFIX_BYTES; this.#needed = PREFIX_BYTES) {
       if (rest[0] !== 0) throw new GrpcError(GRPC.internal, "a message is compressed, which was not asked for");
       this.#needed += rest.readUInt32BE(1);
-      if (this.#needed > PREFIX_BYTES + MAX_MESSAGE_BYTES)
-        throw new GrpcError(GRPC.internal, `a message is over the limit of ${MAX_MESSAGE_BYTES >> 20} MiB`);
+      if (this.#needed > PREFIX_BYTES + this.maxBytes)
+        throw new GrpcError(GRPC.internal, `a message is over the limit of ${this.maxBytes / 2 ** 20} MiB`);
       if (rest.length < this.#needed) break;
       messages.push(rest.subarray(PREFIX_BYTES, this.#needed));
       rest = rest.subarray(this.#needed);

@@ -1,72 +1,110 @@
-/** Serves gRPC on a Unix socket. The socket's folder decides who may call. */
+/**
+ * Serves one unary gRPC method on a Unix socket. The socket's folder decides who may call.
+ *
+ * It speaks HTTP/2 itself because node:http2 resets a call whose authority is a socket's path, which is what programs
+ * built on older grpc-go send. With one method, no header needs to be read.
+ */
 import { once } from "node:events";
-import { rm } from "node:fs/promises";
-import { createServer, type ServerHttp2Stream } from "node:http2";
+import { createServer, type Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import { FrameReader, frame, GRPC, GrpcError } from "./protocol.ts";
 
-/**
- * Yields each reply: one for a plain call, any number for a stream. A `GrpcError` that it throws gives the call its
- * status. `signal` aborts when the caller has gone.
- */
-export type GrpcHandler = (request: Buffer, signal: AbortSignal) => AsyncIterable<Uint8Array>;
+/** A `GrpcError` that it throws gives the call its status. */
+export type UnaryHandler = (request: Buffer) => Promise<Uint8Array>;
 
-const MAX_CALLS_PER_CONNECTION = 100;
+/** Past either, a connection is closed, and its caller dials again. No flow-control window is smaller than this. */
+const MAX_CONNECTION_BYTES = 16 << 10;
+const MAX_CONNECTIONS = 64;
 
-async function readRequest(stream: ServerHttp2Stream, signal: AbortSignal): Promise<Buffer> {
-  const reader = new FrameReader();
-  const { promise, resolve, reject } = Promise.withResolvers<Buffer>();
-  const read = (chunk: Buffer): void => {
-    try {
-      const [request] = reader.push(chunk);
-      if (!request) return;
-      resolve(request);
-    } catch (error) {
-      reject(error);
-    }
-    stream.off("data", read);
-  };
-  stream.on("data", read).on("end", () => reject(new GrpcError(GRPC.internal, "the request has no whole message")));
-  return promise.finally(onAbort(signal, () => reject(signal.reason)));
+const PREFACE_BYTES = 24;
+const HEAD_BYTES = 9;
+const TYPE = { data: 0, headers: 1, settings: 4, ping: 6 };
+const FLAG = { endStream: 1, ack: 1, endHeaders: 4, padded: 8 };
+/** HPACK: no dynamic table is used, and the status is 200. */
+const REPLY_START = Buffer.of(0x20, 0x88);
+
+function http2Frame(type: number, flags: number, stream: number, ...payload: Uint8Array[]): Buffer {
+  const whole = Buffer.concat([Buffer.alloc(HEAD_BYTES), ...payload]);
+  whole.writeUIntBE(whole.length - HEAD_BYTES, 0, 3);
+  whole.set([type, flags], 3);
+  whole.writeUInt32BE(stream, 5);
+  return whole;
 }
 
-async function answer(stream: ServerHttp2Stream, path: string, handler: GrpcHandler | undefined): Promise<void> {
-  const call = new AbortController();
-  const { signal } = call;
-  stream.on("error", () => call.abort()).on("close", () => call.abort());
-  stream.respond({ ":status": 200, "content-type": "application/grpc" }, { waitForTrailers: true });
-  let trailers: Record<string, string> = { "grpc-status": "0" };
+/** In HPACK's literal form. Lengths from 127 take further bytes, of seven bits each. */
+function header(name: string, value: string): Buffer {
+  const over = value.length - 127;
+  const length = over < 0 ? [value.length] : over < 128 ? [127, over] : [127, 128 | (over & 127), over >> 7];
+  return Buffer.concat([Buffer.of(0, name.length), Buffer.from(name), Buffer.from(length), Buffer.from(value)]);
+}
+
+async function answer(stream: number, body: Buffer, handler: UnaryHandler): Promise<Buffer> {
+  const frames = [
+    http2Frame(TYPE.headers, FLAG.endHeaders, stream, REPLY_START, header("content-type", "application/grpc")),
+  ];
+  let trailers = [header("grpc-status", "0")];
   try {
-    if (!handler) throw new GrpcError(GRPC.unimplemented, `unknown method ${path}`);
-    for await (const reply of handler(await readRequest(stream, signal), signal)) {
-      signal.throwIfAborted();
-      if (!stream.write(frame(reply))) await once(stream, "drain", { signal });
-    }
+    const [request] = new FrameReader().push(body);
+    if (!request) throw new GrpcError(GRPC.internal, "the request has no whole message");
+    frames.push(http2Frame(TYPE.data, 0, stream, frame(await handler(request))));
   } catch (error) {
-    const status = error instanceof GrpcError ? error.status : GRPC.unknown;
-    trailers = { "grpc-status": String(status), "grpc-message": encodeURIComponent(messageOf(error).toWellFormed()) };
+    const text = encodeURIComponent(messageOf(error).slice(0, 500).toWellFormed());
+    trailers = [
+      header("grpc-status", String(error instanceof GrpcError ? error.status : GRPC.unknown)),
+      header("grpc-message", text),
+    ];
   }
-  if (signal.aborted) return;
-  stream.on("wantTrailers", () => stream.sendTrailers(trailers));
-  stream.resume().end();
+  return Buffer.concat([...frames, http2Frame(TYPE.headers, FLAG.endHeaders | FLAG.endStream, stream, ...trailers)]);
 }
 
-/** Resolves once it listens, in place of any socket left at that path, and serves until the signal aborts. */
-export async function serveGrpc(
-  socketPath: string,
-  handlers: ReadonlyMap<string, GrpcHandler>,
-  signal: AbortSignal,
-): Promise<void> {
-  const server = createServer({ settings: { maxConcurrentStreams: MAX_CALLS_PER_CONNECTION } });
-  server.on("session", (session) => {
-    const detach = onAbort(signal, () => session.destroy());
-    session.on("close", detach);
+function serveConnection(socket: Socket, handler: UnaryHandler): void {
+  const bodies = new Map<number, Buffer[]>();
+  let received = Buffer.alloc(0);
+  let at = PREFACE_BYTES;
+  const take = (type: number, flags: number, stream: number, payload: Buffer): void => {
+    if ((type === TYPE.settings || type === TYPE.ping) && !(flags & FLAG.ack))
+      socket.write(http2Frame(type, FLAG.ack, 0, ...(type === TYPE.ping ? [payload] : [])));
+    if (type !== TYPE.data && type !== TYPE.headers) return;
+    const body = bodies.get(stream) ?? [];
+    bodies.set(stream, body);
+    if (type === TYPE.data)
+      body.push(flags & FLAG.padded ? payload.subarray(1, payload.length - (payload[0] ?? 0)) : payload);
+    if (!(flags & FLAG.endStream)) return;
+    bodies.delete(stream);
+    void answer(stream, Buffer.concat(body), handler).then((reply) => socket.destroyed || socket.write(reply));
+  };
+  socket.on("error", () => socket.destroy()).write(http2Frame(TYPE.settings, 0, 0));
+  socket.on("data", (chunk: Buffer) => {
+    if (received.length + chunk.length > MAX_CONNECTION_BYTES) return void socket.destroy();
+    received = Buffer.concat([received, chunk]);
+    while (at + HEAD_BYTES <= received.length) {
+      const end = at + HEAD_BYTES + received.readUIntBE(at, 3);
+      if (end > received.length) return;
+      take(
+        received.readUInt8(at + 3),
+        received.readUInt8(at + 4),
+        received.readUInt32BE(at + 5),
+        received.subarray(at + HEAD_BYTES, end),
+      );
+      at = end;
+    }
   });
-  server.on("stream", (stream: ServerHttp2Stream, { ":path": path = "" }) => {
-    answer(stream, path, handlers.get(path)).catch(() => stream.destroy());
+}
+
+/** Resolves once it listens, and serves until the signal aborts. */
+export async function serveUnary(socketPath: string, handler: UnaryHandler, signal: AbortSignal): Promise<void> {
+  const open = new Set<Socket>();
+  const server = createServer((socket) => {
+    // The oldest goes, so that idle connections cannot keep a new caller out.
+    const [oldest] = open;
+    if (oldest && open.size >= MAX_CONNECTIONS && open.delete(oldest)) oldest.destroy();
+    open.add(socket.on("close", () => open.delete(socket)));
+    serveConnection(socket, handler);
   });
-  await rm(socketPath, { force: true });
   await once(server.listen(socketPath), "listening");
-  onAbort(signal, () => server.close());
+  onAbort(signal, () => {
+    server.close();
+    for (const socket of open) socket.destroy();
+  });
 }

@@ -1,7 +1,10 @@
 import type { Settings } from "../config/settings.ts";
+import type { Node } from "../kube/objects.ts";
 import type { MachineFacts, MachineUsage } from "../system/machine.ts";
+import { isExtendedResource } from "../values/labels.ts";
 import { formatBytesQuantity, formatMilliQuantity } from "../values/quantity.ts";
 import { thresholdAmount } from "../values/threshold.ts";
+import type { RuntimeReport } from "./runtime.ts";
 
 /** Amounts by Kubernetes's name for the resource, of which there may be any. CPU is in thousandths. */
 export interface Resources extends Record<string, number> {
@@ -36,6 +39,24 @@ export function allocatableOf(
     memory: less(memory - thresholdAmount(evictionHard["memory.available"], memory), "memoryBytes"),
     "ephemeral-storage": less(storage - thresholdAmount(evictionHard["nodefs.available"], storage), "storageBytes"),
   };
+}
+
+/**
+ * What the Node should say of devices, and of the resources that an administrator has put in its capacity. As with the
+ * kubelet, all of those is allocatable, and null removes one that has left the capacity.
+ */
+export function extendedResourceList(
+  field: "capacity" | "allocatable",
+  devices: RuntimeReport["devices"],
+  held: Node["status"] | undefined,
+): Record<string, string | null> {
+  if (!devices) return {};
+  const list: Record<string, string | null> = {};
+  for (const name of field === "allocatable" ? Object.keys({ ...held?.capacity, ...held?.allocatable }) : [])
+    if (isExtendedResource(name) && !devices[name]) list[name] = held?.capacity[name] ?? null;
+  for (const [name, count] of Object.entries(devices))
+    if (count[field] !== undefined) list[name] = String(count[field]);
+  return list;
 }
 
 function formatAmount(name: string, amount: number): string {

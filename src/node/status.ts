@@ -8,7 +8,7 @@ import { parseMilliQuantity } from "../values/quantity.ts";
 import { formatTime } from "../values/time.ts";
 import type { Pressure } from "./pressure.ts";
 import type { Resources } from "./resources.ts";
-import { toResourceList } from "./resources.ts";
+import { extendedResourceList, toResourceList } from "./resources.ts";
 import type { RuntimeReport } from "./runtime.ts";
 
 export interface Observation {
@@ -144,9 +144,21 @@ export function statusPatch(
   // If a figure could not be read, the Node keeps its last value.
   const measured = !held || (usage.memoryBytes && usage.disk);
   const rest = {
-    capacity: differing({ ...leftOver, ...(measured && toResourceList(capacity)) }, held?.capacity, sameQuantity),
+    capacity: differing(
+      {
+        ...extendedResourceList("capacity", runtime?.devices, held),
+        ...leftOver,
+        ...(measured && toResourceList(capacity)),
+      },
+      held?.capacity,
+      sameQuantity,
+    ),
     allocatable: differing(
-      { ...leftOver, ...(measured && toResourceList(allocatable)) },
+      {
+        ...extendedResourceList("allocatable", runtime?.devices, held),
+        ...leftOver,
+        ...(measured && toResourceList(allocatable)),
+      },
       held?.allocatable,
       sameQuantity,
     ),

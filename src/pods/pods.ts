@@ -22,6 +22,7 @@ import { ClusterObjects } from "./config/cluster-objects.ts";
 import { keepMirrors } from "./config/mirrors.ts";
 import { ObjectCache } from "./config/object-cache.ts";
 import { StaticPods } from "./config/static-pods.ts";
+import { DeviceManager } from "./devices/device-manager.ts";
 import { EvictionManager } from "./eviction/eviction-manager.ts";
 import type { Host } from "./host/host.ts";
 import { ImageGarbageCollector } from "./images/garbage-collector.ts";
@@ -72,6 +73,7 @@ function wire(given: PodsParts): PodsParts & ManagerParts {
     objectCache: new ObjectCache(api, given, stopping),
     checkpoints: new CheckpointStore(given),
     rejections: new Rejections(given.events),
+    devices: new DeviceManager({ ...given, pleg }),
     claimedPaths: new Map(),
     pulls: new PullQueue(settings, given),
     nodeLogins: new NodeLogins(given),
@@ -91,7 +93,7 @@ export class Pods implements PodLookup {
     this.#parts = wire(given);
     this.#manager = new PodManager(this.#parts);
     const { pleg, settings, host, log, stopping, problems } = this.#parts;
-    pleg.changed.subscribe(() => this.#reviseReport());
+    for (const topic of [pleg.changed, this.#parts.devices.countsChanged]) topic.subscribe(() => this.#reviseReport());
     const unsubscribe = pleg.changed.subscribe(() => {
       if (pleg.state.kind !== "up") return;
       unsubscribe();
@@ -122,6 +124,8 @@ export class Pods implements PodLookup {
     loops.start("pod-node", (signal) => reportNodeProblems(parts, signal));
     afterRestore("syncloop", (signal, pulse) => manager.run(signal, pulse));
     afterRestore("manifests", async (signal) => parts.statics.run(await restored, signal));
+    afterRestore("devices", (signal) => parts.devices.run(signal));
+    afterRestore("device-plugins", (signal) => parts.devices.listen(signal));
     afterRestore("mirrors", (signal) => keepMirrors(parts, manager, signal));
     afterRestore("resources", (signal) => eviction.run(signal));
     afterRestore("log-rotation", (signal) =>
@@ -171,7 +175,11 @@ export class Pods implements PodLookup {
 
   /** Gives the static pods that the checkpoint has, by file. */
   async #restore(): Promise<Map<string, Pod>> {
-    const [records] = await Promise.all([this.#parts.checkpoints.load(), this.#parts.resources.measure()]);
+    const [records] = await Promise.all([
+      this.#parts.checkpoints.load(),
+      this.#parts.resources.measure(),
+      this.#parts.devices.load(),
+    ]);
     this.#manager.restore(records);
     return new Map(records.flatMap(({ manifest, pod }) => (manifest ? [[manifest, { ...pod, status: {} }]] : [])));
   }
@@ -184,6 +192,7 @@ export class Pods implements PodLookup {
     const report = {
       condition: runtimeCondition(pleg, this.#report.condition.state === "ready", clock.monotonicMs()),
       version: facts && `${facts.name}://${facts.version}`,
+      devices: this.#parts.devices.counts,
     };
     if (Bun.deepEquals(report, this.#report)) return;
     this.#report = report;

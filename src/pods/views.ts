@@ -11,6 +11,7 @@ import { own } from "./spec/fields.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
 import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
+import { extendedResources } from "./spec/resources.ts";
 import {
   allContainers,
   environmentReferences,
@@ -50,6 +51,11 @@ function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string 
   }
   const unread = mountedVolumes(pod).find((volume) => isClaim(volume) && !own(record.claims, volume.name));
   if (unread) return `the claim of its volume ${unread.name} has not been read`;
+  for (const container of plannedContainers(pod)) {
+    const given = (record.devices ?? []).filter((held) => held.container === container.name);
+    const lacking = extendedResources([container]).find((name) => !given.some(({ resource }) => resource === name));
+    if (lacking) return `it has not yet been given ${lacking}`;
+  }
   const absent = plannedContainers(pod).find(({ image }) => !record.images.includes(image));
   if (absent) return `it has not yet run the image ${absent.image}`;
   if (!record.manifest && !record.services) return "the Services have not been read";

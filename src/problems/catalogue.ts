@@ -103,6 +103,7 @@ export const CATALOGUE = {
   "mirror-pod-refused": warning(
     "Create the pod's namespace, or mend what else the API server names. limpet tries again within 15 minutes.",
   ),
+  "device-plugin-failing": warning("Look at the plugin's log, and restart or update it. Only its own pods wait."),
   "pod-sync-failing": warning(
     "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",
   ),

@@ -28,6 +28,20 @@ export function checkKeyAndValue(key: string, value: string): void {
     throw new InvalidValue(`${quote(value)} is not a valid value for ${key}`, `Use ${WORD_RULE}.`);
 }
 
+/** A resource that is not Kubernetes's own: one for devices, or one that an administrator has put on the Node. */
+export function isExtendedResource(name: string): boolean {
+  return name.includes("/") && !name.includes("kubernetes.io/") && !name.startsWith("requests.");
+}
+
+export function checkExtendedResource(name: string): void {
+  if (!isExtendedResource(name))
+    throw new InvalidValue(
+      `${quote(name)} is not a resource name`,
+      "Write it like example.com/serial, with a domain of your own.",
+    );
+  checkKeyAndValue(name, "");
+}
+
 /** Refuses a label that would make the API server refuse the whole Node. */
 export function checkNodeLabel(key: string, value: string): void {
   checkKeyAndValue(key, value);

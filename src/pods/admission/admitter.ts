@@ -6,9 +6,12 @@ import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { MachineFacts } from "../../system/machine.ts";
+import type { DeviceManager } from "../devices/device-manager.ts";
 import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
+import { amountOf, extendedResources } from "../spec/resources.ts";
+import { plannedContainers } from "../spec/traits.ts";
 import { admit } from "./predicates.ts";
 import type { Rejections } from "./rejections.ts";
 
@@ -20,6 +23,7 @@ export interface AdmitterParts {
   random: Random;
   facts: MachineFacts;
   rejections: Rejections;
+  devices: Pick<DeviceManager, "manages" | "sourceOf">;
   view: NodeView;
   resources: ResourceMonitor;
   pleg: Pick<Pleg, "facts">;
@@ -57,7 +61,7 @@ export class Admitter {
       nodeName: settings.nodeName,
       labels: { ...builtIn, ...node.metadata.labels },
       taints: node.spec.taints ?? [],
-      allocatable: resources.allocatable,
+      allocatable: { ...resources.allocatable, ...this.#extendedCapacity(pod) },
       strictGroups: pleg.facts.strictGroups,
       appArmor: pleg.facts.appArmor,
       allowedUnsafeSysctls: settings.allowedUnsafeSysctls,
@@ -80,6 +84,16 @@ export class Admitter {
   forget(uid: string): void {
     this.#doubtedAtMs.delete(uid);
     this.parts.rejections.forget(uid);
+  }
+
+  /** While a plugin is away its devices cannot be counted, so its pods are let in, and wait for it. */
+  #extendedCapacity(pod: Pod): Record<string, number> {
+    const { devices, view } = this.parts;
+    const capacityOf = (name: string): number =>
+      devices.manages(name)
+        ? (devices.sourceOf(name)?.devices?.size ?? Infinity)
+        : amountOf(name, view.node?.status.capacity[name]);
+    return Object.fromEntries(extendedResources(plannedContainers(pod)).map((name) => [name, capacityOf(name)]));
   }
 
   #readNode(nowMs: number, signal: AbortSignal): Decision {

@@ -1,6 +1,7 @@
 /** Whether a pod that is bound to this Node may run on it. Reasons are the kubelet's, where it has one. */
 import type { Pressure } from "../../node/pressure.ts";
 import type { Resources } from "../../node/resources.ts";
+import { isExtendedResource } from "../../values/labels.ts";
 import type { Taint } from "../../values/taints.ts";
 import { matchesNode, tolerationOf } from "../spec/placement.ts";
 import type { Container, Pod } from "../spec/pod.ts";
@@ -59,7 +60,8 @@ function shortage(pod: Pod, { allocatable, others }: AdmitAttributes): Rejection
     const used = requested > 0 ? others.reduce((sum, other) => sum + need(other), 0) : 0;
     if (used + requested <= capacity) continue;
     const figures = `requested: ${requested}, used: ${used}, capacity: ${capacity}`;
-    return { reason: `OutOf${name}`, message: `Node didn't have enough resource: ${name}, ${figures}` };
+    const rejection = { reason: `OutOf${name}`, message: `Node didn't have enough resource: ${name}, ${figures}` };
+    return isExtendedResource(name) ? { ...rejection, restsOnNode: true } : rejection;
   }
   return undefined;
 }

@@ -6,7 +6,8 @@ import { byName, flag, Strings, text } from "../spec/fields.ts";
 import type { Pod } from "../spec/pod.ts";
 import { PodSchema } from "../spec/pod.ts";
 import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
-import { isClaim } from "../spec/traits.ts";
+import { extendedResources } from "../spec/resources.ts";
+import { isClaim, plannedContainers } from "../spec/traits.ts";
 import { seal, unseal } from "./envelope.ts";
 
 const strings = v.optional(v.array(v.string()), []);
@@ -20,6 +21,8 @@ const ClaimedVolumeSchema = v.object({
   /** Where its file system was mounted when it was first set up. */
   mountPoint: text,
 });
+/** A container's devices of one resource. It has none of a resource that an administrator put on the Node. */
+export const AssignmentSchema = v.object({ container: v.string(), resource: v.string(), ids: v.array(v.string()) });
 const RecordSchema = v.object({
   /** Its status holds only what must not be forgotten: when it started, and what has run for the last time. */
   pod: PodSchema,
@@ -43,8 +46,10 @@ const RecordSchema = v.object({
   runtimeHandler: text,
   /** By the pod's name for the volume. */
   claims: v.optional(byName(ClaimedVolumeSchema)),
+  devices: v.optional(v.array(AssignmentSchema)),
 });
 
+export type Assignment = v.InferOutput<typeof AssignmentSchema>;
 export type ClaimedVolume = v.InferOutput<typeof ClaimedVolumeSchema>;
 export type PodRecord = v.InferOutput<typeof RecordSchema>;
 
@@ -68,9 +73,10 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string | undef
   };
 }
 
-/** limpet 0.1.0 starts any entry that it can read, and would give a claim an empty folder. */
+/** limpet 0.1.0 starts any entry that it can read, and would give a claim an empty folder and a container no device. */
 export function encodeRecord(record: PodRecord): string {
-  return seal(record, record.pod.spec.volumes?.some(isClaim) ? 2 : 1);
+  const { pod } = record;
+  return seal(record, pod.spec.volumes?.some(isClaim) || extendedResources(plannedContainers(pod)).length > 0 ? 2 : 1);
 }
 
 export function decodeRecord(stored: string): PodRecord {

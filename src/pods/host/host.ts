@@ -1,3 +1,5 @@
+import type { GrpcChannel } from "../../grpc/client.ts";
+import type { UnaryHandler } from "../../grpc/server.ts";
 import type { Problem } from "../../problems/problem.ts";
 import type { Cancel } from "../../system/clock.ts";
 import type { HostFeatures } from "./features.ts";
@@ -25,6 +27,14 @@ export interface AdoptedVolume {
   path: string;
   inMemory: boolean;
 }
+
+export interface DeviceFile {
+  path: string;
+  /** With its links followed. */
+  target: string;
+}
+
+export type PluginChannel = Pick<GrpcChannel, "call" | "stream" | "close">;
 
 export type CgroupDriver = "cgroupfs" | "systemd";
 
@@ -81,6 +91,12 @@ export interface Host {
   remove(path: string): Promise<void>;
   /** Calls `action` when something in a folder may have changed. It can miss changes, so poll as well. */
   watch(path: string, action: () => void): Cancel;
+
+  /** The character and block devices that the globs match. */
+  findDeviceFiles(globs: string[]): Promise<DeviceFile[]>;
+  /** Removes the sockets in the folder of `socket`, then listens there. Throws if another program does. */
+  servePlugins(socket: string, register: UnaryHandler, signal: AbortSignal): Promise<void>;
+  dialPlugin(socket: string, maxMessageBytes: number): PluginChannel;
 
   features(): Promise<HostFeatures>;
   /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */

@@ -1,12 +1,14 @@
 import { watch } from "node:fs";
 import * as fs from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { GrpcChannel } from "../../grpc/client.ts";
 import { Slots, withDeadline } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { orMissing } from "../../system/disk.ts";
 import type { Outcome } from "../../system/subprocess.ts";
 import type { System } from "../../system/system.ts";
 import { Cgroups } from "./cgroups.ts";
+import { findDeviceFiles, servePlugins } from "./devices.ts";
 import { readHostFeatures } from "./features.ts";
 import type { Host } from "./host.ts";
 import { bindSubPath, checkHostPath, makeVolume, mountPointOf, removeTree, type Tool } from "./mounts.ts";
@@ -126,6 +128,9 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     rename: fs.rename,
     remove: (path) => removeTree(tool, path),
     watch: watchPath,
+    findDeviceFiles,
+    servePlugins,
+    dialPlugin: (path, maxMessageBytes) => new GrpcChannel({ path }, clock, maxMessageBytes),
     features: () => readHostFeatures(toolPath(env)),
     share: (folder) => share(tool, folder),
     async hintIptables(): Promise<void> {

@@ -28,6 +28,7 @@ export interface ConfigParts {
 export const ANNOTATION = {
   image: "limpet/image",
   crashes: "limpet/crashes",
+  devices: "limpet/devices",
   grace: "io.kubernetes.pod.terminationGracePeriod",
 } as const;
 

@@ -1,5 +1,5 @@
 import { basename, dirname, join } from "node:path";
-import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
+import type { ContainerConfig, Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -66,6 +66,7 @@ export class Executor {
     private readonly volumes: Pick<VolumeManager, "mountsOf">,
     private readonly worker: {
       kill(runId: string, reason: KillReason): void;
+      withDevices(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig>;
       beforeStart(signal: AbortSignal): Promise<void>;
     },
   ) {}
@@ -172,8 +173,9 @@ export class Executor {
     const mounts = await this.volumes.mountsOf(container, env);
     mounts.push(...(await this.#ownMounts(step, mounts)));
     await this.parts.host.makeFolder(join(layout.logs, container.name));
+    const whole = await this.worker.withDevices({ ...config, mounts }, container, signal);
     signal.throwIfAborted();
-    const request = { sandboxId: sandbox.id, config: { ...config, mounts }, sandboxConfig: sandboxNow };
+    const request = { sandboxId: sandbox.id, config: whole, sandboxConfig: sandboxNow };
     const { id } = await this.parts.runtime
       .call("CreateContainer", request, NEVER_CANCELLED)
       .catch(failingAs("CreateContainerError"));

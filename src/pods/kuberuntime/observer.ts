@@ -86,6 +86,7 @@ async function runFrom(
     sinceMs: clock.monotonicMs() - agoMs,
     specImage: annotations[ANNOTATION.image],
     kubelet: kubeletsFiles(handle.pod.metadata.uid, status),
+    devices: annotations[ANNOTATION.devices],
     crashes: Number(annotations[ANNOTATION.crashes]) || 0,
     graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,
     lost: false,

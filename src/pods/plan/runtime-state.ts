@@ -36,6 +36,8 @@ export interface Run {
   specImage: string | undefined;
   /** For a run that a kubelet made: its folder for the pod, and the file for a termination message. */
   kubelet?: { folder: string; terminationFile: string | undefined } | undefined;
+  /** The devices that it was given, as JSON. */
+  devices?: string | undefined;
   /** How many short runs came straight before it. */
   crashes: number;
   graceSeconds: number | undefined;

@@ -1,9 +1,10 @@
 /** What a pod asks for and may use. CPU is in thousandths, the rest in bytes. */
+import { isExtendedResource } from "../../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../../values/quantity.ts";
 import type { Container, Pod } from "./pod.ts";
 import { isSidecar, plannedContainers } from "./traits.ts";
 
-/** Those that a container may ask for. */
+/** Those that a container may ask for, besides extended ones. */
 export const RESOURCES = ["cpu", "memory", "ephemeral-storage"] as const;
 export type QosClass = "Guaranteed" | "Burstable" | "BestEffort";
 
@@ -18,6 +19,16 @@ export function limitOf({ resources }: Container, resource: string): number {
 
 export function requestOf({ resources }: Container, resource: string): number {
   return amountOf(resource, resources?.requests?.[resource] ?? resources?.limits?.[resource]);
+}
+
+/** The names of the extended resources that some containers ask for. */
+export function extendedResources(containers: Container[]): string[] {
+  const asked = containers.flatMap((container) =>
+    Object.keys({ ...container.resources?.requests, ...container.resources?.limits }).filter(
+      (name) => isExtendedResource(name) && requestOf(container, name) > 0,
+    ),
+  );
+  return [...new Set(asked)];
 }
 
 /** The most that is needed at once: each init container runs beside the sidecars before it, and no others. */

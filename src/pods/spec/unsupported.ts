@@ -1,5 +1,6 @@
 /** Finds what a pod asks for that limpet cannot honour, so that it is refused and never passed over. */
 import { isRecord } from "../../values/json.ts";
+import { isExtendedResource } from "../../values/labels.ts";
 import { type Container, type Pod, PodSpecSchema } from "./pod.ts";
 import { RESOURCES } from "./resources.ts";
 import { appArmorAnnotation, appArmorOf } from "./security.ts";
@@ -43,7 +44,8 @@ function* containerFields(container: Container, path: string, isInit: boolean): 
   if ((securityContext?.procMount ?? "Default") !== "Default") yield `${path}.securityContext.procMount`;
   for (const kind of ["limits", "requests"] as const) {
     for (const [name, amount] of Object.entries(resources?.[kind] ?? {})) {
-      if (!RESOURCES.some((known) => known === name) && amount !== "0") yield `${path}.resources.${kind}[${name}]`;
+      const isKnown = RESOURCES.some((known) => known === name) || isExtendedResource(name);
+      if (!isKnown && amount !== "0") yield `${path}.resources.${kind}[${name}]`;
     }
   }
   const { startupProbe, livenessProbe, readinessProbe, lifecycle } = container;

@@ -4,6 +4,7 @@ import type { ClaimedVolume } from "../checkpoint/record.ts";
 import type { Host } from "../host/host.ts";
 import { own } from "../spec/fields.ts";
 import type { Volume } from "../spec/pod.ts";
+import { allStatuses } from "../spec/pod-status.ts";
 import type { VolumeEnvironment, VolumeKind, VolumeLocation } from "./kind.ts";
 
 /** Throws unless the data is there. The runtime would make an empty folder of a path that is missing. */
@@ -25,6 +26,8 @@ async function applyFsGroup(
 ): Promise<void> {
   const { fsGroup, fsGroupChangePolicy } = handle.pod.spec.securityContext ?? {};
   if (fsGroup === undefined || kind !== "local" || [...claimedPaths.values()].includes(path)) return;
+  // Its containers were started by a kubelet, or its checkpoint was lost.
+  if (allStatuses(handle.pod.status).some(({ containerID }) => containerID)) return;
   await host.giveToGroup(path, fsGroup, fsGroupChangePolicy === "OnRootMismatch", signal);
 }
 

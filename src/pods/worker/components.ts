@@ -1,18 +1,23 @@
+import type { ContainerConfig } from "../../cri/messages.ts";
 import { onAbort } from "../../system/async.ts";
 import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { InputsParts } from "../config/inputs.ts";
 import { Inputs } from "../config/inputs.ts";
+import { type DeviceParts, PodDevices } from "../devices/pod-devices.ts";
 import type { PullerParts } from "../images/puller.ts";
 import { ImagePuller } from "../images/puller.ts";
 import type { ExecutorParts } from "../kuberuntime/executor.ts";
 import { Executor } from "../kuberuntime/executor.ts";
 import type { ManagedPodParts, PodHandle } from "../managed-pod.ts";
 import type { KillReason } from "../plan/runtime-state.ts";
-import type { Step } from "../plan/steps.ts";
+import { type Step, startKey } from "../plan/steps.ts";
 import type { ProberParts } from "../prober/prober.ts";
 import { Prober } from "../prober/prober.ts";
+import type { Container } from "../spec/pod.ts";
+import { extendedResources } from "../spec/resources.ts";
+import { plannedContainers } from "../spec/traits.ts";
 import type { Reported, ReporterParts } from "../status/reporter.ts";
 import { StatusReporter } from "../status/reporter.ts";
 import { Takeover } from "../volumes/takeover.ts";
@@ -25,6 +30,7 @@ export type WorkerParts = ManagedPodParts &
   InputsParts &
   PullerParts &
   VolumeParts &
+  DeviceParts &
   ProberParts &
   ExecutorParts &
   ReporterParts & { checkpoints: CheckpointStore };
@@ -36,6 +42,8 @@ export type Admission = "admitted" | "rejected" | "orphan";
 export interface WorkerHooks extends Reported {
   wake(): void;
   kill(runId: string, reason: KillReason): void;
+  /** Says whether all that is known of the pod is now in its checkpoint. */
+  store(signal: AbortSignal): Promise<boolean>;
   beforeStart(signal: AbortSignal): Promise<void>;
 }
 
@@ -45,6 +53,8 @@ export class PodComponents {
   readonly inputs: Inputs;
   readonly images: ImagePuller;
   readonly volumes: VolumeManager;
+  /** Undefined for a pod that asks for none. */
+  readonly devices: PodDevices | undefined;
   readonly reporter: StatusReporter;
   readonly prober: Prober;
   readonly executor: Executor;
@@ -67,14 +77,23 @@ export class PodComponents {
     this.inputs = new Inputs(parts, handle, record);
     this.images = new ImagePuller(parts, handle, this.inputs, record.images);
     this.volumes = new VolumeManager(parts, handle, this.inputs, record, () => this.images.ran.length > 0, onOutdated);
+    const onDevices = (): void => {
+      for (const { name } of plannedContainers(handle.pod)) this.tasks.retryNow(startKey(name));
+      wake();
+    };
+    if (admission === "admitted" && extendedResources(plannedContainers(handle.pod)).length > 0)
+      this.devices = new PodDevices(parts, handle, record.devices, onDevices);
     this.reporter = new StatusReporter(parts, handle, worker);
     this.prober = new Prober(parts, handle, record.started, {
       reported: () => this.reporter.reported,
       kill,
       changed: wake,
     });
-    this.executor = new Executor(parts, handle, this.inputs, this.images, this.volumes, worker);
     this.#takeover = new Takeover(parts, handle, kill);
+    this.executor = new Executor(parts, handle, this.inputs, this.images, this.volumes, {
+      ...worker,
+      withDevices: (...args) => this.#withDevices(...args),
+    });
     this.checkpointer = new Checkpointer(parts, handle.pod.metadata.uid);
   }
 
@@ -90,7 +109,16 @@ export class PodComponents {
       for (const key of this.tasks.busy.keys()) this.tasks.cancel(key);
       this.prober.stop();
       this.volumes.unfollow();
+      this.devices?.release();
     });
+  }
+
+  async #withDevices(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig> {
+    if (!this.devices) return config;
+    const whole = await this.devices.addTo(config, container, signal);
+    // On a full disk it starts all the same, and the container's own annotation is the record.
+    await this.worker.store(signal);
+    return whole;
   }
 
   async #perform(step: Step, signal: AbortSignal): Promise<void> {

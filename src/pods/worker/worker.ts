@@ -8,7 +8,7 @@ import { observe } from "../kuberuntime/observer.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { ManagedPod } from "../managed-pod.ts";
 import type { Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
-import { endingOf, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
+import { endingOf, hasStopped, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
 import type { KillReason } from "../plan/runtime-state.ts";
 import { isRuntimeStep, StepError, startKey } from "../plan/steps.ts";
@@ -68,6 +68,7 @@ export class PodWorker {
     this.#own = new PodComponents(parts, pod, record, admission, {
       wake: ring,
       kill,
+      store: (signal) => this.#store(signal),
       beforeStart: (signal) => this.#beforeStart(signal),
       status: () => this.status(),
       lifecycle: () => this.#lifecycle,
@@ -177,6 +178,7 @@ export class PodWorker {
       mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
       claims: this.#own.volumes.claims.stored,
+      devices: this.#own.devices?.assignments,
       ...this.#own.inputs.stored(isTerminal(this.#status)),
     };
   }
@@ -219,6 +221,7 @@ export class PodWorker {
     // This also fixes the final status, before any step removes what it is made from.
     const record = this.#hasLooked && this.record();
     if (record && this.admission === "admitted" && !isForgotten) this.#own.checkpointer.keep(record);
+    if (hasStopped(lifecycle)) this.#own.devices?.release();
     for (const key of cancel) tasks.cancel(key);
     for (const step of steps) this.#own.launch(step);
     if (lifecycle.state === "running") void this.#own.executor.applyLimits();
@@ -247,16 +250,21 @@ export class PodWorker {
     this.#hasLooked = true;
     this.#own.tasks.prune(observed);
     this.#own.images.noteRuns();
+    await this.#own.devices?.noteRuns();
     for (const id of this.#containersToKill.keys())
       if (!observed.runs.some((run) => run.id === id)) this.#containersToKill.delete(id);
+  }
+
+  #store(signal: AbortSignal): Promise<boolean> {
+    this.#own.checkpointer.keep(this.record());
+    return this.#own.checkpointer.flush(signal).catch(() => false);
   }
 
   /** After a power cut the runtime may have no record of a start, so a pod that may not restart keeps its own. */
   async #beforeStart(signal: AbortSignal): Promise<void> {
     if (this.#mayHaveRun || this.#pod.pod.spec.restartPolicy !== "Never") return;
     this.#mayHaveRun = true;
-    this.#own.checkpointer.keep(this.record());
-    const isStored = await this.#own.checkpointer.flush(signal).catch(() => false);
+    const isStored = await this.#store(signal);
     this.#mayHaveRun = isStored;
     if (!isStored) throw new StepError("CreateContainerError", "it may run only once, and its start cannot be stored");
   }

@@ -3,7 +3,7 @@ import { describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { RuntimeClient } from "../../../src/cri/client.ts";
 import { message, string } from "../../../src/cri/codec.ts";
-import { type GrpcHandler, serveGrpc } from "../../../src/grpc/server.ts";
+import { serveUnary } from "../../../src/grpc/server.ts";
 import { scoped } from "../../../src/system/async.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { Host } from "../../support/host.ts";
@@ -27,10 +27,8 @@ describe.skipIf(lacksRoot("gRPC against containerd"))("gRPC", () => {
       expect(await watching).toMatchObject({ status: 14 });
 
       const socket = join(host.dir, "own.sock");
-      async function* version(): ReturnType<GrpcHandler> {
-        yield message({ version: [1, string] }).encode({ version: "served-by-limpet" });
-      }
-      await serveGrpc(socket, new Map([["/containerd.services.version.v1.Version/Version", version]]), signal);
+      const version = message({ version: [1, string] }).encode({ version: "served-by-limpet" });
+      await serveUnary(socket, async () => version, signal);
       expect(await host.sh(`ctr --address ${socket} version 2>&1 || true`)).toContain("served-by-limpet");
     });
   });

@@ -2,6 +2,7 @@
 import { expect, test } from "bun:test";
 import type { Json } from "../../support/api.ts";
 import { MINUTE } from "../world/time.ts";
+import { ROOT } from "../world/world.ts";
 import { PodWorld } from "./pod-world.ts";
 
 const SPEC = {
@@ -30,11 +31,19 @@ test("a pod waits for its claim, and fsGroup is applied once, whatever restarts 
   await world.until("Ready", () => podWorld.isReady("db"), 2 * MINUTE);
   await podWorld.run("backup", { ...SPEC, securityContext: { fsGroup: 8 } });
   await world.run(MINUTE);
-  world.wire.partition();
+  const heal = world.wire.partition();
   world.device.cutPower();
   world.device.boot();
   await world.until("both to run", () => podWorld.runtime.running().length === 2, MINUTE);
   expect(podWorld.groupChanges).toEqual(["/data 7"]);
+
+  heal();
+  podWorld.killAgent();
+  for (const name of ["db", "backup"])
+    world.disk.put(`${ROOT}/checkpoint/${podWorld.pod(name).metadata.uid}.json`, undefined);
+  world.device.boot();
+  await world.run(MINUTE);
+  expect([podWorld.isReady("db"), podWorld.groupChanges]).toEqual([true, ["/data 7"]]);
 });
 
 test("a container that crashes after its volume's path has gone waits for the path", async () => {

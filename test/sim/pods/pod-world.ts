@@ -1,6 +1,9 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
 // Loaded now, since simulated time would not wait for the agent to load it.
 import "../../../src/agent/start-pods.ts";
+import "../../../src/pods/devices/device-files.ts";
+import "../../../src/pods/devices/registration.ts";
+import "../../../src/pods/volumes/persistent-volume.ts";
 import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { HostFeatures } from "../../../src/pods/host/features.ts";
@@ -9,6 +12,7 @@ import { condition, type Json } from "../../support/api.ts";
 import { textIn } from "../world/disk.ts";
 import { Dice, MINUTE } from "../world/time.ts";
 import { NAME, World, type WorldOptions } from "../world/world.ts";
+import { ModelHardware } from "./model-hardware.ts";
 import { ModelRuntime } from "./model-runtime.ts";
 
 export const PODS = "/api/v1/namespaces/default/pods";
@@ -39,6 +43,7 @@ export class PodWorld {
   readonly inodes = new Map<string, number>();
   /** By pod UID. */
   readonly processes = new Map<string, number>();
+  readonly hardware = new ModelHardware();
   readonly missingPaths = new Set<string>();
   readonly mountPoints = new Set<string>();
   /** Each time that an fsGroup was applied, as "PATH GROUP". */
@@ -197,7 +202,10 @@ export class PodWorld {
       this.volumes.clear();
     });
     const runtime = this.runtime.client(parts.system.clock, parts.signal);
-    this.workloads = await startWorkloads(parts, { runtime, host: this.#host() });
+    this.workloads = await startWorkloads(parts, {
+      runtime,
+      host: { ...this.#host(), ...this.hardware.host(parts.system.clock) },
+    });
     return this.workloads;
   }
 

@@ -119,6 +119,31 @@ describe("settings", () => {
   });
 });
 
+describe("devices", () => {
+  test("takes a list of globs, or one alone, and has no flag", async () => {
+    const { devices } = await load(
+      "devices:\n  example.com/a: [/dev/serial/by-id/*, /dev/ttyS0]\n  example.com/b: /dev/i2c-1",
+    );
+    expect(devices).toEqual({
+      "example.com/a": ["/dev/serial/by-id/*", "/dev/ttyS0"],
+      "example.com/b": ["/dev/i2c-1"],
+    });
+    expect(SETTING_FLAGS).not.toContainKey("devices");
+  });
+
+  test.each([
+    ["[/dev/ttyS0]", "it is not a mapping"],
+    ["{serial: [/dev/ttyS0]}", "Write it like example.com/serial"],
+    ["{example.com/a: []}", "example.com/a needs a list of absolute paths"],
+    ["{example.com/a: [ttyS0]}", "example.com/a needs a list of absolute paths"],
+    ["{example.com/a: [/**/tty]}", 'without "**"'],
+    [`{example.com/a: [${Array(65).fill("/dev/x")}]}`, "over 64 paths"],
+  ])("refuses a mistake (%#)", async (value, why) => {
+    const said = await refusal(`devices: ${value}`);
+    expect([said.includes(`${FILE}: devices`), said]).toEqual([true, expect.stringContaining(why)]);
+  });
+});
+
 describe("the proxy from the environment", () => {
   test.each([
     ["api.example.com", "", true],

@@ -4,10 +4,10 @@ import * as fc from "fast-check";
 import { RuntimeClient } from "../../../src/cri/client.ts";
 import { GrpcChannel } from "../../../src/grpc/client.ts";
 import { FrameReader, frame, GRPC, GrpcError, MAX_MESSAGE_BYTES } from "../../../src/grpc/protocol.ts";
-import { type GrpcHandler, serveGrpc } from "../../../src/grpc/server.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { SEEDED } from "../../support/fuzz.ts";
+import { type GrpcHandler, serveGrpc } from "../../support/grpc-server.ts";
 import { until } from "../../support/wait.ts";
 
 const life = new AbortController();

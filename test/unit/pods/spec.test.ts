@@ -81,7 +81,7 @@ test.each<[string, Json]>([
   ["spec.hostUsers", { hostUsers: false }],
   ["spec.resources", { resources: { limits: { cpu: "1" } } }],
   ["spec.resourceClaims", { resourceClaims: [{ name: "gpu" }] }],
-  ["spec.containers[0].resources.limits[nvidia.com/gpu]", main({ resources: { limits: { "nvidia.com/gpu": 1 } } })],
+  ["spec.containers[0].resources.limits[kubernetes.io/gpu]", main({ resources: { limits: { "kubernetes.io/gpu": 1 } } })],
   ["spec.containers[0].restartPolicy", main({ restartPolicy: "Never" })],
   ["spec.containers[0].lifecycle.stopSignal", main({ lifecycle: { stopSignal: "SIGUSR1" } })],
   ["spec.containers[0].volumeMounts[0].recursiveReadOnly", main({ volumeMounts: [{ name: "v", mountPath: "/v", recursiveReadOnly: "Enabled" }] })],

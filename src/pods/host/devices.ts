@@ -1,0 +1,35 @@
+/** The device's side of hardware: its device files, and the folder where plugins have their sockets. */
+
+import { once } from "node:events";
+import * as fs from "node:fs/promises";
+import { connect } from "node:net";
+import { dirname, join } from "node:path";
+import { serveUnary, type UnaryHandler } from "../../grpc/server.ts";
+import type { DeviceFile } from "./host.ts";
+
+export async function findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {
+  const found: DeviceFile[] = [];
+  for await (const path of fs.glob(globs)) {
+    // It may be a link that leads nowhere, or have been unplugged this instant.
+    const [target, stats] = await Promise.all([fs.realpath(path), fs.stat(path)]).catch(() => []);
+    if (target && (stats?.isCharacterDevice() || stats?.isBlockDevice())) found.push({ path, target });
+  }
+  return found;
+}
+
+async function isServed(path: string): Promise<boolean> {
+  const socket = connect(path);
+  const [outcome] = await Promise.allSettled([once(socket, "connect")]);
+  socket.destroy();
+  return outcome.status === "fulfilled";
+}
+
+export async function servePlugins(path: string, handler: UnaryHandler, signal: AbortSignal): Promise<void> {
+  const folder = dirname(path);
+  await fs.mkdir(folder, { recursive: true, mode: 0o750 });
+  const sockets = (await fs.readdir(folder, { withFileTypes: true })).filter((entry) => entry.isSocket());
+  if (sockets.length > 0 && (await isServed(path))) throw new Error("another program serves it. Is a kubelet running?");
+  // A plugin registers again when it sees its socket go.
+  for (const { name } of sockets) await fs.rm(join(folder, name), { force: true });
+  await serveUnary(path, handler, signal);
+}

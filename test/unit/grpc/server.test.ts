@@ -1,0 +1,64 @@
+import { afterAll, expect, test } from "bun:test";
+import { once } from "node:events";
+import { connect } from "node:net";
+import { join } from "node:path";
+import * as fc from "fast-check";
+import { GrpcChannel } from "../../../src/grpc/client.ts";
+import { frame } from "../../../src/grpc/protocol.ts";
+import { serveUnary } from "../../../src/grpc/server.ts";
+import { realClock } from "../../../src/system/clock.ts";
+import { tempDir } from "../../support/cleanup.ts";
+import { SEEDED } from "../../support/fuzz.ts";
+import { until } from "../../support/wait.ts";
+
+const life = new AbortController();
+const path = join(tempDir("grpc"), "unary.sock");
+const echo = async (request) => {
+  if (request.includes("!")) throw new Error(request.toString());
+  return request;
+};
+await serveUnary(path, echo, life.signal);
+afterAll(() => life.abort());
+
+const PREFACE = Buffer.from("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n");
+const dial = () => connect(path).on("error", () => {});
+const onStream1 = (type, flags, payload) => Buffer.from([0, 0, payload.length, type, flags, 0, 0, 0, 1, ...payload]);
+
+function call(text) {
+  const channel = new GrpcChannel({ path }, realClock());
+  return channel
+    .call("/t/Echo", Buffer.from(text), 60_000, life.signal)
+    .then(String)
+    .finally(() => channel.close());
+}
+
+test.each([1, 124, 125, 252, 253, 400])("an error of %d characters reaches the caller whole", async (length) => {
+  const text = `${"x".repeat(length - 1)}! `;
+  expect((await call(text).catch((error) => error)).message.trim()).toBe(text.trim());
+});
+
+test("a padded call whose authority is the socket's path is answered, though it comes a byte at a time", async () => {
+  const authority = Buffer.from("/var/lib/kubelet/device-plugins/kubelet.sock");
+  const headers = onStream1(1, 4, [0x83, 0x86, 0x84, 1, authority.length, ...authority]);
+  const data = onStream1(0, 9, [2, ...frame(Buffer.from("hello")), 0, 0]);
+  const received = [];
+  const socket = dial().on("data", (chunk) => received.push(chunk));
+  for (const byte of Buffer.concat([PREFACE, headers, data]))
+    await new Promise((done) => socket.write(Buffer.of(byte), done));
+  await until("the reply", () => Buffer.concat(received).includes(onStream1(0, 0, frame(Buffer.from("hello")))));
+  socket.destroy();
+});
+
+test("nonsense, too much and idle connections keep no caller out", async () => {
+  const frames = fc.array(fc.tuple(fc.nat(9), fc.nat(255), fc.uint8Array({ maxLength: 30 })));
+  const sockets = (await Array.fromAsync(await fc.sample(frames, { ...SEEDED, numRuns: 100 }))).map((each) => [
+    dial(),
+    Buffer.concat([PREFACE, ...each.map((it) => onStream1(...it))]),
+  ]);
+  for (const [socket, bytes] of sockets) socket.resume().write(bytes);
+  await until("the oldest to be closed", () => sockets.filter(([socket]) => !socket.destroyed).length <= 64);
+  const flooder = dial().resume();
+  flooder.write(Buffer.alloc(17 << 10));
+  await once(flooder, "close").catch(() => {});
+  expect(await call("still here")).toBe("still here");
+});
