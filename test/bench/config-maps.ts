@@ -2,6 +2,7 @@
 import { randomBytes } from "node:crypto";
 import { condition, type Json } from "../support/api.ts";
 import { uniqueName } from "../support/cluster.ts";
+import { lastLines } from "../support/process.ts";
 import { until } from "../support/wait.ts";
 import { Device, idlePod, type Kind, PODS, podsOn, type Rig } from "./device.ts";
 import type { Report } from "./report.ts";
@@ -34,7 +35,11 @@ async function trial(rig: Rig, kind: Kind, pods: number, maps: number, capped = 
     if (agent.running) peakMib = Math.max(peakMib, usageOf(agent.pid).anonMib);
   }, SAMPLE_MS);
   const untilOrDead = (what: string, done: () => Promise<boolean>): Promise<unknown> =>
-    until(what, async () => !agent.running || done(), { intervalMs: 1000, timeoutMs: 240_000 });
+    until(what, async () => !agent.running || done(), {
+      intervalMs: 1000,
+      timeoutMs: 240_000,
+      explain: () => lastLines(agent.output),
+    });
   try {
     for (let count = 0; count < pods; count++) {
       const pod = idlePod(device.name);
