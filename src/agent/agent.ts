@@ -45,6 +45,8 @@ export interface Agent {
   changed: Topic;
   /** Makes the first API call. */
   start(): Promise<void>;
+  /** For a device that is going down, before the signal aborts: marks the Node not ready, and stops the pods. */
+  shutDown(): Promise<void>;
   /** Once the signal has aborted, resolves when the process may exit without cutting a container's start short. */
   drain(): Promise<void>;
 }
@@ -148,5 +150,12 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     }
   }
 
-  return { health, loops, changed, start, drain: async () => workloads?.drain() };
+  return {
+    health,
+    loops,
+    changed,
+    start,
+    shutDown: async () => workloads?.shutDown(),
+    drain: async () => workloads?.drain(),
+  };
 }

@@ -57,6 +57,6 @@ export async function startPods(
     summaries: () => pods.summaries(),
     podList: () => pods.podList(),
     drain: () => runtime.drain(),
-    suspend: (graceSeconds) => pods.suspend(graceSeconds),
+    shutDown: () => pods.shutDown(),
   };
 }

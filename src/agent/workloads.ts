@@ -50,8 +50,8 @@ export interface Workloads {
   summaries(): StatusReport["pods"];
   /** For `/pods`: a PodList with environment values removed. */
   podList(): unknown;
-  /** Stops every pod's containers without ending the pod, as before a shutdown. */
-  suspend(graceSeconds: number): void;
+  /** Marks the Node not ready, and stops every pod's containers until the next boot. */
+  shutDown(): Promise<void>;
   /** For an agent that is stopping: resolves once no container is in the middle of its start. */
   drain(): Promise<void>;
 }

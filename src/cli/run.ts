@@ -132,15 +132,24 @@ async function serve(opened: Opened, config: LastGoodConfig, system: System, lib
   else await new Promise<void>((resolve) => onAbort(signal, resolve));
 }
 
+async function stopPodsIfGoingDown(opened: Opened, system: System, libc: Libc | undefined): Promise<void> {
+  const { settings, signal } = opened;
+  // systemd sets that variable for every service.
+  if (!system.env.INVOCATION_ID || !settings.containerRuntimeEndpoint || settings.shutdownGracePeriod === 0) return;
+  const { shutDownIfGoingDown } = await import("../agent/shutdown.ts");
+  await shutDownIfGoingDown(opened, system, systemdNotifier(system, libc, signal), signal);
+}
+
 /** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
 export async function runAgent(args: Arguments, system: System): Promise<number> {
-  const { signal, stopped } = untilStopped();
+  const { signal, stopped, beforeStop } = untilStopped();
   const libc = loadLibc();
   const config = new LastGoodConfig(args, system);
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
   for (;;) {
     const opened = await config.start((settings, refusal) => open({ settings, refusal }, args, system, libc, signal));
     const { agent, log, refusal } = opened;
+    beforeStop(() => stopPodsIfGoingDown(opened, system, libc));
     await serve(opened, config, system, libc);
     const cause = refusal ? "the config file is corrected" : "to start again with the settings that join has stored";
     log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });

@@ -61,7 +61,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   warned("evictionMinimumReclaim --eviction-minimum-reclaim=", "limpet stops evicting once a threshold is met"),
   warned("--experimental-allocatable-ignore-eviction", "limpet takes the hard thresholds off what is allocatable", off),
   warned("localStorageCapacityIsolation --local-storage-capacity-isolation", "limpet always enforces storage limits", on),
-  warned("shutdownGracePeriod shutdownGracePeriodCriticalPods shutdownGracePeriodByPodPriority", "limpet does not delay a shutdown for pods", zero),
+  warned("shutdownGracePeriodByPodPriority", "limpet tells only critical pods from others. Set shutdownGracePeriod", zero),
   warned("crashLoopBackOff", "limpet's back-off grows to 5m", (value) => unset(value) || /"(5m(0s)?|300s)"/.test(JSON.stringify(value))),
   warned("podCIDR --pod-cidr=", "the CNI configuration alone gives pods their addresses"),
   warned("tlsCurvePreferences", "limpet's key exchanges are fixed"),

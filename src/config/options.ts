@@ -100,6 +100,8 @@ export const OPTION_GROUPS = {
     makeIPTablesUtilChains: option("make-iptables-util-chains", toggle, true, "Make the chain that tells pods which iptables to use (on)"),
     checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets on disk, for offline reboots (off)"),
     devices: fileOnly(kinds.devices, "Device files to offer to pods: a list of globs for each resource"),
+    shutdownGracePeriod: option("shutdown-grace-period", duration(0, HOUR), 30 * SECOND, "How long pods have to stop at a poweroff; 0 is off (30s)"),
+    shutdownGracePeriodCriticalPods: optional("shutdown-grace-period-critical-pods", duration(0, HOUR), "The part of that for critical pods (10s; at most a third)"),
     nodeWaitTimeout: option("node-wait-timeout", duration(SECOND / 10, 24 * HOUR), 60 * SECOND, "When to report that pods wait for the Node (1m)"),
     clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
     clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),

@@ -9,6 +9,10 @@ export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
 export const UNIT = "/etc/systemd/system/limpet.service";
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
+/** A name that ends in a dash stands for every unit that starts with it. */
+export const CONTAINER_DROP_INS = ["cri-containerd-", "crio-"].map(
+  (prefix) => `/etc/systemd/system/${prefix}.scope.d/10-limpet.conf`,
+);
 export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
 export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";

@@ -6,6 +6,7 @@ import type { System } from "../system/system.ts";
 import {
   BINARY,
   CLOCK_DROP_IN,
+  CONTAINER_DROP_INS,
   exists,
   OLD_SYSTEMD_DROP_IN,
   PACKAGED_UNIT,
@@ -20,7 +21,15 @@ import { disarmRollback } from "./rollback.ts";
 import { administer, isBooted, reload, SERVICE, systemctl } from "./service.ts";
 import { removeTimer } from "./upgrade/timer.ts";
 
-const INSTALLED = [PODS_DROP_IN, CLOCK_DROP_IN, OLD_SYSTEMD_DROP_IN, UNIT, PREVIOUS_BINARY, BINARY];
+const INSTALLED = [
+  PODS_DROP_IN,
+  ...CONTAINER_DROP_INS,
+  CLOCK_DROP_IN,
+  OLD_SYSTEMD_DROP_IN,
+  UNIT,
+  PREVIOUS_BINARY,
+  BINARY,
+];
 const PURGED = [PRIVATE_STATE, STATE, dirname(DEFAULT_CONFIG_FILE)];
 
 async function removeService(system: System): Promise<void> {
@@ -33,7 +42,7 @@ async function removeService(system: System): Promise<void> {
   }
   for (const path of INSTALLED) await system.disk.remove(path);
   // These stay if they hold something of the operator's.
-  for (const path of [PODS_DROP_IN, PREVIOUS_BINARY]) await rmdir(dirname(path)).catch(() => {});
+  for (const path of [PODS_DROP_IN, ...CONTAINER_DROP_INS, PREVIOUS_BINARY]) await rmdir(dirname(path)).catch(() => {});
   await reload(system);
 }
 

@@ -1,11 +1,12 @@
 /** Which of systemd's files a device gets. */
 import unit from "../../build/limpet.service" with { type: "text" };
+import containersDropIn from "../../build/limpet-containers.conf" with { type: "text" };
 import oldSystemdDropIn from "../../build/limpet-old-systemd.conf" with { type: "text" };
 import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
 import clockDropIn from "../../build/limpet-set-clock.conf" with { type: "text" };
 import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
-import { CLOCK_DROP_IN, OLD_SYSTEMD_DROP_IN, PODS_DROP_IN, UNIT } from "./files.ts";
+import { CLOCK_DROP_IN, CONTAINER_DROP_INS, OLD_SYSTEMD_DROP_IN, PODS_DROP_IN, UNIT } from "./files.ts";
 import { systemctl } from "./service.ts";
 
 /** It brought StateDirectory and UnsetEnvironment. */
@@ -23,9 +24,11 @@ export async function unitsFor(system: System, settings: Settings, packaged: boo
       `the unit needs systemd ${LEAST_SYSTEMD} or later, and this is ${version}. Write a unit of your own that runs limpet as root, with Restart=always.`,
     );
   }
+  const runsPods = settings.containerRuntimeEndpoint !== undefined;
   return {
     ...(!packaged && { [UNIT]: unit }),
-    [PODS_DROP_IN]: settings.containerRuntimeEndpoint === undefined ? undefined : podsDropIn,
+    [PODS_DROP_IN]: runsPods ? podsDropIn : undefined,
+    ...Object.fromEntries(CONTAINER_DROP_INS.map((path) => [path, runsPods ? containersDropIn : undefined])),
     [CLOCK_DROP_IN]: settings.setClock ? clockDropIn : undefined,
     [OLD_SYSTEMD_DROP_IN]: version < SYSTEM_SERVICE_GROUP_SINCE ? oldSystemdDropIn : undefined,
   };

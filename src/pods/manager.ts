@@ -30,6 +30,8 @@ export class PodManager {
   readonly workers = new Map<string, PodWorker>();
   /** Published when a pod may have come, gone or stopped. */
   readonly changed = new Topic();
+  /** Set when the device is going down. A pod that comes then is left for the next boot. */
+  isClosed = false;
 
   readonly #wakeup = new Wakeup();
   readonly #admitter: Admitter;
@@ -142,7 +144,7 @@ export class PodManager {
       if (!hasUnknown || names.has(`${pod.namespace}/${pod.name}`)) this.#removeOrphan(pod);
     }
     // A new version of a pod needs the old one's ports and files, so the runtime must be heard from first.
-    if (!this.parts.pleg.facts || this.parts.pleg.state.kind !== "up") return;
+    if (this.isClosed || !this.parts.pleg.facts || this.parts.pleg.state.kind !== "up") return;
     for (const [uid, record] of wanted) {
       if (this.workers.get(uid)?.isRemnant) this.workers.get(uid)?.request({ type: "replace" });
       if (this.workers.has(uid)) continue;
@@ -163,7 +165,7 @@ export class PodManager {
       this.#admitter.forget(uid);
       this.#waiting.delete(uid);
     }
-    if (fresh.length === 0 || pleg.state.kind !== "up") return [];
+    if (this.isClosed || fresh.length === 0 || pleg.state.kind !== "up") return [];
     const running = new Set(pleg.pods().map(({ uid }) => uid));
     const wasAdmitted = (pod: Pod): boolean =>
       (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) &&

@@ -60,6 +60,8 @@ export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "m
   nodeIps(): string[];
 }
 
+const SHUTTING_DOWN = { state: "not-ready", message: "node is shutting down" } as const;
+
 /** Adds the parts that all pods share. */
 function wire(given: PodsParts): PodsParts & ManagerParts {
   const { settings, api, clock, stopping } = given;
@@ -133,9 +135,10 @@ export class Pods implements PodLookup {
     );
   }
 
-  /** Stops every pod's containers and ends no pod, so that the next agent starts them again. */
-  suspend(graceSeconds: number): void {
-    for (const worker of this.#workers()) worker.request({ type: "suspend", graceSeconds });
+  async shutDown(): Promise<void> {
+    this.#manager.isClosed = true;
+    this.#reviseReport();
+    await (await import("./shutdown.ts")).stopPods(this.#parts, [...this.#manager.workers.values()]);
   }
 
   report(): Omit<RuntimeReport, "servingPort"> {
@@ -190,7 +193,9 @@ export class Pods implements PodLookup {
     const trouble = state.kind === "up" && state.networkTrouble;
     problems.report("pod network", trouble ? noPodNetwork(trouble).problem : undefined);
     const report = {
-      condition: runtimeCondition(pleg, this.#report.condition.state === "ready", clock.monotonicMs()),
+      condition: this.#manager.isClosed
+        ? SHUTTING_DOWN
+        : runtimeCondition(pleg, this.#report.condition.state === "ready", clock.monotonicMs()),
       version: facts && `${facts.name}://${facts.version}`,
       devices: this.#parts.devices.counts,
     };

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { tempDir } from "../support/cleanup.ts";
 import { uniqueName } from "../support/cluster.ts";
 import { BUSYBOX, buildImage, imageArchive, PAUSE } from "../support/images.ts";
-import type { Network } from "../support/network.ts";
+import type { Network, Wire } from "../support/network.ts";
 import { Child, lastLines, must, plainEnv, type Result, run } from "../support/process.ts";
 import { debianPackages } from "../support/tools.ts";
 import { Hopeless, until } from "../support/wait.ts";
@@ -47,6 +47,7 @@ export class Guest {
   readonly address: string;
   readonly #dir = tempDir("guest");
   readonly #tap: string;
+  readonly #wire: Wire;
   #on: { qemu: Child; ssh?: Child } | undefined;
 
   private constructor(
@@ -54,7 +55,8 @@ export class Guest {
     private readonly architecture: Architecture,
     private readonly image: DeviceImage,
   ) {
-    const { name, address } = network.newWire();
+    this.#wire = network.newWire();
+    const { name, address } = this.#wire;
     this.#tap = name;
     this.address = address;
   }
@@ -108,7 +110,7 @@ export class Guest {
     const mac = `02:00:00:77:02:${Number(this.address.split(".")[3]).toString(16).padStart(2, "0")}`;
     return [
       ...[qemu, "-accel", "tcg", "-M", board, "-cpu", cpu, "-m", String(MEMORY_MIB)],
-      ...["-nodefaults", "-display", "none", "-serial", "stdio"],
+      ...["-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"],
       ...["-rtc", `base=${date?.toISOString().slice(0, 19) ?? "utc"}`],
       ...["-kernel", this.image.kernel, "-initrd", this.image.initrd],
       ...["-append", `console=${console} ${QUICK} ${identity} ${clock} ${kernelArguments}`],
@@ -146,6 +148,22 @@ export class Guest {
     await this.#on?.qemu.stop();
     await this.#on?.ssh?.stop();
     this.#on = undefined;
+  }
+
+  /** Returns once the device is off. After a reboot too, `boot` turns it on again. */
+  async shutDown(command: "poweroff" | "reboot"): Promise<void> {
+    const qemu = this.#on?.qemu;
+    this.spawn(`systemctl ${command}`);
+    await until(`${this.name} to go down`, () => !qemu?.running, {
+      timeoutMs: PATIENCE_MS,
+      explain: () => lastLines(qemu?.output ?? ""),
+    });
+    await this.cutPower();
+  }
+
+  /** Offline, every packet is dropped but those of the harness's own SSH. */
+  setOnline(isOnline: boolean): Promise<void> {
+    return isOnline ? this.#wire.heal() : this.#wire.filter("tcp sport != 22 tcp dport != 22 drop");
   }
 
   /** Starts a script as root. */

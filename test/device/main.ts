@@ -9,6 +9,7 @@ import { limits } from "./stories/limits.ts";
 import { power } from "./stories/power.ts";
 import { release } from "./stories/release.ts";
 import { short } from "./stories/short.ts";
+import { shutdown } from "./stories/shutdown.ts";
 import { upgrade } from "./stories/upgrade.ts";
 import { Story } from "./story.ts";
 
@@ -19,6 +20,7 @@ const STORIES: Record<string, (story: Story) => Promise<void>> = {
   upgrade,
   release,
   power,
+  shutdown,
   clock,
   arm64,
 };

@@ -67,6 +67,7 @@ export class Executor {
     private readonly worker: {
       kill(runId: string, reason: KillReason): void;
       withDevices(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig>;
+      beforeStop(signal: AbortSignal): Promise<boolean>;
       beforeStart(signal: AbortSignal): Promise<void>;
     },
   ) {}
@@ -229,6 +230,9 @@ export class Executor {
     const container = containerNamed(handle.pod, run.name);
     const handler = container?.lifecycle?.preStop;
     if (reason) this.worker.kill(run.id, reason);
+    if (!(await this.worker.beforeStop(signal)))
+      return void (await unlessGone(runtime.call("StopContainer", { id: run.id, timeoutSeconds: 0 }, signal)));
+    signal.throwIfAborted();
     if (!this.#warned.has(run.id)) {
       this.#warned.add(run.id);
       if (reason) handle.recordEvent("Normal", "Killing", reason.message, run.name);

@@ -13,6 +13,13 @@ export interface Failure {
   disruption?: boolean | undefined;
 }
 
+/** For a pod that may not restart. The words are the kubelet's. */
+export const SHUTDOWN: Failure = {
+  reason: "Terminated",
+  message: "Pod was terminated in response to imminent node shutdown.",
+  disruption: true,
+};
+
 export interface Grace {
   sinceMs: number;
   /** When what still runs is killed. Undefined gives each container the grace period that it was made with. */

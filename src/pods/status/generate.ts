@@ -38,6 +38,9 @@ function stateOf(run: Run, runtimeName: string): ContainerStateStatus {
 export function waitingOf(input: SyncInput, container: Container): ContainerStateStatus["waiting"] {
   const { pod, observed, lifecycle, progress, containersToKill } = input;
   const [run] = runsOf(observed, container.name);
+  // Shown as terminated, an exit with 0 would be final to the API server.
+  if (lifecycle.state === "suspended" && run?.state === "exited" && restarts(input, container, run))
+    return { reason: "NodeShutdown", message: "It starts again at the next boot" };
   if (run && (run.state !== "exited" || lifecycle.state !== "running")) return undefined;
   const retry = progress.retries.get(startKey(container.name));
   const again = run && restarts(input, container, run);

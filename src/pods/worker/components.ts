@@ -44,6 +44,8 @@ export interface WorkerHooks extends Reported {
   kill(runId: string, reason: KillReason): void;
   /** Says whether all that is known of the pod is now in its checkpoint. */
   store(signal: AbortSignal): Promise<boolean>;
+  /** Says whether a container that is about to be stopped may be let exit by itself. */
+  beforeStop(signal: AbortSignal): Promise<boolean>;
   beforeStart(signal: AbortSignal): Promise<void>;
 }
 

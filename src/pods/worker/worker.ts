@@ -8,9 +8,17 @@ import { observe } from "../kuberuntime/observer.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { ManagedPod } from "../managed-pod.ts";
 import type { Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
-import { endingOf, hasStopped, hasTerminated, isBeingRemoved, isEvicted, request } from "../plan/lifecycle.ts";
+import {
+  endingOf,
+  hasStopped,
+  hasTerminated,
+  isBeingRemoved,
+  isEvicted,
+  request,
+  SHUTDOWN,
+} from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
-import type { KillReason } from "../plan/runtime-state.ts";
+import { type KillReason, neverRan } from "../plan/runtime-state.ts";
 import { isRuntimeStep, StepError, startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
@@ -69,6 +77,7 @@ export class PodWorker {
       wake: ring,
       kill,
       store: (signal) => this.#store(signal),
+      beforeStop: (signal) => this.#beforeStop(signal),
       beforeStart: (signal) => this.#beforeStart(signal),
       status: () => this.status(),
       lifecycle: () => this.#lifecycle,
@@ -102,6 +111,18 @@ export class PodWorker {
     const before = this.#lifecycle;
     this.#move(asked);
     this.#tellOfMove(before);
+  }
+
+  /** Stops its containers until the next boot. A pod that may not restart, and has begun, fails instead. */
+  suspend(maxSeconds: number): void {
+    const { pod, observed } = this.#pod;
+    const graceSeconds = Math.min(
+      maxSeconds,
+      pod.metadata.deletionGracePeriodSeconds ?? pod.spec.terminationGracePeriodSeconds,
+    );
+    const hasBegun = this.#mayHaveRun || observed.runs.some((run) => !neverRan(run));
+    const fails = pod.spec.restartPolicy === "Never" && hasBegun && this.#lifecycle.state === "running";
+    this.request(fails ? { type: "terminate", failure: SHUTDOWN, graceSeconds } : { type: "suspend", graceSeconds });
   }
 
   /** Takes the API server's latest copy of the pod, or of a static pod's mirror. Undefined if it has none in view. */
@@ -267,6 +288,12 @@ export class PodWorker {
     const isStored = await this.#store(signal);
     this.#mayHaveRun = isStored;
     if (!isStored) throw new StepError("CreateContainerError", "it may run only once, and its start cannot be stored");
+  }
+
+  /** An exit with 0 would pass for success at the next boot, unless it is stored that a shutdown caused it. */
+  async #beforeStop(signal: AbortSignal): Promise<boolean> {
+    const isShutdown = this.#lifecycle.state === "suspended" || endingOf(this.#lifecycle)?.failure === SHUTDOWN;
+    return !isShutdown || this.#pod.pod.spec.restartPolicy === "Always" || this.#store(signal);
   }
 
   #tellOfFailedSync(error: unknown, count: number): void {

@@ -224,23 +224,6 @@ test("a stored pod with a kind of volume that this version lacks is refused by n
   expect(runtime.sandboxes.size).toBe(0);
 });
 
-test("suspended pods stop without ending, and run again after a reboot, even a Job's that exited with 0", async () => {
-  const podWorld = await PodWorld.ready();
-  const { world, runtime } = podWorld;
-  const policies = ["Always", "OnFailure"];
-  for (const restartPolicy of policies)
-    podWorld.excused.add((await podWorld.run(restartPolicy, { restartPolicy })).metadata.uid);
-  podWorld.workloads.suspend(30);
-  await world.run(MINUTE);
-  expect([runtime.running(), policies.map((name) => podWorld.pod(name).status.phase)]).toEqual([
-    [],
-    ["Running", "Running"],
-  ]);
-  world.device.cutPower();
-  world.device.boot();
-  await world.until("Ready", () => policies.every((name) => podWorld.isReady(name)), MINUTE);
-});
-
 test("a crash is acted on at once where the runtime tells of exits, and an idle runtime is then rarely asked", async () => {
   const podWorld = await PodWorld.ready();
   const { world, runtime } = podWorld;

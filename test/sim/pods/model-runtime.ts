@@ -145,6 +145,8 @@ export class ModelRuntime {
           return reply;
         };
         this.calls++;
+        // It may last a whole grace period, and the real client does not wait that out.
+        if (method === "StopContainer") onAbort(signal, () => clock.after(0, () => reject(signal.reason)));
         serve().then(
           (reply) => clock.after(0, () => (signal.aborted ? reject(signal.reason) : resolve(reply))),
           (error) => clock.after(0, () => reject(error)),
@@ -305,7 +307,7 @@ export class ModelRuntime {
         this.execs.push(`${this.#found(containers, id).metadata.name} ${request.command}`);
         return {};
       case "StopContainer":
-        if (this.#found(containers, id).command[0] === "deaf") {
+        if (this.#found(containers, id).command[0] === "deaf" || request.timeoutSeconds === 0) {
           return pause(1000 * request.timeoutSeconds).then(
             (waits) => waits && this.exit(this.#found(containers, id), 137),
           );

@@ -1,0 +1,41 @@
+/** Tells a poweroff or a reboot from a stop of the service alone. Both come as SIGTERM from systemd. */
+
+import type { Settings } from "../config/settings.ts";
+import { withDeadline } from "../system/async.ts";
+import { reasonOf } from "../system/errors.ts";
+import type { Log } from "../system/log.ts";
+import type { Notify } from "../system/notify.ts";
+import type { System } from "../system/system.ts";
+import type { Agent } from "./agent.ts";
+
+const ASK_TIMEOUT_MS = 2500;
+/** Beyond the grace period: what stopping the pods may add to it, and the agent's own stop. */
+const EXTRA_MS = 25_000;
+
+/** `systemctl is-system-running` would say "starting" of a device that goes down before its boot has finished. */
+async function isGoingDown({ clock, run, env }: System, signal: AbortSignal): Promise<boolean> {
+  const argv = ["systemctl", "list-jobs", "--no-legend", "shutdown.target"];
+  const command = { argv, env: { PATH: env.PATH }, maxOutputBytes: 64 << 10 };
+  const late = (): Error => new Error("systemctl does not answer");
+  const { stdout } = await withDeadline(clock, ASK_TIMEOUT_MS, signal, late, (scope) => run(command, scope));
+  return /\bshutdown\.target +start\b/.test(stdout);
+}
+
+/** Resolves once the agent may stop. Until then it runs as usual, so the cluster hears of what happens. */
+export async function shutDownIfGoingDown(
+  { agent, settings, log }: { agent: Agent; settings: Settings; log: Log },
+  system: System,
+  notify: Notify | undefined,
+  signal: AbortSignal,
+): Promise<void> {
+  try {
+    if (!(await isGoingDown(system, signal))) return;
+  } catch (error) {
+    return log.warn("cannot tell whether the device is shutting down, so pods are left running", {
+      cause: reasonOf(error),
+    });
+  }
+  log.info("the device is shutting down, so pods are being stopped");
+  notify?.([`EXTEND_TIMEOUT_USEC=${Math.ceil(1000 * (settings.shutdownGracePeriod + EXTRA_MS))}`]);
+  await agent.shutDown();
+}
