@@ -37,6 +37,11 @@ export class Layout {
     return [this.volume(""), join(this.folder, "containers"), this.hostsFile, this.logs];
   }
 
+  /** The ids of the kubelet's runs whose volumes limpet has taken over, one a line. */
+  get adoptedRuns(): string {
+    return join(this.folder, "adopted");
+  }
+
   volume(name: string): string {
     return join(this.mounts, "volumes", name);
   }

@@ -10,7 +10,7 @@ import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {
   settings: Pick<Settings, "kubeletDir">;
-  host: Pick<Host, "adoptVolumes" | "list" | "remove">;
+  host: Pick<Host, "adoptVolumes" | "list" | "remove" | "readTail" | "writeFile">;
   pleg: Pick<Pleg, "state">;
 }
 
@@ -33,31 +33,38 @@ export class Takeover {
 
   /** Makes the kubelet's volumes the pod's own, and says whether there were any. It must come before their set-up. */
   async adoptVolumes(): Promise<boolean> {
-    const { pod, layout, observed } = this.handle;
-    const { host } = this.parts;
     const folder = this.#kubeletsFolder();
-    const volumes = (pod.spec.volumes ?? []).flatMap((volume) => {
-      const { name, emptyDir, configMap } = volume;
-      const inMemory = emptyDir ? emptyDir.medium === "Memory" : !configMap;
-      return emptyDir || projectionOf(volume) ? [{ name, inMemory, path: layout.volume(name) }] : [];
-    });
-    // Version 0.1.0 made volumes of its own beside the kubelet's. Once a container uses one, the others must follow.
-    const mountedBy = (run: Run): string[] =>
-      containerNamed(pod, run.name)?.volumeMounts?.map(({ name }) => name) ?? [];
-    const inUse = observed.runs.filter((run) => run.specImage !== undefined).flatMap(mountedBy);
-    const isLeft = (await host.list(folder)).includes(MARKER);
-    if (isLeft) {
-      const movable = volumes.filter(({ name }) => !inUse.includes(name));
-      await host.adoptVolumes(folder, movable).catch((error) => Promise.reject(new StepError("FailedMount", error)));
-      const cutOff = observed.runs.filter(
-        (run) => run.kubelet && isAlive(run) && mountedBy(run).some((name) => inUse.includes(name)),
-      );
-      for (const { id, name } of pod.spec.restartPolicy === "Never" ? [] : cutOff)
-        this.kill(id, { message: `Container ${name} has the kubelet's volumes, will be restarted` });
-      await host.remove(join(folder, MARKER));
-    }
+    const isLeft = (await this.parts.host.list(folder)).includes(MARKER);
+    if (isLeft) await this.#adopt(folder).catch((error) => Promise.reject(new StepError("FailedMount", error)));
     this.#adoptedFrom = folder;
     return isLeft;
+  }
+
+  /**
+   * A volume that a container already has from limpet is not replaced, as after a kubelet has had the node in between.
+   * The kubelet's containers that share such a volume are restarted, to get it too.
+   */
+  async #adopt(folder: string): Promise<void> {
+    const { pod, layout, observed } = this.handle;
+    const { host } = this.parts;
+    const mountedBy = (run: Run): string[] =>
+      containerNamed(pod, run.name)?.volumeMounts?.map(({ name }) => name) ?? [];
+    const adopted = (await host.readTail(layout.adoptedRuns, 64 << 10)).split("\n");
+    const kubelets = observed.runs.filter((run) => run.kubelet && !adopted.includes(run.id));
+    const own = observed.runs.filter((run) => run.specImage !== undefined || adopted.includes(run.id));
+    const inUse = own.flatMap(mountedBy);
+    const movable = (pod.spec.volumes ?? [])
+      .filter((volume) => (volume.emptyDir || projectionOf(volume)) && !inUse.includes(volume.name))
+      .map(({ name, emptyDir, configMap }) => {
+        return { name, path: layout.volume(name), inMemory: emptyDir ? emptyDir.medium === "Memory" : !configMap };
+      });
+    await host.adoptVolumes(folder, movable);
+    for (const run of pod.spec.restartPolicy === "Never" ? [] : kubelets.filter(isAlive)) {
+      if (mountedBy(run).some((name) => inUse.includes(name)))
+        this.kill(run.id, { message: `Container ${run.name} has the kubelet's volumes, will be restarted` });
+    }
+    await host.writeFile(layout.adoptedRuns, observed.runs.map(({ id }) => id).join("\n"), 0o600);
+    await host.remove(join(folder, MARKER));
   }
 
   async tearDown(): Promise<void> {
