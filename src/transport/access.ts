@@ -14,6 +14,8 @@ export interface Access {
   pair: { certificatePem: string; keyPem: string } | undefined;
   /** Sent with each request: the bearer token, if there is one. */
   headers: Record<string, string>;
+  /** The groups that TLS offers for its key exchange, if not the usual. */
+  ecdhCurve?: string;
 }
 
 export interface CredentialSource {

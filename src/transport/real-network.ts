@@ -56,7 +56,9 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
       ),
     async upgrade(access, request, options, signal) {
       const { upgrade } = await import("./upgrade.ts");
-      const wire = await dialer.dial(access, ["http/1.1"], options, signal);
+      // A post-quantum key exchange costs 2.3 kB. What the stream carries has TLS of its own, so only a token needs it.
+      const frugal = access.headers.authorization ? access : { ...access, ecdhCurve: "X25519:P-256:P-384" };
+      const wire = await dialer.dial(frugal, ["http/1.1"], options, signal);
       return upgrade(wire, access, request, { clock, count: (bytes) => options.onBytes?.(bytes) }, signal);
     },
     traffic: (): Traffic => sockets.traffic(),

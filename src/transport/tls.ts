@@ -33,6 +33,7 @@ function contextOf(access: Access, onlyTls13: boolean): tls.SecureContext {
   if (cached?.onlyTls13 === onlyTls13) return cached.context;
   const context = tls.createSecureContext({
     ...{ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem },
+    ...(access.ecdhCurve && { ecdhCurve: access.ecdhCurve }),
     ...(onlyTls13 && { minVersion: "TLSv1.3" }),
     // A cluster's CA is often an intermediate, and its file then has no root.
     allowPartialTrustChain: true,

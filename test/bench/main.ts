@@ -3,6 +3,7 @@ import { readFlags, refuse, wholeNumber } from "../support/flags.ts";
 import { measureConfigMaps } from "./config-maps.ts";
 import { measureDeadFlow } from "./dead-flow.ts";
 import { Device, startRig } from "./device.ts";
+import { measureGatewayCalls, measureGatewayFleet, measureGatewayIdle } from "./gateway.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
 import { measureLogs } from "./logs.ts";
 import { measureMeteredPods } from "./metered-pods.ts";
@@ -12,7 +13,20 @@ import { measureSlowLink } from "./slow-link.ts";
 import { measureStart } from "./start.ts";
 import { measureUpgrade } from "./upgrade.ts";
 
-const PARTS = ["idle", "dead-flow", "start", "pods", "logs", "config-maps", "slow-link", "metered", "upgrade"];
+const PARTS = [
+  "idle",
+  "dead-flow",
+  "start",
+  "pods",
+  "logs",
+  "config-maps",
+  "slow-link",
+  "metered",
+  "upgrade",
+  "gateway-idle",
+  "gateway-calls",
+  "gateway-fleet",
+];
 
 const flags = readFlags(
   {
@@ -42,10 +56,13 @@ await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));
 await part("slow-link", () => measureSlowLink(rig, report));
 await part("upgrade", () => measureUpgrade(rig, report));
+await part("gateway-calls", () => measureGatewayCalls(rig, report));
+await part("gateway-fleet", () => measureGatewayFleet(rig, report));
 let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),
   part("metered", () => measureMeteredPods(rig, report, Math.min(windowMs, 200_000))),
+  part("gateway-idle", () => measureGatewayIdle(rig, report, timing)),
   part("dead-flow", () => measureDeadFlow(rig, report, repeats)),
   part("pods", async () => {
     const devices = await Promise.all([Device.ready(rig, "limpet", { runtime: true }), Device.ready(rig, "kubelet")]);
