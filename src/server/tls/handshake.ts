@@ -1,4 +1,6 @@
 /** The server's side of TLS, on any stream, and what it shows about the caller. */
+import { Socket } from "node:net";
+import type { Duplex } from "node:stream";
 import { createSecureContext, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
 import { hasDateFault, isWithin, presentedChain } from "../../pki/validity.ts";
 import { onAbort, Slots } from "../../system/async.ts";
@@ -15,6 +17,15 @@ export interface Secured {
   socket: TLSSocket;
   /** The caller's certificate, for as long as the CA that verified it is the trusted one. */
   certificate(): Promise<PeerCertificate | undefined>;
+}
+
+/** On a stream that is no socket, Bun's TLS calls each write done at once, however much that stream has queued. */
+function writeAtPaceOf(stream: Duplex, socket: TLSSocket): void {
+  const [write, writev] = [socket._write.bind(socket), socket._writev?.bind(socket)];
+  const paced = (done: (error?: Error | null) => void) => (error?: Error | null) =>
+    error || !stream.writableNeedDrain ? done(error) : stream.once("drain", done);
+  socket._write = (chunk, encoding, done) => write(chunk, encoding, paced(done));
+  if (writev) socket._writev = (chunks, done) => writev(chunks, paced(done));
 }
 
 export class Handshaker {
@@ -39,6 +50,7 @@ export class Handshaker {
       // Without a CA of ours, Bun would verify callers against the public CAs.
       ...{ requestCert: clientCa !== undefined, rejectUnauthorized: false },
     });
+    if (!(connection.socket instanceof Socket)) writeAtPaceOf(connection.socket, socket);
     socket.on("error", () => connection.drop());
     onAbort(connection.signal, () => socket.destroy());
     await socketEvent(socket, "secure");

@@ -248,6 +248,29 @@ describe("a stream that is no socket", () => {
     await untilClosed(rig.upgrades[0].socket);
   });
 
+  test("is written no faster than it is read", async () => {
+    using rig = await startRig();
+    const line = "x".repeat(999);
+    await Bun.write(rig.run.logPath, `2030-01-01T00:00:00Z stdout F ${line}\n`.repeat(8000));
+    const [near, far] = duplexPair();
+    rig.nodeApi.serve(far, "a-tunnel");
+    const socket = secure({ socket: near, ...admin, rejectUnauthorized: false }).on("error", () => {});
+    await once(socket, "secureConnect");
+    let [received, mostQueued] = [0, 0];
+    socket.on("data", (chunk) => {
+      received += chunk.length;
+      mostQueued = Math.max(mostQueued, far.writableLength);
+    });
+    far.cork();
+    socket.write(`GET ${FOLLOW} HTTP/1.1\r\nHost: node\r\n\r\n`);
+    await until("the log to wait", () => far.writableNeedDrain);
+    await Bun.sleep(300);
+    mostQueued = far.writableLength;
+    far.uncork();
+    await until("the whole log", () => received > 8_000_000);
+    expect(mostQueued).toBeLessThan(500_000);
+  });
+
   test("is closed if it asks nothing, and when the agent stops", async () => {
     using rig = await startRig();
     const [silent, follower] = [await through(rig), await through(rig, admin)];
