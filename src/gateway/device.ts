@@ -145,13 +145,20 @@ export class Device {
 
   #accept(caller: InboundConnection): void {
     if (!this.#stream) return void this.#refuse(caller, "offline");
+    const { counts, apiServers } = this.parts;
+    const isStranger = !apiServers.has(caller.address);
+    if (isStranger) {
+      if (counts.strangers >= LIMITS.strangers) return void this.#refuse(caller, "limited");
+      counts.strangers++;
+      onAbort(caller.signal, () => counts.strangers--);
+    }
     const { socket } = caller;
     const onEnd = (): void => this.#refuse(caller, "notTls");
     socket.once("end", onEnd).once("data", (head: Buffer) => {
       socket.pause().off("end", onEnd);
-      if (head[0] !== TLS_HANDSHAKE) return this.#refuse(caller, "notTls");
+      if (head[0] !== TLS_HANDSHAKE || head.length > LIMITS.unauthorizedBytes) return this.#refuse(caller, "notTls");
       if (!this.#stream) return this.#refuse(caller, "offline");
-      const budget = this.#budgets[this.parts.apiServers.has(caller.address) ? "apiServer" : "stranger"];
+      const budget = this.#budgets[isStranger ? "stranger" : "apiServer"];
       const call = { caller, head, budget };
       this.#queue.add(call);
       onAbort(caller.signal, () => this.#queue.delete(call));

@@ -3,7 +3,9 @@ export const LIMITS = {
   /** To one device's port, tunnels included. */
   callers: 64,
   tunnelsPerDevice: 32,
-  tunnels: 512,
+  tunnels: 4096,
+  /** Connections to all devices' ports from other addresses than the API servers', which leaves those some tunnels. */
+  strangers: 3072,
   /** From a caller's connection to its tunnel. The API server gives up on its TLS handshake after 10 s. */
   wakeMs: 8000,
   /** Wake-ups of one device that it does not go on to authorize: a burst, then one in each period. */

@@ -4,6 +4,7 @@ import { family, type Sample } from "../values/prometheus.ts";
 export class Counts {
   /** Open, or being opened. */
   tunnels = 0;
+  strangers = 0;
   /** What became of the connections to devices' ports. */
   readonly calls = { tunnelled: 0, offline: 0, timedOut: 0, limited: 0, notTls: 0 };
   readonly bytes = { toDevice: 0, fromDevice: 0 };

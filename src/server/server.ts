@@ -109,7 +109,7 @@ export class HttpsServer {
     this.#refuse(new HttpError(431, message), { socket, head: Buffer.alloc(0) }, caller.connection);
   }
 
-  /** Every refusal ends its connection. */
+  /** A refusal ends its connection, unless an authorized caller only asked for the wrong thing, as scrapers do again and again. */
   #refuse(error: unknown, outlet: Outlet, connection: InboundConnection): void {
     const status = error instanceof HttpError ? error.status : 500;
     const cause = messageOf(error);
@@ -131,7 +131,8 @@ export class HttpsServer {
       "Content-Type": type,
       "X-Content-Type-Options": "nosniff",
       "Content-Length": Buffer.byteLength(body),
-      Connection: "close",
+      Connection:
+        "response" in outlet && connection.trusted && [400, 404, 405].includes(status) ? "keep-alive" : "close",
     };
     connection.expireIn(LIMITS.requestMs);
     if ("socket" in outlet) {

@@ -24,11 +24,19 @@ const nodes = (ports) => new Map(Object.entries(ports).map(([name, port]) => [na
 test("ports are read back from as many ConfigMaps as they need", async () => {
   const { items, table } = store();
   const first = table();
-  for (const [port, name] of [[20999, "a"], [21000, "b"], [21001, "c"]]) await first.assign(port, name, signal);
+  for (const [port, name] of [
+    [20999, "a"],
+    [21000, "b"],
+    [21001, "c"],
+  ])
+    await first.assign(port, name, signal);
   expect([...items.keys()]).toEqual(["limpet-gateway-ports-20", "limpet-gateway-ports-21"]);
   const second = table(20998, 21000);
   await second.load(signal);
-  expect(second.assigned()).toEqual([[20999, "a"], [21000, "b"]]);
+  expect(second.assigned()).toEqual([
+    [20999, "a"],
+    [21000, "b"],
+  ]);
 });
 
 test("with the table lost, a node gets the port that it advertises, and no other node does", () => {

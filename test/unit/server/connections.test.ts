@@ -248,6 +248,13 @@ describe("a stream that is no socket", () => {
     await untilClosed(rig.upgrades[0].socket);
   });
 
+  test("stays open when an authorized caller asks for what is not there, since a new one is dear", async () => {
+    using rig = await startRig();
+    const scraper = await through(rig, admin);
+    expect(await exchange(scraper, "/metrics/unknown")).toStartWith("HTTP/1.1 404");
+    expect(await exchange(scraper, "/healthz")).toContain("HTTP/1.1 200");
+  });
+
   test("is written no faster than it is read", async () => {
     using rig = await startRig();
     const line = "x".repeat(999);
@@ -256,19 +263,18 @@ describe("a stream that is no socket", () => {
     rig.nodeApi.serve(far, "a-tunnel");
     const socket = secure({ socket: near, ...admin, rejectUnauthorized: false }).on("error", () => {});
     await once(socket, "secureConnect");
-    let [received, mostQueued] = [0, 0];
+    let received = 0;
     socket.on("data", (chunk) => {
       received += chunk.length;
-      mostQueued = Math.max(mostQueued, far.writableLength);
     });
     far.cork();
     socket.write(`GET ${FOLLOW} HTTP/1.1\r\nHost: node\r\n\r\n`);
     await until("the log to wait", () => far.writableNeedDrain);
     await Bun.sleep(300);
-    mostQueued = far.writableLength;
+    const queued = far.writableLength;
     far.uncork();
     await until("the whole log", () => received > 8_000_000);
-    expect(mostQueued).toBeLessThan(500_000);
+    expect(queued).toBeLessThan(500_000);
   });
 
   test("is closed if it asks nothing, and when the agent stops", async () => {

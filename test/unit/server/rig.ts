@@ -19,7 +19,7 @@ export const admin = await ca.issue("O=admins, CN=admin");
 export const openFiles = () => readdirSync("/proc/self/fd").length;
 
 /** The real clock, which can also be made to skip ahead. */
-function skippingClock() {
+export function skippingClock() {
   const real = realClock();
   const timers = new Set<{ dueMs: number; fire(): void }>();
   let skippedMs = 0;
