@@ -40,6 +40,21 @@ async function peaks(processes: Child[], key: "anonMib" | "rssMib", work: () => 
   return most;
 }
 
+/** Over whole heartbeats: one more or less in the window would be 3% of a metered device's bytes. */
+async function megabytesPerDay({ cluster }: Rig, device: Device, { settleMs, windowMs }: Timing): Promise<number> {
+  await Bun.sleep(settleMs);
+  using renewals = await Renewals.record(cluster.api, device.name);
+  const mark = async () => {
+    const atMs = await renewals.next();
+    await Bun.sleep(3000);
+    return { atMs, bytes: await wireBytes(device.host) };
+  };
+  const first = await mark();
+  await Bun.sleep(windowMs - 10_000);
+  const last = await mark();
+  return ((last.bytes - first.bytes) * 86.4) / (last.atMs - first.atMs);
+}
+
 export async function measureGatewayIdle(rig: Rig, report: Report, timing: Timing): Promise<void> {
   await using gateway = await startGateway(rig, "40000-40099");
   await using absent = await Gateway.prepare(rig.cluster, rig.network);
@@ -47,12 +62,14 @@ export async function measureGatewayIdle(rig: Rig, report: Report, timing: Timin
     await using without = await Device.ready(rig, "limpet", { runtime: true, flags });
     await using within = await behind(rig, gateway, flags);
     await using waiting = await Device.ready(rig, "limpet", { runtime: true, flags: [absent.flag, ...flags] });
-    const [plain, ours, lonely] = await Promise.all([without, within, waiting].map((it) => idleCost(it, timing)));
-    report.note(`Idle bytes without --gateway${what}`, plain.megabytesPerDay, "MB/day");
-    report.atMost(`Idle bytes that it adds${what}`, 100 * (ours.megabytesPerDay / plain.megabytesPerDay - 1), "%", 3);
-    report.atMost(`Idle RssAnon that it adds${what}`, ours.anonMib - plain.anonMib, "MiB", 0.5);
-    const extra = lonely.megabytesPerDay - plain.megabytesPerDay;
-    report.note(`Bytes that a gateway adds in its first minutes of absence${what}`, (1000 * extra) / 1440, "kB/min");
+    const [[plain, ours, lonely], [before, after]] = await Promise.all([
+      Promise.all([without, within, waiting].map((it) => megabytesPerDay(rig, it, timing))),
+      Promise.all([without, within].map((it) => idleCost(it, timing))),
+    ]);
+    report.note(`Idle bytes without --gateway${what}`, plain, "MB/day");
+    report.atMost(`Idle bytes that it adds${what}`, 100 * (ours / plain - 1), "%", 3);
+    report.atMost(`Idle RssAnon that it adds${what}`, after.anonMib - before.anonMib, "MiB", 0.5);
+    report.note(`Bytes that a gateway adds in its first minutes of absence${what}`, (lonely - plain) / 1.44, "kB/min");
   };
   await Promise.all([compare("", []), compare(", with --metered", ["--metered"])]);
 }

@@ -27,11 +27,15 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
   let one, two, hub;
 
   /** A device with a pod that prints and serves the device's name. */
-  async function startDevice(flags: string[], isHidden = true) {
-    const host = await Host.start({ network });
+  async function startDevice(flags: string[], { isHidden = true, hasToken = false } = {}) {
+    const { name, tokens } = cluster.takeTokenNode();
+    const host = await Host.start({ network, name });
     if (isHidden) await hideBehindNat(host, PRIVATE);
     const own = [...FAST, ...(isHidden ? [`--node-ip=${PRIVATE}`] : []), ...flags];
-    const { agent, site } = await startSite(cluster, host, agentOptions({}, own));
+    const { agent, site } = await startSite(cluster, host, {
+      ...agentOptions({}, own),
+      ...(hasToken && { kubeconfig: cluster.kubeconfig({ token: tokens[0] }) }),
+    });
     const web = `mkdir /tmp/www; echo ${host.name} | tee /tmp/www/index.html; httpd -p 8080 -h /tmp/www`;
     const pod = await site.run(
       "web",
@@ -51,6 +55,7 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     device.agent.until("kubectl logs to work", async () =>
       (await device.tryLogs()).stdout.startsWith(`${device.name}\n`),
     );
+  const podLog = () => cluster.kubectl(["logs", "--namespace=limpet-system", "deployment/limpet-gateway"]);
   const portOf = async (device) => (await advertised(cluster, device.name)).port;
   const calls = (result: string) => gateway.metric(`calls_total{result="${result}"}`);
   const onceCheck = async (device, ...flags: string[]) =>
@@ -65,8 +70,8 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     gateway = await (await Gateway.prepare(cluster, place)).start();
     [one, two, hub] = await Promise.all([
       startDevice([gateway.flag]),
-      startDevice([gateway.flag]),
-      startDevice([], false),
+      startDevice([gateway.flag], { hasToken: true }),
+      startDevice([], { isHidden: false }),
     ]);
     await Promise.all([one, two].map(untilLogsWork));
   });
@@ -187,6 +192,29 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     }
   });
 
+  test.concurrent("the release's image and the printed manifest make a pod that is ready", async () => {
+    await hub.host.containerd.ctr(
+      "images",
+      "import",
+      await buildImageArchive(await binary(), version, GO_ARCH, tempDir()),
+    );
+    // In place of kube-proxy and the Service of the API server, which this control plane does not keep.
+    await hub.host.sh(`iptables -t nat -A OUTPUT -d 10.96.0.1 -p tcp -j DNAT --to ${cluster.host}:${cluster.port}`);
+    const { address } = hub.host.wire;
+    const flags = [`--image=${imageName(version)}`, `--advertise-address=${address}`, `--node=${hub.name}`];
+    const { stdout, stderr } = await limpet(["gateway", "manifest", ...flags]);
+    expect(stderr).toContain("kube-proxy");
+    await cluster.kubectl(["apply", "-f", "-"], { stdin: stdout });
+    await until(
+      "the gateway's pod",
+      async () => (await cluster.api.list("/api/v1/namespaces/limpet-system/pods")).some(isReady),
+      {
+        explain: podLog,
+      },
+    );
+    expect(await podLog()).not.toContain("ERROR");
+  });
+
   test("--once checks the whole path, with the agent and without, and a restart keeps the port", async () => {
     const before = await advertised(cluster, one.name);
     const passed = { status: "ok", detail: expect.stringContaining(`a call to ${GATEWAY_NAME}:${before.port} came`) };
@@ -261,34 +289,26 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     await one.agent.until("no problem", async () => (await one.agent.status()).problems.length === 0);
   });
 
-  test("the release's image and the printed manifest give the log of a device that accepts no connection", async () => {
-    await hub.host.containerd.ctr(
-      "images",
-      "import",
-      await buildImageArchive(await binary(), version, GO_ARCH, tempDir()),
-    );
-    // In place of kube-proxy and the Service of the API server, which this control plane does not keep.
-    await hub.host.sh(`iptables -t nat -A OUTPUT -d 10.96.0.1 -p tcp -j DNAT --to ${cluster.host}:${cluster.port}`);
+  test("a Node that is deleted loses its tunnels, and gets its port back with a new key", async () => {
+    const published = async () =>
+      (await cluster.api.get(nodePath(two.name))).metadata.annotations["limpet/gateway-key"];
+    const [port, key] = [await portOf(two), await published()];
+    const follower = await two.background("logs", "-f", "web");
+    await until("the log", () => follower.stdout);
+    await cluster.api.delete(nodePath(two.name));
+    await until("the follower to end", () => !follower.running);
+    await two.agent.until("the port", async () => (await portOf(two)) === port);
+    expect(await published()).not.toBe(key);
+    expect(await cluster.api.text(`${nodePath(two.name)}/proxy/healthz`)).toBe("ok");
+  });
+
+  test("the manifest's pod gives the log of a device that accepts no connection", async () => {
     const { address } = hub.host.wire;
-    const flags = [`--image=${imageName(version)}`, `--advertise-address=${address}`, `--node=${hub.name}`];
-    const { stdout, stderr } = await limpet(["gateway", "manifest", ...flags]);
-    expect(stderr).toContain("kube-proxy");
-    await cluster.kubectl(["apply", "-f", "-"], { stdin: stdout });
-    const logs = () => cluster.kubectl(["logs", "--namespace=limpet-system", "deployment/limpet-gateway"]);
-    await until(
-      "the gateway's pod",
-      async () => (await cluster.api.list("/api/v1/namespaces/limpet-system/pods")).some(isReady),
-      {
-        explain: logs,
-      },
-    );
     await one.agent.stop();
-    const flag = /--gateway \S+/.exec(stdout)[0].split(" ");
-    await one.agent.start(flag);
+    await one.agent.start(["--gateway=limpet-system/limpet-gateway:8099"]);
     await one.agent.until("the pod's address", async () => (await advertised(cluster, one.name)).address === address);
     await untilLogsWork(one);
     expect((await one.site.get("web")).status.hostIP).toBe(PRIVATE);
-    expect(await logs()).toContain(`port assigned node=${one.name} port=20000`);
-    expect(await logs()).not.toContain("ERROR");
+    expect(await podLog()).toContain(`port assigned node=${one.name} port=20000`);
   });
 });

@@ -5,7 +5,7 @@ import type { NodeView } from "../../node/node-view.ts";
 import { advertisedGateway } from "../../node/status.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { IDLE_MS, onAbort, scoped, Topic } from "../../system/async.ts";
-import { Backoff } from "../../system/backoff.ts";
+import { Backoff, TokenBucket } from "../../system/backoff.ts";
 import type { Cancel } from "../../system/clock.ts";
 import type { Log } from "../../system/log.ts";
 import type { System } from "../../system/system.ts";
@@ -31,7 +31,8 @@ export interface GatewayClientParts {
 
 /** The gateway has the same limit. This one holds whatever the gateway does. */
 const MAX_TUNNELS = 32;
-const STEADY_MS = 30_000;
+/** A stream that opens ends the back-off only this often, which bounds what two devices with one name cost each other. */
+const FRESH_STARTS = [5, 60_000] as const;
 /** The first wait spreads a fleet's return. The second cap keeps it within a minute, and the third a long absence cheap. */
 const RETRY_MS = [4000, 45_000, 600_000] as const;
 
@@ -69,19 +70,20 @@ export class GatewayClient {
     const { system, api, view, problems } = this.parts;
     const { clock } = system;
     const backoff = new Backoff(system.random, ...RETRY_MS);
+    const freshStarts = new TokenBucket(...FRESH_STARTS);
     for (;;) {
       while (!view.node) await view.changed.next(clock, IDLE_MS, signal);
-      let openedMs = Number.POSITIVE_INFINITY;
+      let hasOpened = false;
       const opened = (): void => {
-        openedMs = clock.monotonicMs();
+        hasOpened = true;
         problems.report("gateway", undefined);
       };
       const error = await scoped(signal, (own, abort) => this.#wait(opened, own, abort, signal)).catch((it) => it);
       signal.throwIfAborted();
       // A stream that ends is no problem until the next one fails to open.
-      const isRefused = openedMs === Number.POSITIVE_INFINITY && !(error instanceof ConnectionReplaced);
+      const isRefused = !hasOpened && !(error instanceof ConnectionReplaced);
       if (isRefused) problems.report("gateway", this.#requests.problemOf(error));
-      if (clock.monotonicMs() - openedMs >= STEADY_MS) backoff.reset();
+      if (hasOpened && freshStarts.take(clock.monotonicMs())) backoff.reset();
       await api.backOff(backoff, error, signal);
     }
   }

@@ -252,6 +252,8 @@ describe("a stream that is no socket", () => {
     using rig = await startRig();
     const scraper = await through(rig, admin);
     expect(await exchange(scraper, "/metrics/unknown")).toStartWith("HTTP/1.1 404");
+    // This stream has no delay at all, so a request in the same tick would count as pipelined.
+    await Bun.sleep(20);
     expect(await exchange(scraper, "/healthz")).toContain("HTTP/1.1 200");
   });
 

@@ -84,6 +84,7 @@ export async function startRig(flags: string[] = [], overrides = {}) {
   };
   const context = {
     ...{ settings, system, log, nowMs: clock.wallMs, nodeIps: () => rig.ips, clusterCa: () => ca.cert },
+    hasOtherIssuer: () => false,
     isDateKnown: () => true,
     loops: new Loops(clock, log, stop.signal),
     problems: new ProblemBoard(clock, log),
