@@ -213,8 +213,8 @@ export class CertificateManager {
   async #store(unproved = false): Promise<void> {
     const { credentialManager, sources, store, kubeconfig, time } = this.identity;
     const { issued } = sources;
-    const proved =
-      issued && credentialManager.held?.credential.id === issued.id && credentialManager.standing === "accepted";
+    const isInUse = issued && credentialManager.held?.credential.id === issued.id;
+    const proved = isInUse && credentialManager.standing === "accepted";
     try {
       const isDue = issued && (proved || unproved);
       if (isDue) await store.save(issued, time.nowMs(), this.#outgoing);
@@ -226,7 +226,7 @@ export class CertificateManager {
         sources.issued = undefined;
       }
       // With nothing left to write, an earlier failure no longer matters.
-      if (isDue || !(issued || this.#need())) this.problems.report("store", undefined);
+      if (isDue || !(isInUse || this.#need())) this.problems.report("store", undefined);
       if (proved || model) await credentialManager.refresh();
     } catch (error) {
       this.problems.report("store", unwritable(store.folder, error).problem);

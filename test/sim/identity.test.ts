@@ -231,6 +231,17 @@ describe("renewal by CSR", () => {
     await world.until("clear", () => world.problems.length === 0, MINUTE);
   });
 
+  test("leaves no problem behind if the certificate that could not be stored is then put aside", async () => {
+    const world = await World.ready({ lifeMs: DAY });
+    world.disk.full = true;
+    await untilRotated(world, DAY);
+    const relent = world.server.inject(({ user }) => user === USER && { status: 401 });
+    await world.run(28 * SECOND);
+    world.disk.full = false;
+    relent();
+    await world.until("clear", () => !world.problems.includes("state-unwritable"), 2 * MINUTE);
+  });
+
   test("leaves no problem behind if it is called off after its key could not be stored", async () => {
     const world = await World.ready({ lifeMs: HOUR });
     world.signer.policy = "ignore";
