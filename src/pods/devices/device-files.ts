@@ -1,7 +1,8 @@
 import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Host } from "../host/host.ts";
-import { type DeviceSource, type Grant, MAX_DEVICES } from "./source.ts";
+import { type Grant, NO_GRANT } from "./grant.ts";
+import { type DeviceSource, MAX_DEVICES } from "./source.ts";
 
 /** A watch would miss /dev/serial/by-id, which udev makes and removes with its first and last link. */
 const POLL_MS = 2000;
@@ -31,7 +32,7 @@ export class DeviceFiles implements DeviceSource {
       if (!hostPath) throw new Error(`${id} is unplugged`);
       return [id, hostPath].map((containerPath) => ({ containerPath, hostPath, permissions: "rw" }));
     });
-    return { devices, envs: {}, mounts: [], annotations: {}, cdiDevices: [] };
+    return { ...NO_GRANT, devices };
   }
 
   async run(changed: () => void, signal: AbortSignal): Promise<void> {

@@ -9,8 +9,9 @@ import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { Host, PluginChannel } from "../host/host.ts";
+import type { Grant } from "./grant.ts";
 import * as api from "./plugin-api.ts";
-import { type DeviceSource, type Grant, MAX_DEVICES, PLUGIN_FOLDER } from "./source.ts";
+import { type DeviceSource, MAX_DEVICES, PLUGIN_FOLDER } from "./source.ts";
 
 export interface PluginParts {
   clock: Clock;

@@ -1,5 +1,4 @@
 import * as v from "valibot";
-import type { ContainerConfig } from "../../cri/messages.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { Cancel } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
@@ -14,29 +13,13 @@ import type { Container } from "../spec/pod.ts";
 import { amountOf, extendedResources, requestOf } from "../spec/resources.ts";
 import { containerNamed, plannedContainers } from "../spec/traits.ts";
 import type { DeviceManager, Holder } from "./device-manager.ts";
-import type { DeviceSource, Grant } from "./source.ts";
+import { type Grant, NO_GRANT } from "./grant.ts";
+import type { DeviceSource } from "./source.ts";
 
 export interface DeviceParts {
   disk: Disk;
   view: NodeView;
   devices: DeviceManager;
-}
-
-function distinct<T>(items: T[], key: (item: T) => string | undefined): T[] {
-  return [...new Map(items.map((item) => [key(item), item])).values()];
-}
-
-/** Where a grant and the container's own config name the same variable, path or annotation, the container's stands. */
-function withGrant(config: ContainerConfig, grant: Grant): ContainerConfig {
-  const envs = Object.entries(grant.envs).map(([key, value]) => ({ key, value }));
-  return {
-    ...config,
-    envs: distinct([...envs, ...(config.envs ?? [])], (it) => it.key),
-    mounts: distinct([...grant.mounts, ...(config.mounts ?? [])], (it) => it.containerPath),
-    devices: distinct([...grant.devices, ...(config.devices ?? [])], (it) => it.containerPath),
-    cdiDevices: distinct([...(config.cdiDevices ?? []), ...grant.cdiDevices], (it) => it.name),
-    annotations: { ...grant.annotations, ...config.annotations },
-  };
 }
 
 function annotated(text: string): Assignment[] {
@@ -95,17 +78,17 @@ export class PodDevices implements Holder {
     this.parts.devices.changed.publish();
   }
 
-  /** Gives the config with the container's devices. Throws while one of them cannot be had. */
-  async addTo(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig> {
-    let result = config;
+  /** What the container is to be made with. Throws while one of its devices cannot be had. */
+  async grantsFor(container: Container, signal: AbortSignal): Promise<Grant[]> {
+    const grants: Grant[] = [];
     for (const resource of extendedResources([container])) {
       const grant = await this.#grant(container, resource, signal).catch((error) => {
         throw new StepError("DeviceUnavailable", `cannot get ${resource}: ${messageOf(error)}`);
       });
-      if (grant) result = withGrant(result, grant);
+      if (grant) grants.push(grant);
     }
     const own = this.#all().filter((held) => held.container === container.name);
-    return { ...result, annotations: { ...result.annotations, [ANNOTATION.devices]: JSON.stringify(own) } };
+    return [{ ...NO_GRANT, annotations: { [ANNOTATION.devices]: JSON.stringify(own) } }, ...grants];
   }
 
   /** For a pod that has stopped for good. */

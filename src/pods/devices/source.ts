@@ -1,17 +1,8 @@
-import type { Mount } from "../../cri/messages.ts";
+import type { Grant } from "./grant.ts";
 
 export const PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins";
 /** For one resource. */
 export const MAX_DEVICES = 4096;
-
-/** What a container needs in order to use some devices. */
-export interface Grant {
-  envs: Record<string, string>;
-  mounts: Mount[];
-  devices: { containerPath: string; hostPath: string; permissions: string }[];
-  annotations: Record<string, string>;
-  cdiDevices: { name: string }[];
-}
 
 /** What offers the devices of one resource: a plugin, or the `devices` setting. */
 export interface DeviceSource {

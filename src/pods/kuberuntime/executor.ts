@@ -1,9 +1,10 @@
 import { basename, dirname, join } from "node:path";
-import type { ContainerConfig, Image, Mount, SandboxConfig } from "../../cri/messages.ts";
+import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Inputs } from "../config/inputs.ts";
+import { type Grant, withGrant } from "../devices/grant.ts";
 import type { ImagePuller } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { KillReason, Run } from "../plan/runtime-state.ts";
@@ -66,7 +67,7 @@ export class Executor {
     private readonly volumes: Pick<VolumeManager, "mountsOf">,
     private readonly worker: {
       kill(runId: string, reason: KillReason): void;
-      withDevices(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig>;
+      grantsFor(container: Container, signal: AbortSignal): Promise<Grant[]>;
       beforeStop(signal: AbortSignal): Promise<boolean>;
       beforeStart(signal: AbortSignal): Promise<void>;
     },
@@ -169,12 +170,14 @@ export class Executor {
     if (unsupported) throw new Error(unsupported);
     const sandboxNow = await sandboxConfig(this.parts, handle, sandbox.attempt, await inputs.resolver());
     const { image, services } = await this.#suppliesFor(container, sandboxNow, signal);
-    const env = await environmentOf(pod, container, handle.surroundings(), services, (it) => inputs.read(it, signal));
+    const own = await environmentOf(pod, container, handle.surroundings(), services, (it) => inputs.read(it, signal));
+    const grants = await this.worker.grantsFor(container, signal);
+    const env = new Map([...grants.flatMap(({ envs }) => Object.entries(envs)), ...own]);
     const config = await containerConfig(this.parts, handle, step, image, env);
     const mounts = await this.volumes.mountsOf(container, env);
     mounts.push(...(await this.#ownMounts(step, mounts)));
     await this.parts.host.makeFolder(join(layout.logs, container.name));
-    const whole = await this.worker.withDevices({ ...config, mounts }, container, signal);
+    const whole = grants.reduce(withGrant, { ...config, mounts });
     signal.throwIfAborted();
     const request = { sandboxId: sandbox.id, config: whole, sandboxConfig: sandboxNow };
     const { id } = await this.parts.runtime

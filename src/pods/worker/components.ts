@@ -1,10 +1,10 @@
-import type { ContainerConfig } from "../../cri/messages.ts";
 import { onAbort } from "../../system/async.ts";
 import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { InputsParts } from "../config/inputs.ts";
 import { Inputs } from "../config/inputs.ts";
+import type { Grant } from "../devices/grant.ts";
 import { type DeviceParts, PodDevices } from "../devices/pod-devices.ts";
 import type { PullerParts } from "../images/puller.ts";
 import { ImagePuller } from "../images/puller.ts";
@@ -94,7 +94,7 @@ export class PodComponents {
     this.#takeover = new Takeover(parts, handle, kill);
     this.executor = new Executor(parts, handle, this.inputs, this.images, this.volumes, {
       ...worker,
-      withDevices: (...args) => this.#withDevices(...args),
+      grantsFor: (...args) => this.#grantsFor(...args),
     });
     this.checkpointer = new Checkpointer(parts, handle.pod.metadata.uid);
   }
@@ -115,12 +115,12 @@ export class PodComponents {
     });
   }
 
-  async #withDevices(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig> {
-    if (!this.devices) return config;
-    const whole = await this.devices.addTo(config, container, signal);
+  async #grantsFor(container: Container, signal: AbortSignal): Promise<Grant[]> {
+    if (!this.devices) return [];
+    const grants = await this.devices.grantsFor(container, signal);
     // On a full disk it starts all the same, and the container's own annotation is the record.
     await this.worker.store(signal);
-    return whole;
+    return grants;
   }
 
   async #perform(step: Step, signal: AbortSignal): Promise<void> {

@@ -91,7 +91,7 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
         await device.sh("mkdir /var/lib/driver; echo library >/var/lib/driver/file");
         await plugin.start(device);
         await untilCounted(device, PROBE, "4/3");
-        const script = `{ echo $GIVEN $MINE; stat -c '%n %F %t:%T' /dev/probe-*; head -c 2 /dev/probe-c | od -An
+        const script = `{ echo $GIVEN $MINE '$(GIVEN)'; stat -c '%n %F %t:%T' /dev/probe-*; head -c 2 /dev/probe-c | od -An
           cat /driver/file; touch /driver/file; } 2>&1; echo DONE`;
         const pod = await at.run("probing", {
           ...scheduled(device),
@@ -114,7 +114,7 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
       const peerSite = await Site.create(cluster, peer);
       const [ours, theirs] = await Promise.all([see(host, site, sentByLimpet), see(peer, peerSite, peerTap.sent)]);
       expect(ours).toEqual(theirs);
-      expect(ours.output).toStartWith("b,c mine\n/dev/probe-b character special file 1:5");
+      expect(ours.output).toStartWith("b,c mine b,c\n/dev/probe-b character special file 1:5");
       expect(ours.passedOn).toEqual([true, true]);
       expect(ours.calls).toContain("GetPreferredAllocation 2 of a,b,c with c");
 

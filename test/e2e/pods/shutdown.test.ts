@@ -50,6 +50,8 @@ describe.skipIf(lacksRoot("a shutdown"))("a shutdown", () => {
     const untilRun = (name: string, count: number): Promise<Json> =>
       site.untilPod(name, `to be in run ${count}`, (pod) => isReady(pod) && mainStatus(pod).restartCount === count);
 
+    // The unit's confinement must not keep device plugins out.
+    await box.sh("test -S /var/lib/kubelet/device-plugins/kubelet.sock");
     await box.systemctl("restart", "limpet");
     expect((await takeDiary()).sort()).toEqual(["critical start", "job start", "once start"]);
     await shutDown();
