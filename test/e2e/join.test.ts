@@ -3,7 +3,7 @@ import { readdir, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { Agent, binary } from "../support/agent.ts";
 import { CSRS, nodePath } from "../support/api.ts";
-import { sharedCluster, uniqueName } from "../support/cluster.ts";
+import { Cluster, sharedCluster, uniqueName } from "../support/cluster.ts";
 import {
   FAST,
   inSeconds,
@@ -78,6 +78,17 @@ describe.concurrent("limpet join", () => {
     ]);
     expect(again.stdout).toContain(`kubectl taint node ${agent.name} --overwrite c:NoSchedule`);
     expect((await cluster.api.get(nodePath(agent.name))).metadata.labels).toMatchObject({ site: "quay", row: "2" });
+  });
+
+  test("takes the DNS Service's address where kubeadm has published none, and forgets it for another cluster", async () => {
+    await using other = await Cluster.start();
+    const spec = { clusterIP: "10.96.0.53", ports: [{ port: 53 }] };
+    await other.api.create("/api/v1/namespaces/kube-system/services", { metadata: { name: "kube-dns" }, spec });
+    const device = await bare();
+    const stored = () => Bun.file(join(device.rootDir, "cluster.json"));
+    await device.run(other.joinArgs());
+    expect(await stored().json()).toEqual({ version: 1, clusterDNS: ["10.96.0.53"], clusterDomain: "cluster.local" });
+    expect([(await device.run(cluster.joinArgs())).exitCode, await stored().exists()]).toEqual([0, false]);
   });
 
   test("reads the token from a file or from standard input", async () => {
