@@ -5,6 +5,7 @@ import { MAX_BASE_BYTES, PIECE_BYTES, pieceHeader } from "../src/install/upgrade
 
 const compress = promisify(zstdCompress);
 const AT_ONCE = 4;
+const MAX_TRIES = 8;
 
 async function framed(piece: Buffer, baseOffset: number, dictionary: Buffer, level: number): Promise<Buffer> {
   const params = { [constants.ZSTD_c_compressionLevel]: level, [constants.ZSTD_c_windowLog]: 22 };
@@ -12,13 +13,16 @@ async function framed(piece: Buffer, baseOffset: number, dictionary: Buffer, lev
   return Buffer.concat([pieceHeader(baseOffset, dictionary.length, frame.length), frame]);
 }
 
-async function packPiece(binary: Buffer, at: number, base: Buffer, level: number): Promise<Uint8Array> {
-  const piece = binary.subarray(at, at + PIECE_BYTES);
+async function packPiece(
+  piece: Buffer,
+  at: number,
+  base: Buffer,
+  shifts: number[],
+  level: number,
+): Promise<Uint8Array> {
   if (piece.equals(base.subarray(at, at + piece.length))) return pieceHeader(at, piece.length, 0);
-  // What a piece resembles lies about as far from the old binary's start, or about as far from its end.
-  const offsets = [at, at + base.length - binary.length].map((near) =>
-    Math.max(0, Math.min(near - PIECE_BYTES, base.length - MAX_BASE_BYTES)),
-  );
+  const margin = (MAX_BASE_BYTES - piece.length) >> 1;
+  const offsets = shifts.map((shift) => Math.max(0, Math.min(at + shift - margin, base.length - MAX_BASE_BYTES)));
   const tries = [...new Set(offsets)].map((from) =>
     framed(piece, from, base.subarray(from, from + MAX_BASE_BYTES), level),
   );
@@ -27,10 +31,15 @@ async function packPiece(binary: Buffer, at: number, base: Buffer, level: number
 
 /** `base` is empty for the whole file. `level` is zstd's. */
 export async function pack(binary: Buffer, base: Buffer, level: number): Promise<Buffer> {
+  const size = base.length > 0 ? PIECE_BYTES / 4 : PIECE_BYTES;
+  // Code has moved by anything from nothing to the difference in length.
+  const difference = base.length - binary.length;
+  const steps = Math.min(MAX_TRIES, Math.round((2 * Math.abs(difference)) / MAX_BASE_BYTES));
+  const shifts = Array.from({ length: steps + 1 }, (_, step) => step && Math.round((difference * step) / steps));
   const pieces: Uint8Array[] = [];
-  for (let at = 0; at < binary.length; at += AT_ONCE * PIECE_BYTES) {
-    const starts = Array.from({ length: AT_ONCE }, (_, index) => at + index * PIECE_BYTES);
-    const batch = starts.filter((start) => start < binary.length).map((start) => packPiece(binary, start, base, level));
+  for (let at = 0; at < binary.length; at += AT_ONCE * size) {
+    const starts = Array.from({ length: AT_ONCE }, (_, index) => at + index * size).filter((it) => it < binary.length);
+    const batch = starts.map((start) => packPiece(binary.subarray(start, start + size), start, base, shifts, level));
     pieces.push(...(await Promise.all(batch)));
   }
   return Buffer.concat(pieces);

@@ -1,7 +1,7 @@
 /**
  * The format of a release's downloads, and how a binary is made from one in a few megabytes of memory.
  *
- * A file is a row of pieces, each of which gives the binary's next megabyte. A piece is a header and then a zstd frame,
+ * A file is a row of pieces, each of which gives at most a MiB of the binary. A piece is a header and then a zstd frame,
  * whose dictionary is the part of the old binary that the header names. With no frame, that part is the result.
  * Headers are skippable frames, so a file that names no old binary is an ordinary .zst file.
  */
@@ -10,7 +10,8 @@ import { zstdDecompressSync } from "node:zlib";
 import { noteGarbage } from "../../system/garbage.ts";
 
 export const PIECE_BYTES = 1 << 20;
-export const MAX_BASE_BYTES = 3 * PIECE_BYTES;
+/** zstd copies its dictionary, so this much memory is needed twice. */
+export const MAX_BASE_BYTES = PIECE_BYTES;
 const MAX_FRAME_BYTES = PIECE_BYTES + (PIECE_BYTES >> 6);
 const SKIPPABLE_FRAME = 0x184d2a50;
 const HEADER_BYTES = 20;
@@ -37,7 +38,7 @@ export async function* unpack(downloadPath: string, basePath: string): AsyncGene
     const old = await read(base, baseSpace, baseOffset, baseBytes);
     const frame = await read(download, frameSpace, at + HEADER_BYTES, frameBytes);
     at += HEADER_BYTES + frameBytes;
-    const options = { maxOutputLength: PIECE_BYTES, ...(baseBytes > 0 && { dictionary: old }) };
+    const options = { maxOutputLength: PIECE_BYTES, chunkSize: PIECE_BYTES, ...(baseBytes > 0 && { dictionary: old }) };
     yield frameBytes > 0 ? zstdDecompressSync(frame, options) : old;
     if (frameBytes > 0) noteGarbage(2 * PIECE_BYTES);
   }

@@ -2,8 +2,10 @@
 import type { KeyObject } from "node:crypto";
 import { open, statfs } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
+import { releaseCodePages } from "../../system/code-pages.ts";
 import type { Disk } from "../../system/disk.ts";
 import { codeOf, messageOf } from "../../system/errors.ts";
+import { loadLibc } from "../../system/libc.ts";
 import { PLATFORM } from "../../system/version.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import { digest, SELF } from "../files.ts";
@@ -92,6 +94,9 @@ export class Release {
   /** The file gets its name, and the right to run, only once it has been verified. */
   async #unpack(download: Download, part: string, base: string, path: string): Promise<void> {
     const { disk, build } = this;
+    // The code for TLS and HTTP has done its work.
+    const libc = loadLibc();
+    if (libc) await releaseCodePages(libc);
     const scratch = join(dirname(path), `.${basename(path)}.tmp`);
     await disk.remove(scratch);
     try {
