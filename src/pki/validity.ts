@@ -17,6 +17,12 @@ export const DATE_FAULTS: Record<string, "not yet valid" | "expired" | undefined
   CERT_HAS_EXPIRED: "expired",
 };
 
+/**
+ * The TLS library tries only one of the CAs that have the issuer's name, unless the certificate names its issuer's key
+ * too. An old and a new cluster CA usually have the same name, so this fault is not final.
+ */
+export const WRONG_SIGNER = "CERT_SIGNATURE_FAILURE";
+
 export function hasDateFault(socket: TLSSocket): boolean {
   return DATE_FAULTS[String(socket.authorizationError)] !== undefined;
 }

@@ -1,4 +1,4 @@
-import { DATE_FAULTS, type Validity } from "../pki/validity.ts";
+import { DATE_FAULTS, type Validity, WRONG_SIGNER } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatTime } from "../values/time.ts";
@@ -34,11 +34,12 @@ export function tcpError(target: string, error: unknown): ProblemError {
   return new ProblemError(codeOf(error) === "ETIMEDOUT" ? "connection-timeout" : "network-unreachable", message);
 }
 
+/** A trusted CA has the name of the certificate's issuer, and did not sign it. */
+export class WrongSigner extends ProblemError {}
+
 export function untrustedError(target: string, error: unknown): ProblemError {
-  return new ProblemError(
-    "server-untrusted",
-    `the certificate of ${target} is not signed by the trusted CA: ${reasonOf(error)}`,
-  );
+  const message = `the certificate of ${target} is not signed by the trusted CA: ${reasonOf(error)}`;
+  return new ((codeOf(error) ?? error) === WRONG_SIGNER ? WrongSigner : ProblemError)("server-untrusted", message);
 }
 
 export function expiredError(target: string, detail = ""): ProblemError {

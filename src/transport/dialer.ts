@@ -1,4 +1,5 @@
 import { isIP, type Socket } from "node:net";
+import { namesakesIn } from "../pki/pem.ts";
 import type { Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { scoped, settlesWithin, withDeadline } from "../system/async.ts";
@@ -7,7 +8,7 @@ import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
 import { hostOf, joinHostPort, portOf } from "../values/url.ts";
 import type { Access } from "./access.ts";
-import { HandshakeStalled, tcpError, tlsError } from "./dial-errors.ts";
+import { HandshakeStalled, tcpError, tlsError, WrongSigner } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
 import { FIRST_WINDOW_BYTES } from "./receive-window.ts";
@@ -47,6 +48,7 @@ export async function resolveHost(host: string): Promise<string[]> {
 
 /** A step of a dial goes on while bytes arrive, for at most this many times its limit. */
 const MAX_STEP_PERIODS = 4;
+const MAX_NAMESAKES = 4;
 
 /** The one way that a byte gets to the API server: name, TCP, proxy, TLS. */
 export class Dialer {
@@ -58,7 +60,24 @@ export class Dialer {
     private readonly resolve: Resolve,
   ) {}
 
+  /** Where the TLS library has picked the wrong one of several CAs with one name, each is tried alone. */
   async dial(access: Access, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
+    const { endpoint } = access;
+    let untried: string[] | undefined;
+    for (let next = access; ; ) {
+      try {
+        return await this.#dialOnce(next, offer, options, signal);
+      } catch (error) {
+        if (!(error instanceof WrongSigner) || !endpoint.ca) throw error;
+        untried ??= namesakesIn(endpoint.ca).slice(0, MAX_NAMESAKES);
+        const ca = untried.shift();
+        if (!ca) throw error;
+        next = { ...access, endpoint: { ...endpoint, ca } };
+      }
+    }
+  }
+
+  async #dialOnce(access: Access, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
     const { server, proxy } = access.endpoint;
     try {
       const addresses = await this.#addresses(hostOf(proxy ?? server), options, signal);

@@ -20,7 +20,7 @@ describe.skipIf(lacksRoot("a change of the cluster's CA"))("a change of the clus
     const next = await Authority.create();
     const dir = tempDir("pki");
     await using network = await Network.create();
-    await using cluster = await Cluster.start({ network, laterCa: next });
+    await using cluster = await Cluster.start({ network });
     const old = cluster.ca;
     await using onHost = await Host.start({ network });
     await using offHost = await Host.start({ network, runtime: false });

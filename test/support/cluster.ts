@@ -37,8 +37,6 @@ export interface ClusterOptions {
   network?: Placement;
   /** Node names for `nodeTokens`, besides those that `takeTokenNode` hands out. */
   tokenNodes?: string[];
-  /** A CA for `useCas`, which the administrator and the controllers trust from the start. */
-  laterCa?: Authority;
 }
 
 export interface CaRoles {
@@ -115,7 +113,6 @@ export class Cluster {
     this.local = network
       ? { host: "127.0.0.1", port: await network.expose(this.port, this.host) }
       : { host: this.host, port: this.port };
-    this.api = new Api(`https://${hostPort(this.local.host, this.local.port)}`, this.#trusted, this.#secret);
     await this.#writeFiles();
     await this.#startEtcd();
     await this.startApiServer();
@@ -123,10 +120,6 @@ export class Cluster {
     if (scheduler) await this.#spawn("kube-scheduler", this.#componentFlags);
     if (controllers) await this.#startControllers();
     this.bootstrapToken = await createBootstrapToken(this.api, { awaitSignature: controllers });
-  }
-
-  get #trusted(): string {
-    return this.ca.cert + (this.options.laterCa?.cert ?? "");
   }
 
   #path(name: string): string {
@@ -137,7 +130,8 @@ export class Cluster {
     const hosts = [...new Set(["127.0.0.1", "::1", "localhost", "kubernetes", "10.96.0.1", this.host])];
     this.serving = await roles.server.issue("CN=kube-apiserver", { hosts });
     const admin = await roles.signer.issue("O=system:masters, CN=admin");
-    const trust = { "certificate-authority-data": base64(this.#trusted) };
+    const trust = { "certificate-authority-data": base64(roles.server.cert) };
+    this.api = new Api(`https://${hostPort(this.local.host, this.local.port)}`, roles.server.cert, this.#secret);
     const spares = Array.from({ length: SPARE_TOKEN_NODES }, (_, index) => `token-node-${index}`);
     const tokens = [...spares, ...(this.options.tokenNodes ?? [])].flatMap((name) =>
       this.nodeTokens(name).map((token) => `${token},system:node:${name},${name},system:nodes`),

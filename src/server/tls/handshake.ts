@@ -2,7 +2,8 @@
 import { Socket } from "node:net";
 import type { Duplex } from "node:stream";
 import { createSecureContext, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
-import { hasDateFault, isWithin, presentedChain } from "../../pki/validity.ts";
+import { namesakesIn } from "../../pki/pem.ts";
+import { hasDateFault, isWithin, presentedChain, WRONG_SIGNER } from "../../pki/validity.ts";
 import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { InboundConnection } from "../../transport/listener.ts";
@@ -54,8 +55,7 @@ export class Handshaker {
     socket.on("error", () => connection.drop());
     onAbort(connection.signal, () => socket.destroy());
     await socketEvent(socket, "secure");
-    const isVerified =
-      clientCa !== undefined && (socket.authorized || (await this.#verifyByClusterTime(socket, clientCa)));
+    const isVerified = clientCa !== undefined && (socket.authorized || (await this.#verifyAgain(socket, clientCa)));
     const certificate = isVerified ? socket.getPeerCertificate() : undefined;
     return {
       socket,
@@ -81,11 +81,15 @@ export class Handshaker {
     return secureContext;
   }
 
-  /** The TLS library goes by the device's clock. Where that is known to be wrong, the API server's date decides. */
-  async #verifyByClusterTime(socket: TLSSocket, clientCa: string): Promise<boolean> {
+  /**
+   * The TLS library goes by the device's clock, and may try the wrong one of two CAs with one name. Here the API
+   * server's date decides, and every CA is tried.
+   */
+  async #verifyAgain(socket: TLSSocket, clientCa: string): Promise<boolean> {
     const { nowMs, system, log } = this.context;
     const isClockWrong = Math.abs(nowMs() - system.clock.wallMs()) > 1000 && !system.clock.isSynchronised();
-    if (!isClockWrong || !hasDateFault(socket)) return false;
+    const mayBeNamesake = String(socket.authorizationError) === WRONG_SIGNER && namesakesIn(clientCa).length > 0;
+    if (!(isClockWrong && hasDateFault(socket)) && !mayBeNamesake) return false;
     try {
       const { verifyChain } = await import("../../pki/chain.ts");
       return isWithin(verifyChain(presentedChain(socket), clientCa, "client"), nowMs());
