@@ -8,7 +8,7 @@ export async function provision(): Promise<void> {
   }
   await releasedBinary();
   if (!isRoot) return;
-  for (const name of ["kubeadm", "kubelet"] as const) await program(name);
+  for (const name of ["kubeadm", "kubelet", "kube-proxy"] as const) await program(name);
   await debianPackages(...Object.values(DEBIAN_PACKAGES).flat());
 }
 

@@ -289,6 +289,16 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     await one.agent.until("no problem", async () => (await one.agent.status()).problems.length === 0);
   });
 
+  test("--once on a new device stores no port, unless it may write", async () => {
+    const agent = await hub.host.prepareAgent(cluster, { name: "new", rootDir: tempDir(), flags: [gateway.flag] });
+    const ports = () => gateway.metric('ports{state="assigned"}');
+    const before = await ports();
+    expect(await onceCheck({ agent })).toMatchObject({ status: "ok", detail: expect.stringContaining("--write") });
+    expect(await ports()).toBe(before);
+    expect((await onceCheck({ agent }, "--write")).detail).toContain("came through");
+    expect(await ports()).toBe(before + 1);
+  });
+
   test("a Node that is deleted loses its tunnels, and gets its port back with a new key", async () => {
     const published = async () =>
       (await cluster.api.get(nodePath(two.name))).metadata.annotations["limpet/gateway-key"];
