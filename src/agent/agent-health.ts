@@ -1,4 +1,5 @@
 import type { Settings } from "../config/settings.ts";
+import { renderMetrics } from "../health/metrics.ts";
 import type { HealthCheck, HealthSource, StatusReport } from "../health/status-report.ts";
 import type { Identity } from "../identity/identity.ts";
 import { isReady } from "../node/node-view.ts";
@@ -122,6 +123,10 @@ export class AgentHealth implements HealthSource {
       bytes: this.#bytes(),
       pods: workloads()?.summaries() ?? [],
     };
+  }
+
+  metrics(): string {
+    return renderMetrics(this.report(), process.memoryUsage.rss());
   }
 
   podList(): unknown {

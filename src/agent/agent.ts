@@ -128,6 +128,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     problems.reportAll("settings", await settingWarnings(settings, system.disk));
     workloads = await world.startWorkloads({
       ...{ settings, system, facts, log, loops, problems, api, events, nowMs, isDateKnown, signal },
+      health,
       link,
       connected: link.connected,
       view: node.view,

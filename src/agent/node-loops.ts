@@ -7,6 +7,7 @@ import { LeaseRenewer } from "../node/lease.ts";
 import { NodeView } from "../node/node-view.ts";
 import { watchNode } from "../node/node-watch.ts";
 import type { Observer } from "../node/observer.ts";
+import { ShownProblem } from "../node/problem-condition.ts";
 import { Registrar } from "../node/registration.ts";
 import { StatusReporter } from "../node/status-reporter.ts";
 import { TwinDetector } from "../node/twin-detector.ts";
@@ -73,7 +74,18 @@ export function wireNode({
   link.connected.subscribe(observer.version.suspectUpgrade);
   api.history.rewound.subscribe(() => log.info("etcd may have been restored, so everything is listed afresh"));
   const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
-  const reporter = new StatusReporter({ settings, system, api, view, observer, problems, nowMs, isContested });
+  const shownProblem = new ShownProblem(settings.metered ? 3_600_000 : 1_800_000);
+  const reporter = new StatusReporter({
+    settings,
+    system,
+    api,
+    view,
+    observer,
+    problems,
+    shownProblem,
+    nowMs,
+    isContested,
+  });
 
   // The node controller ignores renewals that are older than one it has seen, until the status is next written. It may
   // see the Lease and the Node in either order, so the status is sent after this renewal and after the next.
@@ -84,6 +96,9 @@ export function wireNode({
   lease.foreignWrite.subscribe(() => twins.foreignWrite(clock.monotonicMs()));
   heartbeat.renewed.subscribe(({ gapMs, failures }) => {
     problems.report("twin", twins.problem(clock.monotonicMs()));
+    const shown = shownProblem.current?.code;
+    shownProblem.update(problems.list(), failures > 0, clock.monotonicMs());
+    if (shownProblem.current?.code !== shown) reporter.look();
     if (reportsOwed > 0) reporter.reportNow();
     reportsOwed = Math.max(0, reportsOwed - 1);
     if (gapMs > settings.heartbeatMs + 15_000 || (failures > 0 && gapMs > 3 * settings.heartbeatMs))

@@ -1,5 +1,5 @@
 import type { Settings } from "../config/settings.ts";
-import type { StatusReport } from "../health/status-report.ts";
+import type { HealthSource, StatusReport } from "../health/status-report.ts";
 import type { Credential } from "../identity/credential.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
@@ -22,6 +22,7 @@ export interface AgentParts {
   log: Log;
   loops: Loops;
   problems: ProblemBoard;
+  health: HealthSource;
   api: Api;
   link: Link;
   /** Published on each new connection to the API server. */

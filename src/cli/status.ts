@@ -94,7 +94,7 @@ function podRows({ pods }: StatusReport): string[][] {
     listed(phase, phase === "Running" && !ready && "not ready"),
     String(restarts),
     seconds === null ? "never" : formatDuration(seconds * 1000),
-    offline.survives ? "yes" : `no: ${offline.reason}`,
+    offline.survives ? "yes" : `${offline.starts ? "maybe" : "no"}: ${offline.reason}`,
   ]);
   return rows.length > 0
     ? [["POD", "STATE", "RESTARTS", "EVICTED AFTER OUTAGE OF", "SURVIVES AN OFFLINE REBOOT"], ...rows]

@@ -68,7 +68,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   warned("runOnce", "limpet keeps running", off),
 
   ignored("syncFrequency --sync-frequency= fileCheckFrequency --file-check-frequency= configMapAndSecretChangeDetectionStrategy runtimeRequestTimeout --runtime-request-timeout= volumeStatsAggPeriod --volume-stats-agg-period= containerLogMaxWorkers containerLogMonitorInterval kernelMemcgNotification --kernel-memcg-notification", "limpet has its own timing"),
-  ignored("registryPullQPS --registry-qps= registryBurst --registry-burst= eventRecordQPS --event-qps= eventBurst --event-burst= kubeAPIQPS --kube-api-qps= kubeAPIBurst --kube-api-burst= contentType --kube-api-content-type= maxOpenFiles --max-open-files= nodeStatusMaxImages --node-status-max-images=", "limpet has its own limits on traffic"),
+  ignored("registryPullQPS --registry-qps= registryBurst --registry-burst= eventRecordQPS --event-qps= eventBurst --event-burst= kubeAPIQPS --kube-api-qps= kubeAPIBurst --kube-api-burst= contentType --kube-api-content-type= maxOpenFiles --max-open-files=", "limpet has its own limits on traffic"),
   ignored("--maximum-dead-containers= --maximum-dead-containers-per-container= --minimum-container-ttl-duration=", "limpet removes dead containers by its own rule"),
   ignored("httpCheckFrequency --http-check-frequency= staticPodURLHeader --manifest-url-header= preloadedImagesVerificationAllowlist cpuManagerPolicyOptions --cpu-manager-policy-options= cpuManagerReconcilePeriod --cpu-manager-reconcile-period= reservedMemory --reserved-memory= topologyManagerScope --topology-manager-scope= topologyManagerPolicyOptions --topology-manager-policy-options= evictionSoftGracePeriod --eviction-soft-grace-period= evictionMaxPodGracePeriod --eviction-max-pod-grace-period= systemReservedCgroup --system-reserved-cgroup= kubeReservedCgroup --kube-reserved-cgroup= memoryThrottlingFactor", "they only tune what limpet refuses or warns of"),
   ignored("featureGates --feature-gates= userNamespaces volumePluginDir --volume-plugin-dir= enableControllerAttachDetach --enable-controller-attach-detach --experimental-mounter-path=", "a pod that needs what limpet lacks is rejected, by the field's name"),
@@ -82,7 +82,7 @@ export const KUBELET_RULES: KubeletRule[] = [
 
 /** Settings that version 0.1.0 passed over in a KubeletConfiguration. A bad value of one is only a warning there. */
 export const ONCE_IGNORED =
-  /^(allowedUnsafeSysctls|cpuCFSQuota|makeIPTablesUtilChains|maxParallelImagePulls|memorySwap\.swapBehavior|mergeDefaultEvictionSettings|oomScoreAdj|podsPerCore|serializeImagePulls|shutdownGracePeriod(CriticalPods)?|singleProcessOOMKill)$/;
+  /^(allowedUnsafeSysctls|cpuCFSQuota|makeIPTablesUtilChains|maxParallelImagePulls|memorySwap\.swapBehavior|mergeDefaultEvictionSettings|nodeStatusMaxImages|oomScoreAdj|podsPerCore|serializeImagePulls|shutdownGracePeriod(CriticalPods)?|singleProcessOOMKill)$/;
 
 /** By field, or by `--flag`. */
 const RULE_OF = new Map(KUBELET_RULES.flatMap((it) => it.names.map((name) => [name.replace(/=$/, ""), it] as const)));

@@ -78,6 +78,7 @@ export const OPTION_GROUPS = {
     nodeLeaseDurationSeconds: optional("node-lease-duration-seconds", count(1, 3600), "Four heartbeats (40; metered 80)"),
     nodeStatusUpdateFrequency: option("node-status-update-frequency", duration(SECOND / 10, HOUR), 10 * SECOND, "How often status is worked out (10s)"),
     nodeStatusReportFrequency: optional("node-status-report-frequency", duration(SECOND, 24 * HOUR), "How often unchanged status is sent (30m; metered 1h)"),
+    nodeStatusMaxImages: optional("node-status-max-images", count(-1, 2 ** 31 - 1), "How many images the Node lists; -1 is all (50; metered 10)"),
   },
   "Health and logs": {
     healthzBindAddress: option("healthz-bind-address", address, "127.0.0.1", "Address of the health routes (127.0.0.1)"),
@@ -98,7 +99,7 @@ export const OPTION_GROUPS = {
     seccompDefault: option("seccomp-default", toggle, false, "Use RuntimeDefault where a pod names no profile (off)"),
     allowedUnsafeSysctls: option("allowed-unsafe-sysctls", kinds.sysctls, [], "Further sysctls that pods may set, such as net.core.*"),
     makeIPTablesUtilChains: option("make-iptables-util-chains", toggle, true, "Make the chain that tells pods which iptables to use (on)"),
-    checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets on disk, for offline reboots (off)"),
+    checkpointSecrets: option("checkpoint-secrets", toggle, false, "Store pods' Secrets and tokens, for offline reboots (off)"),
     devices: fileOnly(kinds.devices, "Device files to offer to pods: a list of globs for each resource"),
     shutdownGracePeriod: option("shutdown-grace-period", duration(0, HOUR), 30 * SECOND, "How long pods have to stop at a poweroff; 0 is off (30s)"),
     shutdownGracePeriodCriticalPods: optional("shutdown-grace-period-critical-pods", duration(0, HOUR), "The part of that for critical pods (10s; at most a third)"),

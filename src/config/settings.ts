@@ -25,6 +25,7 @@ export interface Settings extends Values {
   kubeletVersion: string;
   nodeLeaseDurationSeconds: number;
   nodeStatusReportFrequency: number;
+  nodeStatusMaxImages: number;
   /** Where the kubelet would look for its files: ROOT, or its own folder when limpet has taken its place. */
   kubeletDir: string;
   nodeName: string;
@@ -209,6 +210,7 @@ function settingsOf(args: Arguments, system: System, texts: ConfigText[]): Setti
     kubeletVersion: asLimpets(values.kubeletVersion ?? KUBERNETES_VERSION),
     nodeLeaseDurationSeconds: leaseSeconds,
     nodeStatusReportFrequency: values.nodeStatusReportFrequency ?? (values.metered ? 3_600_000 : usualReportMs),
+    nodeStatusMaxImages: values.nodeStatusMaxImages ?? (values.metered ? 10 : 50),
     nodeName:
       values.hostnameOverride ??
       at("the host name (--hostname-override sets another)", () => parseNodeName(system.machine.hostname())),

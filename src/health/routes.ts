@@ -1,7 +1,6 @@
 import type { Context } from "hono";
 import { Hono } from "hono/tiny";
 import { METRICS_TYPE } from "../values/prometheus.ts";
-import { renderMetrics } from "./metrics.ts";
 import type { HealthCheck, HealthSource } from "./status-report.ts";
 
 /** Kubernetes's format: `ok`, or with `?verbose` and on failure a line for each check. */
@@ -36,9 +35,6 @@ export function healthRoutes(source: HealthSource): Hono {
   }
   app.get("/status", (c) => c.json(source.report()));
   app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
-  app.get("/metrics", (c) => {
-    const text = renderMetrics(source.report(), process.memoryUsage.rss());
-    return c.body(text, 200, { "Content-Type": METRICS_TYPE });
-  });
+  app.get("/metrics", (c) => c.body(source.metrics(), 200, { "Content-Type": METRICS_TYPE }));
   return app;
 }

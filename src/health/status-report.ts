@@ -62,7 +62,7 @@ export const StatusReportSchema = v.object({
       phase: text,
       ready: flag,
       restarts: count,
-      offline: v.object({ survives: flag, reason: v.optional(text) }),
+      offline: v.object({ starts: v.optional(flag), survives: flag, reason: v.optional(text) }),
       toleratesOutageSeconds: maybe(count),
     }),
   ),
@@ -88,5 +88,7 @@ export interface HealthSource {
   liveness(): HealthCheck[];
   readiness(): HealthCheck[];
   report(): StatusReport;
+  /** The report in Prometheus's text format. */
+  metrics(): string;
   podList(): unknown;
 }

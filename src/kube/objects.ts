@@ -44,6 +44,9 @@ export const NodeSchema = v.object({
       conditions: v.optional(v.array(ConditionSchema), []),
       addresses: v.optional(v.array(v.object({ type: v.string(), address: v.string() })), []),
       daemonEndpoints: v.optional(v.object({ kubeletEndpoint: v.optional(v.object({ Port: v.number() })) })),
+      images: v.optional(
+        v.array(v.object({ names: v.nullish(v.array(v.string()), []), sizeBytes: v.optional(v.number(), 0) })),
+      ),
       nodeInfo: v.optional(v.record(v.string(), v.unknown()), {}),
     }),
     {},

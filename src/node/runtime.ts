@@ -6,6 +6,11 @@ export interface DeviceCount {
   allocatable?: number;
 }
 
+export interface NodeImage {
+  names: string[];
+  sizeBytes: number;
+}
+
 /** What the Node's status needs to know of the container runtime. `agent/` supplies it when one is set. */
 export interface RuntimeReport {
   /** `unknown` until the runtime has been asked once: Ready is then left as it stands, so a restart does not flap it. */
@@ -14,6 +19,8 @@ export interface RuntimeReport {
   version: string | undefined;
   /** By resource. Undefined until it is known which of the Node's resources are devices. */
   devices?: Record<string, DeviceCount> | undefined;
+  /** Undefined until the runtime has listed them. */
+  images?: NodeImage[] | undefined;
   /** The port of the node API, if it is served. */
   servingPort: number | undefined;
   /** Where the API server must dial in its place, if that is a gateway. */

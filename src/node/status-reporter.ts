@@ -10,6 +10,7 @@ import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import { isReady, type NodeView, nodePath } from "./node-view.ts";
 import type { Observer } from "./observer.ts";
+import type { ShownProblem } from "./problem-condition.ts";
 import { statusPatch } from "./status.ts";
 
 export interface ReporterParts {
@@ -19,6 +20,7 @@ export interface ReporterParts {
   view: NodeView;
   observer: Observer;
   problems: ProblemBoard;
+  shownProblem: Pick<ShownProblem, "current">;
   nowMs(): number;
   /** Another device writes this Node too. Answering each of its writes would run up both data bills. */
   isContested(): boolean;
@@ -87,7 +89,8 @@ export class StatusReporter {
     if (this.#viewSuspect) await view.refresh(signal);
     this.#viewSuspect = false;
     if (!view.node) return;
-    const { changed, status } = statusPatch(settings, observed, view.node.status, nowMs());
+    const problem = this.parts.shownProblem.current;
+    const { changed, status } = statusPatch(settings, { ...observed, problem }, view.node.status, nowMs());
     const urgent = changed && !(isContested() && isReady(view.node));
     const dueMs = this.#reportDueMs;
     if (!urgent && system.clock.monotonicMs() < dueMs) return;

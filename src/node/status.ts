@@ -2,11 +2,13 @@
 
 import type { Settings } from "../config/settings.ts";
 import type { Condition, Node } from "../kube/objects.ts";
+import type { Problem } from "../problems/problem.ts";
 import type { MachineFacts, MachineUsage } from "../system/machine.ts";
 import { minorOf, versionBeside } from "../system/version.ts";
 import { parseMilliQuantity } from "../values/quantity.ts";
 import { formatTime } from "../values/time.ts";
 import type { Pressure } from "./pressure.ts";
+import { problemConditionPatch } from "./problem-condition.ts";
 import type { Resources } from "./resources.ts";
 import { extendedResourceList, toResourceList } from "./resources.ts";
 import type { RuntimeReport } from "./runtime.ts";
@@ -21,6 +23,8 @@ export interface Observation {
   /** Undefined until the API server has told its own. */
   kubeletVersion: string | undefined;
   runtime: RuntimeReport | undefined;
+  /** The root cause to show, or null for none. Undefined leaves the Node as it is. */
+  problem?: Problem | null | undefined;
 }
 
 type Verdict = Required<Pick<Condition, "type" | "status" | "reason" | "message">>;
@@ -66,7 +70,7 @@ function differing<T>(
   return entries.length > 0 ? Object.fromEntries(entries) : undefined;
 }
 
-/** What a kubelet reports and limpet does not. The scheduler and the API server would go on believing it. */
+/** What a kubelet reports and limpet may not. The scheduler and the API server would go on believing it. */
 const KUBELETS_FIELDS = {
   images: null,
   runtimeHandlers: null,
@@ -103,14 +107,16 @@ export function statusPatch(
 ): { changed: boolean; status: Record<string, unknown> } {
   const { facts, usage, capacity, allocatable, ips, runtime } = observed;
   const now = formatTime(nowMs);
-  let changed = false;
-  const conditions = verdicts(observed, held).map((verdict) => {
+  const problem = problemConditionPatch(observed.problem, held?.conditions, nowMs);
+  let changed = problem?.isChange ?? false;
+  const conditions: object[] = verdicts(observed, held).map((verdict) => {
     const old = held?.conditions.find(({ type }) => type === verdict.type);
     if (!differing(verdict, old)) return { type: verdict.type, lastHeartbeatTime: now };
     changed = true;
     const lastTransitionTime = (old?.status === verdict.status && old?.lastTransitionTime) || now;
     return { ...verdict, lastHeartbeatTime: now, lastTransitionTime };
   });
+  if (problem) conditions.push(problem.entry);
 
   // The API server dials the first address of the type that it prefers, which is one of these two.
   const first = runtime?.gateway ? [runtime.gateway.address] : [];
@@ -167,6 +173,8 @@ export function statusPatch(
       Port === (held?.daemonEndpoints?.kubeletEndpoint?.Port ?? 0) ? undefined : { kubeletEndpoint: { Port } },
     nodeInfo: differing(nodeInfo, held?.nodeInfo),
     ...(isNewAgent && { ...KUBELETS_FIELDS, nodeInfo: { ...nodeInfo, kubeProxyVersion: "", swap: null } }),
+    ...(runtime?.images &&
+      (isNewAgent || !Bun.deepEquals(runtime.images, held?.images ?? [])) && { images: runtime.images }),
   };
   return { changed: changed || Object.values(rest).some(Boolean), status: { conditions, ...rest } };
 }

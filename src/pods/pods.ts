@@ -24,8 +24,9 @@ import { ObjectCache } from "./config/object-cache.ts";
 import { StaticPods } from "./config/static-pods.ts";
 import { DeviceManager } from "./devices/device-manager.ts";
 import { EvictionManager } from "./eviction/eviction-manager.ts";
-import type { Host } from "./host/host.ts";
+import { cgroupPath, type Host } from "./host/host.ts";
 import { ImageGarbageCollector } from "./images/garbage-collector.ts";
+import { NodeImages } from "./images/node-images.ts";
 import { NodeLogins } from "./images/node-logins.ts";
 import { PullQueue } from "./images/pull-queue.ts";
 import { rotateLogs } from "./kuberuntime/log-rotation.ts";
@@ -37,6 +38,7 @@ import { Pleg } from "./pleg.ts";
 import { runtimeCondition } from "./runtime-condition.ts";
 import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
+import type { StatsSource, StatsSources } from "./stats/source.ts";
 import type { Summary } from "./views.ts";
 import { redactedPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
 import type { PodWorker } from "./worker/worker.ts";
@@ -89,11 +91,14 @@ export class Pods implements PodLookup {
   readonly changed = new Topic();
   readonly #parts: ReturnType<typeof wire>;
   readonly #manager: PodManager;
+  readonly #images: NodeImages;
   #report: Omit<RuntimeReport, "servingPort"> = { condition: { state: "unknown" }, version: undefined };
 
   constructor(given: PodsParts) {
     this.#parts = wire(given);
     this.#manager = new PodManager(this.#parts);
+    this.#images = new NodeImages(this.#parts);
+    this.#images.changed.subscribe(() => this.changed.publish());
     const { pleg, settings, host, log, stopping, problems } = this.#parts;
     for (const topic of [pleg.changed, this.#parts.devices.countsChanged]) topic.subscribe(() => this.#reviseReport());
     const unsubscribe = pleg.changed.subscribe(() => {
@@ -123,6 +128,7 @@ export class Pods implements PodLookup {
     loops.start("runtime", (signal, pulse) => parts.pleg.run(signal, pulse));
     loops.start("runtime-exits", (signal) => parts.pleg.watchExits(signal));
     loops.start("pod-watch", (signal) => parts.apiPods.run(signal));
+    loops.start("node-images", (signal) => this.#images.run(signal));
     loops.start("pod-node", (signal) => reportNodeProblems(parts, signal));
     afterRestore("syncloop", (signal, pulse) => manager.run(signal, pulse));
     afterRestore("manifests", async (signal) => parts.statics.run(await restored, signal));
@@ -142,7 +148,7 @@ export class Pods implements PodLookup {
   }
 
   report(): Omit<RuntimeReport, "servingPort"> {
-    return this.#report;
+    return { ...this.#report, images: this.#images.list };
   }
 
   summaries(): Summary[] {
@@ -168,6 +174,18 @@ export class Pods implements PodLookup {
 
   all(): PodView[] {
     return this.#workers().map(viewOf);
+  }
+
+  statsSources(): StatsSources {
+    const { cgroups, claimedPaths, pleg } = this.#parts;
+    const sourceOf = ({ handle, probeCounts }: PodWorker): StatsSource => ({
+      handle,
+      probeCounts,
+      cgroup: cgroupPath(cgroups.cgroupOf(handle.pod)),
+      claimedPath: (volume) => claimedPaths.get(handle.layout.volume(volume)),
+    });
+    const pods = this.#workers().map(sourceOf);
+    return { cgroup: cgroupPath(cgroups.top), sandboxImage: pleg.facts?.sandboxImage, pods };
   }
 
   #workers(): PodWorker[] {

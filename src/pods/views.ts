@@ -18,6 +18,7 @@ import {
   isClaim,
   mountedVolumes,
   plannedContainers,
+  projectionOf,
   volumeReferences,
 } from "./spec/traits.ts";
 import { waitingOf } from "./status/generate.ts";
@@ -29,8 +30,8 @@ export interface Summary {
   phase: string;
   ready: boolean;
   restarts: number;
-  /** Whether it would start again after a reboot with no network, and if not, why. */
-  offline: { survives: true } | { survives: false; reason: string };
+  /** After a reboot with no network: whether it would be started, and whether it then has all that it may need. */
+  offline: { starts: true; survives: true } | { starts: boolean; survives: false; reason: string };
   /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
   toleratesOutageSeconds: number | null;
 }
@@ -62,17 +63,31 @@ function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string 
   return record.manifest || worker.isCheckpointed ? undefined : "its checkpoint has not been written";
 }
 
+/** Why a pod that would be started may not work. Only its program knows whether it uses the token that it mounts. */
+function offlineDoubt(worker: PodWorker): string | undefined {
+  const { pod, tokens = {} } = worker.record();
+  const mounted = mountedVolumes(pod).flatMap((volume) =>
+    (projectionOf(volume)?.sources ?? []).flatMap(({ serviceAccountToken: token }) =>
+      token ? [{ ...token, isStored: own(tokens, `${volume.name}/${token.path}`) !== undefined }] : [],
+    ),
+  );
+  if (mounted.some(({ isStored }) => !isStored)) return "it may need its token, which is not stored, or the API server";
+  if (mounted.some(({ audience }) => !audience)) return "it mounts a token, so it may need the API server";
+  return mounted.length > 0 ? "its stored token may have expired by then" : undefined;
+}
+
 export function summaryOf(worker: PodWorker, checkpointSecrets: boolean): Summary {
   const { pod, manifest } = worker.handle;
   const status = worker.status() ?? {};
-  const reason = offlineObstacle(worker, checkpointSecrets);
+  const obstacle = offlineObstacle(worker, checkpointSecrets);
+  const reason = obstacle ?? offlineDoubt(worker);
   return {
     namespace: pod.metadata.namespace,
     name: pod.metadata.name,
     phase: status.phase ?? "Unknown",
     ready: status.conditions?.some((it) => it.type === "Ready" && it.status === "True") ?? false,
     restarts: allStatuses(status).reduce((sum, { restartCount }) => sum + restartCount, 0),
-    offline: reason ? { survives: false, reason } : { survives: true },
+    offline: reason ? { starts: !obstacle, survives: false, reason } : { starts: true, survives: true },
     toleratesOutageSeconds: manifest ? null : outageToleranceSeconds(pod),
   };
 }
@@ -80,7 +95,7 @@ export function summaryOf(worker: PodWorker, checkpointSecrets: boolean): Summar
 /** For a pod that is bound here and has not been decided on. */
 export function waitingSummary(pod: Pod): Summary {
   const { namespace, name } = pod.metadata;
-  const offline = { survives: false, reason: "it has not been admitted" } as const;
+  const offline = { starts: false, survives: false, reason: "it has not been admitted" } as const;
   const phase = pod.status.phase ?? "Pending";
   return {
     namespace,

@@ -3,21 +3,26 @@ import type { Runtime } from "../cri/runtime.ts";
 import type { Credential } from "../identity/credential.ts";
 import type { Api } from "../kube/api.ts";
 import type { PodLookup } from "../pods/lookup.ts";
+import type { StatsSources } from "../pods/stats/source.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import type { Log } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
+import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
 
 /** What the node API gets from the agent. */
 export interface Context {
   settings: Settings;
   system: System;
+  facts: MachineFacts;
   log: Log;
   loops: Loops;
   problems: ProblemBoard;
   api: Api;
   runtime: Runtime;
-  pods: PodLookup & { podList(): unknown };
+  pods: PodLookup & { podList(): unknown; statsSources(): StatsSources };
+  /** What the health port shows. */
+  health: { liveness(): { name: string; failure: string | undefined }[]; report(): unknown; metrics(): string };
   /** The date by the API server's clock where the device's is known to be wrong. */
   nowMs(): number;
   /** False until the API server has given the date, unless the clock is synchronised. */

@@ -18,4 +18,6 @@ export const LIMITS = {
   /** Reviews of tokens never seen before cost data and anyone can cause them: a burst, then one in each period. */
   newTokens: { burst: 30, refillMs: 1000, meteredRefillMs: 30_000 },
   runtimeMs: 30_000,
+  /** How long a summary waits for the sizes of folders and for the runtime, before it goes without them. */
+  statsMs: 5000,
 } as const;

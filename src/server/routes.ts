@@ -1,20 +1,21 @@
 import type { Handler, MiddlewareHandler } from "hono";
 import { Hono } from "hono/tiny";
-import { METRICS_TYPE } from "../values/prometheus.ts";
 import type { Call, Target } from "./call.ts";
 import type { Context } from "./context.ts";
 import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { serveLogs } from "./logs/route.ts";
-import { resourceMetrics } from "./resource-metrics.ts";
+import type { Pages } from "./monitoring/monitoring.ts";
 import { isSession, type SessionKind, serveSession } from "./sessions.ts";
 
 type Env = { Bindings: Call };
 
 const GZIP_FROM_BYTES = 512;
+/** A weight of 0 refuses it. */
+const ACCEPTS_GZIP = /\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))/i;
 
 function reply({ headers }: Call, type: string, text: string): Response {
-  const gzip = text.length >= GZIP_FROM_BYTES && /\bgzip\b(?!;)/.test(headers["accept-encoding"] ?? "");
+  const gzip = text.length >= GZIP_FROM_BYTES && ACCEPTS_GZIP.test(headers["accept-encoding"] ?? "");
   if (!gzip) return new Response(text, { headers: { "Content-Type": type } });
   return new Response(Bun.gzipSync(text), { headers: { "Content-Type": type, "Content-Encoding": "gzip" } });
 }
@@ -59,8 +60,13 @@ export function nodeRoutes(context: Context): Hono<Env> {
     if (context.loops.health().some(({ failure }) => failure)) throw new HttpError(500, "healthz check failed");
     return reply(env, "text/plain; charset=utf-8", "ok");
   };
-  const metrics: Handler<Env> = async ({ env }) =>
-    reply(env, METRICS_TYPE, await resourceMetrics(context, env.connection.signal));
+  let pages: Promise<Pages> | undefined;
+  const page =
+    (name: keyof Pages): Handler<Env> =>
+    async ({ env }) => {
+      pages ??= import("./monitoring/monitoring.ts").then(({ monitoringPages }) => monitoringPages(context));
+      return reply(env, ...(await (await pages)[name](env)));
+    };
   const logs = stream((call, target) => serveLogs(context, call, target));
 
   // Routes match the path as it was sent and authorized. A normalised /metrics/../exec would be another route's.
@@ -69,7 +75,14 @@ export function nodeRoutes(context: Context): Hono<Env> {
     .get("/healthz", healthz)
     .get("/healthz/syncloop", healthz)
     .get("/pods", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.podList())))
-    .get("/metrics/resource", metrics)
+    .get("/status", ({ env }) => reply(env, "application/json", JSON.stringify(context.health.report())))
+    .get("/configz", page("configz"))
+    .get("/stats/summary", page("summary"))
+    .get("/metrics", page("metrics"))
+    .get("/metrics/cadvisor", page("cadvisor"))
+    .get("/metrics/probes", page("probes"))
+    .get("/metrics/resource", page("resource"))
+    .get("/metrics/slis", page("slis"))
     .get("/containerLogs/:namespace/:pod/:container", logs)
     .all("/exec/:namespace/:pod/:container", session("exec"))
     .all("/exec/:namespace/:pod/:uid/:container", session("exec"))

@@ -186,7 +186,7 @@ describe.each([
     expect(version).toBe((await node.call("GET", leasePath(node.name))).json.metadata.resourceVersion);
   });
 
-  both("merges conditions and addresses by type, unless told to replace", async ({ newNode }) => {
+  both("merges conditions and addresses by type, unless told to replace or delete", async ({ newNode }) => {
     const node = await newNode();
     await node.register();
     const [ip, host] = [
@@ -200,6 +200,8 @@ describe.each([
     expect(merged.status.conditions.map(({ type }) => type)).toContain("Ready");
     expect(merged.status.addresses).toHaveLength(2);
     expect((await node.report({ addresses: [host, { $patch: "replace" }] })).json.status.addresses).toEqual([host]);
+    const fewer = (await node.report({ conditions: [{ type: "PIDPressure", $patch: "delete" }] })).json;
+    expect(fewer.status.conditions.map(({ type }) => type)).toEqual(["Ready"]);
   });
 
   both("lists by name, and watches from that version through to the deletion", async ({ newNode, connect }) => {

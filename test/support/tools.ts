@@ -157,6 +157,7 @@ export const DEBIAN_PACKAGES = {
   network: ["iproute2", "nftables"],
   runtime: ["containerd", "runc", "containernetworking-plugins", "busybox-static", "iptables"],
   registry: ["docker-registry"],
+  monitoring: ["prometheus"],
   systemd: ["systemd"],
   release: ["git", "qemu-user-static", "libc6-arm64-cross", "musl", "g++"],
 };

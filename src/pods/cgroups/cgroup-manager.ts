@@ -40,6 +40,11 @@ export class CgroupManager {
     return used === undefined ? undefined : { total, available: total - used };
   }
 
+  /** The one that holds all pods. */
+  get top(): Cgroup {
+    return this.#cgroup([]);
+  }
+
   cgroupOf(pod: Pod): Cgroup {
     const qos = qosOf(pod);
     return this.#cgroup([...(qos === "Guaranteed" ? [] : [qos.toLowerCase()]), `pod${pod.metadata.uid}`]);

@@ -44,6 +44,8 @@ const RecordSchema = v.object({
   objects: v.optional(v.record(v.string(), v.nullable(ContentSchema)), {}),
   services: v.optional(Strings),
   runtimeHandler: text,
+  /** With `checkpointSecrets`, its service-account tokens, by "volume/path". */
+  tokens: v.optional(Strings),
   /** By the pod's name for the volume. */
   claims: v.optional(byName(ClaimedVolumeSchema)),
   devices: v.optional(v.array(AssignmentSchema)),

@@ -16,11 +16,20 @@ export type ProberParts = HandlerParts & { settings: Pick<Settings, "metered">; 
 
 type Kind = "Startup" | "Liveness" | "Readiness";
 
+/** How often one probe of a container has had one result, over all its runs. */
+export interface ProbeCount {
+  container: string;
+  kind: Kind;
+  result: "passed" | "failed" | "unknown";
+  count: number;
+}
+
 /** Until a new container has passed once it is asked this often, so that it does not wait a whole period to serve. */
 const EAGER_MS = 1000;
 
 /** Runs the probes of one pod's running containers. */
 export class Prober {
+  readonly counts: ProbeCount[] = [];
   /** By kind and run id. */
   readonly #running = new Map<string, AbortController>();
   /** By run id. A run is absent until its readiness probe has come to a verdict. */
@@ -123,6 +132,7 @@ export class Prober {
       const beganMs = clock.monotonicMs();
       const result = await runHandler(this.parts, this.handle, action, signal);
       signal.throwIfAborted();
+      this.#count(run.name, kind, result.kind);
       const eager = kind === "Readiness" && result.kind !== "passed" && beganMs < eagerUntilMs && !this.isReady(run);
       if (result.kind !== "passed" && !(eager && streak > 0)) {
         const verb = result.kind === "failed" ? "failed" : "errored";
@@ -139,6 +149,12 @@ export class Prober {
       }
       await sleep(clock, beganMs + (eager ? EAGER_MS : periodMs) - clock.monotonicMs(), signal);
     }
+  }
+
+  #count(container: string, kind: Kind, result: ProbeCount["result"]): void {
+    const held = this.counts.find((it) => it.container === container && it.kind === kind && it.result === result);
+    if (held) held.count++;
+    else this.counts.push({ container, kind, result, count: 1 });
   }
 
   /** A container that has just finished fails its probes too, and must not be restarted for that. */

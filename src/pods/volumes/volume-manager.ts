@@ -27,6 +27,8 @@ export class VolumeManager {
   ready = false;
   /** When `setUp` is next needed. */
   dueAtMs = 0;
+  /** A token in them is missing, or was due to be replaced. */
+  lacksToken = false;
   readonly claims: Claims;
   readonly #basics: VolumeBasics;
   readonly #tokens: Tokens;
@@ -37,13 +39,17 @@ export class VolumeManager {
     private readonly parts: VolumeParts,
     private readonly handle: PodHandle,
     private readonly inputs: Pick<Inputs, "read" | "follow">,
-    record: Pick<PodRecord, "claims">,
+    record: Pick<PodRecord, "claims" | "tokens">,
     hasRun: () => boolean,
     private readonly onOutdated: () => void,
   ) {
-    this.#tokens = new Tokens(parts, handle, hasRun);
+    this.#tokens = new Tokens(parts, handle, record.tokens, hasRun);
     this.claims = new Claims(parts, handle, record.claims);
     this.#basics = { handle, host: parts.host, claims: this.claims, claimedPaths: parts.claimedPaths };
+  }
+
+  get storedTokens(): PodRecord["tokens"] {
+    return this.#tokens.stored;
   }
 
   readonly invalidate = (): void => {
@@ -75,6 +81,7 @@ export class VolumeManager {
     };
     await Promise.all((handle.pod.spec.volumes ?? []).map(setUpOne));
     signal.throwIfAborted();
+    this.lacksToken = this.#tokens.isAnyLacking;
     this.ready ||= failures.length === 0;
     const [first] = [...failures.sort(), ...warnings.sort()];
     this.dueAtMs = first ? 0 : Math.min(this.dueAtMs, clock.monotonicMs() + Math.max(1000, this.#tokens.renewInMs));

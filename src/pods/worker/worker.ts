@@ -22,6 +22,7 @@ import { type KillReason, neverRan } from "../plan/runtime-state.ts";
 import { isRuntimeStep, StepError, startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
+import type { ProbeCount } from "../prober/prober.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { allStatuses } from "../spec/pod-status.ts";
@@ -30,6 +31,7 @@ import { statusOf } from "../status/generate.ts";
 import type { Admission, WorkerParts } from "./components.ts";
 import { PodComponents } from "./components.ts";
 import { recordExits } from "./exit-events.ts";
+import { Outage } from "./outage.ts";
 import { stuckProblem } from "./problems.ts";
 
 /** A look at the runtime though nothing has been heard, in case something was missed. */
@@ -51,6 +53,7 @@ export class PodWorker {
   #status: PodStatus;
 
   readonly #wakeup = new Wakeup();
+  readonly #outage = new Outage();
   readonly #own: PodComponents;
 
   constructor(
@@ -105,6 +108,10 @@ export class PodWorker {
   /** It is gone but for what the runtime refuses to remove. */
   get isRemnant(): boolean {
     return this.#own.tasks.done.has("remove-files");
+  }
+
+  get probeCounts(): ProbeCount[] {
+    return this.#own.prober.counts;
   }
 
   request(asked: LifecycleRequest): void {
@@ -200,6 +207,7 @@ export class PodWorker {
       hostIps: lastHostIps,
       claims: this.#own.volumes.claims.stored,
       devices: this.#own.devices?.assignments,
+      tokens: isTerminal(this.#status) ? undefined : this.#own.volumes.storedTokens,
       ...this.#own.inputs.stored(isTerminal(this.#status)),
     };
   }
@@ -233,6 +241,8 @@ export class PodWorker {
     const tasks = this.#own.tasks;
     if (tasks.reap().some(isRuntimeStep)) this.#lookedAtMs = Number.NEGATIVE_INFINITY;
     if (!this.#isFresh() && pleg.state.kind === "up") await this.#observe(signal);
+    const isLacking = this.parts.apiPods.link !== "up" || this.#own.volumes.lacksToken;
+    if (this.#hasLooked) this.#pod.observed = this.#outage.forgive(this.#pod.observed, isLacking, clock.monotonicMs());
     const before = this.#lifecycle;
     const { lifecycle, steps, cancel, stuck, wakeAtMs } = plan(this.syncInput(), clock.monotonicMs());
     this.#lifecycle = lifecycle;

@@ -185,7 +185,7 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
       const volume = await addClaim(at, "data", { local: { path: "/var/lib/mnt" } });
       await Promise.all([at.run("broker", mounting(volume, "echo run >>/v/runs; cat /v/runs")), at.run("plain")]);
       const pods = async (of: Agent): Promise<Json[]> => (await of.status()).pods;
-      await own.until("both to be stored", async () => (await pods(own)).every((pod) => pod.offline.survives));
+      await own.until("both to be stored", async () => (await pods(own)).every((pod) => pod.offline.starts));
       await device.wire.cut();
       await device.reboot();
 

@@ -127,7 +127,9 @@ describe.skipIf(lacksRoot("the exact life of pods")).concurrent("pods", () => {
       const agent = await host.prepareAgent(cluster, options);
       const stored = (by: Agent, name: string): Promise<unknown> =>
         by.until(`${name} to be stored`, async () =>
-          (await by.status()).pods.some((pod: Json) => pod.name === name && pod.ready && pod.offline.survives),
+          (await by.status()).pods.some(
+            (pod: Json) => pod.name === name && pod.ready && (pod.offline.starts ?? pod.offline.survives),
+          ),
         );
       await site.add("configmaps", "c", { data: { key: "marker-one" } });
       await site.add("secrets", "s", { stringData: { key: "hidden" } });

@@ -223,7 +223,7 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
       expect([...(await device.containerd.tasks()).keys()]).toContain(containerId(first));
 
       const pods = async (of: Agent): Promise<Json[]> => (await of.status()).pods;
-      await own.until("both to be stored", async () => (await pods(own)).every((pod) => pod.offline.survives));
+      await own.until("both to be stored", async () => (await pods(own)).every((pod) => pod.offline.starts));
       await device.wire.cut();
       plugin.stop();
       await device.reboot();

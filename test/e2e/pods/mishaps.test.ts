@@ -195,7 +195,7 @@ describe.skipIf(lacksRoot("pods that meet mishaps"))("pods", () => {
       const { agent, site } = await startSite(cluster, host);
       const containers = [container({ command: staying("cat /etc/resolv.conf; echo DONE") })];
       await site.run("a", { hostNetwork: true, containers });
-      await agent.until("a to be stored", async () => (await agent.status()).pods[0].offline.survives);
+      await agent.until("a to be stored", async () => (await agent.status()).pods[0].offline.starts);
       await host.wire.cut();
       await host.reboot();
       await host.sh(": >/etc/resolv.conf");

@@ -86,7 +86,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
         site.run("a", withVolume({ secret: { secretName: "s" } }, probes)),
         site.run("b"),
       ]);
-      await untilSummary(agent, "b", "to be stored", (it) => it.offline.survives);
+      await untilSummary(agent, "b", "to be stored", (it) => it.offline.starts);
       await agent.until("a's startup to be stored", async () =>
         (await Bun.file(join(agent.rootDir, `checkpoint/${pod.metadata.uid}.json`)).text()).includes(containerId(pod)),
       );
@@ -198,7 +198,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
       await agent.until("the change to be stored", async () =>
         host.sh(`grep -rl '"key":"new"' ${agent.rootDir}/objects`),
       );
-      expect(await untilSummary(agent, "app", "to be stored", (it) => it.offline.survives)).toMatchObject({
+      expect(await untilSummary(agent, "app", "to be stored", (it) => it.offline.starts)).toMatchObject({
         toleratesOutageSeconds: null,
       });
       expect(await summary(agent, "secretive")).toMatchObject({
@@ -250,7 +250,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
         "a",
         withVolume({ secret: { secretName: "s" } }, { command: staying("cat /v/key; echo") }),
       );
-      await untilSummary(agent, "a", "to be stored", (it) => it.offline.survives);
+      await untilSummary(agent, "a", "to be stored", (it) => it.offline.starts);
       expect((await stat(join(agent.rootDir, `checkpoint/${metadata.uid}.json`))).mode & 0o777).toBe(0o600);
 
       const files = (): Promise<string> =>
@@ -285,7 +285,7 @@ describe.skipIf(lacksRoot("pods through crashes and reboots")).concurrent("pods"
       const agent = await host.startAgent(cluster, agentOptions({ staticPodPath: folder }));
       const name = `a-${host.name}`;
       const mirror = `/api/v1/namespaces/default/pods/${name}`;
-      await untilSummary(agent, name, "to run", (it) => it.ready && it.offline.survives);
+      await untilSummary(agent, name, "to run", (it) => it.ready && it.offline.starts);
       expect((await agent.untilProblem("manifest-invalid")).message).toMatch(
         /bad\.yaml.*spec\.containers\[0\]\.comand/,
       );

@@ -17,9 +17,12 @@ export function patched(old: Json, patch: Json, strategic: boolean, field = ""):
   const key = strategic ? MERGE_KEYS[field] : undefined;
   if (key && Array.isArray(patch)) {
     const items = patch.filter((item) => !item.$patch);
-    if (items.length < patch.length || !Array.isArray(old)) return items.map((item) => patched({}, item, true));
+    const replaces = patch.some((item) => item.$patch === "replace");
+    if (replaces || !Array.isArray(old)) return items.map((item) => patched({}, item, true));
     const twin = (list: Json[], item: Json): Json => list.find((each) => each[key] === item[key]);
-    const kept = old.map((item) => patched(item, twin(items, item) ?? {}, true));
+    const kept = old
+      .filter((item) => twin(patch, item)?.$patch !== "delete")
+      .map((item) => patched(item, twin(items, item) ?? {}, true));
     return [...kept, ...items.filter((item) => !twin(old, item)).map((item) => patched({}, item, true))];
   }
   if (!isRecord(patch)) return patch;

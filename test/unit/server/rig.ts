@@ -92,6 +92,7 @@ export async function startRig(flags: string[] = [], overrides = {}) {
       find: (namespace, name) => (`${namespace}/${name}` === "ns/web" ? pod : undefined),
       all: () => [pod],
       podList: () => ({ items: [] }),
+      statsSources: () => ({ cgroup: "/none", pods: [] }),
     },
     api: {
       async call({ body: { spec } }) {

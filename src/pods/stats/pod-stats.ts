@@ -1,0 +1,85 @@
+/** Finds the cgroups of the pods that run, and reads them. */
+import { basename } from "node:path";
+import { currentSandbox, type Run } from "../plan/runtime-state.ts";
+import type { CgroupStats, Usage } from "./cgroup-stats.ts";
+import { type InterfaceStats, interfacesOf } from "./proc-stats.ts";
+import type { StatsSource } from "./source.ts";
+
+export interface Reading extends Usage {
+  /** The cgroup's path. */
+  path: string;
+  /** By the device's clock. */
+  atMs: number;
+}
+
+export interface PodReading extends Reading {
+  source: StatsSource;
+  sandboxId: string;
+  /** CRI-O may run no process for a sandbox. */
+  sandbox: Reading | undefined;
+  containers: (Reading & { run: Run })[];
+}
+
+export async function readCgroup(
+  cgroups: CgroupStats,
+  path: string,
+  nowMs: () => number,
+): Promise<Reading | undefined> {
+  const usage = await cgroups.usage(path);
+  return usage && { ...usage, path, atMs: nowMs() };
+}
+
+/** Runtimes name a container's cgroup ID, crio-ID or cri-containerd-ID.scope. CRI-O's monitor has one beside it. */
+function isCgroupOf(path: string, id: string): boolean {
+  return basename(path).includes(id) && !basename(path).includes("conmon");
+}
+
+/** One pod at a time, so that few files are open however many pods there are. */
+export async function readPods(
+  cgroups: CgroupStats,
+  sources: StatsSource[],
+  nowMs: () => number,
+): Promise<PodReading[]> {
+  const pods: PodReading[] = [];
+  for (const source of sources) {
+    const { observed } = source.handle;
+    const sandboxId = currentSandbox(observed)?.id;
+    const pod = sandboxId && (await readCgroup(cgroups, source.cgroup, nowMs));
+    if (!pod) continue;
+    const children = await cgroups.children(source.cgroup);
+    const read = async (id: string): Promise<Reading | undefined> => {
+      const path = children.find((child) => isCgroupOf(child, id));
+      return path === undefined ? undefined : readCgroup(cgroups, path, nowMs);
+    };
+    const containers: PodReading["containers"] = [];
+    for (const run of observed.runs) {
+      const reading = run.state === "running" && (await read(run.id));
+      if (reading) containers.push({ ...reading, run });
+    }
+    pods.push({ ...pod, source, sandboxId, sandbox: await read(sandboxId), containers });
+  }
+  return pods;
+}
+
+/** The counters of the pod's network namespace, which any of its processes shows. */
+export async function podInterfaces(
+  cgroups: CgroupStats,
+  { sandbox, containers }: PodReading,
+): Promise<InterfaceStats[]> {
+  const path = (sandbox ?? containers[0])?.path;
+  const [pid] = path ? await cgroups.pids(path) : [];
+  return pid ? interfacesOf(pid) : [];
+}
+
+export interface ClaimedVolume {
+  name: string;
+  claim: string;
+  path: string;
+}
+
+export function claimedVolumes({ handle: { pod }, claimedPath }: StatsSource): ClaimedVolume[] {
+  return (pod.spec.volumes ?? []).flatMap(({ name, persistentVolumeClaim }) => {
+    const path = claimedPath(name);
+    return path ? [{ name, path, claim: persistentVolumeClaim?.claimName ?? `${pod.metadata.name}-${name}` }] : [];
+  });
+}

@@ -1,0 +1,195 @@
+/** `/stats/summary`, in the form of the kubelet's stats/v1alpha1. A figure that cannot be read is left out. */
+import { join } from "node:path";
+import type { ContainerStats } from "../../cri/messages.ts";
+import { isClaim } from "../../pods/spec/traits.ts";
+import { CpuRates, RATE_WINDOW } from "../../pods/stats/cpu-rates.ts";
+import { FolderSizes, type FsStats, fsStats, type Used } from "../../pods/stats/disk-stats.ts";
+import { claimedVolumes, type PodReading, podInterfaces, type Reading } from "../../pods/stats/pod-stats.ts";
+import { defaultInterface, type InterfaceStats, interfacesOf } from "../../pods/stats/proc-stats.ts";
+import { sleep } from "../../system/async.ts";
+import { formatTime } from "../../values/time.ts";
+import type { Context } from "../context.ts";
+import { LIMITS } from "../limits.ts";
+import { gather, type Readings } from "./gather.ts";
+
+/** What takes longer to learn than CPU and memory. */
+interface Disks {
+  time: string;
+  root: FsStats | undefined;
+  logs: FsStats | undefined;
+  images: FsStats | undefined;
+  /** By container id. */
+  layers: Map<string, ContainerStats["writableLayer"]>;
+  folders: Map<string, Used | undefined>;
+}
+
+function network(time: string, all: InterfaceStats[], main: string | undefined): object | undefined {
+  const interfaces = all.map(({ name, rxBytes, rxErrors, txBytes, txErrors }) => ({
+    name,
+    rxBytes,
+    rxErrors,
+    txBytes,
+    txErrors,
+  }));
+  if (interfaces.length === 0) return undefined;
+  return { time, ...(interfaces.find(({ name }) => name === main) ?? { name: "" }), interfaces };
+}
+
+/** A part of a file system: the whole one's room, with the part's own use. */
+function part(time: string, whole: FsStats | undefined, used: Partial<Used> | undefined): object | undefined {
+  return used && { time, ...whole, usedBytes: used.usedBytes, inodesUsed: used.inodesUsed };
+}
+
+/** The volumes that are in the pod's own folder. */
+function ownVolumes({ source: { handle } }: PodReading): { name: string; path: string; isOnDisk: boolean }[] {
+  return (handle.pod.spec.volumes ?? [])
+    .filter((volume) => !volume.hostPath && !isClaim(volume))
+    .map(({ name, emptyDir, configMap }) => ({
+      name,
+      path: handle.layout.volume(name),
+      isOnDisk: Boolean(configMap ?? (emptyDir && !emptyDir.medium)),
+    }));
+}
+
+function logsOf({ source }: PodReading, container: string): string {
+  return join(source.handle.layout.logs, container);
+}
+
+export class Summarizer {
+  readonly #rates = new CpuRates();
+  readonly #folders: FolderSizes;
+
+  constructor(private readonly context: Context) {
+    this.#folders = new FolderSizes(context.system.clock);
+  }
+
+  async summary(onlyCpuAndMemory: boolean, signal: AbortSignal): Promise<object> {
+    const { settings, system } = this.context;
+    const readings = await this.#readWithRates(signal);
+    const disks = onlyCpuAndMemory ? undefined : await this.#disks(readings, signal);
+    const startTime = formatTime(system.clock.wallMs() - system.clock.uptimeMs());
+    const pods: object[] = [];
+    for (const pod of readings.pods) pods.push(await this.#pod(readings, pod, disks));
+    const node = {
+      nodeName: settings.nodeName,
+      systemContainers: readings.allPods && [{ name: "pods", startTime, ...this.#usage(readings.allPods) }],
+      startTime,
+      ...this.#usage(readings.node),
+      ...(disks && (await this.#restOfNode(disks))),
+    };
+    return { node, pods };
+  }
+
+  /** A cgroup that the last request did not see is read twice, a second apart. */
+  async #readWithRates(signal: AbortSignal): Promise<Readings> {
+    for (let isLast = false; ; isLast = true) {
+      const readings = await gather(this.context);
+      const { node, allPods, pods } = readings;
+      const all = [node, allPods ?? [], pods, pods.flatMap(({ containers }) => containers)].flat();
+      if (this.#rates.update(all) || isLast) return readings;
+      await sleep(this.context.system.clock, RATE_WINDOW.minMs, signal);
+    }
+  }
+
+  #usage({ path, cpu, memory, atMs }: Reading): object {
+    const time = formatTime(atMs);
+    const { limit, workingSet } = memory;
+    return {
+      cpu: {
+        time,
+        usageNanoCores: this.#rates.nanoCores(path),
+        usageCoreNanoSeconds: cpu.usageSeconds && Math.round(1e9 * cpu.usageSeconds),
+      },
+      memory: {
+        time,
+        availableBytes: limit && Math.max(0, limit - (workingSet ?? 0)),
+        usageBytes: memory.usage,
+        workingSetBytes: workingSet,
+        rssBytes: memory.rss,
+        pageFaults: memory.pageFaults,
+        majorPageFaults: memory.majorPageFaults,
+      },
+      swap: memory.swap === undefined ? undefined : { time, swapUsageBytes: memory.swap },
+    };
+  }
+
+  async #disks({ pods, node }: Readings, signal: AbortSignal): Promise<Disks> {
+    const { settings, runtime } = this.context;
+    const paths = pods.flatMap((pod) => [
+      ...ownVolumes(pod).map(({ path }) => path),
+      ...pod.containers.map(({ run }) => logsOf(pod, run.name)),
+    ]);
+    const [folders, containers, imageInfo] = await Promise.all([
+      this.#folders.measure(paths, LIMITS.statsMs),
+      runtime.call("ListContainerStats", {}, signal, LIMITS.statsMs).catch(() => undefined),
+      runtime.call("ImageFsInfo", {}, signal, LIMITS.statsMs).catch(() => undefined),
+    ]);
+    const { mountpoint, usedBytes = 0, usedInodes = 0 } = imageInfo?.filesystems[0] ?? {};
+    const images = mountpoint ? await fsStats(mountpoint) : undefined;
+    return {
+      time: formatTime(node.atMs),
+      root: await fsStats(settings.rootDir),
+      logs: await fsStats(settings.podLogsDir),
+      images: images && { ...images, usedBytes, inodesUsed: usedInodes },
+      layers: new Map(containers?.stats.map(({ attributes, writableLayer }) => [attributes.id, writableLayer])),
+      folders,
+    };
+  }
+
+  async #restOfNode({ time, root, images }: Disks): Promise<object> {
+    const { settings, system } = this.context;
+    const { pids } = await system.machine.usage(settings.rootDir);
+    const imageFs = images && { time, ...images };
+    return {
+      network: network(time, await interfacesOf("self"), (await defaultInterface()) ?? "eth0"),
+      fs: root && { time, ...root },
+      runtime: imageFs && { imageFs, containerFs: imageFs },
+      rlimit: pids && { time, maxpid: pids.total, curproc: pids.total - pids.available },
+    };
+  }
+
+  async #pod({ cgroups }: Readings, pod: PodReading, disks: Disks | undefined): Promise<object> {
+    const { handle } = pod.source;
+    const { name, namespace, uid } = handle.pod.metadata;
+    const ephemeral: (Partial<Used> | undefined)[] = [];
+    const containers = pod.containers.map((container) => {
+      const { run } = container;
+      const basics = { name: run.name, startTime: formatTime(run.startedAtMs), ...this.#usage(container) };
+      if (!disks) return basics;
+      const layer = disks.layers.get(run.id);
+      const written = layer && { usedBytes: layer.usedBytes, inodesUsed: layer.usedInodes };
+      const logged = disks.folders.get(logsOf(pod, run.name));
+      ephemeral.push(written, logged);
+      return { ...basics, rootfs: part(disks.time, disks.images, written), logs: part(disks.time, disks.logs, logged) };
+    });
+    const basics = {
+      podRef: { name, namespace, uid },
+      startTime: handle.shownStartTime,
+      containers,
+      ...this.#usage(pod),
+    };
+    if (!disks) return basics;
+
+    const { time } = disks;
+    const volume: object[] = [];
+    for (const { name, path, isOnDisk } of ownVolumes(pod)) {
+      const used = disks.folders.get(path);
+      if (used) volume.push({ ...part(time, await fsStats(path), used), name });
+      if (isOnDisk) ephemeral.push(used);
+    }
+    for (const { name, path, claim } of claimedVolumes(pod.source)) {
+      const whole = await fsStats(path);
+      if (whole) volume.push({ time, ...whole, name, pvcRef: { name: claim, namespace } });
+    }
+    const sum = (key: keyof Used): number => ephemeral.reduce((total, each) => total + (each?.[key] ?? 0), 0);
+    const pids = await Promise.all(pod.containers.map(({ path }) => cgroups.pids(path)));
+    const main = (handle.pod.spec.hostNetwork && (await defaultInterface())) || "eth0";
+    return {
+      ...basics,
+      network: network(time, await podInterfaces(cgroups, pod), main),
+      volume: volume.length > 0 ? volume : undefined,
+      "ephemeral-storage": part(time, disks.root, { usedBytes: sum("usedBytes"), inodesUsed: sum("inodesUsed") }),
+      process_stats: { process_count: pids.flat().length },
+    };
+  }
+}
