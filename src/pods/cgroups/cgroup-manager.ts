@@ -10,6 +10,8 @@ import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/reso
 
 /** Where less is reserved, up to this much memory is kept from pods, however fast one grows. */
 const AGENT_ROOM_BYTES = 100 << 20;
+/** A small device's eviction threshold is less than its system uses. With no more room than that, it would thrash. */
+const SMALL_DEVICE = { belowBytes: 512 << 20, roomBytes: 128 << 20, roomShare: 0.6 };
 /** The parents of pods' cgroups, for Guaranteed, Burstable and BestEffort pods. */
 const CLASSES = [[], ["burstable"], ["besteffort"]];
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
@@ -95,18 +97,23 @@ export class CgroupManager {
     return resources.capacity.memory - settings.systemReserved.memoryBytes - settings.kubeReserved.memoryBytes;
   }
 
+  #roomBytes(): number {
+    const { capacity, allocatable } = this.parts.resources;
+    if (this.parts.settings.given.has("evictionHard")) {
+      return Math.min(AGENT_ROOM_BYTES, this.#unreservedBytes() - allocatable.memory);
+    }
+    if (capacity.memory >= SMALL_DEVICE.belowBytes) return AGENT_ROOM_BYTES;
+    return Math.min(SMALL_DEVICE.roomBytes, Math.round(capacity.memory * SMALL_DEVICE.roomShare));
+  }
+
   #limitsOfAll(): CgroupLimits {
     const { settings, resources } = this.parts;
     const { capacity, allocatable, usage } = resources;
-    const unreserved = this.#unreservedBytes();
-    // On a small device the default threshold is less than the system itself uses, and the device would thrash.
-    const wanted = settings.given.has("evictionHard") ? unreserved - allocatable.memory : capacity.memory / 2;
-    const room = Math.min(AGENT_ROOM_BYTES, wanted);
     const reservedPids = settings.systemReserved.pids + settings.kubeReserved.pids;
     return {
       cpuShares: cpuShares(allocatable.cpu),
       cpuQuotaUs: 0,
-      memoryBytes: Math.max(0, Math.min(unreserved, capacity.memory - room)),
+      memoryBytes: Math.max(0, Math.min(this.#unreservedBytes(), capacity.memory - this.#roomBytes())),
       pids: reservedPids > 0 && usage?.pids ? Math.max(1, usage.pids.total - reservedPids) : 0,
     };
   }
