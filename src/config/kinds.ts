@@ -64,7 +64,13 @@ export function single<T>(placeholder: string, schema: Schema<T>): Kind<T> {
 export const toggle: Kind<boolean> = { schema: textAs(parseBoolean) };
 export const filePath: Kind<string> = { placeholder: "PATH", schema: Text, isPath: true };
 export const address: Kind<string> = single("IP", textAs(parseAddress));
-export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, listOf(textAs(parseAddress)));
+/** A template's unset variable leaves an empty entry, which the kubelet passes over. */
+const withoutEmpty = v.transform((list: unknown): unknown => (Array.isArray(list) ? list.filter(Boolean) : list));
+export const addresses: Kind<string[]> = orFlagText(
+  "IP,...",
+  commaList,
+  v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseAddress))),
+);
 export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
 
 export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", commaList, listOf(textAs(checkCipherSuite)));
@@ -90,6 +96,12 @@ export function duration(minMs: number, maxMs: number): Kind<number> {
     );
   };
   return single("DURATION", textAs(parse));
+}
+
+/** To the kubelet's flag 0 means no limit, for which the longest one stands. */
+export function timeLimit(minMs: number, maxMs: number): Kind<number> {
+  const orLongest = textAs((text): unknown => (parseDuration(text) === 0 ? `${maxMs}ms` : text));
+  return single("DURATION", v.pipe(orLongest, duration(minMs, maxMs).schema));
 }
 
 function notNegative(parse: (text: string) => number): (text: string) => number {

@@ -33,6 +33,7 @@ const SECOND = 1000;
 const HOUR = 3_600_000;
 const NOTHING: kinds.Reserved = { milliCpu: 0, memoryBytes: 0, storageBytes: 0, pids: 0 };
 export const DEFAULT_ROOT = "/var/lib/limpet";
+export const KUBELETS_ROOT = "/var/lib/kubelet";
 export const EVICTION: Thresholds = {
   // The kubelet's 100 MiB is half of a small device. With only a tenth left, one thrashes too hard to evict anything.
   "memory.available": { kind: "share", share: 0.2, atMost: 100 << 20 },
@@ -126,7 +127,7 @@ export const OPTION_GROUPS = {
     gateway: optional("gateway", single("NAMESPACE/SERVICE:PORT", textAs(parseService)), "Take logs and exec through that gateway, from behind NAT"),
     enableDebuggingHandlers: option("enable-debugging-handlers", toggle, true, "Serve logs, exec, attach and port-forward (on)"),
     logsOnly: option("logs-only", toggle, false, "Serve containers' logs and nothing else (off)"),
-    streamingConnectionIdleTimeout: option("streaming-connection-idle-timeout", duration(SECOND, 168 * HOUR), 4 * HOUR, "When a silent exec, attach or port-forward ends (4h)"),
+    streamingConnectionIdleTimeout: option("streaming-connection-idle-timeout", kinds.timeLimit(SECOND, 168 * HOUR), 4 * HOUR, "When a silent exec, attach or port-forward ends (4h)"),
     tlsCertFile: optional("tls-cert-file", filePath, "The serving certificate and its chain (self-signed)"),
     tlsPrivateKeyFile: optional("tls-private-key-file", filePath, "The key of that certificate"),
     tlsMinVersion: optional("tls-min-version", single("VERSION", oneOf("VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13")), "VersionTLS13 turns TLS 1.2 off; nothing older is served"),

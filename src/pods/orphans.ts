@@ -7,7 +7,7 @@ import type { Host } from "./host/host.ts";
 import { podsFolder } from "./layout.ts";
 
 interface SweeperParts {
-  settings: Pick<Settings, "rootDir" | "podLogsDir">;
+  settings: Pick<Settings, "rootDir" | "kubeletDir" | "podLogsDir">;
   clock: Clock;
   host: Pick<Host, "list" | "remove">;
   checkpoints: CheckpointStore;
@@ -34,12 +34,15 @@ export class OrphanSweeper {
       this.#cgroups = { uids: new Set(await cgroups.emptyPodUids()), listAtMs: clock.monotonicMs() + LIST_CGROUPS_MS };
     for (const uid of this.#cgroups.uids)
       if (isUnknown(uid) && this.#cgroups.uids.delete(uid)) await cgroups.release(uid, undefined);
-    for (const uid of await host.list(podsFolder(settings))) {
-      if (!isUnknown(uid)) continue;
-      // Only the logs of a pod that had a folder here are ours to remove.
-      const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
-      for (const name of logs) await host.remove(join(settings.podLogsDir, name));
-      if (isUnknown(uid)) await host.remove(join(podsFolder(settings), uid));
+    // A kubelet mounts a pod's Secrets before the runtime hears of the pod, so only its folder may be left.
+    for (const folder of new Set([podsFolder(settings), join(settings.kubeletDir, "pods")])) {
+      for (const uid of await host.list(folder)) {
+        if (!isUnknown(uid)) continue;
+        // Only the logs of a pod that had a folder here are ours to remove.
+        const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
+        for (const name of logs) await host.remove(join(settings.podLogsDir, name));
+        if (isUnknown(uid)) await host.remove(join(folder, uid));
+      }
     }
   }
 }

@@ -1,5 +1,6 @@
 /** What a kubelet left of a pod that limpet has taken over. */
 import { join } from "node:path";
+import { DEFAULT_ROOT, KUBELETS_ROOT } from "../../config/options.ts";
 import type { Settings } from "../../config/settings.ts";
 import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
@@ -78,6 +79,7 @@ export class Takeover {
   #kubeletsFolder(): string {
     const { observed, pod } = this.handle;
     this.#folder ??= observed.runs.find((run) => run.kubelet)?.kubelet?.folder;
-    return this.#folder ?? join(this.parts.settings.kubeletDir, "pods", pod.metadata.uid);
+    const { kubeletDir } = this.parts.settings;
+    return this.#folder ?? join(kubeletDir === DEFAULT_ROOT ? KUBELETS_ROOT : kubeletDir, "pods", pod.metadata.uid);
   }
 }

@@ -247,13 +247,21 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
       site.run("never", spec("Never")),
       site.run("deleted", spec("Always")),
     ]);
+    // It never gets a sandbox, so only the kubelet's folder shows that it was here.
+    const lacking = { name: "lacking", secret: { secretName: "lacking" } };
+    const { metadata: stuck } = await site.create("stuck", {
+      volumes: [...volumes, lacking],
+      containers: [container({ volumeMounts: [...volumeMounts, { name: "lacking", mountPath: "/lacking" }] })],
+    });
+    await until("the stuck pod's Secret", () => host.sh(`grep '${stuck.uid}.*secret/secret' /proc/mounts`));
     const token = "cat /var/run/secrets/kubernetes.io/serviceaccount/token";
     const oldToken = await site.exec(pods[0], `echo kept | tee /disk/file >/memory/file; ${token}`);
     await child.stop("SIGTERM");
-    await cluster.api.delete(`${site.path("pods", "deleted")}?gracePeriodSeconds=0`);
+    for (const name of ["deleted", "stuck"])
+      await cluster.api.delete(`${site.path("pods", name)}?gracePeriodSeconds=0`);
     const offered = { "example.com/gpu": "1", "hugepages-2Mi": "2Mi" };
     const before = await cluster.api.patch(`${nodePath(host.name)}/status`, {
-      status: { capacity: offered, allocatable: offered },
+      status: { capacity: offered, allocatable: offered, images: [{ names: ["removed.invalid/app:1"] }] },
     });
     expect(before.status.images).not.toBeEmpty();
 
@@ -276,11 +284,8 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
       return found.status.nodeInfo.kubeletVersion.includes("limpet") && found;
     });
     expect(node.status).toMatchObject({ allocatable: { "example.com/gpu": "0", "hugepages-2Mi": "0" } });
-    expect([node.status.images, node.status.runtimeHandlers, condition(node, "Ready").status]).toEqual([
-      undefined,
-      undefined,
-      "True",
-    ]);
+    expect(JSON.stringify(node.status)).not.toContain("removed.invalid");
+    expect([node.status.runtimeHandlers, condition(node, "Ready").status]).toEqual([undefined, "True"]);
     for (const pod of pods.slice(0, 2)) expect(containerId(await site.get(pod.metadata.name))).toBe(containerId(pod));
 
     await site.exec(pods[1], "echo goodbye >/dev/termination-log");

@@ -63,3 +63,10 @@ test("a volume on another file system is used where it is, and goes with the pod
     await rm(kubeletDir, { recursive: true });
   }
 });
+
+test("under its own name, limpet looks in the kubelet's usual folder for a pod that has no container yet", async () => {
+  const removed = [];
+  const parts = { settings: { kubeletDir: "/var/lib/limpet" }, host: { remove: async (path) => removed.push(path) } };
+  await new Takeover(parts, { pod: { metadata: { uid: "uid" } }, layout: {}, observed: { runs: [] } }).tearDown();
+  expect(removed).toEqual(["/var/lib/kubelet/pods/uid"]);
+});
