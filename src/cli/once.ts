@@ -64,13 +64,13 @@ export async function runOnce(args: Arguments, system: System): Promise<number> 
   const elapsedMs = (): number => Math.round(system.clock.monotonicMs() - startedMs);
   let checks: CheckResult[];
   try {
-    const settings = await loadAgentSettings(args, system);
+    const { settings, env } = await loadAgentSettings(args, system);
     const detail = `node ${settings.nodeName}, ${settings.configFile ?? "no config file"}`;
     const [first, ...more] = await settingWarnings(settings, system.disk);
     const problem = first && { ...first, message: [first, ...more].map(({ message }) => message).join("; ") };
     checks = [
       { name: "config", status: problem ? "warn" : "ok", durationMs: elapsedMs(), detail, problem },
-      ...(await walk(settings, system, write, signal)),
+      ...(await walk(settings, { ...system, env }, write, signal)),
     ];
   } catch (error) {
     if (!(error instanceof ConfigError)) throw error;

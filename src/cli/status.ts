@@ -119,7 +119,7 @@ export async function runStatus(argv: string[], system: System): Promise<number>
   const args = parseArguments(argv, { ...SETTING_FLAGS, output: "value" });
   refusePositionals(args);
   const json = wantsJson(args);
-  const agent = new LocalAgent(await loadAgentSettings(args, system));
+  const agent = new LocalAgent((await loadAgentSettings(args, system)).settings);
   try {
     const { report, raw } = await agent.status(REQUEST_MS);
     system.stdout(json ? `${JSON.stringify(raw, null, 2)}\n` : renderStatus(report, painter(system)));

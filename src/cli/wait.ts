@@ -77,7 +77,7 @@ export async function runWait(argv: string[], system: System): Promise<number> {
   const ready = isOn(args, "ready");
   const given = lastUse(args, "timeout");
   const timeoutMs = given === undefined ? undefined : checked("--timeout", duration(0, 365 * 86_400_000).schema, given);
-  const agent = new LocalAgent(await loadAgentSettings(args, system));
+  const agent = new LocalAgent((await loadAgentSettings(args, system)).settings);
   const { clock } = system;
   const startedMs = clock.monotonicMs();
   const backoff = new Backoff(system.random, 40, 500);
