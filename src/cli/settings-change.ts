@@ -4,7 +4,7 @@ import { dirname } from "node:path";
 import type { Arguments } from "../config/arguments.ts";
 import { editsFor, withEdits } from "../config/config-edit.ts";
 import { readConfigFile } from "../config/config-error.ts";
-import { type ConfigText, parseConfigFiles } from "../config/config-file.ts";
+import { type ConfigText, checkUnambiguous, parseConfigFiles } from "../config/config-file.ts";
 import { configPath, DEFAULT_CONFIG_FILE, loadSettings, readConfig } from "../config/settings.ts";
 import { ownSettingsFile } from "../config/stored-settings.ts";
 import { orMissing } from "../system/disk.ts";
@@ -15,6 +15,8 @@ import type { System } from "../system/system.ts";
 export interface SettingsChange extends ConfigText {
   /** The keys of the settings that were given. */
   keys: string[];
+  /** A sentence for each of the kubelet's flags that was given and cannot be honoured, and so is not stored. */
+  dropped: string[];
   /** Resolves to whether the file has changed. */
   store(): Promise<boolean>;
 }
@@ -55,11 +57,13 @@ export async function planChange(args: Arguments, system: System, path: string):
   const edits = editsFor(args, values, given).filter(
     ([[key]]) => key !== "rootDir" || path !== ownSettingsFile(given.rootDir),
   );
+  if (edits.length > 0) checkUnambiguous({ path, bytes: old });
   const bytes = withEdits(old, edits);
   parseConfigFiles([{ path, bytes }]);
   const store = async (): Promise<boolean> => {
     if (bytes !== old) await replace(system, { path, bytes });
     return bytes !== old;
   };
-  return { path, bytes, keys: edits.map(([keys]) => keys.join(".")), store };
+  const dropped = given.notHonoured.filter((message) => message.startsWith("--"));
+  return { path, bytes, keys: edits.map(([keys]) => keys.join(".")), dropped, store };
 }

@@ -94,9 +94,13 @@ function editedYaml(text: string, edit: Edit): string {
   return text.slice(0, from) + rewritten(text.slice(from, end), edit).replace(/^\{\}\n/m, "") + text.slice(end);
 }
 
+/** Numbers keep their spelling, since a label's 1.10 is not 1.1. */
 function asJson(text: string): unknown {
+  const { rawJSON } = JSON as JSON & { rawJSON(text: string): unknown };
   try {
-    return JSON.parse(text);
+    return JSON.parse(text, (_, value, context?: { source: string }) =>
+      typeof value === "number" && context ? rawJSON(context.source) : value,
+    );
   } catch {
     return undefined;
   }
@@ -106,7 +110,7 @@ function asJson(text: string): unknown {
 export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
   const original = decodeText(bytes);
   const text = original.replace(/\r\n?/g, "\n");
-  const json = asJson(text);
+  const json = text.trimStart().startsWith("{") ? asJson(text) : undefined;
   const print = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
   const edited = isRecord(json) ? print(edits.reduce(applied, json)) : edits.reduce(editedYaml, text);
   if (edited === (isRecord(json) ? print(json) : text)) return bytes;

@@ -10,6 +10,7 @@ import { Mapping } from "./scalars.ts";
 export interface ConfigText {
   path: string;
   bytes: Buffer;
+  isDropIn?: true;
 }
 
 /** A value as it was written, and the file that had the last word on it. */
@@ -17,6 +18,8 @@ export interface Field {
   file: string;
   value: unknown;
   isKubelets?: boolean;
+  /** Only drop-ins set it. */
+  isFromDropIns?: boolean;
 }
 
 export interface ConfigFiles {
@@ -51,9 +54,10 @@ function shown(value: unknown): string {
 
 /**
  * Tools written in Go save an unset field as 0 or "0s". The kubelet reads that as "use the default", and so does
- * limpet.
+ * limpet. For the grace periods of a shutdown, the kubelet's default is 0 itself.
  */
 function isGoZero(key: string, value: unknown): boolean {
+  if (key.startsWith("shutdownGracePeriod")) return false;
   return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
 }
 
@@ -63,13 +67,22 @@ function merged(old: unknown, patch: unknown): unknown {
   return Object.fromEntries(Object.entries({ ...old, ...patch }).filter(([key]) => patch[key] !== null));
 }
 
-/** Lays limpet's own config file, or a KubeletConfiguration, over the fields of earlier files. */
-function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): void {
-  const documents = at(file, () => parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "refuse" }));
-  if (documents.length > 1)
+/** Throws for a key that stands twice, or a second document. The kubelet allows both, and installers rely on it. */
+export function checkUnambiguous({ path: file, bytes }: ConfigText): void {
+  if (at(file, () => parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "refuse" })).length > 1)
     throw new ConfigError(file, "it holds several documents", 'Keep one, and remove the "---".');
-  const { kind, apiVersion, ...fields } = checked(file, Mapping, documents[0] ?? {});
-  const isKubelets = kind === "KubeletConfiguration";
+}
+
+/** Lays limpet's own config file, or a KubeletConfiguration, over the fields of earlier files. */
+function addFile(all: Map<string, Field>, unusable: string[], text: ConfigText): void {
+  const { path: file, bytes, isDropIn = false } = text;
+  const [first = {}, ...more] = at(file, () =>
+    parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "last-wins" }),
+  );
+  const isKubelets = isRecord(first) && first.kind === "KubeletConfiguration";
+  if (!isKubelets) checkUnambiguous(text);
+  if (more.length > 0) unusable.push(`${file}: as for the kubelet, only its first document has an effect`);
+  const { kind, apiVersion, ...fields } = checked(file, Mapping, first);
   if (!isKubelets && (kind !== undefined || apiVersion !== undefined)) {
     const remedy = "Remove kind and apiVersion for limpet's own format, or write kind: KubeletConfiguration.";
     const hint = kind === "Config" ? "This looks like a kubeconfig: pass it with --kubeconfig." : remedy;
@@ -84,13 +97,20 @@ function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): vo
     const isSection =
       [...OPTIONS.keys()].some((known) => known.startsWith(`${key}.`)) || (isKubelets && hasKubeletFieldsUnder(key));
     if (!isOption && !isSection && !isKubelets) throw unknownKey(file, key);
-    if (isOption && isKubelets && isGoZero(key, value)) return;
-    if (value === null) {
+    if (value === null || (isOption && isKubelets && isGoZero(key, value))) {
       for (const known of all.keys()) if (`${known}.`.startsWith(`${key}.`)) all.delete(known);
     } else if (isSection) {
       const section = isRecord(value) ? value : checked(`${file}: ${key}`, Mapping, value);
       for (const [name, inner] of Object.entries(section)) read(`${key}.${name}`, inner);
-    } else all.set(key, { file, isKubelets, value: merged(all.get(key)?.value, value) });
+    } else {
+      const old = all.get(key);
+      all.set(key, {
+        file,
+        isKubelets,
+        isFromDropIns: old?.isFromDropIns ?? isDropIn,
+        value: merged(old?.value, value),
+      });
+    }
   };
   for (const [key, value] of Object.entries(fields)) read(key, value);
 }
@@ -98,13 +118,15 @@ function addFile(all: Map<string, Field>, { path: file, bytes }: ConfigText): vo
 /** A later file beats an earlier one. */
 export function parseConfigFiles(texts: ConfigText[]): ConfigFiles {
   const all = new Map<string, Field>();
-  for (const text of texts) addFile(all, text);
   const result: ConfigFiles = { values: new Map(), others: new Map(), unusable: [] };
-  for (const [key, { file, value, isKubelets }] of all) {
+  for (const text of texts) addFile(all, result.unusable, text);
+  for (const [key, field] of all) {
+    const { file, value, isKubelets } = field;
     const option = OPTIONS.get(key);
     try {
-      if (option) result.values.set(key, { file, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
-      else result.others.set(key, { file, value });
+      if (option)
+        result.values.set(key, { ...field, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
+      else result.others.set(key, field);
     } catch (error) {
       if (!(error instanceof ConfigError && isKubelets && ONCE_IGNORED.test(key))) throw error;
       result.unusable.push(`${error.problem.message}, so it has no effect`);

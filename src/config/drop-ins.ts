@@ -28,7 +28,8 @@ export async function readDropIns(args: Arguments, disk: Disk): Promise<ConfigTe
           throw new ConfigError("--config-dir", `cannot read ${path}: ${reasonOf(error)}`, remedy);
         });
     if (names) for (const name of names.sort()) await visit(join(path, name));
-    else if (path.endsWith(".conf")) found.push({ path, bytes: await readConfigFile(disk, "--config-dir", path) });
+    else if (path.endsWith(".conf"))
+      found.push({ path, isDropIn: true, bytes: await readConfigFile(disk, "--config-dir", path) });
   };
   await visit(top);
   return found;

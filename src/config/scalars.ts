@@ -40,9 +40,11 @@ export function parseBoolean(text: string): boolean {
   throw new InvalidValue(`${quote(text)} is not a boolean`, "Write true or false.");
 }
 
+/** Templates may write a whole number as 50.0 or 1e+06. */
 export function integer(min: number, max: number): Schema<number> {
   return textAs((text) => {
-    if (/^-?\d{1,15}$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
+    const number = /^-?\d{1,15}(\.0{1,2}|(\.\d{1,15})?e\+\d\d?)?$/.test(text) ? Number(text) : Number.NaN;
+    if (Number.isInteger(number) && number >= min && number <= max) return number;
     throw new InvalidValue(`${quote(text)} is not allowed`, `Give a whole number from ${min} to ${max}.`);
   });
 }

@@ -11,7 +11,7 @@ import { at, ConfigError, readConfigFile } from "./config-error.ts";
 import { type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from "./config-file.ts";
 import { readDropIns } from "./drop-ins.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
-import { EVICTION, OPTIONS, type Option, type Values } from "./options.ts";
+import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, type Values } from "./options.ts";
 import { readStoredSettings } from "./stored-settings.ts";
 
 export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
@@ -199,11 +199,14 @@ function settingsOf(args: Arguments, system: System, texts: ConfigText[]): Setti
   const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 1_800_000;
   // When limpet takes the kubelet's place, its key must be in the folder that `kubeadm reset` removes, or the next join
   // would reuse it.
-  const kubeletDir = system.invokedAs === "kubelet" && !given.has("rootDir") ? "/var/lib/kubelet" : values.rootDir;
+  const kubeletDir = system.invokedAs === "kubelet" && !given.has("rootDir") ? KUBELETS_ROOT : values.rootDir;
+  // The kubelet fills in the default thresholds of its config file before it merges the drop-ins into it.
+  const patchesDefaults =
+    files.values.get("evictionHard")?.isFromDropIns && args.flags.has("config") && !args.flags.has("eviction-hard");
   return {
     ...values,
     ...judgeOthers(args, files, values),
-    evictionHard: { ...(values.mergeDefaultEvictionSettings && EVICTION), ...values.evictionHard },
+    evictionHard: { ...((values.mergeDefaultEvictionSettings || patchesDefaults) && EVICTION), ...values.evictionHard },
     kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
     certDir: values.certDir ?? join(kubeletDir, "pki"),
     kubeletDir,

@@ -32,6 +32,7 @@ test.each([
   ["staticPodPath: /m\nport:  1\n", "--pod-manifest-path=", "port:  1\n"],
   ["maxPods:   7   # same\n", "--max-pods=7", "maxPods:   7   # same\n"],
   ['{"maxPods": 7}', "--metered", '{\n  "maxPods": 7,\n  "metered": true\n}\n'],
+  ['{"nodeLabels": {"v": 1.10}}', "--metered", '{\n  "nodeLabels": {\n    "v": 1.10\n  },\n  "metered": true\n}\n'],
   ['{"maxPods": 7}', "--max-pods=7", '{"maxPods": 7}'],
   ["  maxPods: 7\n", "--metered", "maxPods: 7\nmetered: true\n"],
 ])("%j with %s becomes %j", (text, flag, expected) => expect(stored(text, flag)).toBe(expected));

@@ -77,6 +77,45 @@ test("mergeDefaultEvictionSettings keeps the thresholds that are left out", asyn
   expect(await signals(true)).toContain("nodefs.available");
 });
 
+/** A config file and one drop-in, as text. */
+function loadText(main, dropIn = "", flags = []) {
+  const bytes = (text) => Buffer.from(`kind: KubeletConfiguration\n${text}`);
+  const notFolder = Object.assign(new Error("a file"), { code: "ENOTDIR" });
+  const list = async (path) => (path === "/d" ? ["a.conf"] : Promise.reject(notFolder));
+  const disk = { list, readlink: missing, read: async () => bytes(dropIn) };
+  const args = parseArguments(["--config=/k.yaml", "--config-dir=/d", ...flags], SETTING_FLAGS);
+  return settingsWith(args, { disk, machine: { hostname: () => "edge" } }, { path: "/k.yaml", bytes: bytes(main) });
+}
+
+// biome-ignore format: a case a line
+test.each([
+  ["maxPods: 5\nmaxPods: 7", "", { maxPods: 7, notHonoured: [] }],
+  ["maxPods: 5\n---\nmaxPods: 7", "", { maxPods: 5, notHonoured: [expect.stringContaining("first document")] }],
+  ["podPidsLimit: 1e+06\nmaxPods: 50.0", "", { podPidsLimit: 1_000_000, maxPods: 50 }],
+  ["clusterDNS: ['', 10.96.0.10, null]", "", { clusterDNS: ["10.96.0.10"] }],
+  ["maxPods: 5\nimageMinimumGCAge: 9m", "maxPods: 0\nimageMinimumGCAge: 0s", { maxPods: 110, imageMinimumGCAge: 120_000 }],
+  ["shutdownGracePeriod: 0s", "", { shutdownGracePeriod: 0 }],
+  ["enforceNodeAllocatable: []", "", { notHonoured: [expect.stringContaining("enforceNodeAllocatable")] }],
+])("%j with the drop-in %j is read as the kubelet reads it", async (main, dropIn, expected) => {
+  expect(await loadText(main, dropIn)).toMatchObject(expected);
+});
+
+test("a drop-in's thresholds are laid over the defaults, unless the file or a flag has its own", async () => {
+  const signals = async (main, flags) =>
+    Object.keys((await loadText(main, "evictionHard: {memory.available: 1Mi}", flags)).evictionHard);
+  expect(await signals("")).toContain("nodefs.available");
+  expect(await signals("evictionHard: {pid.available: 1}")).toEqual(["pid.available", "memory.available"]);
+  expect(await signals("", ["--eviction-hard=pid.available<1"])).toEqual(["pid.available"]);
+});
+
+test("flags that only older kubelets have are accepted, and so is no limit on a session", async () => {
+  const flags = "--cloud-config= --keep-terminated-pod-volumes=false --register-schedulable --iptables-drop-bit=15";
+  expect(await load({}, `${flags} --streaming-connection-idle-timeout=0`)).toMatchObject({
+    notHonoured: [],
+    streamingConnectionIdleTimeout: 168 * 3_600_000,
+  });
+});
+
 test("the kubelet's default runtime is used only under its name, and only if that socket is there", async () => {
   const endpoint = async (invokedAs, sockets) => (await load({}, "", { invokedAs, sockets })).containerRuntimeEndpoint;
   expect(await endpoint("kubelet", ["containerd.sock"])).toBe("/run/containerd/containerd.sock");
