@@ -8,11 +8,13 @@ import { BINARY, exists, PACKAGED_BINARY, PACKAGED_UNIT, UNIT } from "../install
 import { execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
 import type { Api } from "../kube/api.ts";
 import { NodeSchema } from "../kube/objects.ts";
+import type { Query } from "../kube/paths.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { nodePath } from "../node/node-view.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
+import { isRecord } from "../values/json.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { existingNodeAdvice, untaintAdvice } from "./node-advice.ts";
@@ -30,20 +32,37 @@ function orRefused(error: unknown): undefined {
   if (!hasStatus(error, 401, 403, 404)) throw error;
 }
 
-/** What kubeadm gives its kubelets. Other clusters have only the DNS Service, which does not tell its domain. */
-async function clusterDns(api: Api, signal: AbortSignal): Promise<ClusterDns | undefined> {
-  const get = (path: string): Promise<unknown> =>
-    api.call({ method: "GET", path: KUBE_SYSTEM + path }, v.unknown(), signal).catch(orRefused);
-  const published = await get("/configmaps/kubelet-config");
+const KubeletConfigMap = v.object({ data: v.object({ kubelet: v.string() }) });
+const Services = v.object({
+  items: v.array(v.object({ spec: v.object({ clusterIPs: v.optional(v.unknown()) }) })),
+});
+
+function publishedSettings(configMap: unknown): Record<string, unknown> {
   try {
-    const { kubelet } = v.parse(v.object({ data: v.object({ kubelet: v.string() }) }), published).data;
-    const [config] = parseYamlDocuments(Buffer.from(kubelet), { scalars: "text", duplicateKeys: "last-wins" });
-    return v.parse(ClusterDnsSchema, config);
+    const bytes = Buffer.from(v.parse(KubeletConfigMap, configMap).data.kubelet);
+    const [config] = parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "last-wins" });
+    return isRecord(config) ? config : {};
   } catch {
-    const Service = v.object({ spec: v.object({ clusterIPs: ClusterDnsSchema.entries.clusterDNS }) });
-    const service = v.safeParse(Service, await get("/services/kube-dns"));
-    return service.success ? { clusterDNS: service.output.spec.clusterIPs, clusterDomain: "cluster.local" } : undefined;
+    return {};
   }
+}
+
+/** What kubeadm gives its kubelets. Other clusters have only the DNS Service, which does not tell its domain. */
+async function clusterDns(api: Api, signal: AbortSignal): Promise<{ dns?: ClusterDns; isAssumed?: boolean }> {
+  const get = (path: string, query: Query = {}): Promise<unknown> =>
+    api.call({ method: "GET", path: KUBE_SYSTEM + path, query }, v.unknown(), signal).catch(orRefused);
+  const published = publishedSettings(await get("/configmaps/kubelet-config"));
+  if (v.is(ClusterDnsSchema, published)) return { dns: v.parse(ClusterDnsSchema, published) };
+  const clusterDomain = published.clusterDomain || "cluster.local";
+  // kubespray and RKE2 name the Service otherwise, and keep its label.
+  for (const query of [{ fieldSelector: "metadata.name=kube-dns" }, { labelSelector: "k8s-app=kube-dns" }]) {
+    const services = v.safeParse(Services, await get("/services", query));
+    for (const { spec } of services.success ? services.output.items : []) {
+      const found = v.safeParse(ClusterDnsSchema, { clusterDNS: spec.clusterIPs, clusterDomain });
+      if (found.success) return { dns: found.output, isAssumed: !published.clusterDomain };
+    }
+  }
+  return {};
 }
 
 function asFlags(args: Arguments, flags: string[]): string {
@@ -80,11 +99,12 @@ export class JoinSettings {
       system.stdout(`Cannot store the settings in ${change.path}: ${reasonOf(error)}.\n`);
       this.#isStored = false;
     });
+    for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
     if (this.#isStored && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
     // A join that was cut short may have stored the settings and got no further.
     const isOutdated = fileChanged || (isNewJoin && change.keys.length > 0);
     if (installed && isOutdated) await execute(system, [installed, "install", "--no-start"]);
-    if (installed && (isOutdated || dnsChanged) && (await isBooted())) await systemctl(system, "try-restart", SERVICE);
+    if (installed && (isOutdated || dnsChanged) && (await isBooted())) await this.#restartService();
     else if (!isNewJoin && (fileChanged || dnsChanged)) system.stdout("Restart the agent, if it is running.\n");
     await this.#updateNode(api, signal);
   }
@@ -101,6 +121,13 @@ export class JoinSettings {
     }
   }
 
+  /** A service that cannot start must not cost the certificate, which is stored after this. */
+  async #restartService(): Promise<void> {
+    await systemctl(this.system, "try-restart", SERVICE).catch(() =>
+      this.system.stdout("The service did not start again. For the cause, run: journalctl -u limpet -n 50\n"),
+    );
+  }
+
   async #installedBinary(): Promise<string | undefined> {
     if (this.change.path !== DEFAULT_CONFIG_FILE || process.geteuid?.() !== 0) return undefined;
     if (await exists(PACKAGED_UNIT)) return PACKAGED_BINARY;
@@ -111,7 +138,11 @@ export class JoinSettings {
   async #storeDns(api: Api, isNewJoin: boolean, signal: AbortSignal): Promise<boolean> {
     const { settings, system } = this;
     const path = clusterFile(settings.rootDir);
-    const dns = await clusterDns(api, signal);
+    const { dns, isAssumed } = await clusterDns(api, signal);
+    if (isAssumed && !settings.clusterDomain)
+      system.stdout(
+        "The cluster does not publish its DNS domain. If it is not cluster.local, give --cluster-domain.\n",
+      );
     if (!dns && settings.containerRuntimeEndpoint && settings.clusterDNS.length === 0)
       system.stdout("The cluster does not publish its DNS. Pods need it: give --cluster-dns and --cluster-domain.\n");
     const text = dns && `${JSON.stringify({ version: 1, ...dns })}\n`;

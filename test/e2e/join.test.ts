@@ -75,7 +75,9 @@ describe.concurrent("limpet join", () => {
       ...cluster.joinArgs(),
       "--node-labels=row=2",
       "--register-with-taints=c:NoSchedule",
+      "--eviction-soft=memory.available<1Gi",
     ]);
+    expect(again.stdout).toContain("--eviction-soft has no effect");
     expect(again.stdout).toContain(`kubectl taint node ${agent.name} --overwrite c:NoSchedule`);
     expect((await cluster.api.get(nodePath(agent.name))).metadata.labels).toMatchObject({ site: "quay", row: "2" });
   });
@@ -83,12 +85,24 @@ describe.concurrent("limpet join", () => {
   test("takes the DNS Service's address where kubeadm has published none, and forgets it for another cluster", async () => {
     await using other = await Cluster.start();
     const spec = { clusterIP: "10.96.0.53", ports: [{ port: 53 }] };
-    await other.api.create("/api/v1/namespaces/kube-system/services", { metadata: { name: "kube-dns" }, spec });
+    const services = "/api/v1/namespaces/kube-system/services";
+    await other.api.create(services, { metadata: { name: "coredns", labels: { "k8s-app": "kube-dns" } }, spec });
     const device = await bare();
     const stored = () => Bun.file(join(device.rootDir, "cluster.json"));
-    await device.run(other.joinArgs());
+    expect((await device.run(other.joinArgs())).stdout).toContain("If it is not cluster.local, give --cluster-domain");
     expect(await stored().json()).toEqual({ version: 1, clusterDNS: ["10.96.0.53"], clusterDomain: "cluster.local" });
+    await other.api.create(services, { metadata: { name: "kube-dns" }, spec: { ...spec, clusterIP: "10.96.0.54" } });
+    await device.run(other.joinArgs());
+    expect((await stored().json()).clusterDNS).toEqual(["10.96.0.54"]);
     expect([(await device.run(cluster.joinArgs())).exitCode, await stored().exists()]).toEqual([0, false]);
+  });
+
+  test("leaves a kubelet's file alone if a key stands twice in it", async () => {
+    const device = await bare({ flags: [] });
+    const text = "kind: KubeletConfiguration\nmaxPods: 5\nmaxPods: 6\n";
+    const file = await replaceFile(join(device.rootDir, "kubelet.yaml"), text);
+    const { exitCode, stderr } = await device.run([...cluster.joinArgs(), `--config=${file}`, "--max-pods=7"]);
+    expect([exitCode, stderr, await Bun.file(file).text()]).toEqual([2, expect.stringContaining("twice"), text]);
   });
 
   test("reads the token from a file or from standard input", async () => {

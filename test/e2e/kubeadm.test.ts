@@ -127,6 +127,10 @@ describe.skipIf(lacksRoot("limpet in the kubelet's place")).concurrent("in the k
     await until("the problem to go", async () => !(await box.sh("limpet status")).includes("no-runtime-taint"));
     expect(await box.sh("stat -c %a /etc/limpet /etc/limpet/config.yaml")).toBe("755\n644");
     expect(await box.sh("limpet install")).not.toContain("kubectl");
+
+    await box.write("/etc/systemd/system/limpet.service.d/broken.conf", "[Service]\nExecStartPre=/bin/false\n");
+    await box.systemctl("daemon-reload");
+    expect(await box.must(["limpet", ...cluster.joinArgs(), "--metered"])).toMatch(/did not start.*joined as/s);
   }, 240_000);
 
   test("it takes over from a real kubelet, with the same Node, kubeconfig and certificate folder, and hands back", async () => {
