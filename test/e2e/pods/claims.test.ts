@@ -1,5 +1,6 @@
 /** Claims on local and hostPath volumes, beside the real kubelet and through reboots. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { REPOSITORY } from "../../../build/compile.ts";
 import type { Agent } from "../../support/agent.ts";
 import type { Json } from "../../support/api.ts";
 import { addClaim, addVolume, SMALL_CLAIM } from "../../support/claims.ts";
@@ -160,6 +161,17 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
     },
     STORY_MS,
   );
+
+  test("outlast a purge of the Debian package while a subPath is mounted, though /var/lib is a link", async () => {
+    await using device = await Host.start({ runtime: false });
+    await device.sh(`mount -t tmpfs tmpfs /var; mkdir -p /var/disk/limpet/subpath /var/data; ln -s disk /var/lib
+      echo kept >/var/data/file; mount --bind /var/data /var/lib/limpet/subpath`);
+    const purge = ["sh", `${REPOSITORY}/build/debian/postrm`, "purge"];
+    expect((await device.run(purge)).stderr).toContain("still mounted");
+    await device.sh("umount /var/lib/limpet/subpath");
+    await device.must(purge);
+    expect(await device.sh("ls /var/disk; cat /var/data/file")).toBe("kept");
+  });
 
   test.each([
     ["csi", { csi: { driver: "disk.example.com", volumeHandle: "1" } }, "the CSI driver disk.example.com"],
