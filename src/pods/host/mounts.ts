@@ -11,6 +11,7 @@ export type Tool = (argv: string[]) => Promise<string>;
 /** The same on x64 and arm64. It opens a thing without reading it, so a pipe or a device cannot block the open. */
 export const O_PATH = 0o10000000;
 const { O_DIRECTORY, O_NOFOLLOW, O_RDONLY } = fs.constants;
+const MAX_TABLE_READS = 10;
 
 export async function makeVolume(tool: Tool, path: string, { memoryBytes, group }: VolumeOptions): Promise<void> {
   const mode = group === undefined ? 0o777 : 0o2777;
@@ -32,11 +33,23 @@ export async function makeVolume(tool: Tool, path: string, { memoryBytes, group 
   await mount(`${options},noswap`).catch(() => mount(options));
 }
 
+/**
+ * Before Linux 5.8, a read skips lines if anything is unmounted meanwhile. So it is read until two reads agree, and on a
+ * device that is too busy for that, a line counts if any read had it.
+ */
+async function mountLines(): Promise<string[]> {
+  const reads: string[] = [];
+  while (reads.length < MAX_TABLE_READS) {
+    const table = await fs.readFile("/proc/self/mountinfo", "utf8");
+    if (table === reads.at(-1)) return table.split("\n");
+    reads.push(table);
+  }
+  return [...new Set(reads.flatMap((table) => table.split("\n")))];
+}
+
 /** In the order that they were mounted. */
 export async function mountTable(): Promise<{ point: string; shared: boolean }[]> {
-  const table = await fs.readFile("/proc/self/mountinfo", "utf8");
-  return table
-    .split("\n")
+  return (await mountLines())
     .filter(Boolean)
     .map((line) => line.split(" "))
     .map(([, , , , point = "", , ...rest]) => ({

@@ -28,15 +28,16 @@ export async function giveToGroup(
 ): Promise<void> {
   const top = await fs.stat(volume);
   if (trustTop && isGiven(top, group)) return;
-  async function visit(path: string, depth: number): Promise<void> {
+  async function visit(path: string | Buffer, depth: number): Promise<void> {
     signal.throwIfAborted();
     if (depth > MAX_DEPTH) throw new Error(`cannot apply fsGroup: ${volume} has folders over ${MAX_DEPTH} deep`);
     await using file = await orMissing(fs.open(path, O_PATH | fs.constants.O_NOFOLLOW));
     const found = await file?.stat();
     if (!file || !found || (found.isDirectory() && found.dev !== top.dev)) return;
     const opened = `/proc/self/fd/${file.fd}`;
-    if (found.isDirectory())
-      for await (const { name } of await fs.opendir(opened)) await visit(`${opened}/${name}`, depth + 1);
+    // Latin-1 keeps a name's bytes, which need not be UTF-8.
+    for await (const { name } of found.isDirectory() ? await fs.opendir(opened, { encoding: "latin1" }) : [])
+      await visit(Buffer.from(`${opened}/${name}`, "latin1"), depth + 1);
     if (isGiven(found, group)) return;
     // As for the kubelet, a file that cannot be changed keeps no pod from starting. On FAT, none can.
     await (found.isSymbolicLink()

@@ -1,9 +1,11 @@
-import { describe, expect, test } from "bun:test";
+import { describe, expect, spyOn, test } from "bun:test";
+import * as fs from "node:fs/promises";
 import { mkdir, readdir, readFile, readlink, rm, symlink, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Cgroups } from "../../../src/pods/host/cgroups.ts";
 import { cgroupPath, type ProjectedFile } from "../../../src/pods/host/host.ts";
-import { bindSubPath, checkHostPath } from "../../../src/pods/host/mounts.ts";
+import { bindSubPath, checkHostPath, removeTree } from "../../../src/pods/host/mounts.ts";
+import { giveToGroup } from "../../../src/pods/host/ownership.ts";
 import { project } from "../../../src/pods/host/projection.ts";
 import { realHost } from "../../../src/pods/host/real-host.ts";
 import { realSystem } from "../../../src/system/system.ts";
@@ -84,6 +86,28 @@ describe("a subPath", () => {
       await expect(bind(subPath)).rejects.toThrow(/must be relative|leads/);
     },
   );
+});
+
+test("nothing is removed through a mount that reads of the mount table skip", async () => {
+  const folder = await fs.realpath(tempDir("pod"));
+  const data = join(folder, "subpath/data");
+  await Bun.write(data, "kept");
+  const line = (point: string): string => `1 1 0:1 / ${point} rw - ext4 disk rw\n`;
+  const skipping = [line("/first"), line("/second")];
+  const reads = spyOn(fs, "readFile").mockImplementation(async () => skipping.pop() ?? line(join(folder, "subpath")));
+  const busy = (): Promise<string> => Promise.reject(new Error("umount failed"));
+  await expect(removeTree(busy, folder).finally(() => reads.mockRestore())).rejects.toThrow("cannot unmount");
+  expect(await readFile(data, "utf8")).toBe("kept");
+});
+
+test("fsGroup reaches files whose names are not UTF-8", async () => {
+  const volume = tempDir("volume");
+  const folder = Buffer.from(join(volume, "caf\xe9"), "latin1");
+  const name = Buffer.concat([folder, Buffer.from("/menü")]);
+  await mkdir(folder, { mode: 0o700 });
+  await writeFile(name, "", { mode: 0o600 });
+  await giveToGroup(volume, process.getgid(), false, new AbortController().signal);
+  expect([(await fs.stat(folder)).mode & 0o7777, (await fs.stat(name)).mode & 0o7777]).toEqual([0o2770, 0o660]);
 });
 
 test("a hostPath is checked against its type, and made only if that says so", async () => {
