@@ -97,10 +97,13 @@ function initStatus(input: SyncInput, now: StatusInput, container: Container): C
   return status.lastState.terminated?.exitCode ? { ...status, state: status.lastState, lastState: {} } : held;
 }
 
-function phaseOf({ pod, observed, lifecycle }: SyncInput): string {
+function phaseOf({ pod, observed, lifecycle, containersToKill }: SyncInput): string {
   const runs = pod.spec.containers.map(({ name }) => runsOf(observed, name)[0]);
   if (!hasStopped(lifecycle)) return runs.every(Boolean) ? "Running" : "Pending";
-  return !endingOf(lifecycle)?.failure && runs.every((run) => run?.exitCode === 0) ? "Succeeded" : "Failed";
+  // One that was stopped so as to run again, as at a shutdown, has not done its work when its pod is deleted first.
+  const isCutShort = ({ id }: Run): boolean => pod.spec.restartPolicy === "OnFailure" && containersToKill.has(id);
+  const isDone = runs.every((run) => run?.exitCode === 0 && !isCutShort(run));
+  return isDone && !endingOf(lifecycle)?.failure ? "Succeeded" : "Failed";
 }
 
 type Verdict = Omit<PodCondition, "type">;

@@ -88,6 +88,23 @@ test.each(["online", "offline", "on a full disk"])(
   },
 );
 
+test.each(["during the shutdown", "while the device is off"])(
+  "a Job's pod that is deleted %s fails, though it exited with 0",
+  async (when) => {
+    const podWorld = await withPods({ job: POLICIES.OnFailure });
+    const { world } = podWorld;
+    const phases: string[] = [];
+    world.server.objects.changed.subscribe(({ object }) => {
+      if (object.metadata.name === "job") phases.push(object.status.phase);
+    });
+    await shutDown(podWorld);
+    if (when === "while the device is off") reboot(podWorld);
+    podWorld.delete("job");
+    await world.until("it to go", () => !podWorld.pod("job"), MINUTE);
+    expect([...new Set(phases)]).toEqual(["Running", "Failed"]);
+  },
+);
+
 test("a power cut at any moment of a shutdown makes no success of an exit that it caused", async () => {
   for (let afterMs = 0; afterMs <= 400; afterMs += 40) {
     const podWorld = await withPods(POLICIES);
