@@ -19,14 +19,28 @@ function checkStatus(trailers: IncomingHttpHeaders): void {
   throw new GrpcError(Number(status), text);
 }
 
+/** For a server that is not trusted. */
+export interface ChannelLimits {
+  messageBytes: number;
+  /** Of all that it sends, since HTTP/2 has frames that carry no message and may come without end. */
+  rate: { burstBytes: number; bytesPerSecond: number };
+}
+
+interface Connection {
+  session: ClientHttp2Session;
+  socket: Socket;
+  /** Why it was closed, if that was for its rate. */
+  excess?: GrpcError;
+}
+
 /** One connection, made at the first call and again after it is lost. */
 export class GrpcChannel {
-  #open: { session: ClientHttp2Session; socket: Socket } | undefined;
+  #open: Connection | undefined;
 
   constructor(
     private readonly target: NetConnectOpts,
     private readonly clock: Clock,
-    private readonly maxMessageBytes?: number,
+    private readonly limits?: ChannelLimits,
   ) {}
 
   async call(path: string, request: Uint8Array, timeoutMs: number, signal: AbortSignal): Promise<Buffer> {
@@ -48,10 +62,11 @@ export class GrpcChannel {
     signal: AbortSignal,
     timeoutMs?: number,
   ): Promise<void> {
-    const reader = new FrameReader(this.maxMessageBytes);
+    const reader = new FrameReader(this.limits?.messageBytes);
     return new Promise<IncomingHttpHeaders>((resolve, reject) => {
       signal.throwIfAborted();
-      const stream = this.#session().request({
+      const connection = this.#connection();
+      const stream = connection.session.request({
         ":method": "POST",
         ":path": path,
         "content-type": "application/grpc",
@@ -61,7 +76,7 @@ export class GrpcChannel {
       let trailers: IncomingHttpHeaders = {};
       const fail = (error: unknown): void => {
         release();
-        reject(error);
+        reject(connection.excess ?? error);
         stream.off("data", read).close(constants.NGHTTP2_CANCEL);
       };
       const abort = (): void => fail(signal.reason);
@@ -89,7 +104,8 @@ export class GrpcChannel {
       stream.on("error", (error: Error) => fail(new GrpcError(GRPC.unavailable, reasonOf(error.cause ?? error))));
       stream.on("close", () => {
         release();
-        resolve(trailers);
+        if (connection.excess) reject(connection.excess);
+        else resolve(trailers);
       });
       stream.end(frame(request));
     }).then((trailers) => {
@@ -105,8 +121,8 @@ export class GrpcChannel {
     this.#open = undefined;
   }
 
-  #session(): ClientHttp2Session {
-    if (this.#open && !this.#open.session.closed && !this.#open.session.destroyed) return this.#open.session;
+  #connection(): Connection {
+    if (this.#open && !this.#open.session.closed && !this.#open.session.destroyed) return this.#open;
     const socket = dial(this.target);
     const session = connect("http://localhost", { createConnection: () => socket });
     // Each stream is told of the failure too.
@@ -114,6 +130,24 @@ export class GrpcChannel {
     session.on("goaway", () => session.close());
     session.on("close", () => socket.destroy());
     this.#open = { session, socket };
-    return session;
+    if (this.limits) this.#limitRate(this.#open, this.limits.rate);
+    return this.#open;
+  }
+
+  /** It looks once a second, since node:http2 takes the socket's data for itself. */
+  #limitRate(connection: Connection, { burstBytes, bytesPerSecond }: ChannelLimits["rate"]): void {
+    const { session, socket } = connection;
+    let allowedBytes = burstBytes;
+    const look = (): void => {
+      allowedBytes += bytesPerSecond;
+      if (socket.bytesRead > allowedBytes) {
+        connection.excess = new GrpcError(GRPC.internal, `it sends over ${bytesPerSecond >> 10} KiB a second`);
+        return void session.destroy();
+      }
+      allowedBytes = Math.min(allowedBytes, socket.bytesRead + burstBytes);
+      cancel = this.clock.after(1000, look);
+    };
+    let cancel = this.clock.after(1000, look);
+    session.on("close", () => cancel());
   }
 }

@@ -36,37 +36,38 @@ export function frame(message: Uint8Array): Buffer {
   return framed;
 }
 
-/** Cuts a body into its messages as it arrives. */
+/** Cuts a body into its messages as it arrives. It keeps no chunk, so one that comes a byte at a time costs no more. */
 export class FrameReader {
-  #chunks: Buffer[] = [];
-  #size = 0;
-  #needed = PREFIX_BYTES;
+  readonly #prefix: Buffer = Buffer.alloc(PREFIX_BYTES);
+  /** What is being filled: the prefix, or the message that it has announced. */
+  #part = this.#prefix;
+  #filled = 0;
 
   constructor(private readonly maxBytes = MAX_MESSAGE_BYTES) {}
 
   /** The messages that `chunk` completes. One that is too large is refused by its prefix, before it is read. */
   push(chunk: Buffer): Buffer[] {
-    this.#chunks.push(chunk);
-    this.#size += chunk.length;
-    if (this.#size < this.#needed) return [];
     const messages: Buffer[] = [];
-    let rest = Buffer.concat(this.#chunks);
-    for (this.#needed = PREFIX_BYTES; rest.length >= PREFIX_BYTES; this.#needed = PREFIX_BYTES) {
-      if (rest[0] !== 0) throw new GrpcError(GRPC.internal, "a message is compressed, which was not asked for");
-      this.#needed += rest.readUInt32BE(1);
-      if (this.#needed > PREFIX_BYTES + this.maxBytes)
-        throw new GrpcError(GRPC.internal, `a message is over the limit of ${this.maxBytes / 2 ** 20} MiB`);
-      if (rest.length < this.#needed) break;
-      messages.push(rest.subarray(PREFIX_BYTES, this.#needed));
-      rest = rest.subarray(this.#needed);
+    for (let at = 0; ; this.#filled = 0) {
+      const copied = chunk.copy(this.#part, this.#filled, at);
+      at += copied;
+      this.#filled += copied;
+      if (this.#filled < this.#part.length) return messages;
+      if (this.#part !== this.#prefix) messages.push(this.#part);
+      this.#part = this.#part === this.#prefix ? Buffer.allocUnsafe(this.#announcedBytes()) : this.#prefix;
     }
-    this.#chunks = rest.length > 0 ? [rest] : [];
-    this.#size = rest.length;
-    return messages;
   }
 
   /** A body that was cut is an error, never a shorter one. */
   end(): void {
-    if (this.#size > 0) throw new GrpcError(GRPC.internal, "the body ends in the middle of a message");
+    if (this.#filled > 0 || this.#part !== this.#prefix)
+      throw new GrpcError(GRPC.internal, "the body ends in the middle of a message");
+  }
+
+  #announcedBytes(): number {
+    if (this.#prefix[0] !== 0) throw new GrpcError(GRPC.internal, "a message is compressed, which was not asked for");
+    const bytes = this.#prefix.readUInt32BE(1);
+    if (bytes <= this.maxBytes) return bytes;
+    throw new GrpcError(GRPC.internal, `a message is over the limit of ${this.maxBytes / 2 ** 20} MiB`);
   }
 }

@@ -13,8 +13,9 @@ import { FrameReader, frame, GRPC, GrpcError } from "./protocol.ts";
 /** A `GrpcError` that it throws gives the call its status. */
 export type UnaryHandler = (request: Buffer) => Promise<Uint8Array>;
 
-/** Past either, a connection is closed, and its caller dials again. No flow-control window is smaller than this. */
+/** Past any of these, a connection is closed, and its caller dials again. No flow-control window is this small. */
 const MAX_CONNECTION_BYTES = 16 << 10;
+const MAX_CALLS_AT_ONCE = 4;
 const MAX_CONNECTIONS = 64;
 
 const PREFACE_BYTES = 24;
@@ -62,6 +63,7 @@ function serveConnection(socket: Socket, handler: UnaryHandler): void {
   const bodies = new Map<number, Buffer[]>();
   let received = Buffer.alloc(0);
   let at = PREFACE_BYTES;
+  let calls = 0;
   const take = (type: number, flags: number, stream: number, payload: Buffer): void => {
     if ((type === TYPE.settings || type === TYPE.ping) && !(flags & FLAG.ack))
       socket.write(http2Frame(type, FLAG.ack, 0, ...(type === TYPE.ping ? [payload] : [])));
@@ -72,13 +74,17 @@ function serveConnection(socket: Socket, handler: UnaryHandler): void {
       body.push(flags & FLAG.padded ? payload.subarray(1, payload.length - (payload[0] ?? 0)) : payload);
     if (!(flags & FLAG.endStream)) return;
     bodies.delete(stream);
-    void answer(stream, Buffer.concat(body), handler).then((reply) => socket.destroyed || socket.write(reply));
+    if (++calls > MAX_CALLS_AT_ONCE) return void socket.destroy();
+    void answer(stream, Buffer.concat(body), handler).then((reply) => {
+      calls--;
+      if (!socket.destroyed) socket.write(reply);
+    });
   };
   socket.on("error", () => socket.destroy()).write(http2Frame(TYPE.settings, 0, 0));
   socket.on("data", (chunk: Buffer) => {
     if (received.length + chunk.length > MAX_CONNECTION_BYTES) return void socket.destroy();
     received = Buffer.concat([received, chunk]);
-    while (at + HEAD_BYTES <= received.length) {
+    while (!socket.destroyed && at + HEAD_BYTES <= received.length) {
       const end = at + HEAD_BYTES + received.readUIntBE(at, 3);
       if (end > received.length) return;
       take(

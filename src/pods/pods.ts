@@ -157,7 +157,7 @@ export class Pods implements PodLookup {
     );
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
     return [
-      ...this.#workers().map((worker) => summaryOf(worker, this.#parts.settings.checkpointSecrets)),
+      ...this.#workers().map((worker) => summaryOf(worker, this.#parts.settings)),
       ...waiting.map(waitingSummary),
     ].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }
@@ -177,9 +177,10 @@ export class Pods implements PodLookup {
   }
 
   statsSources(): StatsSources {
-    const { cgroups, claimedPaths, pleg } = this.#parts;
+    const { cgroups, claimedPaths, pleg, host } = this.#parts;
     const sourceOf = ({ handle, probeCounts }: PodWorker): StatsSource => ({
       handle,
+      host,
       probeCounts,
       cgroup: cgroupPath(cgroups.cgroupOf(handle.pod)),
       claimedPath: (volume) => claimedPaths.get(handle.layout.volume(volume)),

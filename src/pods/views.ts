@@ -1,5 +1,6 @@
 /** What others are shown of the pods: the health routes, `limpet status` and the node API. */
 
+import type { Settings } from "../config/settings.ts";
 import { isRecord } from "../values/json.ts";
 import { keyOfReference } from "./config/inputs.ts";
 import type { PodView, RunView } from "./lookup.ts";
@@ -64,8 +65,8 @@ function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string 
 }
 
 /** Why a pod that would be started may not work. Only its program knows whether it uses the token that it mounts. */
-function offlineDoubt(worker: PodWorker): string | undefined {
-  const { pod, tokens = {} } = worker.record();
+function offlineDoubt(worker: PodWorker, deviceFiles: Settings["devices"]): string | undefined {
+  const { pod, tokens = {}, devices = [] } = worker.record();
   const mounted = mountedVolumes(pod).flatMap((volume) =>
     (projectionOf(volume)?.sources ?? []).flatMap(({ serviceAccountToken: token }) =>
       token ? [{ ...token, isStored: own(tokens, `${volume.name}/${token.path}`) !== undefined }] : [],
@@ -73,14 +74,16 @@ function offlineDoubt(worker: PodWorker): string | undefined {
   );
   if (mounted.some(({ isStored }) => !isStored)) return "it may need its token, which is not stored, or the API server";
   if (mounted.some(({ audience }) => !audience)) return "it mounts a token, so it may need the API server";
-  return mounted.length > 0 ? "its stored token may have expired by then" : undefined;
+  if (mounted.length > 0) return "its stored token may have expired by then";
+  const fromPlugin = devices.find(({ resource, ids }) => ids.length > 0 && !own(deviceFiles, resource));
+  return fromPlugin && `it needs the device plugin of ${fromPlugin.resource}, which must return too`;
 }
 
-export function summaryOf(worker: PodWorker, checkpointSecrets: boolean): Summary {
+export function summaryOf(worker: PodWorker, settings: Pick<Settings, "checkpointSecrets" | "devices">): Summary {
   const { pod, manifest } = worker.handle;
   const status = worker.status() ?? {};
-  const obstacle = offlineObstacle(worker, checkpointSecrets);
-  const reason = obstacle ?? offlineDoubt(worker);
+  const obstacle = offlineObstacle(worker, settings.checkpointSecrets);
+  const reason = obstacle ?? offlineDoubt(worker, settings.devices);
   return {
     namespace: pod.metadata.namespace,
     name: pod.metadata.name,

@@ -21,7 +21,7 @@ export interface PluginParts {
 
 const SERVICE = "/v1beta1.DevicePlugin/";
 const NOTHING = new Uint8Array();
-const MAX_MESSAGE_BYTES = 512 << 10;
+const LIMITS = { messageBytes: 512 << 10, rate: { burstBytes: 4 << 20, bytesPerSecond: 256 << 10 } };
 const MAX_ID_LENGTH = 256;
 const CALL_TIMEOUT_MS = 30_000;
 /** A plugin may register a moment before it listens. */
@@ -29,6 +29,8 @@ const CONNECT = { forMs: 10_000, everyMs: 250 };
 /** A list counts once, and once more for each `bytes` of it. */
 const LIST_RATE = { burst: 200, refillMs: 100, bytes: 16 << 10 };
 const FIRST_PAUSE_MS = 30_000;
+/** Earlier faults no longer count against a plugin that has listed its devices for this long. */
+const STEADY_MS = 600_000;
 
 /** The connection to one device plugin. */
 export class Plugin implements DeviceSource {
@@ -42,7 +44,7 @@ export class Plugin implements DeviceSource {
     private readonly resource: string,
     readonly endpoint: string,
   ) {
-    this.#channel = parts.host.dialPlugin(join(PLUGIN_FOLDER, endpoint), MAX_MESSAGE_BYTES);
+    this.#channel = parts.host.dialPlugin(join(PLUGIN_FOLDER, endpoint), LIMITS);
   }
 
   /** If it succeeds, the caller owes a call of `run`, which closes the connection at its end. */
@@ -83,12 +85,14 @@ export class Plugin implements DeviceSource {
     const { clock } = this.parts;
     try {
       for (let pauseMs = FIRST_PAUSE_MS; ; pauseMs *= 2) {
+        const sinceMs = clock.monotonicMs();
         const cancel = clock.after(
           CALL_TIMEOUT_MS,
           () => this.devices || this.#report("it has not listed its devices"),
         );
         const [outcome] = await Promise.allSettled([this.#follow(changed, signal)]);
         cancel();
+        if (this.devices && clock.monotonicMs() - sinceMs >= STEADY_MS) pauseMs = FIRST_PAUSE_MS;
         this.#channel.close();
         this.devices = undefined;
         changed();

@@ -1,5 +1,6 @@
 /** Answers Register, by which a device plugin makes itself known. It is loaded at the first call. */
 
+import { sleep } from "../../system/async.ts";
 import { TokenBucket } from "../../system/backoff.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
@@ -16,18 +17,22 @@ interface Resources {
   sourceOf(name: string): DeviceSource | undefined;
 }
 
-interface Endpoint {
+/** A socket or a resource that a registration has named. */
+interface Named {
   allowance: TokenBucket;
-  /** What it last offered. */
+  /** What a socket last offered. */
   resource?: string;
 }
 
-const PER_ENDPOINT = { burst: 10, refillMs: 5000 };
-const MAX_ENDPOINTS = 64;
+const PER_NAME = { burst: 10, refillMs: 5000 };
+const MAX_NAMES = 128;
+const MAX_CONNECTING = 64;
+/** A plugin that tries again the moment it is refused would otherwise take a whole CPU. */
+const REFUSAL_MS = 1000;
 
 export class Registration {
-  /** The one that called longest ago is first. */
-  readonly #endpoints = new Map<string, Endpoint>();
+  /** Only a resource's name has a slash. The one that was named longest ago is first. */
+  readonly #named = new Map<string, Named>();
   readonly #warnings = new TokenBucket(10, 600_000);
   #connecting = 0;
 
@@ -37,27 +42,29 @@ export class Registration {
   ) {}
 
   async register(request: Buffer): Promise<Uint8Array> {
-    const { clock, log } = this.parts;
+    const { clock, log, stopping } = this.parts;
     try {
       await this.#register(RegisterRequest.decode(request));
       return new Uint8Array();
     } catch (error) {
       if (this.#warnings.take(clock.monotonicMs()))
         log.warn("a device plugin cannot register", { cause: messageOf(error) });
+      await sleep(clock, REFUSAL_MS, stopping);
       throw error;
     }
   }
 
   async #register({ version, endpoint, resourceName }: ReturnType<typeof RegisterRequest.decode>): Promise<void> {
-    const { clock, log, stopping } = this.parts;
+    const { log, stopping } = this.parts;
     if (version !== "v1beta1") throw new Error(`the API version ${quote(version)} is not supported. Use v1beta1`);
     if (!/^[^/\0]{1,100}$/.test(endpoint) || endpoint === "kubelet.sock")
       throw new Error(`the endpoint ${quote(endpoint)} is not the name of a socket beside kubelet.sock`);
     checkExtendedResource(resourceName);
     this.resources.checkVacant(resourceName);
-    const known = this.#endpoint(endpoint);
-    if (this.#connecting >= MAX_ENDPOINTS || !known.allowance.take(clock.monotonicMs()))
-      throw new Error(`${quote(endpoint)} registers too often. Try again in a few seconds`);
+    // Some plugins give their socket a new name each time.
+    this.#takeTurn(resourceName);
+    const known = this.#takeTurn(endpoint);
+    if (this.#connecting >= MAX_CONNECTING) throw new Error("too many plugins are registering. Try again soon");
     // No call names its resource, so one socket can serve only one.
     const before = known.resource === resourceName ? undefined : this.resources.sourceOf(known.resource ?? "");
     if (before instanceof Plugin && before.endpoint === endpoint && before.devices)
@@ -70,13 +77,12 @@ export class Registration {
     log.debug("a device plugin has registered", { resource: resourceName, endpoint });
   }
 
-  #endpoint(name: string): Endpoint {
-    const known = this.#endpoints.get(name) ?? {
-      allowance: new TokenBucket(PER_ENDPOINT.burst, PER_ENDPOINT.refillMs),
-    };
-    this.#endpoints.delete(name);
-    const [oldest = ""] = this.#endpoints.set(name, known).keys();
-    if (this.#endpoints.size > MAX_ENDPOINTS) this.#endpoints.delete(oldest);
-    return known;
+  #takeTurn(name: string): Named {
+    const known = this.#named.get(name) ?? { allowance: new TokenBucket(PER_NAME.burst, PER_NAME.refillMs) };
+    this.#named.delete(name);
+    const [oldest = ""] = this.#named.set(name, known).keys();
+    if (this.#named.size > MAX_NAMES) this.#named.delete(oldest);
+    if (known.allowance.take(this.parts.clock.monotonicMs())) return known;
+    throw new Error(`${quote(name)} registers too often. Try again in a few seconds`);
   }
 }

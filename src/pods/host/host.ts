@@ -1,4 +1,4 @@
-import type { GrpcChannel } from "../../grpc/client.ts";
+import type { ChannelLimits, GrpcChannel } from "../../grpc/client.ts";
 import type { UnaryHandler } from "../../grpc/server.ts";
 import type { Problem } from "../../problems/problem.ts";
 import type { Cancel } from "../../system/clock.ts";
@@ -34,6 +34,9 @@ export interface DeviceFile {
   target: string;
 }
 
+/** As statfs gives them. */
+export type FsCounts = Record<"bsize" | "blocks" | "bfree" | "bavail" | "files" | "ffree", number>;
+
 export type PluginChannel = Pick<GrpcChannel, "call" | "stream" | "close">;
 
 export type CgroupDriver = "cgroupfs" | "systemd";
@@ -65,6 +68,8 @@ export interface Host {
   checkHostPath(path: string, type: string): Promise<void>;
   /** Where the file system that holds a path is mounted. */
   mountPointOf(path: string): Promise<string>;
+  /** Of the file system that holds a path, if they can be had. Throws if it hangs, which harms nothing else. */
+  fsCounts(path: string): Promise<FsCounts | undefined>;
   /** Lets a group read and write all that is in a folder. With `trustTop`, a folder that is right itself is left. */
   giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
   /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
@@ -96,7 +101,7 @@ export interface Host {
   findDeviceFiles(globs: string[]): Promise<DeviceFile[]>;
   /** Removes the sockets in the folder of `socket`, then listens there. Throws if another program does. */
   servePlugins(socket: string, register: UnaryHandler, signal: AbortSignal): Promise<void>;
-  dialPlugin(socket: string, maxMessageBytes: number): PluginChannel;
+  dialPlugin(socket: string, limits: ChannelLimits): PluginChannel;
 
   features(): Promise<HostFeatures>;
   /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */

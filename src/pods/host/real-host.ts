@@ -5,12 +5,13 @@ import { GrpcChannel } from "../../grpc/client.ts";
 import { Slots, withDeadline } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { orMissing } from "../../system/disk.ts";
-import type { Outcome } from "../../system/subprocess.ts";
+import type { Command, Outcome } from "../../system/subprocess.ts";
 import type { System } from "../../system/system.ts";
 import { Cgroups } from "./cgroups.ts";
 import { findDeviceFiles, servePlugins } from "./devices.ts";
 import { readHostFeatures } from "./features.ts";
-import type { Host } from "./host.ts";
+import type { FileSystems } from "./file-systems.ts";
+import type { FsCounts, Host } from "./host.ts";
 import { bindSubPath, checkHostPath, makeVolume, mountPointOf, removeTree, type Tool } from "./mounts.ts";
 import { isProjected, makeMountPoint, project } from "./projection.ts";
 import { share } from "./propagation.ts";
@@ -69,11 +70,11 @@ export function toolPath(env: System["env"]): string {
 }
 
 export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "env">, stopping: AbortSignal): Host {
+  // The agent's own environment would hand the program systemd's notification socket.
+  const commandOf = (argv: string[]): Command => ({ argv, env: { PATH: toolPath(env) }, maxOutputBytes: 64 << 10 });
   function attempt(argv: string[], parent: AbortSignal, onStderr?: (text: string) => void): Promise<Outcome> {
     const late = (): Error => new Error(`${argv[0]} did not finish in a minute`);
-    // The agent's own environment would hand the program systemd's notification socket.
-    const command = { argv, env: { PATH: toolPath(env) }, maxOutputBytes: 64 << 10 };
-    return withDeadline(clock, TOOL_TIMEOUT_MS, parent, late, (signal) => run(command, signal, onStderr));
+    return withDeadline(clock, TOOL_TIMEOUT_MS, parent, late, (signal) => run(commandOf(argv), signal, onStderr));
   }
   const tool: Tool = async (argv) => {
     let complaint = "";
@@ -85,6 +86,7 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
   };
   const cgroups = new Cgroups(tool);
   const projecting = new Slots(1);
+  let fileSystems: Promise<FileSystems> | undefined;
   return {
     makeVolume: (path, options) => makeVolume(tool, path, options),
     // One at a time, so that memory does not grow with the number of pods that share a large object.
@@ -96,6 +98,11 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     makeMountPoint,
     checkHostPath,
     mountPointOf,
+    async fsCounts(path: string): Promise<FsCounts | undefined> {
+      const output = async (argv: string[]): Promise<string> => (await run(commandOf(argv), stopping)).stdout;
+      fileSystems ??= import("./file-systems.ts").then((it) => new it.FileSystems(clock, output, stopping));
+      return (await fileSystems).counts(path);
+    },
     giveToGroup: async (...args) => (await import("./ownership.ts")).giveToGroup(...args),
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     adoptVolumes: async (...args) => (await import("./kubelet-volumes.ts")).adoptVolumes(tool, ...args),
@@ -130,7 +137,7 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     watch: watchPath,
     findDeviceFiles,
     servePlugins,
-    dialPlugin: (path, maxMessageBytes) => new GrpcChannel({ path }, clock, maxMessageBytes),
+    dialPlugin: (path, limits) => new GrpcChannel({ path }, clock, limits),
     features: () => readHostFeatures(toolPath(env)),
     share: (folder) => share(tool, folder),
     async hintIptables(): Promise<void> {

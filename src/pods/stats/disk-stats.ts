@@ -3,6 +3,7 @@ import * as fs from "node:fs/promises";
 import { join } from "node:path";
 import { Slots } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
+import type { FsCounts } from "../host/host.ts";
 
 export interface Used {
   usedBytes: number;
@@ -20,8 +21,11 @@ export interface FsStats extends Used {
 /** A folder's size is kept this long, as the kubelet keeps a volume's. */
 const KEPT_MS = 60_000;
 
-export async function fsStats(path: string): Promise<FsStats | undefined> {
-  const found = await fs.statfs(path).catch(() => undefined);
+export async function fsStats(
+  path: string,
+  ask: (path: string) => Promise<FsCounts | undefined> = fs.statfs,
+): Promise<FsStats | undefined> {
+  const found = await ask(path).catch(() => undefined);
   if (!found) return undefined;
   const { bsize, blocks, bfree, bavail, files, ffree } = found;
   return {

@@ -2,6 +2,7 @@
 import { basename } from "node:path";
 import { currentSandbox, type Run } from "../plan/runtime-state.ts";
 import type { CgroupStats, Usage } from "./cgroup-stats.ts";
+import { type FsStats, fsStats } from "./disk-stats.ts";
 import { type InterfaceStats, interfacesOf } from "./proc-stats.ts";
 import type { StatsSource } from "./source.ts";
 
@@ -74,12 +75,17 @@ export async function podInterfaces(
 export interface ClaimedVolume {
   name: string;
   claim: string;
-  path: string;
+  /** Those of its whole file system. */
+  stats: FsStats;
 }
 
-export function claimedVolumes({ handle: { pod }, claimedPath }: StatsSource): ClaimedVolume[] {
-  return (pod.spec.volumes ?? []).flatMap(({ name, persistentVolumeClaim }) => {
+/** One whose file system does not answer is left out. */
+export async function claimedVolumes({ handle: { pod }, host, claimedPath }: StatsSource): Promise<ClaimedVolume[]> {
+  const volumes: ClaimedVolume[] = [];
+  for (const { name, persistentVolumeClaim } of pod.spec.volumes ?? []) {
     const path = claimedPath(name);
-    return path ? [{ name, path, claim: persistentVolumeClaim?.claimName ?? `${pod.metadata.name}-${name}` }] : [];
-  });
+    const stats = path && (await fsStats(path, host.fsCounts));
+    if (stats) volumes.push({ name, stats, claim: persistentVolumeClaim?.claimName ?? `${pod.metadata.name}-${name}` });
+  }
+  return volumes;
 }

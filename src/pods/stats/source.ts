@@ -1,3 +1,4 @@
+import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { ProbeCount } from "../prober/prober.ts";
 
@@ -8,6 +9,7 @@ export interface StatsSource {
   cgroup: string;
   /** Where the data of one of its claims is, once that volume is set up. */
   claimedPath(volume: string): string | undefined;
+  host: Pick<Host, "fsCounts">;
   probeCounts: ProbeCount[];
 }
 

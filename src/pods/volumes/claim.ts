@@ -10,6 +10,8 @@ import type { VolumeEnvironment, VolumeKind, VolumeLocation } from "./kind.ts";
 /** Throws unless the data is there. The runtime would make an empty folder of a path that is missing. */
 async function check(host: Host, { name, kind, path, type, mountPoint }: ClaimedVolume): Promise<void> {
   const what = `the path ${path} of the PersistentVolume ${name}`;
+  // The calls below would hang along with its file system.
+  await host.fsCounts(path);
   if (mountPoint && (await host.mountPointOf(mountPoint)) !== mountPoint)
     throw new Error(`${what} was on a disk at ${mountPoint}, which is not mounted. Mount it, or delete the pod`);
   if (kind === "hostPath") return host.checkHostPath(path, type ?? "");

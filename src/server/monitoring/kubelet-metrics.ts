@@ -1,6 +1,6 @@
 /** `/metrics`, `/metrics/probes` and `/metrics/slis`, with the kubelet's names for what limpet has too. */
 import { currentSandbox } from "../../pods/plan/runtime-state.ts";
-import { type FsStats, fsStats } from "../../pods/stats/disk-stats.ts";
+import type { FsStats } from "../../pods/stats/disk-stats.ts";
 import { claimedVolumes } from "../../pods/stats/pod-stats.ts";
 import type { StatsSource } from "../../pods/stats/source.ts";
 import { family, type Sample } from "../../values/prometheus.ts";
@@ -26,14 +26,14 @@ function startTime(): string {
 
 /** A claim that several pods use is counted once. */
 async function volumeMetrics(pods: StatsSource[]): Promise<string[]> {
-  const claims = new Map<string, [Sample[0], FsStats | undefined]>();
+  const claims = new Map<string, [Sample[0], FsStats]>();
   for (const source of pods) {
     const { namespace } = source.handle.pod.metadata;
-    for (const { claim, path } of claimedVolumes(source))
-      claims.set(`${namespace}/${claim}`, [{ namespace, persistentvolumeclaim: claim }, await fsStats(path)]);
+    for (const { claim, stats } of await claimedVolumes(source))
+      claims.set(`${namespace}/${claim}`, [{ namespace, persistentvolumeclaim: claim }, stats]);
   }
   return VOLUME_SERIES.map(([name, help, figure]) => {
-    const samples = [...claims.values()].map(([labels, stats]): Sample => [labels, stats?.[figure] ?? null]);
+    const samples = [...claims.values()].map(([labels, stats]): Sample => [labels, stats[figure]]);
     return family(`kubelet_volume_stats_${name}`, help, samples);
   });
 }

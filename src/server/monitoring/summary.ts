@@ -177,10 +177,8 @@ export class Summarizer {
       if (used) volume.push({ ...part(time, await fsStats(path), used), name });
       if (isOnDisk) ephemeral.push(used);
     }
-    for (const { name, path, claim } of claimedVolumes(pod.source)) {
-      const whole = await fsStats(path);
-      if (whole) volume.push({ time, ...whole, name, pvcRef: { name: claim, namespace } });
-    }
+    for (const { name, stats, claim } of await claimedVolumes(pod.source))
+      volume.push({ time, ...stats, name, pvcRef: { name: claim, namespace } });
     const sum = (key: keyof Used): number => ephemeral.reduce((total, each) => total + (each?.[key] ?? 0), 0);
     const pids = await Promise.all(pod.containers.map(({ path }) => cgroups.pids(path)));
     const main = (handle.pod.spec.hostNetwork && (await defaultInterface())) || "eth0";

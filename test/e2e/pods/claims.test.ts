@@ -2,7 +2,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { REPOSITORY } from "../../../build/compile.ts";
 import type { Agent } from "../../support/agent.ts";
-import type { Json } from "../../support/api.ts";
+import { type Json, nodePath } from "../../support/api.ts";
 import { addClaim, addVolume, SMALL_CLAIM } from "../../support/claims.ts";
 import type { Cluster } from "../../support/cluster.ts";
 import { Host } from "../../support/host.ts";
@@ -158,6 +158,35 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
       await site.untilReady("early");
       await site.untilEvent("astray", /^FailedMount.*node affinity/);
       expect((await site.get("astray")).status.phase).toBe("Pending");
+    },
+    STORY_MS,
+  );
+
+  test(
+    "on a file system that hangs hold up neither scrapes nor other pods, and their own pod says why it waits",
+    async () => {
+      const path = `${DATA}/nas`;
+      await host.sh(`mkdir -p ${path}`);
+      const volume = await addClaim(site, "nas", { local: { path } });
+      await site.run("reader", mounting(volume));
+      const scrape = (): Promise<string> => cluster.api.text(`${nodePath(host.name)}/proxy/metrics`);
+      expect(await scrape()).toContain('persistentvolumeclaim="nas"');
+      // No program serves this mount, so every call waits until the descriptor is closed.
+      const options = "fd=3,rootmode=40000,user_id=0,group_id=0";
+      const script = `exec 3<>/dev/fuse; mount -i -t fuse -o ${options} nas ${path}; echo mounted; exec sleep 600`;
+      const nas = await host.spawn(["sh", "-ec", script]);
+      try {
+        await agent.until("the mount", () => nas.output.includes("mounted"));
+        await site.create("writer", mounting(volume));
+        for (const text of await Promise.all(Array.from({ length: 8 }, scrape)))
+          expect(text).not.toContain('persistentvolumeclaim="nas"');
+        await site.run("bystander");
+        await site.untilEvent("writer", /^FailedMount.*data\/nas does not answer/);
+      } finally {
+        await nas.stop("SIGKILL");
+        await host.sh(`umount -l ${path}`);
+      }
+      await site.untilReady("writer");
     },
     STORY_MS,
   );

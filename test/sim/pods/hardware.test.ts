@@ -192,6 +192,50 @@ test("a plugin that was cut off for its list is taken back once that is sound", 
   expect([counts(podWorld), podWorld.world.problems]).toEqual(["4096/4096", []]);
 });
 
+test("faults that are hours apart never add up to a plugin being dropped", async () => {
+  const { podWorld, plugin } = await withPlugin();
+  for (let fault = 0; fault < 6; fault++) {
+    await podWorld.world.run(HOUR);
+    plugin.setHealth("", true);
+    await podWorld.world.run(SECOND);
+    plugin.devices.delete("");
+    await podWorld.world.run(MINUTE);
+    expect(counts(podWorld)).toBe("2/2");
+  }
+});
+
+test("a plugin that registers without end, under new socket names, is slowed and keeps no other out", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, hardware } = podWorld;
+  const flooder = new TestPlugin("example.com/flood", []);
+  let tries = 0;
+  for (let loop = 0; loop < 100; loop++) {
+    void (async () => {
+      while (tries < 2000) await hardware.start(flooder, { endpoint: `absent-${tries++}.sock` });
+    })();
+  }
+  await world.run(3 * SECOND);
+  expect(await start(podWorld, new TestPlugin(RADIO, ["a"]))).toBeUndefined();
+  expect(tries).toBeLessThan(1000);
+});
+
+test("a pod is not promised to survive an offline reboot if its device comes from a plugin", async () => {
+  const podWorld = PodWorld.off({ flags: ["--config=/etc/devices.yaml"] });
+  const { world, hardware } = podWorld;
+  world.disk.put("/etc/devices.yaml", "devices: {example.com/serial: [/dev/tty*]}");
+  hardware.files.set("/dev/ttyS0", "/dev/ttyS0");
+  world.device.boot();
+  await world.run(MINUTE);
+  await start(podWorld, new TestPlugin(RADIO, ["a"]));
+  await podWorld.run("radio", asking());
+  await podWorld.run("serial", asking(1, "example.com/serial"));
+  await world.run(MINUTE);
+  expect(world.status.pods.map(({ offline }: Json) => offline)).toEqual([
+    { starts: true, survives: false, reason: expect.stringContaining(`plugin of ${RADIO}`) },
+    { starts: true, survives: true },
+  ]);
+});
+
 test("a registration that breaks a rule is refused with the reason, and changes nothing", async () => {
   const podWorld = PodWorld.off({ flags: ["--config=/etc/devices.yaml"] });
   podWorld.world.disk.put("/etc/devices.yaml", "devices: {example.com/serial: [/dev/tty*]}");

@@ -218,6 +218,7 @@ export class PodWorld {
         if (this.missingPaths.has(path)) throw new Error(`${path} is missing`);
       },
       mountPointOf: async (path) => [...this.mountPoints].find((point) => isUnder(point, path)) ?? "/",
+      fsCounts: async () => undefined,
       giveToGroup: async (path, group) => void this.groupChanges.push(`${path} ${group}`),
       ...{ link: nothing, rename: nothing, limitCgroup: nothing },
       removeCgroup: async ({ names }) => void this.runtime.cgroups.delete(names.at(-1)?.slice("pod".length) ?? ""),

@@ -1,4 +1,6 @@
 import { afterAll, expect, test } from "bun:test";
+import { once } from "node:events";
+import { createServer } from "node:net";
 import { join } from "node:path";
 import * as fc from "fast-check";
 import { RuntimeClient } from "../../../src/cri/client.ts";
@@ -52,6 +54,28 @@ test("messages come out as they went in, however the body is cut into chunks", (
     expect(read).toEqual(messages.map((it) => Buffer.from(it)));
   });
   fc.assert(property, SEEDED);
+});
+
+test("a message that comes a byte at a time keeps none of its chunks", () => {
+  const reader = new FrameReader();
+  const chunk = Buffer.alloc(1);
+  const messages = [...frame(Buffer.from("dripping"))].flatMap((byte) => reader.push(chunk.fill(byte)));
+  expect(messages.map(String)).toEqual(["dripping"]);
+});
+
+test("a server that floods with frames which carry no message is cut off at its rate", async () => {
+  const flooding = join(tempDir("grpc"), "flood.sock");
+  const settings = Buffer.of(0, 0, 0, 4, 0, 0, 0, 0, 0);
+  const windowUpdate = Buffer.of(0, 0, 4, 8, 0, 0, 0, 0, 0, 0, 0, 0, 1);
+  const server = createServer((socket) => {
+    socket.on("error", () => {}).write(Buffer.concat([settings, ...Array(20_000).fill(windowUpdate)]));
+  });
+  await once(server.listen(flooding), "listening");
+  const limits = { messageBytes: 1024, rate: { burstBytes: 100_000, bytesPerSecond: 1024 } };
+  const flooded = new GrpcChannel({ path: flooding }, realClock(), limits);
+  const failure = await flooded.stream("/t/Echo", Buffer.of(), () => {}, signal).catch((error) => error);
+  server.close();
+  expect([failure.status, failure.message]).toEqual([GRPC.internal, "it sends over 1 KiB a second"]);
 });
 
 test("a call gets its reply, whether empty or large", async () => {

@@ -49,6 +49,15 @@ test("a padded call whose authority is the socket's path is answered, though it 
   socket.destroy();
 });
 
+test("a connection may make one call after another, but not many at once", async () => {
+  const channel = new GrpcChannel({ path }, realClock());
+  for (let count = 0; count < 10; count++) await channel.call("/t/Echo", Buffer.of(1), 60_000, life.signal);
+  channel.close();
+  const flooder = dial().resume();
+  flooder.write(Buffer.concat([PREFACE, ...Array(5).fill(onStream1(0, 1, frame(Buffer.of(1))))]));
+  await until("it to be closed", () => flooder.destroyed);
+});
+
 test("nonsense, too much and idle connections keep no caller out", async () => {
   const frames = fc.array(fc.tuple(fc.nat(9), fc.nat(255), fc.uint8Array({ maxLength: 30 })));
   const sockets = (await Array.fromAsync(await fc.sample(frames, { ...SEEDED, numRuns: 100 }))).map((each) => [
