@@ -1,6 +1,6 @@
 import { isIP } from "node:net";
 import { basename, dirname, join, resolve } from "node:path";
-import { orMissing } from "../system/disk.ts";
+import type { Disk } from "../system/disk.ts";
 import { codeOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { asLimpets, KUBERNETES_VERSION } from "../system/version.ts";
@@ -130,6 +130,13 @@ export async function loadSettings(args: Arguments, system: System): Promise<Set
   return settingsWith(args, system, await readConfig(args, system));
 }
 
+/** At boot the socket may not be there yet. A node that has pods must wait for it, since one with no runtime fails them. */
+async function hasKubeletsRuntime({ rootDir, kubeletDir }: Settings, disk: Disk): Promise<boolean> {
+  const list = (folder: string): Promise<string[]> => disk.list(folder).catch(() => []);
+  if ((await list(dirname(KUBELETS_RUNTIME))).includes(basename(KUBELETS_RUNTIME))) return true;
+  return [...(await list(join(rootDir, "pods"))), ...(await list(join(kubeletDir, "pods")))].length > 0;
+}
+
 /** The settings, if the config file had that text. */
 export async function settingsWith(args: Arguments, system: System, text: ConfigText | undefined): Promise<Settings> {
   const { disk } = system;
@@ -137,12 +144,9 @@ export async function settingsWith(args: Arguments, system: System, text: Config
   let settings = settingsOf(args, system, texts);
   const stored = await readStoredSettings(disk, settings.rootDir);
   if (stored.length > 0) settings = settingsOf(args, system, [...stored, ...texts]);
-  if (system.invokedAs === "kubelet" && !settings.containerRuntimeEndpoint) {
-    const names = await orMissing(disk.list(dirname(KUBELETS_RUNTIME))).catch(() => undefined);
-    const isTakenBack = args.flags.has("container-runtime-endpoint");
-    if (!isTakenBack && names?.includes(basename(KUBELETS_RUNTIME)))
-      settings.containerRuntimeEndpoint = KUBELETS_RUNTIME;
-  }
+  const mayDefault = system.invokedAs === "kubelet" && !args.flags.has("container-runtime-endpoint");
+  if (mayDefault && !settings.containerRuntimeEndpoint && (await hasKubeletsRuntime(settings, disk)))
+    settings.containerRuntimeEndpoint = KUBELETS_RUNTIME;
   return { ...settings, configFile: text?.path };
 }
 

@@ -2,13 +2,14 @@ import { expect, test } from "bun:test";
 import { parseArguments } from "../../../src/config/arguments.ts";
 import { SETTING_FLAGS, settingsWith } from "../../../src/config/settings.ts";
 import { settingWarnings } from "../../../src/config/warnings.ts";
+import { capacityOf } from "../../../src/node/resources.ts";
 import { openSslCiphers } from "../../../src/values/tls.ts";
 
 const missing = () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" }));
 
-function load(config, flags = "", { invokedAs = "limpet", sockets = [] } = {}) {
+function load(config, flags = "", { invokedAs = "limpet", sockets = [], folders = {} } = {}) {
   const bytes = Buffer.from(JSON.stringify({ kind: "KubeletConfiguration", ...config }));
-  const disk = { read: missing, list: async (folder) => (folder === "/run/containerd" ? sockets : []) };
+  const disk = { read: missing, list: async (folder) => ({ "/run/containerd": sockets, ...folders })[folder] ?? [] };
   const args = parseArguments(flags.split(" ").filter(Boolean), SETTING_FLAGS);
   return settingsWith(args, { disk, invokedAs, machine: { hostname: () => "edge" } }, { path: "/k.yaml", bytes });
 }
@@ -123,6 +124,18 @@ test("the kubelet's default runtime is used only under its name, and only if tha
     undefined,
     undefined,
   ]);
+});
+
+test.each(["limpet", "kubelet"])("a node with %s's pods waits for a default runtime that is late", async (owner) => {
+  const device = { invokedAs: "kubelet", folders: { [`/var/lib/${owner}/pods`]: ["uid"] } };
+  expect((await load({}, "", device)).containerRuntimeEndpoint).toBe("/run/containerd/containerd.sock");
+  expect((await load({}, "--container-runtime-endpoint=", device)).containerRuntimeEndpoint).toBeUndefined();
+});
+
+test("podsPerCore lowers the Node's capacity, and never raises it", async () => {
+  const pods = async (podsPerCore) =>
+    capacityOf(await load({ podsPerCore, containerRuntimeEndpoint: "/cri" }), { cpus: 4 }).pods;
+  expect([await pods(0), await pods(2), await pods(99)]).toEqual([110, 8, 110]);
 });
 
 test("Go's cipher suites become OpenSSL's", () => {
