@@ -21,7 +21,7 @@ const Attempts = v.object({
   trials: v.number(),
   /** Bad downloads, and the checks that were passed over because of them. */
   badFiles: v.number(),
-  /** Why it failed. */
+  /** Why it failed, or why its last trial was lost. */
   why: v.optional(v.string(), ""),
 });
 const History = v.object({
@@ -52,7 +52,7 @@ export async function updateHistory(disk: Disk, change: Partial<History>): Promi
 /** Why the timer has given a release up, if it has. */
 export function failureOf({ state, trials, why }: Attempts): string | undefined {
   if (state === "failed") return why;
-  return state === "lost" && trials >= MAX_TRIALS ? `${trials} trials were lost to power cuts or outages` : undefined;
+  return state === "lost" && trials >= MAX_TRIALS ? `${trials} trials were lost, the last because ${why}` : undefined;
 }
 
 export function isPausedByBadFiles({ badFiles }: Attempts): boolean {

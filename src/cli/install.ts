@@ -69,6 +69,9 @@ function show(progress: Progress, { stdout, stderr }: System): void {
     case "timer-refused":
       stderr("upgrade.from has no effect: limpet is installed from a package, so upgrade it with dpkg.\n");
       break;
+    case "timer-faulty":
+      stderr(`limpet install: warning: ${progress.why}\n`);
+      break;
     case "on-trial":
       stdout(`Waiting up to ${formatDuration(progress.timeoutMs)} for the node to be Ready again.\n`);
       break;

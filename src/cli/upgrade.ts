@@ -10,7 +10,7 @@ import { Identity } from "../identity/identity.ts";
 import { SELF } from "../install/files.ts";
 import { causeOf } from "../install/service.ts";
 import { Downloader, isOutage } from "../install/upgrade/downloader.ts";
-import { proxyEnvironment } from "../install/upgrade/proxy.ts";
+import { downloadEnvironment, withServiceProxy } from "../install/upgrade/proxy.ts";
 import { Release } from "../install/upgrade/release.ts";
 import { ReleaseServer } from "../install/upgrade/release-server.ts";
 import { beginUpgrade, refusePackaged, tidyUp, upgradeTo } from "../install/upgrade/upgrader.ts";
@@ -21,6 +21,7 @@ import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { realNetwork } from "../transport/real-network.ts";
+import { quote } from "../values/invalid.ts";
 import { downloadProgress } from "./download-progress.ts";
 
 const HELP = `Usage: sudo limpet upgrade [--from URL] [--key FILE] [--download-only PATH]
@@ -58,6 +59,12 @@ interface Request {
   output: string | undefined;
 }
 
+/** The binary is renamed into place, which would destroy a device or a pipe. */
+async function canBeReplaced(path: string): Promise<boolean> {
+  const [file, folder] = await Promise.all([path, dirname(path)].map((each) => stat(each).catch(() => undefined)));
+  return /[^/]$/.test(path) && (file?.isFile() ?? true) && (folder?.isDirectory() ?? false);
+}
+
 async function readRequest(args: Arguments, settings: Settings, system: System): Promise<Request> {
   const from = lastUse(args, "from");
   const folder = from === undefined ? settings["upgrade.from"] : checked("--from", releaseUrl.schema, from);
@@ -69,12 +76,9 @@ async function readRequest(args: Arguments, settings: Settings, system: System):
   const keyName = args.flags.has("key") ? "--key" : "upgrade.key";
   const keyBytes = await readConfigFile(system.disk, keyName, keyFile);
   const output = lastUse(args, "download-only");
-  if (output !== undefined) {
-    const isFolder = async (path: string): Promise<boolean> =>
-      (await stat(path).catch(() => undefined))?.isDirectory() ?? false;
-    if ((await isFolder(resolve(output))) || !(await isFolder(dirname(resolve(output))))) {
-      throw new ConfigError("--download-only", `${output} cannot be written`, "Name a file in a folder that exists.");
-    }
+  if (output !== undefined && !(await canBeReplaced(output))) {
+    const fault = `${quote(output)} cannot be written`;
+    throw new ConfigError("--download-only", fault, "Name a file in a folder that exists.");
   }
   return {
     ...{ folder, keyFile, output: output && resolve(output), unattended: isOn(args, "unattended") },
@@ -103,7 +107,7 @@ async function upgrade(request: Request, present: string, settings: Settings, sy
   }
   const network = realNetwork(clock, loadLibc());
   const identity = await Identity.open({ settings, system, network, signal });
-  const env = await proxyEnvironment(system, identity);
+  const env = await downloadEnvironment(system, identity);
   const server = new ReleaseServer({ folder, network, clock, time: identity.time, env });
   const release = await Release.read(new Downloader(server, system, signal), disk, keys, keyFile);
   const { version } = release.manifest;
@@ -149,7 +153,8 @@ export async function runUpgrade(argv: string[], system: System): Promise<number
   try {
     if (installs) await refusePackaged();
     const request = await readRequest(args, settings, system);
-    await upgrade(request, installs ? await beginUpgrade(system) : VERSION, settings, system);
+    const present = installs ? await beginUpgrade(system) : VERSION;
+    await upgrade(request, present, settings, await withServiceProxy(system));
     if (installs) await remember(undefined);
     return 0;
   } catch (error) {

@@ -24,7 +24,7 @@ import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollba
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
 import { becomesReady, isReady } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
-import { addTimer, removeTimer } from "./upgrade/timer.ts";
+import { addTimer, faultInSettings, removeTimer } from "./upgrade/timer.ts";
 
 /** What is to be put in place. */
 interface Files {
@@ -70,6 +70,8 @@ async function placeTimer({ system, settings, start, report }: Job, { packaged }
   const isWanted = settings["upgrade.from"] !== undefined && settings["upgrade.key"] !== undefined;
   await (isWanted && !packaged ? addTimer(system, start) : removeTimer(system));
   if (isWanted) report({ step: packaged ? "timer-refused" : "timer-added" });
+  const why = packaged ? undefined : await faultInSettings(system, settings);
+  if (why) report({ step: "timer-faulty", why });
 }
 
 async function restart({ system, settings, report }: Job): Promise<Outcome> {

@@ -5,6 +5,7 @@ import type { System } from "../system/system.ts";
 export type Progress =
   | { step: "kept-previous" | "no-trial" | "going-back" | "config-restored" | "timer-added" | "timer-refused" }
   | { step: "installed"; already: boolean; runsPods: boolean }
+  | { step: "timer-faulty"; why: string }
   | { step: "on-trial"; timeoutMs: number }
   /** `log` is the service's last lines, if they bear on it. */
   | { step: "failed"; why: string; log: string }

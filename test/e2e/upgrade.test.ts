@@ -216,6 +216,16 @@ describe("upgrade --download-only", () => {
     expect(await download(server.url, { key })).toMatchObject(FETCHED);
   });
 
+  test("does not put the binary in the place of a pipe or a device", async () => {
+    const folder = tempDir("download");
+    await run(["mkfifo", join(folder, "pipe")]);
+    using server = await WebServer.start(release);
+    for (const path of [join(folder, "pipe"), join(folder, "missing/")]) {
+      const result = await limpet(["upgrade", "--from", server.url, "--key", keyFile, "--download-only", path]);
+      expect(result).toMatchObject({ exitCode: 2, stderr: expect.stringContaining("Name a file") });
+    }
+  });
+
   test("shows its progress on a terminal", async () => {
     using server = await WebServer.start(release);
     let shown = "";
@@ -318,6 +328,8 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     const { box, server } = device;
     expect(await box.systemctl("is-enabled", "limpet-upgrade.timer")).toBe("enabled");
     expect(await box.show("limpet-upgrade.timer", "SubState")).toBe("waiting");
+    // A device that boots with the same wrong date each time never reaches a date on the calendar.
+    expect(await box.show("limpet-upgrade.timer", "NextElapseUSecMonotonic")).not.toMatch(/^(0|infinity)$/);
     expect(await device.check()).toMatchObject(heldBack(/for 0% of the fleet/));
     expect(server.downloads).toEqual([]);
 
@@ -330,14 +342,36 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
 
     await box.must(["/usr/local/lib/limpet/previous", "install"]);
     expect(await device.check()).toMatchObject(heldBack(/taken back from it by hand/));
-    await box.write("/etc/limpet/config.yaml", "metered: true\n");
-    await box.must([INSTALLED, "install"]);
+    await box.write("/etc/limpet/release.pub", "<html>");
+    expect(await box.run([INSTALLED, "install"])).toMatchObject({
+      exitCode: 0,
+      stderr: expect.stringMatching(/release.pub.*no PEM public key/),
+    });
+    await box.write("/etc/limpet/config.yaml", `upgrade:\n  from: ${server.url}\n`);
+    expect((await box.run([INSTALLED, "install"])).stderr).toContain("needs upgrade.key");
     expect(await box.must(["find", "/etc/systemd/system", "-name", "limpet-upgrade*"])).toBe("");
   }, 300_000);
 
-  test("a version that fails by itself is undone, shows on the Node and is not tried again", async () => {
+  test("a version that fails by itself is undone, shows on the Node and is not tried again, behind a proxy", async () => {
     await using device = await fleetDevice();
-    const { box, server } = device;
+    const { box, server, relay } = device;
+    await debianPackages(...DEBIAN_PACKAGES.proxies);
+    const [port, config] = [await freePort(), join(tempDir("proxy"), "conf")];
+    await writeFile(config, `Port ${port}\nListen ${network.address}\n`);
+    const proxy = new Child(network.wrap(["tinyproxy", "-d", "-c", config]));
+    await using _ = { [Symbol.asyncDispose]: () => proxy.stop() };
+    await network.sh(`nft 'add table ip direct
+      add chain ip direct input { type filter hook input priority 0; }
+      add rule ip direct input ip saddr ${box.wire.address} tcp dport { ${relay.port}, ${server.port} } reject with tcp reset'`);
+    const url = `http://${network.address}:${port}`;
+    await box.write("/etc/proxy", `HTTP_PROXY=${url}\n`);
+    await box.write(
+      "/etc/systemd/system/limpet.service.d/proxy.conf",
+      `[Service]\nEnvironment=HTTPS_PROXY=${url}\nEnvironmentFile=/etc/proxy\n`,
+    );
+    await box.systemctl("daemon-reload");
+    await box.systemctl("restart", "limpet");
+    await device.untilReady();
     await box.write("/etc/launch", `! limpet --version | grep -qF ${NEXT_VERSION} || exit 1; exec limpet`);
     await box.write(
       "/etc/systemd/system/limpet.service.d/bad.conf",
@@ -396,7 +430,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
       await box.boot();
     }
     await device.untilReady();
-    expect(await device.check()).toMatchObject(heldBack(/3 trials were lost/));
+    expect(await device.check()).toMatchObject(heldBack(/3 trials were lost, the last because the device went off/));
     await device.untilLabel(NEXT_VERSION);
   }, 300_000);
 
@@ -418,6 +452,12 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     for (let day = 0; day < 8; day++) expect((await device.check()).exitCode).toBe(1);
     expect(server.downloads.length).toBe(4);
     await until("the problem", async () => /upgrade-check-failed/.test((await box.run([INSTALLED, "status"])).stdout));
+
+    // As a binary for a newer C library does, this one ends with 1 before it has done anything.
+    const binaries = { [OWN_PLATFORM]: { path: Bun.which("false"), previous: [] } };
+    server.files = await makeRelease([], { binaries });
+    expect(await device.check()).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("does not run") });
+    expect(await device.check()).toMatchObject(heldBack(/it has failed on this device/));
     expect(await box.show("limpet", "MainPID")).toBe(pid);
   }, 300_000);
 });

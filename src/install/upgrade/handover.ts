@@ -4,13 +4,13 @@ import type { Settings } from "../../config/settings.ts";
 import type { Identity } from "../../identity/identity.ts";
 import { CALL_TIMEOUT_MS } from "../../kube/api.ts";
 import { onAbort, scoped, sleep } from "../../system/async.ts";
-import { reasonOf } from "../../system/errors.ts";
+import { oneLine, reasonOf } from "../../system/errors.ts";
 import type { System } from "../../system/system.ts";
 import { anonymous } from "../../transport/access.ts";
 import { DATE_REQUEST } from "../../transport/clock-diagnosis.ts";
 import { BINARY, isSameFile, ROLLBACK_UNIT } from "../files.ts";
 import { isRollbackArmed } from "../rollback.ts";
-import { mainPid, SERVICE, systemctl } from "../service.ts";
+import { attempt, mainPid, SERVICE, systemctl } from "../service.ts";
 import { becomesReady } from "../trial.ts";
 
 export interface Handover {
@@ -61,8 +61,17 @@ async function runInstall({ system, path, timeoutMs, onlyOnTrial, signal }: Hand
   }
 }
 
+/** A binary that cannot start, as one for a newer C library, ends with the same code as an install that is turned away. */
+async function whyItDoesNotRun({ system, path }: Handover): Promise<string | undefined> {
+  const outcome = await attempt(system, [path, "--help"]).catch(() => undefined);
+  if (outcome?.exit !== 1) return undefined;
+  return `it does not run on this device: ${oneLine(outcome.stderr.trim().slice(0, 300)) || "it ends with 1"}`;
+}
+
 export async function handOver(handover: Handover): Promise<Verdict> {
   const { system, settings, path, timeoutMs, signal } = handover;
+  const why = await whyItDoesNotRun(handover);
+  if (why) return { state: "failed", why };
   const pidBefore = await mainPid(system);
   let sawOutage = false;
   const exit = await scoped(new AbortController().signal, (own) => {

@@ -2,11 +2,30 @@
 import { basename } from "node:path";
 import upgradeUnit from "../../../build/limpet-upgrade.service" with { type: "text" };
 import timerUnit from "../../../build/limpet-upgrade.timer" with { type: "text" };
+import { at, readConfigFile } from "../../config/config-error.ts";
+import type { Settings } from "../../config/settings.ts";
+import { parsePublicKeys } from "../../pki/pem.ts";
+import { problemOf } from "../../problems/problem.ts";
 import type { System } from "../../system/system.ts";
 import { exists, placeText, UPGRADE_TIMER, UPGRADE_UNIT } from "../files.ts";
 import { enable, isBooted, reload, systemctl } from "../service.ts";
 
 const TIMER = basename(UPGRADE_TIMER);
+
+/** What is wrong with the upgrade settings, for the person who is still at the device. */
+export async function faultInSettings({ disk }: System, settings: Settings): Promise<string | undefined> {
+  const { "upgrade.from": from, "upgrade.key": keyFile } = settings;
+  if (!from) return undefined;
+  if (!keyFile) return "there is no timer for upgrades, since upgrade.from needs upgrade.key. Set both.";
+  try {
+    const bytes = await readConfigFile(disk, "upgrade.key", keyFile);
+    at(`upgrade.key (${keyFile})`, () => parsePublicKeys(bytes));
+    return undefined;
+  } catch (error) {
+    const { message, remedy } = problemOf(error);
+    return `the timer cannot upgrade this device: ${message}. ${remedy}`;
+  }
+}
 
 /** `start` false leaves the start to the next boot. */
 export async function addTimer(system: System, start: boolean): Promise<void> {

@@ -111,7 +111,7 @@ export async function upgradeTo(release: Release, upgrade: Upgrade): Promise<Out
     await tidyUp(system, download);
     return { state: "held-back", why: whyNow };
   }
-  await note({ state: "lost", trials: attempts.trials + 1, badFiles: 0 });
+  await note({ state: "lost", trials: attempts.trials + 1, badFiles: 0, why: "the device went off during it" });
   const verdict = await handOver({ ...upgrade, path: STAGED, onlyOnTrial: unattended });
   await note({ why: "", ...verdict });
   await tidyUp(system, verdict.state === "lost" && !failureOf(attempts) ? download : "");
