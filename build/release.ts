@@ -1,10 +1,10 @@
 /** `npm run release`: the binaries, Debian packages and images, their checksums, and what `limpet upgrade` needs. */
-import { existsSync } from "node:fs";
+import { existsSync, realpathSync } from "node:fs";
 import { mkdir, readdir, rm } from "node:fs/promises";
 import { basename, join, resolve } from "node:path";
 import * as v from "valibot";
 import { version } from "../package.json";
-import { Version } from "../src/install/upgrade/manifest.ts";
+import { MANIFEST, Version } from "../src/install/upgrade/manifest.ts";
 import { reasonOf } from "../src/system/errors.ts";
 import { readFlags, refuse } from "../test/support/flags.ts";
 import { compile, REPOSITORY } from "./compile.ts";
@@ -32,13 +32,25 @@ const key =
   sign !== undefined &&
   (await readSigningKey(typed(sign)).catch((error: unknown) => refuse(`--sign: ${sign}: ${reasonOf(error)}`)));
 if (key && !v.is(Version, version)) refuse(`package.json: version ${version} is not like 1.2.3 or 1.2.3-rc.1`);
+const real = (path: string): string => (existsSync(path) ? realpathSync(path) : path);
+for (const [flag, paths] of Object.entries({ sign: sign ? [sign] : [], previous: previous ?? [] })) {
+  const doomed = paths.find((path) => `${real(typed(path))}/`.startsWith(`${real(output)}/`));
+  if (doomed) refuse(`--${flag}: ${doomed} is in dist/release, which is about to be replaced. Move it elsewhere.`);
+}
 const earlier = (name: string, folders = previous ?? []): string[] =>
   folders.map((folder) => join(typed(folder), `limpet-${name}`)).filter((path) => existsSync(path));
 for (const folder of previous ?? []) {
-  if (`${typed(folder)}/`.startsWith(`${output}/`))
-    refuse(`--previous: ${folder} is about to be replaced. Copy it elsewhere.`);
   if (names.every((name) => earlier(name, [folder]).length === 0)) {
     refuse(`--previous: ${folder} has none of ${names.map((name) => `limpet-${name}`).join(", ")}`);
+  }
+  const before = await Bun.file(join(typed(folder), MANIFEST))
+    .json()
+    .then((manifest) => v.parse(Version, manifest.version))
+    .catch(() => undefined);
+  if (before && Bun.semver.order(before, version) >= 0) {
+    console.error(
+      `WARNING: ${folder} is ${before}, and devices that run it will not take ${version}. Raise "version" in package.json.`,
+    );
   }
 }
 

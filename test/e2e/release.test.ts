@@ -1,7 +1,7 @@
 import { beforeAll, describe, expect, test } from "bun:test";
-import { readdir, readFile } from "node:fs/promises";
+import { copyFile, readdir, readFile, symlink } from "node:fs/promises";
 import { join } from "node:path";
-import { REPOSITORY } from "../../build/compile.ts";
+import { compile, REPOSITORY } from "../../build/compile.ts";
 import { buildDeb } from "../../build/deb.ts";
 import { ARM64_CALL } from "../../build/no-reserve.ts";
 import { version } from "../../package.json";
@@ -12,6 +12,7 @@ import { Cluster, sharedCluster } from "../support/cluster.ts";
 import { libstdcxxForMusl } from "../support/musl.ts";
 import { Network } from "../support/network.ts";
 import { must, run } from "../support/process.ts";
+import { RELEASE_PUBLIC_KEY, WebServer } from "../support/releases.ts";
 import { Renewals } from "../support/renewals.ts";
 import { SystemdBox } from "../support/systemd-box.ts";
 import { DEBIAN_PACKAGES, debianPackages, GO_ARCH, lacksRoot } from "../support/tools.ts";
@@ -148,7 +149,15 @@ describe("npm run release", () => {
         ),
       ).toBe("");
 
-      await box.sh("dpkg --install /root/newer.deb");
+      await box.write("/etc/limpet/release.pub", RELEASE_PUBLIC_KEY);
+      await box.sh("echo 'upgrade: {from: http://127.0.0.1:1/, key: release.pub}' >>/etc/limpet/config.yaml");
+      expect(await box.run(["/usr/bin/limpet", "upgrade"])).toMatchObject({
+        exitCode: 1,
+        stderr: expect.stringContaining("Run: sudo dpkg -i"),
+      });
+
+      expect(await box.sh("dpkg --install /root/newer.deb 2>&1")).toContain("upgrade it with dpkg");
+      expect(await box.sh("find /etc/systemd -name 'limpet-upgrade*'")).toBe("");
       expect(await ready()).not.toBe(first);
 
       await box.sh("dpkg --remove limpet");
@@ -160,6 +169,52 @@ describe("npm run release", () => {
       expect(await box.sh("find /etc /var/lib /usr/bin /usr/lib/systemd -name '*limpet*'")).toBe("");
     }, 240_000);
   });
+
+  test.if(process.arch === "x64")(
+    "--sign and --previous make a delta that the earlier version takes, as the manual says",
+    async () => {
+      const cwd = tempDir("releases");
+      const sh = (script) => must(["sh", "-ec", script], { cwd });
+      await sh(
+        "openssl genpkey -algorithm ed25519 -out release.key; openssl pkey -in release.key -pubout -out release.pub",
+      );
+      const earlier = await compile({ outfile: join(cwd, "earlier/limpet-linux-x64"), version: "0.1.9" });
+      const npm = (...flags) =>
+        run(["sh", join(REPOSITORY, "build/bootstrap.sh"), "build/release.ts", "--only", "linux-x64", ...flags], {
+          env: { ...process.env, INIT_CWD: cwd },
+          ...LONG,
+        });
+
+      await symlink(RELEASE, join(cwd, "latest"));
+      await copyFile(join(cwd, "release.key"), join(RELEASE, "release.key"));
+      for (const flags of [["--sign=latest/release.key"], ["--sign=release.key", "--previous=latest"]]) {
+        expect(await npm(...flags)).toMatchObject({
+          exitCode: 2,
+          stderr: expect.stringContaining("about to be replaced"),
+        });
+      }
+
+      await Bun.write(join(cwd, "earlier/release.json"), JSON.stringify({ version }));
+      expect(await npm("--sign", "release.key", "--previous", "earlier", "--rollout", "10")).toMatchObject({
+        exitCode: 0,
+        stderr: expect.stringContaining('Raise "version"'),
+      });
+      const [, widen] = /To widen a rollout[^`]*```sh\n([^`]*)/.exec(
+        await Bun.file(join(REPOSITORY, "docs/upgrades.md")).text(),
+      );
+      await sh(`mkdir served; cp latest/*.delta latest/release.json* served; HOME=$PWD; cd served\n${widen}`);
+      const served = await readdir(join(cwd, "served"));
+      const files = Object.fromEntries(
+        await Promise.all(served.map(async (name) => [name, await readFile(join(cwd, "served", name))])),
+      );
+      expect(JSON.parse(files["release.json"])).toMatchObject({ version, rolloutPercent: 50 });
+      using server = await WebServer.start(files);
+      await must([earlier, "upgrade", "--from", server.url, "--key", "release.pub", "--download-only", "got"], { cwd });
+      await sh("cmp got latest/limpet-linux-x64");
+      expect(server.downloads.map(({ sentBytes }) => sentBytes < 1_500_000)).toEqual([true]);
+    },
+    LONG.timeoutMs,
+  );
 
   test("--only makes only that platform's files, and refuses an unknown one", async () => {
     expect(await release("--only", "linux-armv7")).toMatchObject({
