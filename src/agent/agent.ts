@@ -135,7 +135,12 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
       resources: observer.resources,
       nodeIps: () => (settings.cloudProvider && cloudAddresses(node.view.node)) || observer.nodeIps(),
       clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
-      hasOtherIssuer: (credential) => identity.sources.hasOtherIssuer(credential),
+      hasOtherIssuer(credential) {
+        const own = credentialManager.held?.credential;
+        return (
+          own !== undefined && !identity.sources.hasOtherIssuer(own) && identity.sources.hasOtherIssuer(credential)
+        );
+      },
     });
     observer.runtime = workloads?.runtime;
     workloads?.runtime.changed.subscribe(node.reporter.look);

@@ -38,7 +38,7 @@ export interface AgentParts {
   nodeIps(): string[];
   /** The CA that the kubeconfig trusts, as PEM. */
   clusterCa(): string | undefined;
-  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. */
+  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. False while the node's own awaits that CA. */
   hasOtherIssuer(credential: Credential): boolean;
   /** Aborts when the agent stops. */
   signal: AbortSignal;

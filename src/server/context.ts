@@ -31,7 +31,7 @@ export interface Context {
   /** Where the API server dials this node, if that is a gateway. */
   gatewayAddress?(): string | undefined;
   clusterCa(): string | undefined;
-  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. */
+  /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. False while the node's own awaits that CA. */
   hasOtherIssuer(credential: Credential): boolean;
 }
 

@@ -1,4 +1,5 @@
 import type { KeyObject } from "node:crypto";
+import { join } from "node:path";
 import { RequestEnded, requestCertificate } from "../../identity/certificate-request.ts";
 import { type Credential, credentialOf, momentOfLife, renewalShare, usableForMs } from "../../identity/credential.ts";
 import { CertificateStore, unwritable } from "../../identity/store.ts";
@@ -8,6 +9,7 @@ import { covers, namesExtension } from "../../pki/x509.ts";
 import { type Problem, problemOf } from "../../problems/problem.ts";
 import { onAbort, scoped, sleep } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
+import { writeDurably } from "../../system/durable.ts";
 import { formatTime } from "../../values/time.ts";
 import { type Context, servingNames } from "../context.ts";
 
@@ -23,9 +25,16 @@ export class IssuedCertificate {
   #key: KeyObject | undefined;
   /** In use, and not yet on disk. */
   #unsaved: Credential | undefined;
+  /**
+   * Names the bundle under which the cluster signed with another CA than the first. Some clusters have one CA for clients
+   * and one for servers, and asking those again would bring the same.
+   */
+  #askedUnder: string | undefined;
+  readonly #askedUnderPath: string;
 
   constructor(private readonly context: Context) {
     this.#store = new CertificateStore(context.system.disk, context.settings.certDir, "kubelet-server");
+    this.#askedUnderPath = join(context.settings.certDir, "serving-bundle.json");
   }
 
   /** `undefined` until one is issued, and after it expires. */
@@ -35,12 +44,13 @@ export class IssuedCertificate {
   }
 
   async run(signal: AbortSignal): Promise<never> {
-    const { clock, random } = this.context.system;
+    const { clock, random, disk } = this.context.system;
     const retries = new Backoff(random, 1000, 60_000);
     // Slows new requests after one was denied or did not help. A node cannot delete its requests, so they pile up.
     const futile = new Backoff(random, 8000, 3_600_000);
     const stored = await this.#store.current().catch(() => undefined);
     if (stored) this.#hold(stored);
+    this.#askedUnder = await disk.read(this.#askedUnderPath, 1024).then(String, () => undefined);
     const pending = await this.#store.pendingKey();
     this.#key = pending && keyToPem(pending) !== stored?.pair?.keyPem ? pending : undefined;
     for (;;) {
@@ -68,9 +78,14 @@ export class IssuedCertificate {
   #isDue(): boolean {
     if (this.context.nodeIps().length === 0) return false;
     if (!this.#held?.covers(servingNames(this.context))) return true;
-    if (this.context.hasOtherIssuer(this.#held.credential)) return true;
+    if (this.context.hasOtherIssuer(this.#held.credential) && this.#askedUnder !== this.#bundleMark()) return true;
     // A clock that is ahead would otherwise cause a request at every boot, each for somebody to approve.
     return this.context.isDateKnown() && this.#held.renewAtMs <= this.context.nowMs();
+  }
+
+  #bundleMark(): string {
+    const sha256 = Bun.CryptoHasher.hash("sha256", this.context.clusterCa() ?? "", "hex");
+    return `${JSON.stringify({ version: 1, sha256 })}\n`;
   }
 
   #hold(credential: Credential): void {
@@ -112,6 +127,7 @@ export class IssuedCertificate {
     });
     const issued = credentialOf("store", store.currentPath, pair);
     this.#hold(issued);
+    if (this.context.hasOtherIssuer(issued)) this.#askedUnder = this.#bundleMark();
     this.#key = undefined;
     log.info("serving certificate issued", { names: names.join(), expires: formatTime(issued.expiresMs ?? 0) });
     this.#unsaved = issued;
@@ -120,6 +136,7 @@ export class IssuedCertificate {
   async #save(issued: Credential): Promise<void> {
     await this.#store.save(issued, this.context.nowMs());
     await this.#store.setPendingKey(this.#key);
+    if (this.#askedUnder) await writeDurably(this.context.system.disk, this.#askedUnderPath, this.#askedUnder);
     this.#unsaved = undefined;
   }
 

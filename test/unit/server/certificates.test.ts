@@ -7,7 +7,7 @@ import { ask, dial, exchange, servedCertificate } from "../../support/callers.ts
 import { tempDir } from "../../support/cleanup.ts";
 import { Authority } from "../../support/pki.ts";
 import { until } from "../../support/wait.ts";
-import { admin, ca, startRig } from "./rig.ts";
+import { admin, ca, skippingClock, startRig } from "./rig.ts";
 
 const DAY_MS = 86_400_000;
 const serialOf = async (rig) => (await servedCertificate(rig.port)).serialNumber;
@@ -137,6 +137,43 @@ test("a signed certificate that cannot be stored is served, and stored once that
   await rm(blocked);
   await until("the problem to go", () => rig.problems.list().length === 0);
   expect(await Bun.file(join(blocked, "kubelet-server-current.pem")).text()).toContain(cert.trim());
+});
+
+test("an issued certificate is renewed once for each bundle whose first CA did not issue it, restarts included", async () => {
+  const [next, clientsOnly, folder] = [await Authority.create(), await Authority.create(), tempDir()];
+  const pairs = await Promise.all(
+    [ca, next, next, next].map((signer) => signer.issueNode("edge", { hosts: ["edge", "127.0.0.1"] })),
+  );
+  let [bundle, requests, looks] = [[ca], 0, 0];
+  const conditions = [{ type: "Approved", status: "True" }];
+  const start = async () => {
+    const clock = skippingClock();
+    const rig = await startRig(["--rotate-server-certificates", `--cert-dir=${folder}`], {
+      api: { call: async () => ({ metadata: {}, status: { certificate: btoa(pairs[requests++].cert), conditions } }) },
+      system: { ...realSystem(), clock, generateKey: () => createPrivateKey(pairs[requests].key) },
+      clusterCa: () => bundle.map(({ cert }) => cert).join(""),
+      nodeIps: () => ++looks && ["127.0.0.1"],
+      hasOtherIssuer: ({ pair }) =>
+        !new X509Certificate(pair.certificatePem).verify(new X509Certificate(bundle[0].cert).publicKey),
+    });
+    const settlesOn = async (count) => {
+      const enough = looks + 60;
+      await until("many looks", () => clock.skip(60_000) ?? looks > enough, { intervalMs: 5 });
+      expect([requests, await serialOf(rig)]).toEqual([count, new X509Certificate(pairs[count - 1].cert).serialNumber]);
+    };
+    return { settlesOn, [Symbol.dispose]: rig[Symbol.dispose] };
+  };
+  {
+    using device = await start();
+    await device.settlesOn(1);
+    bundle = [next, ca];
+    await device.settlesOn(2);
+    // As in k3s, one CA signs clients and another signs servers.
+    bundle = [clientsOnly, next];
+    await device.settlesOn(3);
+  }
+  using device = await start();
+  await device.settlesOn(3);
 });
 
 test("a clock that is ahead does not renew an issued certificate before the API server has given the date", async () => {
