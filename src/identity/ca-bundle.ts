@@ -8,12 +8,15 @@ import { anonymous, type Endpoint } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import { faultOf } from "../values/invalid.ts";
 import type { NamespacedName } from "../values/names.ts";
+import { decodeText } from "../values/yaml.ts";
 
 const KEY = "ca.crt";
 const MAX_CAS = 32;
 const MAX_BYTES = 128 << 10;
 
-export const ConfigMapSchema = v.object({ data: v.optional(v.object({ [KEY]: v.optional(v.string(), "") }), {}) });
+const Keys = v.optional(v.object({ [KEY]: v.optional(v.string(), "") }), {});
+/** kubectl puts a file that is not UTF-8, as PowerShell writes them, in `binaryData`. */
+export const ConfigMapSchema = v.object({ data: Keys, binaryData: Keys });
 export type ConfigMap = v.InferOutput<typeof ConfigMapSchema>;
 
 export interface CaBundle {
@@ -47,17 +50,24 @@ export function bundleIn(configMap: ConfigMap | undefined, source: NamespacedNam
     const remedy = `Create it: kubectl -n ${namespace} create configmap ${name} --from-file=${KEY}=/etc/kubernetes/pki/ca.crt`;
     throw unusable(source, "does not exist", remedy);
   }
-  const text = configMap.data[KEY];
+  const { data, binaryData } = configMap;
+  const bytes = data[KEY] ? Buffer.from(data[KEY]) : Buffer.from(binaryData[KEY], "base64");
+  const text = decodeText(bytes);
   if (text.trim() === "") throw unusable(source, `has nothing under the key ${KEY}`);
   const marks = (edge: string): number => text.split(`-----${edge} CERT`, MAX_CAS + 2).length - 1;
   const count = Math.max(marks("BEGIN"), marks("END"));
   if (text.length > MAX_BYTES || count > MAX_CAS) {
     throw unusable(source, `has a ${KEY} over the limit of ${MAX_CAS} certificates or ${MAX_BYTES >> 10} KiB`);
   }
+  if (text.includes("PRIVATE KEY-----")) {
+    const remedy =
+      "Leave only certificates in it. Every node could read that key, so replace the CA that it belongs to.";
+    throw unusable(source, `has a private key in its ${KEY}`, remedy);
+  }
   try {
     const certificates = parseCertificates(text);
     if (certificates.length < count) throw new Error("a certificate in it is cut short");
-    return { pem: joinCertificates(certificates), id: Bun.CryptoHasher.hash("sha256", text, "hex").slice(0, 12) };
+    return { pem: joinCertificates(certificates), id: Bun.CryptoHasher.hash("sha256", bytes, "hex").slice(0, 12) };
   } catch (error) {
     throw unusable(source, `has a ${KEY} that cannot be used: ${faultOf(error)}`);
   }
