@@ -44,6 +44,8 @@ export class Device {
   opened = 0;
   /** By ticket, the calls that the device has been told of. */
   readonly #calls = new Map<string, Call>();
+  /** Those of the wake-ups that the device still has time to answer, though their callers may have left. */
+  readonly #recentTickets = new Set<string>();
   /** Calls that wait for the others to be authorized, or to end. */
   readonly #queue = new Set<Call>();
   readonly #budgets = {
@@ -95,8 +97,9 @@ export class Device {
     }
   }
 
-  /** Whether a caller waits for a tunnel with that ticket. If so, the caller of this owes `join` at once. */
-  expects(ticket: string): boolean {
+  /** The device has come with a ticket. Says whether a caller still waits for it; if so, `join` is owed at once. */
+  claim(ticket: string): boolean {
+    if (this.#recentTickets.has(ticket)) this.#heard();
     const call = this.#calls.get(ticket);
     return call !== undefined && !call.tunnel;
   }
@@ -187,8 +190,12 @@ export class Device {
     counts.tunnels++;
     this.#stream?.send({ wake: ticket, from: call.caller.address });
     const wokenMs = clock.monotonicMs();
-    // Later callers then get their error at once. A device that was only slow opens a new stream.
-    clock.after(LIMITS.wakeMs, () => this.#heardMs < wokenMs && this.#endStream());
+    this.#recentTickets.add(ticket);
+    clock.after(LIMITS.wakeMs, () => {
+      this.#recentTickets.delete(ticket);
+      // Later callers then get their error at once. A device that was only slow opens a new stream.
+      if (this.#heardMs < wokenMs) this.#endStream();
+    });
     onAbort(call.caller.signal, () => {
       this.#calls.delete(ticket);
       counts.tunnels--;

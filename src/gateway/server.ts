@@ -181,7 +181,7 @@ export class GatewayServer {
     if (!connection || this.#busy.has(connection)) return void socket.destroy();
     const ticket = header(request, "ticket");
     const device = request.url === "/v1/tunnel" ? this.parts.devices.find(header(request, "node")) : undefined;
-    const isAwaited = device?.expects(ticket) ?? false;
+    const isAwaited = device?.claim(ticket) ?? false;
     const status = isAwaited || request.url === "/v1/probe" ? 101 : REFUSALS.ticketUnknown;
     const headers = status === 101 ? `Connection: Upgrade\r\nUpgrade: ${UPGRADE}` : "Content-Length: 0";
     socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${headers}\r\n\r\n`);

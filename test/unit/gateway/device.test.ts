@@ -90,7 +90,7 @@ test("authorized calls cost no allowance, up to the limit on a device's tunnels"
 test("a ticket opens one tunnel, and only so much passes before the caller is authorized", async () => {
   using rig = await start();
   const open = await rig.tunnel();
-  expect([rig.device.expects(open.ticket), rig.device.expects("made-up")]).toEqual([false, false]);
+  expect([rig.device.claim(open.ticket), rig.device.claim("made-up")]).toEqual([false, false]);
   open.caller.write(Buffer.alloc(1_000_000));
   await until("the allowance to be used", () => open.received >= LIMITS.unauthorizedBytes);
   await Bun.sleep(100);
@@ -108,6 +108,20 @@ test("a device that misses a wake-up counts as offline", async () => {
   await untilClosed(rig.call());
   expect(rig.counts.calls).toMatchObject({ timedOut: 1, offline: 1 });
   expect([rig.device.isWaiting, rig.counts.tunnels]).toEqual([false, 0]);
+});
+
+test("a device that comes for a caller who has left stays online, and a made-up ticket does not keep it so", async () => {
+  using rig = await start();
+  for (const isOwn of [true, false]) {
+    const before = rig.told.length;
+    const caller = rig.call();
+    const { wake } = await until("a wake-up", () => rig.told[before]);
+    caller.resetAndDestroy();
+    await until("the call to end", () => rig.counts.tunnels === 0);
+    expect(rig.device.claim(isOwn ? wake : "made-up")).toBe(false);
+    rig.clock.skip(LIMITS.wakeMs);
+    expect(rig.device.isWaiting).toBe(isOwn);
+  }
 });
 
 test("an unanswered request fails once a ping is unanswered too, and a session outlasts that", async () => {
