@@ -3,7 +3,7 @@ import { chown, mkdir, realpath, stat } from "node:fs/promises";
 import { dirname } from "node:path";
 import type { Arguments } from "../config/arguments.ts";
 import { editsFor, withEdits } from "../config/config-edit.ts";
-import { readConfigFile } from "../config/config-error.ts";
+import { ConfigError, readConfigFile } from "../config/config-error.ts";
 import { type ConfigText, checkUnambiguous, parseConfigFiles } from "../config/config-file.ts";
 import { configPath, DEFAULT_CONFIG_FILE, loadSettings, readConfig } from "../config/settings.ts";
 import { ownSettingsFile } from "../config/stored-settings.ts";
@@ -59,11 +59,17 @@ export async function planChange(args: Arguments, system: System, path: string):
   );
   if (edits.length > 0) checkUnambiguous({ path, bytes: old });
   const bytes = withEdits(old, edits);
-  parseConfigFiles([{ path, bytes }]);
+  const keys = edits.map(([parts]) => parts.join("."));
+  const now = parseConfigFiles([{ path, bytes }]).values;
+  const aliased = [...values.keys()].find(
+    (key) => !keys.includes(key) && JSON.stringify(values.get(key)?.value) !== JSON.stringify(now.get(key)?.value),
+  );
+  if (aliased)
+    throw new ConfigError(`${path}: ${aliased}`, "it is an alias, and would change too", "Write its value out.");
   const store = async (): Promise<boolean> => {
     if (bytes !== old) await replace(system, { path, bytes });
     return bytes !== old;
   };
   const dropped = given.notHonoured.filter((message) => message.startsWith("--"));
-  return { path, bytes, keys: edits.map(([keys]) => keys.join(".")), dropped, store };
+  return { path, bytes, keys, dropped, store };
 }

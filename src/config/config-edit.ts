@@ -1,6 +1,6 @@
 /** Puts settings that were given as flags into a config file, and keeps what a person wrote there. */
 import { resolve } from "node:path";
-import { type Document, isMap, isNode, parseDocument, stringify } from "yaml";
+import { type Document, isMap, isNode, isSeq, parseDocument, stringify } from "yaml";
 import { isRecord } from "../values/json.ts";
 import { decodeText } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
@@ -52,6 +52,14 @@ function documentOf(text: string): Document.Parsed {
 
 const asYaml = (value: unknown): string => stringify(value, { lineWidth: 0, version: "1.1", directives: false });
 
+/** Gives a new value the comments and anchor of the one that it replaces, and so for a list's entries by their place. */
+function keepNotes(old: unknown, node: unknown): void {
+  if (!isNode(old) || !isNode(node)) return;
+  const { comment, commentBefore } = old;
+  Object.assign(node, { comment, commentBefore, anchor: "anchor" in old ? old.anchor : undefined });
+  if (isSeq(old) && isSeq(node)) for (const [at, item] of node.items.entries()) keepNotes(old.items[at], item);
+}
+
 /** Writes the whole text anew, with its comments, unless the edit changes nothing. */
 function rewritten(text: string, [path, value]: Edit): string {
   const document = documentOf(text);
@@ -68,8 +76,7 @@ function rewritten(text: string, [path, value]: Edit): string {
       set(at.slice(0, -1), applied({}, [at.slice(-1), wanted]));
     } else {
       const node = documentOf(asYaml(wanted)).contents;
-      if (node && isNode(old))
-        Object.assign(node, { comment: old.comment, anchor: "anchor" in old ? old.anchor : undefined });
+      keepNotes(old, node);
       if (JSON.stringify(node) !== JSON.stringify(old)) document.setIn(at, node);
     }
   };
@@ -94,6 +101,13 @@ function editedYaml(text: string, edit: Edit): string {
   return text.slice(0, from) + rewritten(text.slice(from, end), edit).replace(/^\{\}\n/m, "") + text.slice(end);
 }
 
+/** Empty documents may stand before and after the one with the settings. */
+function editedDocument(text: string, edits: Edit[]): string {
+  const parts = text.split(/^(?=---(?:\s|$))/m);
+  const at = parts.findIndex((part) => isMap(documentOf(part).contents));
+  return parts.with(at, edits.reduce(editedYaml, parts.at(at) ?? "")).join("");
+}
+
 /** Numbers keep their spelling, since a label's 1.10 is not 1.1. */
 function asJson(text: string): unknown {
   const { rawJSON } = JSON as JSON & { rawJSON(text: string): unknown };
@@ -112,7 +126,7 @@ export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
   const text = original.replace(/\r\n?/g, "\n");
   const json = text.trimStart().startsWith("{") ? asJson(text) : undefined;
   const print = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
-  const edited = isRecord(json) ? print(edits.reduce(applied, json)) : edits.reduce(editedYaml, text);
+  const edited = isRecord(json) ? print(edits.reduce(applied, json)) : editedDocument(text, edits);
   if (edited === (isRecord(json) ? print(json) : text)) return bytes;
   return Buffer.from(original.includes("\r\n") ? edited.replaceAll("\n", "\r\n") : edited);
 }

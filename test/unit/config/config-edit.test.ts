@@ -1,4 +1,5 @@
 import { expect, test } from "bun:test";
+import { planChange } from "../../../src/cli/settings-change.ts";
 import { parseArguments } from "../../../src/config/arguments.ts";
 import { editsFor, withEdits } from "../../../src/config/config-edit.ts";
 import { parseConfigFiles } from "../../../src/config/config-file.ts";
@@ -34,6 +35,7 @@ test.each([
   ['{"maxPods": 7}', "--metered", '{\n  "maxPods": 7,\n  "metered": true\n}\n'],
   ['{"nodeLabels": {"v": 1.10}}', "--metered", '{\n  "nodeLabels": {\n    "v": 1.10\n  },\n  "metered": true\n}\n'],
   ['{"maxPods": 7}', "--max-pods=7", '{"maxPods": 7}'],
+  ["---\n---\nmaxPods: 7\n---\n# end\n", "--metered", "---\n---\nmaxPods: 7\nmetered: true\n---\n# end\n"],
   ["  maxPods: 7\n", "--metered", "maxPods: 7\nmetered: true\n"],
 ])("%j with %s becomes %j", (text, flag, expected) => expect(stored(text, flag)).toBe(expected));
 
@@ -43,6 +45,17 @@ test("a taint is added to those of the file", () => {
     { key: "a", value: "2", effect: "NoSchedule" },
     { key: "b", effect: "NoExecute" },
   ]);
+});
+
+test("the comments among the file's taints stay", () => {
+  const text = stored("registerWithTaints:\n# why\n- a:NoSchedule # keep\n", "--register-with-taints=b:NoSchedule");
+  expect(text).toMatch(/# why\n.*key: a.*# keep\n.*key: b/s);
+});
+
+test("a value is not replaced if another setting is its alias", async () => {
+  const disk = { read: async () => Buffer.from("maxPods: &n 3\npodPidsLimit: *n\n"), list: async () => [] };
+  const change = planChange(parseArguments(["--max-pods=9"], SETTING_FLAGS), { ...system, disk }, "/c.yaml");
+  await expect(change).rejects.toThrow("/c.yaml: podPidsLimit: it is an alias");
 });
 
 test.each(["", "{}", "{ port: 9 }"])("every kind of setting means in the file %j what it meant as a flag", (text) => {
