@@ -2,6 +2,7 @@
 import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { ConfigError, checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
+import { DEFAULT_ROOT } from "../config/options.ts";
 import { DEFAULT_CONFIG_FILE, loadSettings, SETTING_FLAGS, type Settings, settingsWith } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import type { StatusReport } from "../health/status-report.ts";
@@ -49,6 +50,10 @@ const FAILURES: Partial<Record<Outcome, string>> = {
   undone: "The node is Ready again. The upgrade was undone.",
   "undone-not-ready": "The node is still not Ready, so the cause may not be the upgrade. Run: sudo limpet --once",
 };
+
+const SANDBOXED = `With no runtime the service can write only in ${DEFAULT_ROOT}. To use that, run: sudo limpet install --root-dir ${DEFAULT_ROOT}
+For /var/lib/NAME, add StateDirectory=NAME under [Service] with: sudo systemctl edit limpet
+`;
 
 function show(progress: Progress, { stdout, stderr }: System): void {
   switch (progress.step) {
@@ -153,6 +158,9 @@ export async function runInstall(argv: string[], system: System): Promise<number
       storeSettings: change.store,
     });
     if (SUCCESSES[outcome] && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
+    for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
+    if (outcome === "start-failed" && !settings.containerRuntimeEndpoint && settings.rootDir !== DEFAULT_ROOT)
+      system.stderr(SANDBOXED);
     if (SUCCESSES[outcome] && wasRegistered) {
       const { nodeName, nodeLabels, registerWithTaints } = settings;
       const labels = args.flags.has("node-labels") ? nodeLabels : {};

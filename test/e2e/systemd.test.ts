@@ -107,6 +107,13 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await box.show("limpet", "ActiveState")).toBe("inactive");
   });
 
+  test("install says how to mend a state folder outside the sandbox, and names a flag that has no effect", async () => {
+    await using box = await device();
+    const { stdout, stderr } = await box.run(["/root/limpet", "install", "--root-dir=/data", "--pod-cidr=10.1.0.0/24"]);
+    expect(stdout).toContain("--pod-cidr has no effect");
+    expect(await box.sh(/run: sudo (limpet install .*)/.exec(stderr)[1])).toContain("It is running");
+  });
+
   test("install, then join: Ready without privileges, untouched by a second install, and back after a reboot", async () => {
     await using box = await device();
     expect(await succeeds(box, "sh", "-c", "umask 077; /root/limpet install")).toContain("limpet join");
