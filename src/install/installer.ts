@@ -19,7 +19,7 @@ import {
   STATE,
 } from "./files.ts";
 import type { Job, Outcome } from "./job.ts";
-import { type PreviousConfig, previousConfig } from "./previous-config.ts";
+import { isConfigProven, type PreviousConfig, previousConfig } from "./previous-config.ts";
 import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
 import { becomesReady, isReady } from "./trial.ts";
@@ -65,13 +65,17 @@ async function placeFiles({ system, settings, report }: Job, { packaged, newBina
   return changed;
 }
 
-/** After a trial, not before it: the version that a rollback brings back may know nothing of the timer. */
-async function placeTimer({ system, settings, start, report }: Job, { packaged }: Files): Promise<void> {
+/**
+ * Returns whether there is a timer. It comes after a trial, not before it: the version that a rollback brings back may
+ * know nothing of it.
+ */
+async function placeTimer({ system, settings, start, report }: Job, { packaged }: Files): Promise<boolean> {
   const isWanted = settings["upgrade.from"] !== undefined && settings["upgrade.key"] !== undefined;
   await (isWanted && !packaged ? addTimer(system, start) : removeTimer(system));
   if (isWanted) report({ step: packaged ? "timer-refused" : "timer-added" });
   const why = packaged ? undefined : await faultInSettings(system, settings);
   if (why) report({ step: "timer-faulty", why });
+  return isWanted && !packaged;
 }
 
 async function restart({ system, settings, report }: Job): Promise<Outcome> {
@@ -156,8 +160,10 @@ export async function install(job: Job): Promise<Outcome> {
   if (onTrial) return (await passesTrial(job, files, previous)) ? "upgraded" : undo(job, previous.settings, unlock);
 
   const changed = (await placeFiles(job, files)) || hasNewSettings;
-  await placeTimer(job, files);
+  const hasTimer = await placeTimer(job, files);
   await disarmRollback(system);
   if (!start) return "not-started";
+  // A rollback brings back the config with which the agent was last Ready. One from before the timer would remove it.
+  if (hasTimer && !(await isConfigProven(system))) return restart(job);
   return !changed && pid !== 0 && (await isSameFile(SELF, `/proc/${pid}/exe`)) ? "left-running" : restart(job);
 }

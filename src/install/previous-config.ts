@@ -30,6 +30,12 @@ async function lastGood(system: System): Promise<Buffer | undefined> {
   return stats?.isFile() && stats.size <= MAX_FILE_BYTES ? await file?.readFile() : undefined;
 }
 
+/** False if the config file has been edited since the agent was last Ready, or if that is not known. */
+export async function isConfigProven(system: System): Promise<boolean> {
+  const current = await orMissing(system.disk.read(DEFAULT_CONFIG_FILE, MAX_FILE_BYTES));
+  return (await lastGood(system))?.equals(current ?? Buffer.alloc(0)) ?? false;
+}
+
 /** The binary's complaint about a config, from the key on, or undefined if it has none. Every version exits 2 for one. */
 async function complaintOf(system: System, binary: string, config: Buffer): Promise<string | undefined> {
   await writeFile(CANDIDATE, config, { mode: 0o600 });

@@ -294,7 +294,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
   });
 
   /** A Ready device with the timer, whose link to the cluster can be broken apart from that to the releases. */
-  async function fleetDevice(files = release) {
+  async function fleetDevice(files = release, { wasRunning = false } = {}) {
     const stack = new AsyncDisposableStack();
     const server = stack.use(await WebServer.start(files));
     const relay = stack.use(await Relay.start(cluster));
@@ -303,10 +303,11 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     await box.copy(await binary(), "/root/limpet");
     await box.write("/etc/limpet/release.pub", RELEASE_PUBLIC_KEY);
     const from = `http://${network.address}:${server.port}/limpet/`;
-    await box.write("/etc/limpet/config.yaml", `upgrade:\n  from: ${from}\n  key: release.pub\n`);
     await box.must(["/root/limpet", ...cluster.joinArgs().with(1, `${network.address}:${relay.port}`)]);
-    await box.must(["/root/limpet", "install"]);
     const untilReady = () => box.must([INSTALLED, "wait", "--ready", "--timeout=90s"]);
+    if (wasRunning) await box.must(["/root/limpet", "install"]).then(untilReady);
+    await box.write("/etc/limpet/config.yaml", `upgrade:\n  from: ${from}\n  key: release.pub\n`);
+    await box.must(["/root/limpet", "install"]);
     await untilReady();
     return {
       ...{ box, server, relay, untilReady, [Symbol.asyncDispose]: () => stack.disposeAsync() },
@@ -395,7 +396,8 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
   }, 300_000);
 
   test("a trial that an outage spoils is tried again with no new download, and none begins while the node is not Ready", async () => {
-    await using device = await fleetDevice();
+    // A rollback brings back the config with which the agent was last Ready, which must be one that has the timer.
+    await using device = await fleetDevice(release, { wasRunning: true });
     const { box, server, relay } = device;
     const pid = await box.show("limpet", "MainPID");
     const checked = device.check("--timeout=12s");
@@ -403,6 +405,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     await relay.refuse();
     await box.systemctl("restart", "limpet");
     expect(await checked).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("could not be reached") });
+    expect(await box.must(["ls", "/etc/systemd/system/timers.target.wants"])).toContain("limpet-upgrade.timer");
     expect(await device.check()).toMatchObject(heldBack(/not known to be Ready/));
     await relay.heal();
     await device.untilReady();
@@ -458,6 +461,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     server.files = await makeRelease([], { binaries });
     expect(await device.check()).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("does not run") });
     expect(await device.check()).toMatchObject(heldBack(/it has failed on this device/));
+    await box.must([INSTALLED, "install"]);
     expect(await box.show("limpet", "MainPID")).toBe(pid);
   }, 300_000);
 });
