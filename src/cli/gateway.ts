@@ -76,6 +76,10 @@ function sharedOptions(args: Arguments): { advertiseAddress: string; port: numbe
 
 async function printManifest(args: Arguments, system: System): Promise<number> {
   const options = sharedOptions(args);
+  for (const [flag, port] of Object.entries({ port: options.port, "port-range": options.range.first })) {
+    if (port < 1024)
+      throw new ConfigError(`--${flag}`, `the pod is not root, so it cannot open port ${port}`, "Use ports from 1024.");
+  }
   const image = required(args, "image");
   if (/\s/.test(image)) throw new ConfigError("--image", "it has a space", "Write it like registry.example/limpet:1.");
   const name = given(args, "node");

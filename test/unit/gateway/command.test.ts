@@ -14,7 +14,7 @@ async function limpet(line: string) {
 
 test("the manifest grants the least, to a pod without privileges on the chosen node", async () => {
   const { stdout, stderr } = await limpet(
-    "gateway manifest --image i:1 --advertise-address cp.example --node no --port 81",
+    "gateway manifest --image i:1 --advertise-address cp.example --node no --port 8100",
   );
   const objects = parseAllDocuments(stdout, { version: "1.1" }).map((it) => it.toJS());
   const rules = objects.flatMap(({ kind, rules = [] }) =>
@@ -23,7 +23,7 @@ test("the manifest grants the least, to a pod without privileges on the chosen n
   expect(rules).toEqual([
     "ClusterRole nodes  list,watch",
     "Role configmaps  list,create,update",
-    "Role services/proxy limpet-gateway:81 get",
+    "Role services/proxy limpet-gateway:8100 get",
   ]);
   expect(objects.at(-1).spec.template.spec).toMatchObject({
     nodeName: "no",
@@ -46,6 +46,8 @@ test.each([
   ["gateway --advertise-address cp", "--kubeconfig: it is missing, and this is no pod"],
   ["gateway --advertise-address cp --kubeconfig /nonexistent", "there is no file"],
   ["gateway manifest --advertise-address cp", "--image: it is missing"],
+  ["gateway manifest --advertise-address cp --image i --port 443", "--port: the pod is not root"],
+  ["gateway manifest --advertise-address cp --image i --port-range 1000-2000", "--port-range: the pod is not root"],
   ["--config /dev/null --gateway limpet-gateway:8099", "is not NAMESPACE/SERVICE:PORT"],
   ["--config /dev/null --gateway a/../b:1", "is not NAMESPACE/SERVICE:PORT"],
   ["--config /dev/null --gateway a/b:1 --cloud-provider external", "a cloud controller would replace its address"],

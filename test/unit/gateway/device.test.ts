@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { once } from "node:events";
 import { connect } from "node:net";
-import { duplexPair } from "node:stream";
+import { duplexPair, Readable } from "node:stream";
 import { Device } from "../../../src/gateway/device.ts";
 import { LIMITS } from "../../../src/gateway/limits.ts";
 import { Counts } from "../../../src/gateway/metrics.ts";
@@ -85,6 +85,47 @@ test("authorized calls cost no allowance, up to the limit on a device's tunnels"
   expect(rig.told).toHaveLength(LIMITS.tunnelsPerDevice);
   open[0].caller.destroy();
   await until("the waiting caller's turn", () => rig.told.length === LIMITS.tunnelsPerDevice + 1);
+});
+
+test("the API server's allowance, and the gateway's limits on tunnels and strangers, each turn a caller away", async () => {
+  using rig = await start();
+  for (const [count, from] of [
+    ["tunnels", "127.0.0.1"],
+    ["strangers", "127.0.0.2"],
+  ]) {
+    rig.counts[count] = LIMITS[count];
+    await untilClosed(rig.call(HELLO, from));
+    rig.counts[count] = 0;
+  }
+  for (let at = 0; at < LIMITS.wakes.apiServer.burst; at++) (await rig.tunnel()).caller.destroy();
+  await untilClosed(rig.call());
+  expect([rig.counts.calls.limited, rig.told.length]).toEqual([3, LIMITS.wakes.apiServer.burst]);
+});
+
+test("a port that is full drops a stranger's oldest connection for the API server's", async () => {
+  using rig = await start();
+  const idle = [];
+  while (idle.length < LIMITS.callers) {
+    idle.push(rig.call("", "127.0.0.2"));
+    await until("it to be accepted", () => rig.counts.strangers === idle.length, { intervalMs: 1 });
+  }
+  await rig.tunnel();
+  await untilClosed(idle[0]);
+  expect(rig.counts.strangers).toBe(LIMITS.callers - 1);
+});
+
+test("a caller that does not read stops the device's writes, and then gets them all", async () => {
+  using rig = await start();
+  const { caller, far } = await rig.tunnel();
+  const [chunk, total] = [Buffer.alloc(64 << 10), 128 << 20];
+  caller.pause();
+  Readable.from(Array(total / chunk.length).fill(chunk)).pipe(far);
+  await Bun.sleep(500);
+  // The kernel's windows are a few MiB.
+  expect(rig.counts.bytes.fromDevice).toBeLessThan(total / 4);
+  let received = 0;
+  caller.on("data", ({ length }) => (received += length)).resume();
+  await until("the rest", () => received === total);
 });
 
 test("a ticket opens one tunnel, and only so much passes before the caller is authorized", async () => {
