@@ -138,7 +138,10 @@ export class HttpsServer {
     if ("socket" in outlet) {
       const lines = Object.entries(headers).map(([name, value]) => `${name}: ${value}\r\n`);
       const { socket } = outlet;
-      socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${lines.join("")}\r\n${body}`, () => socket.destroy());
+      socket.end(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${lines.join("")}\r\n${body}`, () => {
+        // A caller that is still sending its headers would get a reset in place of the reason. The deadline ends it.
+        if (status !== 431) socket.destroy();
+      });
     } else if (outlet.response.headersSent) connection.drop();
     else outlet.response.writeHead(status, headers).end(body);
   }

@@ -133,6 +133,23 @@ describe("a session", () => {
 });
 
 describe("the node API's port", () => {
+  test("lets a caller finish sending headers that it has refused, since Go reads nothing until then", async () => {
+    using rig = await startRig();
+    const socket = await dial(rig.port, admin);
+    socket.allowHalfOpen = true;
+    const ear = heard(socket);
+    const send = (text) => new Promise((resolve) => socket.write(text, resolve));
+    socket.on("error", () => {});
+    await send(`GET /exec?command=${"x".repeat(2 * LIMITS.headerBytes)}`);
+    await until("the refusal", () => ear.text.startsWith("HTTP/1.1 431"));
+    for (let piece = 0; piece < 8; piece++) {
+      await Bun.sleep(20);
+      expect(await send("x".repeat(4096))).toBeFalsy();
+    }
+    rig.clock.skip(LIMITS.requestMs);
+    await until("the reset", () => send("x"));
+  });
+
   test("refuses large headers, bodies and pipelining", async () => {
     using rig = await startRig();
     expect((await ask(rig.port, "/pods", { ...admin, headers: { big: "x".repeat(LIMITS.headerBytes) } })).status).toBe(
