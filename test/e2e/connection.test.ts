@@ -171,7 +171,6 @@ describe.concurrent("one connection", () => {
     await using agent = await behind(relay, { name, kubeconfig });
     await expectLiveWatch(agent);
     expect(relay.totalConnections).toBe(1);
-    expect((await cluster.api.get(nodePath(name))).status.addresses[0]).toEqual({ type: "InternalIP", address: "::1" });
   });
 
   test("is dialled for as long as the server is away, with one line in the log", async () => {

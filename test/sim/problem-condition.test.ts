@@ -1,7 +1,4 @@
 import { expect, test } from "bun:test";
-// Loaded now, since simulated time would not wait for the agent to load them.
-import "../../src/agent/fleet-loops.ts";
-import "../../src/identity/ca-follower.ts";
 import { condition } from "../support/api.ts";
 import { FOLLOWS, publish } from "./ca-rotation.ts";
 import { HOUR, MINUTE, SECOND } from "./world/time.ts";

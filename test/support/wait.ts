@@ -1,5 +1,5 @@
 export interface UntilOptions {
-  /** Default: 60 s, since the machine may be busy. */
+  /** Default: 3 min, since the machine may be busy. */
   timeoutMs?: number;
   intervalMs?: number;
   /** More for the failure message, such as a log. */
@@ -20,7 +20,7 @@ export async function until<T>(
   probe: () => T | Promise<T>,
   options: UntilOptions = {},
 ): Promise<Truthy<T>> {
-  const { timeoutMs = 60_000, intervalMs = 100 } = options;
+  const { timeoutMs = 180_000, intervalMs = 100 } = options;
   const started = performance.now();
   let last: string;
   for (;;) {

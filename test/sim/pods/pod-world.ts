@@ -1,9 +1,4 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
-// Loaded now, since simulated time would not wait for the agent to load it.
-import "../../../src/agent/start-pods.ts";
-import "../../../src/pods/devices/device-files.ts";
-import "../../../src/pods/devices/registration.ts";
-import "../../../src/pods/volumes/persistent-volume.ts";
 import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
 import type { HostFeatures } from "../../../src/pods/host/features.ts";

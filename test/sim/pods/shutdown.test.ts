@@ -1,6 +1,5 @@
 /** What a poweroff does to pods. `npm run device` has the same under systemd. */
 import { expect, test } from "bun:test";
-import "../../../src/pods/shutdown.ts";
 import { condition, type Json } from "../../support/api.ts";
 import { MINUTE, SECOND } from "../world/time.ts";
 import { PodWorld } from "./pod-world.ts";

@@ -1,4 +1,5 @@
 /** A device that runs the real agent, and can lose power, sleep and have its clock set. */
+import { join } from "node:path";
 import { type Agent, type AgentWorld, createAgent } from "../../../src/agent/agent.ts";
 import { parseArguments } from "../../../src/config/arguments.ts";
 import { loadSettings, SETTING_FLAGS } from "../../../src/config/settings.ts";
@@ -10,6 +11,10 @@ import type { SimDisk } from "./disk.ts";
 import { type Path, SimNetwork } from "./network.ts";
 import type { Plugin } from "./plugin.ts";
 import { DeviceClock, type Dice, type Time } from "./time.ts";
+
+// Simulated time would not wait for the agent to load a part that it turns on, so all are loaded now.
+const source = { cwd: join(import.meta.dir, "../../../src"), absolute: true };
+for (const path of new Bun.Glob("{agent,identity,pods}/**/*.ts").scanSync(source)) await import(path);
 
 export interface DeviceParts {
   name: string;
