@@ -7,16 +7,19 @@ import { tempDir } from "../test/support/cleanup.ts";
 import { REPOSITORY } from "./compile.ts";
 import { provision } from "./provision.ts";
 
-const args = process.argv.slice(2);
+/** Most tests wait for real programs, so a whole run takes three files at a time, the slowest first. */
+const WHOLE_RUN = ["--parallel=3", "--timings=test/timings.json"];
 
-if (args.length === 0) {
+const args = process.argv.slice(2);
+if (args.every((arg) => arg === "--update-timings")) {
   await provision();
   await binary();
+  args.push(...WHOLE_RUN);
 }
 
 const report = join(tempDir("report"), "junit.xml");
 const runner = Bun.spawn(
-  [process.execPath, "test", "--timeout=120000", "--reporter=junit", `--reporter-outfile=${report}`, ...args],
+  [process.execPath, "test", "--timeout=300000", "--reporter=junit", `--reporter-outfile=${report}`, ...args],
   { cwd: REPOSITORY, stdio: ["ignore", "inherit", "inherit"] },
 );
 process.once("exit", () => runner.kill());
