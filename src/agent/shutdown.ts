@@ -8,7 +8,8 @@ import type { Notify } from "../system/notify.ts";
 import type { System } from "../system/system.ts";
 import type { Agent } from "./agent.ts";
 
-const ASK_TIMEOUT_MS = 2500;
+/** On a small device, systemd is slow to answer while it stops everything else. */
+const ASK_TIMEOUT_MS = 20_000;
 /** Beyond the grace period: what stopping the pods may add to it, and the agent's own stop. */
 const EXTRA_MS = 25_000;
 
@@ -28,6 +29,8 @@ export async function shutDownIfGoingDown(
   notify: Notify | undefined,
   signal: AbortSignal,
 ): Promise<void> {
+  const askForTime = (ms: number): void => notify?.([`EXTEND_TIMEOUT_USEC=${Math.ceil(1000 * ms)}`]);
+  askForTime(EXTRA_MS);
   try {
     if (!(await isGoingDown(system, signal))) return;
   } catch (error) {
@@ -36,6 +39,6 @@ export async function shutDownIfGoingDown(
     });
   }
   log.info("the device is shutting down, so pods are being stopped");
-  notify?.([`EXTEND_TIMEOUT_USEC=${Math.ceil(1000 * (settings.shutdownGracePeriod + EXTRA_MS))}`]);
+  askForTime(settings.shutdownGracePeriod + EXTRA_MS);
   await agent.shutDown();
 }

@@ -124,7 +124,7 @@ export class PodManager {
       const { manifest } = worker.handle;
       const free = manifest
         ? this.parts.statics.pods
-        : heard || endingOf(worker.lifecycle) || nowMs >= this.#holdUntilMs;
+        : heard || worker.lifecycle.state !== "running" || nowMs >= this.#holdUntilMs;
       if (free) this.#launch(worker);
       else if (!manifest) waits.push(this.#holdUntilMs - nowMs);
     }

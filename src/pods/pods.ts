@@ -7,7 +7,7 @@ import type { NodeView } from "../node/node-view.ts";
 import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { Topic } from "../system/async.ts";
+import { settlesWithin, Topic } from "../system/async.ts";
 import type { Log } from "../system/log.ts";
 import { orWarn } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
@@ -63,6 +63,8 @@ export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "m
 }
 
 const SHUTTING_DOWN = { state: "not-ready", message: "node is shutting down" } as const;
+/** How long a shutdown that comes as the agent starts waits to learn its pods from the checkpoint. */
+const RESTORE_MS = 10_000;
 
 /** Adds the parts that all pods share. */
 function wire(given: PodsParts): PodsParts & ManagerParts {
@@ -92,6 +94,7 @@ export class Pods implements PodLookup {
   readonly #parts: ReturnType<typeof wire>;
   readonly #manager: PodManager;
   readonly #images: NodeImages;
+  #restored: Promise<unknown> = Promise.resolve();
   #report: Omit<RuntimeReport, "servingPort"> = { condition: { state: "unknown" }, version: undefined };
 
   constructor(given: PodsParts) {
@@ -123,6 +126,7 @@ export class Pods implements PodLookup {
       await orWarn(parts.log, "remove unused images", images.collect(signal), signal);
     });
     const restored = this.#restore();
+    this.#restored = restored;
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
     loops.start("runtime", (signal, pulse) => parts.pleg.run(signal, pulse));
@@ -144,6 +148,7 @@ export class Pods implements PodLookup {
   async shutDown(): Promise<void> {
     this.#manager.isClosed = true;
     this.#reviseReport();
+    await settlesWithin(this.#parts.clock, RESTORE_MS, this.#restored);
     await (await import("./shutdown.ts")).stopPods(this.#parts, [...this.#manager.workers.values()]);
   }
 

@@ -1,5 +1,7 @@
 /** What a poweroff does to pods. `npm run device` has the same under systemd. */
 import { expect, test } from "bun:test";
+import { shutDownIfGoingDown } from "../../../src/agent/shutdown.ts";
+import { sleep } from "../../../src/system/async.ts";
 import { condition, type Json } from "../../support/api.ts";
 import { MINUTE, SECOND } from "../world/time.ts";
 import { PodWorld } from "./pod-world.ts";
@@ -47,6 +49,36 @@ test("ordinary pods have 20 s or their own grace period, and critical ones then 
   expect(await shutDown(podWorld)).toEqual({ hooked: 0, brief: 5, deaf: 20, critical: 30, over: 30 });
   expect(podWorld.runtime.execs).toEqual(["main bye"]);
   expect(condition(podWorld.world.node, "Ready")).toMatchObject({ status: "False", message: "node is shutting down" });
+});
+
+test.each(["online", "offline"])("a shutdown that comes as the agent starts %s still runs the hooks", async (how) => {
+  const podWorld = await withPods({ hooked: running(HOOK) });
+  const { world, workloads: before } = podWorld;
+  if (how === "offline") world.wire.partition();
+  const mount = world.disk.mount.bind(world.disk);
+  world.disk.mount = (clock, off) => {
+    const disk = mount(clock, off);
+    return { ...disk, read: (...args) => sleep(clock, 50, off).then(() => disk.read(...args)) };
+  };
+  podWorld.killAgent();
+  world.device.boot();
+  while (podWorld.workloads === before) await world.run(1);
+  expect(await shutDown(podWorld)).toMatchObject({ hooked: 0 });
+  expect(podWorld.runtime.execs).toEqual(["main bye"]);
+});
+
+test("a busy systemd is waited for, and is asked for the time to do so", async () => {
+  const { world, runtime } = await withPods({ hooked: running(HOOK) });
+  const { clock, agent } = world.device;
+  const run = (_, signal) => sleep(clock, 12 * SECOND, signal).then(() => ({ stdout: "7 shutdown.target start" }));
+  const opened = { agent, settings: { shutdownGracePeriod: 30 * SECOND }, log: { info() {}, warn() {} } };
+  const told: string[] = [];
+  const notify = (assignments: string[]): void => void told.push(...assignments);
+  void shutDownIfGoingDown(opened, { clock, run, env: {} }, notify, new AbortController().signal);
+  await world.run(SECOND);
+  expect(told).toEqual(["EXTEND_TIMEOUT_USEC=25000000"]);
+  await world.run(15 * SECOND);
+  expect(runtime.execs).toEqual(["main bye"]);
 });
 
 test("a shorter grace period leaves critical pods a third, and also hurries a pod that is being deleted", async () => {
