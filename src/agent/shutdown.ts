@@ -1,7 +1,7 @@
 /** Tells a poweroff or a reboot from a stop of the service alone. Both come as SIGTERM from systemd. */
 
 import type { Settings } from "../config/settings.ts";
-import { withDeadline } from "../system/async.ts";
+import { sleep, withDeadline } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import type { Notify } from "../system/notify.ts";
@@ -10,6 +10,7 @@ import type { Agent } from "./agent.ts";
 
 /** On a small device, systemd is slow to answer while it stops everything else. */
 const ASK_TIMEOUT_MS = 20_000;
+const ASK_AGAIN = { tries: 4, afterMs: 200 };
 /** Beyond the grace period: what stopping the pods may add to it, and the agent's own stop. */
 const EXTRA_MS = 25_000;
 
@@ -18,8 +19,15 @@ async function isGoingDown({ clock, run, env }: System, signal: AbortSignal): Pr
   const argv = ["systemctl", "list-jobs", "--no-legend", "shutdown.target"];
   const command = { argv, env: { PATH: env.PATH }, maxOutputBytes: 64 << 10 };
   const late = (): Error => new Error("systemctl does not answer");
-  const { stdout } = await withDeadline(clock, ASK_TIMEOUT_MS, signal, late, (scope) => run(command, scope));
-  return /\bshutdown\.target +start\b/.test(stdout);
+  return withDeadline(clock, ASK_TIMEOUT_MS, signal, late, async (scope) => {
+    // systemd goes on to send SIGTERM to every process of the service, and may find this one among them.
+    for (let tries = 1; ; tries++) {
+      const { exit, stdout } = await run(command, scope);
+      if (exit === 0) return /\bshutdown\.target +start\b/.test(stdout);
+      if (tries === ASK_AGAIN.tries) throw new Error(`systemctl ended with ${exit}`);
+      await sleep(clock, ASK_AGAIN.afterMs, scope);
+    }
+  });
 }
 
 /** Resolves once the agent may stop. Until then it runs as usual, so the cluster hears of what happens. */

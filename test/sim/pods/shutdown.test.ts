@@ -67,10 +67,12 @@ test.each(["online", "offline"])("a shutdown that comes as the agent starts %s s
   expect(podWorld.runtime.execs).toEqual(["main bye"]);
 });
 
-test("a busy systemd is waited for, and is asked for the time to do so", async () => {
+test("a busy systemd is waited for, and asked again if its SIGTERM has ended the question", async () => {
   const { world, runtime } = await withPods({ hooked: running(HOOK) });
   const { clock, agent } = world.device;
-  const run = (_, signal) => sleep(clock, 12 * SECOND, signal).then(() => ({ stdout: "7 shutdown.target start" }));
+  const killed = [{ exit: "SIGTERM", stdout: "" }];
+  const answer = { exit: 0, stdout: "7 shutdown.target start" };
+  const run = async (_, signal) => killed.pop() ?? sleep(clock, 12 * SECOND, signal).then(() => answer);
   const opened = { agent, settings: { shutdownGracePeriod: 30 * SECOND }, log: { info() {}, warn() {} } };
   const told: string[] = [];
   const notify = (assignments: string[]): void => void told.push(...assignments);
