@@ -12,6 +12,8 @@ export const HISTORY_FILE = `${UPGRADE_FOLDER}/history.json`;
 export const MAX_TRIALS = 3;
 /** After this many bad downloads of one release, only every seventh check tries again. */
 const MAX_BAD_FILES = 3;
+/** After this many, the cause is more likely a wrong address or a firewall than an outage. */
+const MAX_MISSED_CHECKS = 3;
 
 const Attempts = v.object({
   version: v.string(),
@@ -28,8 +30,10 @@ const History = v.object({
   version: v.literal(1),
   /** The latest release that this device has tried. */
   release: v.optional(Attempts),
-  /** What stopped the timer's last check, other than an outage. */
+  /** What stopped the timer's last check, other than a brief outage. */
   fault: v.optional(v.string()),
+  /** Checks in a row that could not reach the release server, though the node was Ready. */
+  missedChecks: v.optional(v.number()),
 });
 
 export type Attempts = v.InferOutput<typeof Attempts>;
@@ -57,4 +61,9 @@ export function failureOf({ state, trials, why }: Attempts): string | undefined 
 
 export function isPausedByBadFiles({ badFiles }: Attempts): boolean {
   return badFiles >= MAX_BAD_FILES && badFiles % 7 !== 0;
+}
+
+export async function noteMissedCheck(disk: Disk, why: string): Promise<void> {
+  const missedChecks = ((await readHistory(disk)).missedChecks ?? 0) + 1;
+  await updateHistory(disk, { missedChecks, ...(missedChecks >= MAX_MISSED_CHECKS && { fault: why }) });
 }

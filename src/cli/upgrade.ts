@@ -1,7 +1,7 @@
 /** `limpet upgrade`: fetches a signed release, verifies it, and installs it on trial. */
 import { stat } from "node:fs/promises";
 import { dirname, resolve } from "node:path";
-import { updateHistory } from "../agent/upgrade-history.ts";
+import { noteMissedCheck, updateHistory } from "../agent/upgrade-history.ts";
 import { type Arguments, isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { at, ConfigError, checked, readConfigFile } from "../config/config-error.ts";
 import { duration, releaseUrl } from "../config/kinds.ts";
@@ -9,6 +9,7 @@ import { DEFAULT_CONFIG_FILE, loadSettings, type Settings } from "../config/sett
 import { Identity } from "../identity/identity.ts";
 import { SELF } from "../install/files.ts";
 import { causeOf } from "../install/service.ts";
+import { isReady } from "../install/trial.ts";
 import { Downloader, isOutage } from "../install/upgrade/downloader.ts";
 import { downloadEnvironment, withServiceProxy } from "../install/upgrade/proxy.ts";
 import { Release } from "../install/upgrade/release.ts";
@@ -149,7 +150,8 @@ export async function runUpgrade(argv: string[], system: System): Promise<number
   const settings = await loadSettings(parseArguments(config ? ["--config", config] : [], { config: "value" }), system);
   const installs = !args.flags.has("download-only");
   // Nobody reads what the timer prints, so the agent reports it. Without root, or with a full disk, it is only printed.
-  const remember = (fault: string | undefined): Promise<void> => updateHistory(system.disk, { fault }).catch(() => {});
+  const remember = (fault: string | undefined): Promise<void> =>
+    updateHistory(system.disk, { fault, missedChecks: undefined }).catch(() => {});
   try {
     if (installs) await refusePackaged();
     const request = await readRequest(args, settings, system);
@@ -159,8 +161,9 @@ export async function runUpgrade(argv: string[], system: System): Promise<number
     return 0;
   } catch (error) {
     const text = error instanceof ConfigError ? error.message : explain(error);
-    if (installs && isOn(args, "unattended") && !isOutage(error)) {
-      await remember(error instanceof UpgradeUndone ? undefined : text);
+    if (installs && isOn(args, "unattended")) {
+      if (!isOutage(error)) await remember(error instanceof UpgradeUndone ? undefined : text);
+      else if (await isReady(settings)) await noteMissedCheck(system.disk, text).catch(() => {});
     }
     if (error instanceof ConfigError) throw error;
     system.stderr(`limpet upgrade: ${text}\n`);

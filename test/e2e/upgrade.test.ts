@@ -463,5 +463,12 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     expect(await device.check()).toMatchObject(heldBack(/it has failed on this device/));
     await box.must([INSTALLED, "install"]);
     expect(await box.show("limpet", "MainPID")).toBe(pid);
+
+    const faults = [];
+    for (let day = 0; day < 3; day++) {
+      await device.check("--from=http://127.0.0.1:1/");
+      faults.push(JSON.parse(await box.must(["cat", HISTORY])).fault);
+    }
+    expect(faults).toEqual([undefined, undefined, expect.stringContaining("127.0.0.1:1")]);
   }, 300_000);
 });

@@ -2,6 +2,8 @@ import { basename, dirname, join } from "node:path";
 import type { Image, Mount, SandboxConfig } from "../../cri/messages.ts";
 import { RUNTIME_TIMEOUT_MS } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { problem } from "../../problems/problem.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Inputs } from "../config/inputs.ts";
 import { type Grant, withGrant } from "../devices/grant.ts";
@@ -17,14 +19,14 @@ import type { HandlerParts } from "../prober/handlers.ts";
 import { runHandler } from "../prober/handlers.ts";
 import { environmentOf, startFailure } from "../spec/environment.ts";
 import { hostsFile, wantsClusterDns } from "../spec/naming.ts";
-import type { Container } from "../spec/pod.ts";
-import { containerNamed } from "../spec/traits.ts";
+import type { Container, Handler } from "../spec/pod.ts";
+import { containerNamed, fullName } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
 import type { VolumeManager } from "../volumes/volume-manager.ts";
 import type { ConfigParts } from "./configs.ts";
 import { containerConfig, logName, sandboxConfig } from "./configs.ts";
 
-export type ExecutorParts = ConfigParts & HandlerParts & { pleg: Pleg };
+export type ExecutorParts = ConfigParts & HandlerParts & { pleg: Pleg; problems: ProblemBoard };
 
 /** A call that makes something is seen through, even while the agent stops, so that nothing is left half made. */
 const NEVER_CANCELLED = new AbortController().signal;
@@ -33,6 +35,7 @@ const NEVER_CANCELLED = new AbortController().signal;
 const MIN_GRACE_SECONDS = 2;
 const SANDBOX_TIMEOUT_MS = 240_000;
 const POST_START_TIMEOUT_MS = 3_600_000;
+const POST_START_OVERDUE_MINUTES = 2;
 /** A container that cannot be made is tried every minute, which must not cost a pull and a list of Services each. */
 const SUPPLIES_KEEP_MS = 600_000;
 
@@ -146,18 +149,35 @@ export class Executor {
       });
       handle.recordEvent("Normal", "Started", `Started container ${container.name}`, container.name);
       pleg.hurry();
-      if (!handler) return;
-      const result = await runHandler(
-        this.parts,
-        handle,
-        { handler, container, runId: id, timeoutMs: POST_START_TIMEOUT_MS, isHook: true },
-        signal,
-      );
-      if (result.kind === "passed") return;
-      handle.recordEvent("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, container.name);
-      this.worker.kill(id, { message: "FailedPostStartHook" });
+      if (handler) await this.#postStart({ handler, container, runId: id }, signal);
     } finally {
       this.#inPostStart.delete(id);
+    }
+  }
+
+  async #postStart(
+    hook: { handler: Handler; container: Container; runId: string },
+    signal: AbortSignal,
+  ): Promise<void> {
+    const { handle, parts } = this;
+    const { name } = hook.container;
+    const source = `postStart ${hook.runId}`;
+    const stopTimer = parts.clock.after(POST_START_OVERDUE_MINUTES * 60_000, () => {
+      const message = `the pod ${fullName(handle.pod)} cannot start: the postStart hook of ${name} has run for ${POST_START_OVERDUE_MINUTES} minutes`;
+      parts.problems.report(
+        source,
+        problem("pod-not-starting", message, "Make the hook end sooner, or delete the pod."),
+      );
+    });
+    try {
+      const call = { ...hook, timeoutMs: POST_START_TIMEOUT_MS, isHook: true };
+      const result = await runHandler(parts, handle, call, signal);
+      if (result.kind === "passed") return;
+      handle.recordEvent("Warning", "FailedPostStartHook", `PostStartHook failed: ${result.message}`, name);
+      this.worker.kill(hook.runId, { message: "FailedPostStartHook" });
+    } finally {
+      stopTimer();
+      parts.problems.report(source, undefined);
     }
   }
 

@@ -282,3 +282,16 @@ test("a container that may not restart waits until its start can be stored", asy
   mend();
   expect((await untilOver(podWorld, "once")).phase).toBe("Succeeded");
 });
+
+test("a postStart hook that holds its pod back for minutes is a problem until it returns", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  const lifecycle = { postStart: { sleep: { seconds: 300 } } };
+  podWorld.create("held", { terminationGracePeriodSeconds: 600, containers: [box("main", { lifecycle })] });
+  await world.run(MINUTE);
+  expect(world.problems).toEqual([]);
+  await world.run(2 * MINUTE);
+  expect([podWorld.isReady("held"), world.problems]).toEqual([false, ["pod-not-starting"]]);
+  await world.run(3 * MINUTE);
+  expect([podWorld.isReady("held"), world.problems]).toEqual([true, []]);
+});
