@@ -21,6 +21,8 @@ export interface PodsUsage {
   imageDisk?: DiskUsage | undefined;
   /** The memory that is not reserved. Pods can use it up while the device still has room. */
   memoryBytes?: Amount | undefined;
+  /** Pods hold nearly all that the kernel lets them have, which on a small device is less than is allocatable. */
+  isAtMemoryLimit?: boolean;
 }
 
 export function isDiskShort(scarce: readonly Scarce[]): boolean {
@@ -37,11 +39,9 @@ export function scarceNow(
   // A percentage is of the device's whole memory, as in the Node's allocatable.
   const forPods = thresholds["allocatableMemory.available"] ?? thresholds["memory.available"];
   const amount = thresholdAmount(forPods, memoryBytes?.total ?? 0);
+  const podsAreShort = pods.isAtMemoryLimit || (amount > 0 && isShort(pods.memoryBytes, { kind: "amount", amount }));
   const verdicts: [Scarce, boolean][] = [
-    [
-      "memory",
-      low("memory.available", memoryBytes) || (amount > 0 && isShort(pods.memoryBytes, { kind: "amount", amount })),
-    ],
+    ["memory", low("memory.available", memoryBytes) || podsAreShort],
     ["ephemeral-storage", low("nodefs.available", disk?.bytes) || low("imagefs.available", pods.imageDisk?.bytes)],
     ["inodes", low("nodefs.inodesFree", disk?.inodes) || low("imagefs.inodesFree", pods.imageDisk?.inodes)],
     ["pids", low("pid.available", pids)],

@@ -1,8 +1,8 @@
 import type { Settings } from "../../config/settings.ts";
+import type { PodsUsage } from "../../node/pressure.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
-import type { Amount } from "../../system/machine.ts";
 import type { Cgroup, CgroupLimits, Host } from "../host/host.ts";
 import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -12,6 +12,8 @@ import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/reso
 const AGENT_ROOM_BYTES = 100 << 20;
 /** A small device's eviction threshold is less than its system uses. With no more room than that, it would thrash. */
 const SMALL_DEVICE = { belowBytes: 512 << 20, roomBytes: 128 << 20, roomShare: 0.6 };
+/** At the limit of all pods the kernel kills their processes, which frees no file in memory. So eviction comes first. */
+const NEARLY_ALL = 0.9;
 /** The parents of pods' cgroups, for Guaranteed, Burstable and BestEffort pods. */
 const CLASSES = [[], ["burstable"], ["besteffort"]];
 const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
@@ -20,7 +22,10 @@ export interface CgroupParts {
   settings: Settings;
   log: Log;
   resources: ResourceMonitor;
-  host: Pick<Host, "limitCgroup" | "listCgroups" | "countProcesses" | "removeCgroup" | "workingSetBytes">;
+  host: Pick<
+    Host,
+    "limitCgroup" | "listCgroups" | "countProcesses" | "removeCgroup" | "workingSetBytes" | "unreclaimableBytes"
+  >;
   pleg: Pick<Pleg, "facts">;
 }
 
@@ -33,13 +38,19 @@ export class CgroupManager {
 
   constructor(private readonly parts: CgroupParts) {}
 
-  /** The memory that is not reserved, and how much of it pods have left. Undefined where the device's figure serves. */
-  async podsMemory(): Promise<Amount | undefined> {
+  /** Gives no figures where the device's own serve. */
+  async podsUsage(): Promise<PodsUsage> {
     const { settings, resources, host } = this.parts;
     const total = this.#unreservedBytes();
-    if (total === resources.capacity.memory && !settings.evictionHard["allocatableMemory.available"]) return undefined;
-    const used = await host.workingSetBytes(this.#cgroup([]));
-    return used === undefined ? undefined : { total, available: total - used };
+    const limit = this.#limitsOfAll().memoryBytes;
+    const isReserved = total < resources.capacity.memory || settings.evictionHard["allocatableMemory.available"];
+    const all = this.#cgroup([]);
+    const used = isReserved ? await host.workingSetBytes(all) : undefined;
+    const held = limit < resources.allocatable.memory ? await host.unreclaimableBytes(all) : undefined;
+    return {
+      memoryBytes: used === undefined ? undefined : { total, available: total - used },
+      isAtMemoryLimit: (held ?? 0) > limit * NEARLY_ALL,
+    };
   }
 
   /** The one that holds all pods. */

@@ -55,7 +55,7 @@ export class EvictionManager {
     const { parts } = this;
     const { clock, log, resources, cgroups, pleg, statics } = parts;
     const diskShort = (): boolean => isDiskShort(resources.scarce);
-    await resources.measure({ memoryBytes: await cgroups.podsMemory() });
+    await resources.measure(await cgroups.podsUsage());
     if (!diskShort()) await orWarn(log, "reserve disk space", this.#reserve.hold(), signal);
     // Until the manifests have been read, nothing can be said to be unused.
     if (pleg.state.kind !== "up" || !statics.pods) return;

@@ -52,14 +52,20 @@ export class Cgroups {
     for (const result of await Promise.allSettled(writes)) if (result.status === "rejected") throw result.reason;
   }
 
-  async workingSetBytes(cgroup: Cgroup): Promise<number | undefined> {
+  /** Its memory in bytes, less those fields of memory.stat. */
+  async memoryWithout(cgroup: Cgroup, fields: string[]): Promise<number | undefined> {
     const read = async (name: string): Promise<string | undefined> =>
       orMissing(fs.readFile(await this.#file(cgroup, name), "utf8"));
     const unified = await this.isUnified();
     const used = await read(unified ? "memory.current" : "memory.usage_in_bytes");
     if (used === undefined) return undefined;
-    const inactive = unified ? /^inactive_file (\d+)/m : /^total_inactive_file (\d+)/m;
-    return Math.max(0, Number(used) - Number(inactive.exec((await read("memory.stat")) ?? "")?.[1] ?? 0));
+    const stat = (await read("memory.stat")) ?? "";
+    const bytesOf = (field: string): number =>
+      Number(new RegExp(`^${unified ? "" : "total_"}${field} (\\d+)`, "m").exec(stat)?.[1] ?? 0);
+    return Math.max(
+      0,
+      fields.reduce((left, field) => left - bytesOf(field), Number(used)),
+    );
   }
 
   async countProcesses(cgroup: Cgroup): Promise<number> {

@@ -114,6 +114,8 @@ export interface Host {
   limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
   /** Its memory, less the cache that the kernel can drop at once. Undefined if there is no such cgroup. */
   workingSetBytes(cgroup: Cgroup): Promise<number | undefined>;
+  /** The same, less the cache that is in use too, which the kernel drops before it kills. */
+  unreclaimableBytes(cgroup: Cgroup): Promise<number | undefined>;
   /** The names of the cgroups directly under one. */
   listCgroups(cgroup: Cgroup): Promise<string[]>;
   countProcesses(cgroup: Cgroup): Promise<number>;

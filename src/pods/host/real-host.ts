@@ -147,7 +147,8 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
         await chain("-S").catch(() => chain("-N"));
       }
     },
-    workingSetBytes: (cgroup) => cgroups.workingSetBytes(cgroup),
+    workingSetBytes: (cgroup) => cgroups.memoryWithout(cgroup, ["inactive_file"]),
+    unreclaimableBytes: (cgroup) => cgroups.memoryWithout(cgroup, ["inactive_file", "active_file"]),
     limitCgroup: (cgroup, limits) => cgroups.limit(cgroup, limits),
     listCgroups: (cgroup) => cgroups.list(cgroup),
     countProcesses: (cgroup) => cgroups.countProcesses(cgroup),

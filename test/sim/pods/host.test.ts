@@ -30,3 +30,17 @@ test("with memory reserved, a pod is evicted once pods have used what is allocat
   runtime.memoryBytes.set("hog", 210 * MIB);
   await world.until("evicted", () => podWorld.pod("hog").status.reason === "Evicted", MINUTE);
 });
+
+test("on a small device, a pod is evicted near the limit of all pods, though the device has room", async () => {
+  const podWorld = PodWorld.off();
+  const { world, runtime } = podWorld;
+  world.device.memoryBytes = 210 * MIB;
+  world.device.boot();
+  await world.until("Ready", () => world.isReady, 2 * MINUTE);
+  podWorld.excused.add((await podWorld.run("hog")).metadata.uid);
+  runtime.memoryBytes.set("hog", 70 * MIB);
+  await world.run(MINUTE);
+  expect(podWorld.isReady("hog")).toBe(true);
+  runtime.memoryBytes.set("hog", 83 * MIB);
+  await world.until("evicted", () => podWorld.pod("hog").status.reason === "Evicted", MINUTE);
+});

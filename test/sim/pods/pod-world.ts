@@ -248,6 +248,7 @@ export class PodWorld {
       adoptVolumes: async () => {},
       hintIptables: async () => {},
       share: async () => undefined,
+      unreclaimableBytes: async () => [...this.runtime.memoryBytes.values()].reduce((sum, bytes) => sum + bytes, 0),
       workingSetBytes: async ({ names }) =>
         [...this.runtime.memoryBytes]
           .filter(([name]) => names.length === 1 || names.at(-1) === `pod${this.pod(name)?.metadata.uid}`)

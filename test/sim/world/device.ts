@@ -38,6 +38,7 @@ export class Device {
   agent: Agent | undefined;
   /** Asking how full the disk is never returns, as on a dead mount. */
   mountHung = false;
+  memoryBytes = GIB;
   freePids = 32_000;
   freeInodes = 400_000;
   boots = 0;
@@ -115,7 +116,7 @@ export class Device {
       usage: async () => {
         if (this.mountHung) await new Promise(() => {});
         return {
-          memoryBytes: { total: GIB, available: GIB / 2 },
+          memoryBytes: { total: this.memoryBytes, available: this.memoryBytes / 2 },
           pids: { total: 32_768, available: this.freePids },
           disk: {
             bytes: { total: 8 * GIB, available: disk.full ? 0 : 4 * GIB },
