@@ -156,6 +156,23 @@ describe("on cgroup v2, a pod's limits", () => {
   });
 });
 
+test("a cgroup's memory is read without the cache that is asked for, on version 1 with that of its children", async () => {
+  const [unified, split] = [tempDir("cgroup"), tempDir("cgroup")];
+  await Bun.write(join(unified, "cgroup.controllers"), "memory");
+  await Bun.write(join(unified, "kubepods/memory.current"), "1000\n");
+  await Bun.write(join(unified, "kubepods/memory.stat"), "inactive_file 20\nactive_file 300\n");
+  await Bun.write(join(split, "memory/kubepods/memory.usage_in_bytes"), "1000\n");
+  await Bun.write(
+    join(split, "memory/kubepods/memory.stat"),
+    "inactive_file 1\nactive_file 2\ntotal_inactive_file 20\ntotal_active_file 300\n",
+  );
+  for (const root of [unified, split]) {
+    const without = (...fields) =>
+      new Cgroups(async () => "", root).memoryWithout({ driver: "cgroupfs", names: ["kubepods"] }, fields);
+    expect([await without("inactive_file"), await without("inactive_file", "active_file")]).toEqual([980, 680]);
+  }
+});
+
 test("a folder has no size, so an empty one among the manifests is not taken for an empty file", async () => {
   const folder = tempDir("manifests");
   await writeFile(join(folder, "empty"), "");
