@@ -162,8 +162,9 @@ export class Guest {
   }
 
   /** Offline, every packet is dropped but those of the harness's own SSH. */
-  setOnline(isOnline: boolean): Promise<void> {
-    return isOnline ? this.#wire.heal() : this.#wire.filter("tcp sport != 22 tcp dport != 22 drop");
+  async setOnline(isOnline: boolean): Promise<void> {
+    if (isOnline) return this.#wire.heal();
+    for (const rule of ["tcp sport 22 accept", "tcp dport 22 accept", "drop"]) await this.#wire.filter(rule);
   }
 
   /** Starts a script as root. */
