@@ -4,7 +4,7 @@ import { hasStatus, retryAfterMs, StatusError } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { hasCode, problemOf } from "../problems/problem.ts";
 import { sleep, Topic, Wakeup } from "../system/async.ts";
-import { Backoff, LASTING_FAILURES } from "../system/backoff.ts";
+import { Backoff, LASTING_FAILURES, TokenBucket } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import { ConnectionReplaced } from "../transport/channel.ts";
@@ -33,6 +33,8 @@ export class Heartbeat {
   /** Published after each renewal, with the time since the one before and how many failed in between. */
   readonly renewed = new Topic<{ gapMs: number; failures: number }>();
   readonly #wakeup = new Wakeup();
+  /** A server that refuses every credential has each new one ask for a heartbeat, which would undo the back-off. */
+  readonly #earlyBeats = new TokenBucket(5, 10_000);
   readonly beatNow = this.#wakeup.ring;
   renewals = 0;
   failures = 0;
@@ -83,8 +85,10 @@ export class Heartbeat {
       }
       const leftMs = startedMs + waitMs - clock.monotonicMs();
       pulse(askedMs + Math.max(0, leftMs));
-      if (askedMs > 0) await sleep(clock, askedMs, signal);
-      if (leftMs > askedMs) await this.#wakeup.wait(clock, leftMs - askedMs, signal);
+      const deafMs = Math.max(askedMs, Math.min(leftMs, this.#earlyBeats.waitMs(clock.monotonicMs())));
+      if (deafMs > 0) await sleep(clock, deafMs, signal);
+      const isEarly = leftMs > deafMs && (await this.#wakeup.wait(clock, leftMs - deafMs, signal));
+      if (isEarly) this.#earlyBeats.take(clock.monotonicMs());
       const soonMs = startedMs + MIN_GAP_MS - clock.monotonicMs();
       if (soonMs > 0) await sleep(clock, soonMs, signal);
     }

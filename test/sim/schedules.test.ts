@@ -28,6 +28,12 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
     expect([...drawn].sort()).toEqual(Object.keys(FAULTS).sort());
   });
 
+  test("a server that refuses each new credential does not undo the heartbeat's back-off", async () => {
+    const { faults, peaks } = await runSchedule({ seed: 984 });
+    expect([...faults]).toContain("401");
+    expect(peaks["requests a minute"]).toBeLessThan(130);
+  });
+
   test("a day in the life of one device", async () => {
     expect((await runSchedule({ seed: 1, spanMs: DAY })).storms).toBeGreaterThan(3);
   });
