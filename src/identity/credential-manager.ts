@@ -3,7 +3,7 @@ import { hasStatus } from "../kube/status-error.ts";
 import { nameMismatch } from "../kube/who-am-i.ts";
 import { type Problem, type ProblemError, problem, problemOf } from "../problems/problem.ts";
 import { abortable, Topic, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { Backoff, TokenBucket } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import type { Access, CredentialSource } from "../transport/access.ts";
@@ -43,6 +43,9 @@ interface RetryState {
   backoff: Backoff;
 }
 
+/** After a burst of rejections, each further credential that is rejected rests at least this long. */
+const REST_MS = 20_000;
+
 /** Chooses the credential in use. One that works is replaced only by one that the API server has accepted. */
 export class CredentialManager implements CredentialSource {
   /** Published after each look at the sources, and when the credential is first accepted. */
@@ -51,6 +54,8 @@ export class CredentialManager implements CredentialSource {
   readonly rotated = new Topic<Credential>();
   readonly #wakeup = new Wakeup();
   readonly #retries = new Map<string, RetryState>();
+  /** An acceptance ends a back-off, so a server that rejects only some requests would have credentials take turns. */
+  readonly #quickRetries = new TokenBucket(6, REST_MS);
   readonly #timeCheck: TimeCheck;
   #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
@@ -226,12 +231,9 @@ export class CredentialManager implements CredentialSource {
     const backoff = this.#retries.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
     // A test that failed for an outage says nothing about the credential, so it is repeated within 30 s.
     const waitMs = Math.min(backoff.nextMs(), rejected ? Number.POSITIVE_INFINITY : 30_000);
-    this.#retries.set(credential.id, {
-      rejected,
-      problem: why,
-      backoff,
-      retryMs: system.clock.monotonicMs() + waitMs,
-    });
+    const nowMs = system.clock.monotonicMs();
+    const leastMs = rejected && !this.#quickRetries.take(nowMs) ? REST_MS : 0;
+    this.#retries.set(credential.id, { rejected, problem: why, backoff, retryMs: nowMs + Math.max(leastMs, waitMs) });
     if (rejected && credential.id === sources.exec?.credential?.id) sources.exec.rejected();
   }
 

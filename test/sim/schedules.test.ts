@@ -28,10 +28,11 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
     expect([...drawn].sort()).toEqual(Object.keys(FAULTS).sort());
   });
 
-  test("a server that refuses each new credential does not undo the heartbeat's back-off", async () => {
-    const { faults, peaks } = await runSchedule({ seed: 984 });
+  test.each([328, 984])("a server that rejects only some requests undoes no back-off: seed %d", async (seed) => {
+    const { faults, peaks } = await runSchedule({ seed });
     expect([...faults]).toContain("401");
-    expect(peaks["requests a minute"]).toBeLessThan(130);
+    expect(peaks["requests a minute"]).toBeLessThan(100);
+    expect(peaks["dials a minute"]).toBeLessThan(70);
   });
 
   test("a day in the life of one device", async () => {
