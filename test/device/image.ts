@@ -33,7 +33,7 @@ const PACKAGES = [
 const EARLY_UNITS = /^systemd-(journald|journal-flush|tmpfiles-setup)\.service$/;
 const MASKED_UNITS = [
   ...["modprobe@.service", "systemd-logind.service", "systemd-modules-load.service", "systemd-remount-fs.service"],
-  ...["timers.target", "getty.target", "tmp.mount"],
+  ...["getty.target", "tmp.mount"],
 ];
 
 const FILES = {
