@@ -36,7 +36,8 @@ export class ExecSource {
   dueInMs(): number {
     return Math.max(
       0,
-      this.refreshAtMs - this.time.nowMs(),
+      // A run that a wrong clock brought on, and that failed, is repeated even once the clock is right again.
+      this.failure ? 0 : this.refreshAtMs - this.time.nowMs(),
       this.#notBeforeMonotonicMs - this.system.clock.monotonicMs(),
     );
   }

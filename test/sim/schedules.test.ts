@@ -35,6 +35,12 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
     expect(peaks["dials a minute"]).toBeLessThan(70);
   });
 
+  test("a plugin's run that fails for a wrong clock is no problem once the clock is right", async () => {
+    const notes = [];
+    await runSchedule({ seed: 4163, options: { onNote: (note) => notes.push(note) } });
+    expect(notes.join("\n")).toMatch(/gave a credential that expired.*problem gone problem=exec-plugin-failed/s);
+  });
+
   test("a day in the life of one device", async () => {
     expect((await runSchedule({ seed: 1, spanMs: DAY })).storms).toBeGreaterThan(3);
   });
