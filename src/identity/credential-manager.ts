@@ -40,6 +40,8 @@ interface RetryState {
   rejected: boolean;
   problem: Problem | undefined;
   retryMs: number;
+  /** When it began to fail. */
+  sinceMs: number;
   backoff: Backoff;
 }
 
@@ -228,12 +230,15 @@ export class CredentialManager implements CredentialSource {
 
   #retryLater(credential: Credential, rejected: boolean, why: Problem | undefined): void {
     const { system, sources } = this.parts;
-    const backoff = this.#retries.get(credential.id)?.backoff ?? new Backoff(system.random, 2000, 1_800_000);
-    // A test that failed for an outage says nothing about the credential, so it is repeated within 30 s.
-    const waitMs = Math.min(backoff.nextMs(), rejected ? Number.POSITIVE_INFINITY : 30_000);
     const nowMs = system.clock.monotonicMs();
+    const { backoff = new Backoff(system.random, 2000, 1_800_000), sinceMs = nowMs } =
+      this.#retries.get(credential.id) ?? {};
+    // A test that failed for an outage says nothing about the credential, so it is repeated within 30 s.
+    // Nor may a server's short spell of rejections leave the device on a worse credential for long.
+    const mostMs = Math.max(30_000, rejected ? (nowMs - sinceMs) / 4 : 0);
     const leastMs = rejected && !this.#quickRetries.take(nowMs) ? REST_MS : 0;
-    this.#retries.set(credential.id, { rejected, problem: why, backoff, retryMs: nowMs + Math.max(leastMs, waitMs) });
+    const retryMs = nowMs + Math.max(leastMs, Math.min(mostMs, backoff.nextMs()));
+    this.#retries.set(credential.id, { rejected, problem: why, backoff, sinceMs, retryMs });
     if (rejected && credential.id === sources.exec?.credential?.id) sources.exec.rejected();
   }
 

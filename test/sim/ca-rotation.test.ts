@@ -24,9 +24,13 @@ async function following(options = {}) {
 
 const untilProblem = (world, code) => world.until(code, () => world.problems.includes(code), 2 * MINUTE);
 
-test.each([1, 2, 3, 4])("seed %d: rotations end under storms of faults, and never strand the device", async (seed) => {
-  expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);
-});
+// In the last two, a spell of 401s leaves the device on a certificate whose CA has gone.
+test.each([1, 2, 3, 4, 126, 143])(
+  "seed %d: rotations end under storms of faults, and never strand the device",
+  async (seed) => {
+    expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);
+  },
+);
 
 test("a CA that has left the bundle is not trusted, after a reboot either", async () => {
   const { world, roles, old, next, adopts, serveWith } = await following();
