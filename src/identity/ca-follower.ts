@@ -1,3 +1,4 @@
+import { dirname } from "node:path";
 import type { Api } from "../kube/api.ts";
 import { reflect } from "../kube/reflector.ts";
 import { hasStatus } from "../kube/status-error.ts";
@@ -6,6 +7,7 @@ import type { ProblemBoard } from "../problems/board.ts";
 import { hasCode, type Problem, problem } from "../problems/problem.ts";
 import { IDLE_MS, Topic, Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
+import { codeOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import type { System } from "../system/system.ts";
 import type { NamespacedName } from "../values/names.ts";
@@ -28,7 +30,7 @@ export interface CaFollowerParts {
   store: CaStore;
   identity: Identity;
   api: Api;
-  system: Pick<System, "clock" | "random">;
+  system: Pick<System, "clock" | "random" | "disk">;
   problems: ProblemBoard;
   log: Log;
 }
@@ -38,6 +40,9 @@ type State =
   | { kind: "unread" }
   | { kind: "read"; configMap: ConfigMap | undefined }
   | { kind: "stored"; configMap: ConfigMap | undefined };
+
+/** A bundle that could not be stored is trusted already, so trying again costs no handshake. */
+const MAX_STORE_RETRY_MS = 60_000;
 
 function sharesCa(a: string | undefined, b: string | undefined): boolean {
   if (!a || !b) return a === b;
@@ -109,16 +114,19 @@ export class CaFollower {
     const { system, problems } = this.parts;
     for (;;) {
       const state = this.#state;
+      let mostMs = IDLE_MS;
       try {
         if (state.kind === "read") await this.#adopt(state, signal);
       } catch (error) {
         signal.throwIfAborted();
+        if (hasCode(error, "state-unwritable")) mostMs = MAX_STORE_RETRY_MS;
         // The heartbeat reports an outage.
         if (hasCode(error, "ca-bundle-unusable", "state-unwritable")) {
           problems.report("ca bundle", { ...error.problem, severity: "warning" });
         }
       }
-      await this.#wakeup.wait(system.clock, this.#state.kind === "read" ? this.#retries.nextMs() : IDLE_MS, signal);
+      const waitMs = this.#state.kind === "read" ? Math.min(mostMs, this.#retries.nextMs()) : IDLE_MS;
+      await this.#wakeup.wait(system.clock, waitMs, signal);
     }
   }
 
@@ -147,7 +155,7 @@ export class CaFollower {
   }
 
   async #store({ pem }: CaBundle, profile: Profile): Promise<void> {
-    const { store, identity } = this.parts;
+    const { store, identity, system } = this.parts;
     const bootstrap = await identity.bootstrap?.profile().catch(() => undefined);
     // A bootstrap kubeconfig for another cluster keeps its own CA.
     const ofThisCluster = bootstrap && sharesCa(bootstrap.endpoint.ca, profile.endpoint.ca) ? [bootstrap.ownCa] : [];
@@ -157,6 +165,11 @@ export class CaFollower {
     // Version 0.1.0 and kubectl know only the kubeconfig.
     await identity.kubeconfig.replaceCa(pem, identity.store.currentPath).catch((error: unknown) => {
       throw unwritable(identity.kubeconfig.path, error);
+    });
+    // The labels vouch for the certificate too, which an agent that was killed may have stored and not synced.
+    const certDir = dirname(identity.store.currentPath);
+    await system.disk.sync(certDir).catch((error: unknown) => {
+      if (codeOf(error) !== "ENOENT") throw unwritable(certDir, error);
     });
   }
 

@@ -24,8 +24,9 @@ async function following(options = {}) {
 
 const untilProblem = (world, code) => world.until(code, () => world.problems.includes(code), 2 * MINUTE);
 
-// In the last two, a spell of 401s leaves the device on a certificate whose CA has gone.
-test.each([1, 2, 3, 4, 126, 143])(
+// In 119 the disk is full for many tries. In 126 and 143, 401s leave the device on a certificate whose CA has gone.
+// In 276 the agent is killed just before it syncs a new certificate.
+test.each([1, 2, 3, 4, 119, 126, 143, 276])(
   "seed %d: rotations end under storms of faults, and never strand the device",
   async (seed) => {
     expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);
