@@ -2,7 +2,7 @@
 import { isIP, type Socket } from "node:net";
 import * as tls from "node:tls";
 import type { TrustedTime } from "../pki/trusted-time.ts";
-import { DATE_FAULTS, hasDateFault, presentedChain, type Validity, validityOf } from "../pki/validity.ts";
+import { DATE_FAULTS, hasDateFault, presentedChain, type Validity, validityOf, WRONG_SIGNER } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
 import { hostOf } from "../values/url.ts";
@@ -93,7 +93,8 @@ function judgeByFloor(stream: tls.TLSSocket, peer: Peer, floorMs: number, verify
     try {
       validity = verifyChain(chain, peer.ca, "server", peer.name);
     } catch (error) {
-      throw untrustedError(peer.host, error);
+      // A wrong signer keeps its kind, so that the dialer goes on to the next CA of that name.
+      throw untrustedError(peer.host, String(stream.authorizationError) === WRONG_SIGNER ? WRONG_SIGNER : error);
     }
   }
   const mismatch = checkName(peer.name, stream.getPeerCertificate());

@@ -256,15 +256,13 @@ test.each([{}, { doubted: true }])(
   "either of two CAs with one name verifies the server, and no third does (%j)",
   async (options) => {
     const [old, next, third] = await Promise.all([1, 2, 3].map(() => make("kubernetes", undefined, CA, years(-1, 1))));
-    const outcomes = [];
-    for (const signer of [old, next, third]) {
-      outcomes.push(await dial(await make("api", signer, SERVER, years(-1, 1)), { pem: old.pem + next.pem }, options));
+    // Which of the two the TLS library tries does not follow from their order, so each comes first once.
+    for (const pem of [old.pem + next.pem, next.pem + old.pem]) {
+      const outcomes = [];
+      for (const signer of [old, next, third]) {
+        outcomes.push(await dial(await make("api", signer, SERVER, years(-1, 1)), { pem }, options));
+      }
+      expect(outcomes).toEqual([CONNECTED, CONNECTED, refused()]);
     }
-    const connected = { outcome: "connected", got: ["certificate", "token"] };
-    expect(outcomes).toMatchObject([
-      connected,
-      connected,
-      { outcome: expect.stringContaining("server-untrusted"), got: [] },
-    ]);
   },
 );
