@@ -1,4 +1,3 @@
-import { dirname } from "node:path";
 import type { Api } from "../kube/api.ts";
 import { reflect } from "../kube/reflector.ts";
 import { hasStatus } from "../kube/status-error.ts";
@@ -167,9 +166,9 @@ export class CaFollower {
       throw unwritable(identity.kubeconfig.path, error);
     });
     // The labels vouch for the certificate too, which an agent that was killed may have stored and not synced.
-    const certDir = dirname(identity.store.currentPath);
-    await system.disk.sync(certDir).catch((error: unknown) => {
-      if (codeOf(error) !== "ENOENT") throw unwritable(certDir, error);
+    const { folder } = identity.store;
+    await system.disk.sync(folder).catch((error: unknown) => {
+      if (codeOf(error) !== "ENOENT") throw unwritable(folder, error);
     });
   }
 

@@ -256,7 +256,7 @@ test.each([{}, { doubted: true }])(
   "either of two CAs with one name verifies the server, and no third does (%j)",
   async (options) => {
     const [old, next, third] = await Promise.all([1, 2, 3].map(() => make("kubernetes", undefined, CA, years(-1, 1))));
-    // Which of the two the TLS library tries does not follow from their order, so each comes first once.
+    // The dialer tries each alone in the file's order, so both orders are needed for the wrong one to come first.
     for (const pem of [old.pem + next.pem, next.pem + old.pem]) {
       const outcomes = [];
       for (const signer of [old, next, third]) {
