@@ -62,6 +62,7 @@ export class CredentialManager implements CredentialSource {
   #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
   #accepted: Access | undefined;
+  #rejected: Access | undefined;
   #running: Promise<void> = Promise.resolve();
   #queued: Promise<void> | undefined;
 
@@ -111,6 +112,7 @@ export class CredentialManager implements CredentialSource {
 
   async rejected(access: Access, signal: AbortSignal): Promise<boolean> {
     if (access === this.#held?.access) {
+      this.#rejected = access;
       this.#retryLater(this.#held.credential, true, undefined);
       await abortable(this.refresh(), signal);
     }
@@ -183,7 +185,10 @@ export class CredentialManager implements CredentialSource {
         if (this.standing === "rejected") continue;
         return;
       }
-      if ((this.#retries.get(credential.id)?.retryMs ?? 0) > nowMs) continue;
+      const retry = this.#retries.get(credential.id);
+      if ((retry?.retryMs ?? 0) > nowMs) continue;
+      // Of two that were rejected, the one in use keeps its turn until it has had an answer.
+      if (retry?.rejected && this.held && !this.isValid && this.#rejected !== held?.access) continue;
       // No working credential is at risk, so this one is used untested. The first real request tests it.
       if (!this.isValid) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
