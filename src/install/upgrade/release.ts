@@ -43,6 +43,12 @@ async function machineOf(path: string): Promise<string> {
   return header.toString("hex", 0, 6) + header.toString("hex", 18);
 }
 
+/** Reading the manifest, downloading and unpacking each run code that the next has no use for. */
+async function releaseCodeSoFar(): Promise<void> {
+  const libc = loadLibc();
+  if (libc) await releaseCodePages(libc);
+}
+
 export class Release {
   private constructor(
     readonly manifest: Manifest,
@@ -76,6 +82,7 @@ export class Release {
     for (const download of usable) {
       const part = join(dirname(path), `.${basename(path)}.${download.sha256.slice(0, 16)}.part`);
       await checkRoom(dirname(path), download.size - Bun.file(part).size + this.build.size + spareBytes);
+      await releaseCodeSoFar();
       try {
         progress.begin(download);
         await this.downloader.large(download, part, progress.advance).finally(progress.end);
@@ -94,9 +101,7 @@ export class Release {
   /** The file gets its name, and the right to run, only once it has been verified. */
   async #unpack(download: Download, part: string, base: string, path: string): Promise<void> {
     const { disk, build } = this;
-    // The code for TLS and HTTP has done its work.
-    const libc = loadLibc();
-    if (libc) await releaseCodePages(libc);
+    await releaseCodeSoFar();
     const scratch = join(dirname(path), `.${basename(path)}.tmp`);
     await disk.remove(scratch);
     try {
