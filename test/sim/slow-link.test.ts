@@ -75,6 +75,20 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     expect(world.seen.requests.filter(({ path, kind }) => kind === "call" && path.includes("watch=1"))).toEqual([]);
   });
 
+  test("large ConfigMaps that all fit in the server's minute are each asked for once", async () => {
+    const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
+    const { world } = pods;
+    world.wire.bytesPerSecond = 16_000;
+    const sizes = { a: 250_000, b: 80_000, c: 80_000 };
+    for (const [name, size] of Object.entries(sizes)) putConfigMap(pods, name, name.repeat(size));
+    const before = spentBytes(world);
+    pods.create("reader", mounting(...Object.keys(sizes)));
+    await world.until("Ready", () => pods.isReady("reader"), MINUTE);
+    const lists = world.seen.requests.filter(({ path, kind }) => kind === "call" && path.startsWith(CONFIG_MAPS));
+    expect(lists).toHaveLength(3);
+    expect(spentBytes(world) - before).toBeLessThan(1.2 * 410_000);
+  });
+
   test("a list of pods that the server cuts after its minute comes as a watch's events, whole", async () => {
     const pods = PodWorld.off({ protocol, roundTripMs: 600 });
     const { world } = pods;

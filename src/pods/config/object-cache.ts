@@ -10,14 +10,8 @@ import { noteGarbage } from "../../system/garbage.ts";
 import type { System } from "../../system/system.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
-import {
-  downloadByList,
-  downloadByWatch,
-  LongDownloads,
-  NotItsTurn,
-  type ObjectId,
-  TooSlowForList,
-} from "./object-download.ts";
+import { LongDownloads } from "./long-downloads.ts";
+import { downloadByList, downloadByWatch, NotItsTurn, type ObjectId, TooSlowForList } from "./object-download.ts";
 
 /** The API server allows a connection about 100 streams. Objects past this many are checked now and then. */
 const MAX_WATCHES = 64;
@@ -49,13 +43,15 @@ function sizeOf(copy: Copy): number {
 export class ObjectCache {
   /** Least recently used first. */
   readonly #entries = new Map<string, Entry>();
-  readonly #long = new LongDownloads();
+  readonly #long: LongDownloads;
 
   constructor(
     private readonly api: Api,
     private readonly system: Pick<System, "clock" | "random">,
     private readonly stopping: AbortSignal,
-  ) {}
+  ) {
+    this.#long = new LongDownloads(system.clock);
+  }
 
   /** Calls `listener` when the object changes. Undefined if there is no watch to spare. `held` is as for `read`. */
   follow(namespace: string, reference: Reference, held: Copy, listener: () => void): Cancel | undefined {
@@ -146,7 +142,7 @@ export class ObjectCache {
       const { version } = await readTable(api, id.collection + path`/${id.name}`, undefined, stopping);
       if (version === copy?.version) return list.version;
       if (entry.slow) {
-        await this.#long.awaitTurn(id, system.clock, stopping);
+        await this.#long.awaitTurn(id, stopping);
         const content = await downloadByWatch(api, id, stopping);
         // The server's cache may have been behind, and a watch from the copy's own version would show that.
         return this.#take(entry, content, content.version === version ? list.version : (content.version ?? ""));
@@ -157,7 +153,7 @@ export class ObjectCache {
       return this.#take(entry, content, listVersion);
     } catch (error) {
       stopping.throwIfAborted();
-      if (error instanceof NotItsTurn) await this.#long.awaitTurn(id, system.clock, stopping);
+      if (error instanceof NotItsTurn) await this.#long.awaitTurn(id, stopping);
       else if (error instanceof TooSlowForList) entry.slow = true;
       else throw error;
       return this.#look(entry);

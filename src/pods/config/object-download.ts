@@ -8,12 +8,12 @@ import { type Api, MAX_REPLY_BYTES, readDecoded } from "../../kube/api.ts";
 import { FROM_START } from "../../kube/list-watch.ts";
 import { LONG_REPLY_MS } from "../../kube/reflector.ts";
 import { ProblemError } from "../../problems/problem.ts";
-import { IDLE_MS, Topic } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Response } from "../../transport/channel.ts";
 import { lastBurstBytes, REPLY_LIMIT_MS } from "../../transport/receive-window.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
+import type { LongDownloads, LongList } from "./long-downloads.ts";
 
 export interface ObjectId extends Pick<Reference, "kind" | "name"> {
   /** The path of its collection. */
@@ -42,30 +42,8 @@ const PAYLOAD_SHARE = 0.93;
 
 /** The list would be cut before its end, or was. */
 export class TooSlowForList extends Error {}
-/** The list will take long, and so does another download. Side by side, both might be cut. */
+/** The list will take long, and so does another download. Side by side, one might be cut. */
 export class NotItsTurn extends Error {}
-
-/** Lets one long download run at a time. Nobody knows that one is long until it has begun. */
-export class LongDownloads {
-  readonly #ended = new Topic();
-  #running: ObjectId | undefined;
-
-  /** Says whether `id` has the turn now. If so, the caller owes `end`. */
-  claim(id: ObjectId): boolean {
-    this.#running ??= id;
-    return this.#running === id;
-  }
-
-  async awaitTurn(id: ObjectId, clock: Clock, signal: AbortSignal): Promise<void> {
-    while (!this.claim(id)) await this.#ended.next(clock, IDLE_MS, signal);
-  }
-
-  end(id: ObjectId): void {
-    if (this.#running !== id) return;
-    this.#running = undefined;
-    this.#ended.publish();
-  }
-}
 
 const view = (data: Uint8Array): Buffer => Buffer.from(data.buffer, data.byteOffset, data.length);
 
@@ -110,12 +88,13 @@ async function* ifInTime(
   response: Response,
   clock: Clock,
   askedMs: number,
-  claimTurn: () => boolean,
+  claimTurn: (list: LongList, linkBytesPerMs: number) => boolean,
 ): AsyncGenerator<Uint8Array> {
   const begunMs = clock.monotonicMs();
+  const linkBytesBefore = response.link?.().receivedBytes ?? 0;
   let chunks: Uint8Array[] | undefined = [];
   let size = 0;
-  let mark: { atMs: number; size: number; linkBytes: number } | undefined;
+  let mark: { atMs: number; size: number; linkBytes: number; list: LongList } | undefined;
   const isGzipped = response.header("content-encoding") === "gzip";
   const leftBytes = async (soFar: Uint8Array[]): Promise<number> =>
     (await expectedBytes(Buffer.concat(soFar), isGzipped).catch(() => 0)) - size;
@@ -128,13 +107,16 @@ async function* ifInTime(
       // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
       const alone = transfers === 1 ? PAYLOAD_SHARE * (linkBytes - mark.linkBytes) : 0;
       const bytesPerMs = Math.max(size - mark.size, alone) / (nowMs - mark.atMs);
-      const stillInTime = bytesPerMs * (askedMs + REPLY_LIMIT_MS - nowMs) + lastBurstBytes(bytesPerMs);
-      if ((await leftBytes(chunks)) > stillInTime) throw new TooSlowForList();
+      const stillInTime = bytesPerMs * (mark.list.cutMs - nowMs) + lastBurstBytes(bytesPerMs);
+      if (!mark.list.hasTime && (await leftBytes(chunks)) > stillInTime) throw new TooSlowForList();
       chunks = undefined;
     }
     if (chunks && !mark && nowMs - begunMs >= PACE.fromMs) {
-      if ((await leftBytes(chunks)) > LONG_BYTES && !claimTurn()) throw new NotItsTurn();
-      mark = { atMs: nowMs, size, linkBytes };
+      const wholeBytes = size + (await leftBytes(chunks));
+      const list = { leftBytes: (): number => wholeBytes - size, cutMs: askedMs + REPLY_LIMIT_MS, hasTime: false };
+      const linkBytesPerMs = (linkBytes - linkBytesBefore) / (nowMs - begunMs);
+      if (list.leftBytes() > LONG_BYTES && !claimTurn(list, linkBytesPerMs)) throw new NotItsTurn();
+      mark = { atMs: nowMs, size, linkBytes, list };
     }
     yield chunk;
   }
@@ -153,7 +135,8 @@ export async function downloadByList(
   let hasBegun = false;
   const read = (response: Response): Promise<Buffer> => {
     hasBegun = true;
-    return readDecoded({ ...response, body: ifInTime(response, clock, askedMs, () => long.claim(id)) });
+    const body = ifInTime(response, clock, askedMs, (list, bytesPerMs) => long.claim(id, list, bytesPerMs));
+    return readDecoded({ ...response, body });
   };
   const reply = await api
     .transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal)
