@@ -73,6 +73,27 @@ describe.skipIf(lacksRoot("slow links")).concurrent("over a bad link", () => {
   );
 
   test(
+    "large ConfigMaps that all fit in the server's minute are each asked for once",
+    async () => {
+      await using host = await Host.start({ network });
+      await using _slow = await slowDown(network, host.wire, mobileLink(128));
+      const { agent, site } = await startSite(cluster, host);
+      await agent.until("its start to be over", async () => (await agent.status()).heartbeat.renewals >= 2);
+      const sizes = { a: 200_000, b: 80_000, c: 80_000 };
+      const names = Object.keys(sizes);
+      for (const name of names) await site.add("configmaps", name, { data: { [name]: randomText(sizes[name]) } });
+      await site.create("reader", mounting({ projected: { sources: names.map((name) => ({ configMap: { name } })) } }));
+      await site.until("reader", "to be Ready", async () => isReady(await site.get("reader")), 300_000);
+      const lists = (await cluster.audit(host.name)).filter(
+        ({ verb, stage, objectRef }) =>
+          verb === "list" && stage === "ResponseComplete" && names.includes(objectRef.name),
+      );
+      expect(lists.map(({ objectRef }) => objectRef.name).sort()).toEqual(names);
+    },
+    STORY_MS,
+  );
+
+  test(
     "an unchanged ConfigMap and Secret are not downloaded again after their versions have aged, nor the first after a restart",
     async () => {
       await using ownNetwork = await Network.create();
