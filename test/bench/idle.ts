@@ -1,6 +1,8 @@
 /** What a node costs while nothing happens. */
 import { join } from "node:path";
+import type { Host } from "../support/host.ts";
 import { must } from "../support/process.ts";
+import { until } from "../support/wait.ts";
 import { Device, type Rig, wireBytes } from "./device.ts";
 import { median, type Pair, type Report } from "./report.ts";
 import { cpuMs, type Usage, usageOf } from "./usage.ts";
@@ -26,25 +28,36 @@ export interface IdleCost {
 }
 
 const SAMPLES = 20;
+const LEAST_EXCHANGE_BYTES = 300;
+
+/** One renewal more or less is 3% of a metered window, so bytes are read just after an exchange, at both ends. */
+async function afterNextExchange(host: Host): Promise<{ bytes: number; atMs: number }> {
+  const before = await wireBytes(host);
+  const hasRenewed = async (): Promise<boolean> => (await wireBytes(host)) - before > LEAST_EXCHANGE_BYTES;
+  await until("an exchange", hasRenewed, { intervalMs: 500, timeoutMs: 60_000 });
+  await Bun.sleep(500);
+  return { bytes: await wireBytes(host), atMs: performance.now() };
+}
 
 export async function idleCost({ host, process }: Device, { settleMs, windowMs }: Timing): Promise<IdleCost> {
   await Bun.sleep(settleMs);
   const marker = join(host.dir, "window-opened");
   await Bun.write(marker, String(Date.now()));
-  const counters = async () => ({
-    wire: await wireBytes(host),
+  const counters = () => ({
     ...usageOf(process.pid),
     runtimeCpuMs: host.runtimeProcess ? cpuMs(host.runtimeProcess.pid) : 0,
     logged: process.output.length,
     atMs: performance.now(),
   });
-  const first = await counters();
+  const wireFirst = await afterNextExchange(host);
+  const first = counters();
   const samples: Usage[] = [];
   while (samples.length < SAMPLES) {
     await Bun.sleep(windowMs / SAMPLES);
     samples.push(usageOf(process.pid));
   }
-  const last = await counters();
+  const last = counters();
+  const wireLast = await afterNextExchange(host);
   const folders = ["lib", "log"].map((folder) => join(host.dir, folder));
   const changed = await must(["find", ...folders, "-name", "containerd", "-prune", "-o", "-cnewer", marker, "-print"]);
   const perMinute = (key: keyof typeof first): number => ((last[key] - first[key]) * 60_000) / (last.atMs - first.atMs);
@@ -53,7 +66,7 @@ export async function idleCost({ host, process }: Device, { settleMs, windowMs }
     rssMib: median(samples.map(({ rssMib }) => rssMib)),
     cpuMsPerMinute: perMinute("cpuMs"),
     runtimeCpuMsPerMinute: perMinute("runtimeCpuMs"),
-    megabytesPerDay: (perMinute("wire") * 1440) / 1e6,
+    megabytesPerDay: (86.4 * (wireLast.bytes - wireFirst.bytes)) / (wireLast.atMs - wireFirst.atMs),
     writtenBytes: last.writtenBytes - first.writtenBytes + last.logged - first.logged,
     changedFiles: changed.split("\n").length - 1,
   };
