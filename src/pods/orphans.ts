@@ -1,4 +1,5 @@
 import { join } from "node:path";
+import { KUBELETS_ROOT } from "../config/options.ts";
 import type { Settings } from "../config/settings.ts";
 import type { Clock } from "../system/clock.ts";
 import type { CgroupManager } from "./cgroups/cgroup-manager.ts";
@@ -9,7 +10,7 @@ import { podsFolder } from "./layout.ts";
 interface SweeperParts {
   settings: Pick<Settings, "rootDir" | "kubeletDir" | "podLogsDir">;
   clock: Clock;
-  host: Pick<Host, "list" | "remove">;
+  host: Pick<Host, "list" | "remove" | "unmountLeftovers">;
   checkpoints: CheckpointStore;
   cgroups: Pick<CgroupManager, "emptyPodUids" | "release">;
 }
@@ -44,5 +45,8 @@ export class OrphanSweeper {
         if (isUnknown(uid)) await host.remove(join(folder, uid));
       }
     }
+    // Under its own name limpet does not own the kubelet's folder, so the files there stay.
+    if ((await host.list(join(KUBELETS_ROOT, "pods"))).some(isUnknown))
+      await host.unmountLeftovers(KUBELETS_ROOT, isUnknown);
   }
 }

@@ -17,7 +17,7 @@ export async function findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {
   return found;
 }
 
-async function isServed(path: string): Promise<boolean> {
+export async function isServed(path: string): Promise<boolean> {
   const socket = connect(path);
   const [outcome] = await Promise.allSettled([once(socket, "connect")]);
   socket.destroy();

@@ -76,6 +76,8 @@ export interface Host {
   bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
   /** Moves those volumes out of a kubelet's folder for a pod, replacing any at their paths, and unmounts the rest. */
   adoptVolumes(folder: string, volumes: AdoptedVolume[]): Promise<void>;
+  /** Unmounts the volumes that a kubelet left of pods that are gone, unless it still runs. It removes no file. */
+  unmountLeftovers(kubeletDir: string, isGone: (uid: string) => boolean): Promise<void>;
 
   makeFolder(path: string): Promise<void>;
   /** Writes in place, since a container may have the file mounted. */

@@ -106,6 +106,7 @@ export function realHost({ clock, run, env }: Pick<System, "clock" | "run" | "en
     giveToGroup: async (...args) => (await import("./ownership.ts")).giveToGroup(...args),
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     adoptVolumes: async (...args) => (await import("./kubelet-volumes.ts")).adoptVolumes(tool, ...args),
+    unmountLeftovers: async (...args) => (await import("./kubelet-leftovers.ts")).unmountLeftovers(tool, ...args),
     makeFolder,
     async writeFile(path: string, data: string | Uint8Array, mode: number): Promise<void> {
       await fs.mkdir(dirname(path), { recursive: true, mode: 0o750 });

@@ -246,6 +246,7 @@ export class PodWorld {
       watch: () => () => {},
       features: async () => this.features,
       adoptVolumes: async () => {},
+      unmountLeftovers: async () => {},
       hintIptables: async () => {},
       share: async () => undefined,
       unreclaimableBytes: async () => [...this.runtime.memoryBytes.values()].reduce((sum, bytes) => sum + bytes, 0),
