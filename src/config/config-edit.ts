@@ -2,7 +2,7 @@
 import { resolve } from "node:path";
 import { type Document, isMap, isNode, isSeq, parseDocument, stringify } from "yaml";
 import { isRecord } from "../values/json.ts";
-import { decodeText } from "../values/yaml.ts";
+import { parseYamlDocuments } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
 import type { ConfigFiles } from "./config-file.ts";
 import { OPTIONS, type Option, type Values } from "./options.ts";
@@ -120,13 +120,28 @@ function asJson(text: string): unknown {
   }
 }
 
+/**
+ * The file is edited as "x-user-defined" text, in which each byte over 127 is one of these characters. YAML gives them no
+ * meaning, so they go back as they came. Any other character is from a new value, and is written in UTF-8.
+ */
+const KEPT_BYTES = /([\uf780-\uf7ff]+)/;
+const BYTE_ORDER_MARK = /^\uf7ef\uf7bb\uf7bf/;
+
+function bytesOf(text: string): Buffer {
+  return Buffer.concat(text.split(KEPT_BYTES).map((part, at) => Buffer.from(part, at % 2 ? "latin1" : "utf8")));
+}
+
 /** JSON stays JSON. YAML keeps its comments, and the lines of other keys. With no change, the bytes are the same. */
 export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
-  const original = decodeText(bytes);
-  const text = original.replace(/\r\n?/g, "\n");
+  if (edits.length === 0) return bytes;
+  const original = new TextDecoder("x-user-defined").decode(bytes);
+  const mark = BYTE_ORDER_MARK.exec(original)?.[0] ?? "";
+  const text = original.slice(mark.length).replace(/\r\n?/g, "\n");
+  // An edit would replace text that is not YAML, so this throws for it.
+  parseYamlDocuments(Buffer.from(text), { scalars: "text", duplicateKeys: "refuse" });
   const json = text.trimStart().startsWith("{") ? asJson(text) : undefined;
   const print = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
   const edited = isRecord(json) ? print(edits.reduce(applied, json)) : editedDocument(text, edits);
-  if (edited === (isRecord(json) ? print(json) : text)) return bytes;
-  return Buffer.from(original.includes("\r\n") ? edited.replaceAll("\n", "\r\n") : edited);
+  if (bytesOf(edited).equals(bytesOf(isRecord(json) ? print(json) : text))) return bytes;
+  return bytesOf(mark + (original.includes("\r\n") ? edited.replaceAll("\n", "\r\n") : edited));
 }

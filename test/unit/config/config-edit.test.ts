@@ -39,6 +39,31 @@ test.each([
   ["  maxPods: 7\n", "--metered", "maxPods: 7\nmetered: true\n"],
 ])("%j with %s becomes %j", (text, flag, expected) => expect(stored(text, flag)).toBe(expected));
 
+const changed = (bytes, ...flags) => {
+  const disk = { read: async () => bytes, list: async () => [] };
+  return planChange(parseArguments(flags, SETTING_FLAGS), { ...system, disk }, "/c.yaml");
+};
+
+// Each character here stands for one byte.
+// biome-ignore format: a case a line
+test.each([
+  ["# caf\xe9\nport: 1\n", "--metered", "# caf\xe9\nport: 1\nmetered: true\n"],
+  ["port: 1 # \x93\xe0\xa0\x85\r\n", "--port=2", "port: 2 # \x93\xe0\xa0\x85\r\n"],
+  ["# \xfc\n", "--pod-manifest-path=/é", "# \xfc\nstaticPodPath: /\xc3\xa9\n"],
+  ["  # \xfc\n  staticPodPath: /\xe2\x82\xac\n", "--metered", "# \xfc\nstaticPodPath: /\xe2\x82\xac\nmetered: true\n"],
+  ['{"staticPodPath": "/\xe9\\u00e9"}', "--metered", '{\n  "staticPodPath": "/\xe9\xc3\xa9",\n  "metered": true\n}\n'],
+  ['{"staticPodPath": "/\xc3\xa9"}', "--pod-manifest-path=/é", '{"staticPodPath": "/\xc3\xa9"}'],
+  ["\xef\xbb\xbfport: 1\n", "--port=2", "\xef\xbb\xbfport: 2\n"],
+])("the bytes of %j outlast %s", async (text, flag, expected) => {
+  expect((await changed(Buffer.from(text, "latin1"), flag)).bytes.toString("latin1")).toBe(expected);
+});
+
+test("a file in UTF-16 is used as it is, and is not edited", async () => {
+  const bytes = Buffer.from("\ufeff# only this\n", "utf16le");
+  expect((await changed(bytes)).bytes).toBe(bytes);
+  await expect(changed(bytes, "--metered")).rejects.toMatchObject({ problem: { remedy: "Save it as UTF-8 text." } });
+});
+
 test("a taint is added to those of the file", () => {
   const text = stored("registerWithTaints: [a=1:NoSchedule, b:NoExecute]", "--register-with-taints=a=2:NoSchedule");
   expect(settingsOf(text, []).registerWithTaints).toEqual([
@@ -53,8 +78,7 @@ test("the comments among the file's taints stay", () => {
 });
 
 test("a value is not replaced if another setting is its alias", async () => {
-  const disk = { read: async () => Buffer.from("maxPods: &n 3\npodPidsLimit: *n\n"), list: async () => [] };
-  const change = planChange(parseArguments(["--max-pods=9"], SETTING_FLAGS), { ...system, disk }, "/c.yaml");
+  const change = changed(Buffer.from("maxPods: &n 3\npodPidsLimit: *n\n"), "--max-pods=9");
   await expect(change).rejects.toThrow("/c.yaml: podPidsLimit: it is an alias");
 });
 
