@@ -146,6 +146,34 @@ describe.concurrent("a Node that exists", () => {
     );
   });
 
+  test("that was a kubelet's loses what only the kubelet offered, once", async () => {
+    const name = uniqueName();
+    const offered = { "example.com/gpu": "1", "hugepages-2Mi": "2Mi" };
+    const kubelets = {
+      images: [{ names: ["removed.invalid/app:1"] }],
+      runtimeHandlers: [{ name: "runc" }],
+      features: { supplementalGroupsPolicy: true },
+      volumesInUse: ["kubernetes.io/csi/disk^1"],
+    };
+    const status = { ...kubelets, capacity: offered, allocatable: offered, nodeInfo: { kubeletVersion: "v1.34.0" } };
+    expect((await api.create("/api/v1/nodes", { metadata: { name }, status })).status).toMatchObject(kubelets);
+    await using agent = await ready({ name });
+    const statusOnceReady = async () => {
+      await agent.until("Ready", () => api.isReady(name));
+      return (await nodeOf(agent)).status;
+    };
+    const after = await statusOnceReady();
+    expect(Object.keys(kubelets).filter((field) => field in after)).toEqual([]);
+    const zeroed = { "example.com/gpu": "0", "hugepages-2Mi": "0" };
+    expect(after).toMatchObject({ capacity: zeroed, allocatable: zeroed });
+
+    await agent.stop();
+    const again = { capacity: { "example.com/gpu": "2" }, conditions: [{ type: "Ready", status: "Unknown" }] };
+    await api.patch(`${nodePath(name)}/status`, { status: again }, "strategic");
+    await agent.start(["--kubelet-version=v1.33.0"]);
+    expect((await statusOnceReady()).capacity["example.com/gpu"]).toBe("2");
+  });
+
   test("without a Lease gets one, and its labels of fact", async () => {
     const name = uniqueName();
     await api.create("/api/v1/nodes", { metadata: { name } });
