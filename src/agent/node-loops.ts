@@ -1,6 +1,7 @@
 import type { Settings } from "../config/settings.ts";
 import type { Identity } from "../identity/identity.ts";
 import { Api } from "../kube/api.ts";
+import { nodeIpProblem } from "../node/addresses.ts";
 import type { CordonMemory } from "../node/cordon-memory.ts";
 import { Heartbeat } from "../node/heartbeat.ts";
 import { LeaseRenewer } from "../node/lease.ts";
@@ -12,7 +13,7 @@ import { Registrar } from "../node/registration.ts";
 import { StatusReporter } from "../node/status-reporter.ts";
 import { TwinDetector } from "../node/twin-detector.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { IDLE_MS } from "../system/async.ts";
+import { IDLE_MS, sleep } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import type { Loops } from "../system/loops.ts";
@@ -132,6 +133,13 @@ export function wireNode({
       }
     });
     loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, isHttp2, signal));
+    if (settings.nodeIP.length > 0)
+      loops.start("node-ip", async (signal) => {
+        for (;;) {
+          problems.report("node IP", nodeIpProblem(settings.nodeIP, system.machine));
+          await sleep(clock, settings.nodeStatusUpdateFrequency, signal);
+        }
+      });
   }
 
   return { view, failover, registrar, heartbeat, reporter, start };

@@ -2,7 +2,7 @@
 import * as v from "valibot";
 import type { Arguments } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE, KUBELETS_RUNTIME, SETTING_FLAGS, type Settings } from "../config/settings.ts";
-import { type ClusterDns, ClusterDnsSchema, clusterFile } from "../config/stored-settings.ts";
+import { type ClusterDns, ClusterDnsSchema, clusterFile, USUAL_DOMAIN } from "../config/stored-settings.ts";
 import { unwritable } from "../identity/store.ts";
 import { BINARY, exists, PACKAGED_BINARY, PACKAGED_UNIT, UNIT } from "../install/files.ts";
 import { execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
@@ -48,21 +48,22 @@ function publishedSettings(configMap: unknown): Record<string, unknown> {
 }
 
 /** What kubeadm gives its kubelets. Other clusters have only the DNS Service, which does not tell its domain. */
-async function clusterDns(api: Api, signal: AbortSignal): Promise<{ dns?: ClusterDns; isAssumed?: boolean }> {
+async function clusterDns(api: Api, signal: AbortSignal): Promise<ClusterDns | undefined> {
   const get = (path: string, query: Query = {}): Promise<unknown> =>
     api.call({ method: "GET", path: KUBE_SYSTEM + path, query }, v.unknown(), signal).catch(orRefused);
   const published = publishedSettings(await get("/configmaps/kubelet-config"));
-  if (v.is(ClusterDnsSchema, published)) return { dns: v.parse(ClusterDnsSchema, published) };
-  const clusterDomain = published.clusterDomain || "cluster.local";
+  const whole = v.safeParse(ClusterDnsSchema, { ...published, clusterDomain: published.clusterDomain ?? "" });
+  if (whole.success) return whole.output;
+  const clusterDomain = published.clusterDomain || undefined;
   // kubespray and RKE2 name the Service otherwise, and keep its label.
   for (const query of [{ fieldSelector: "metadata.name=kube-dns" }, { labelSelector: "k8s-app=kube-dns" }]) {
     const services = v.safeParse(Services, await get("/services", query));
     for (const { spec } of services.success ? services.output.items : []) {
       const found = v.safeParse(ClusterDnsSchema, { clusterDNS: spec.clusterIPs, clusterDomain });
-      if (found.success) return { dns: found.output, isAssumed: !published.clusterDomain };
+      if (found.success) return found.output;
     }
   }
-  return {};
+  return undefined;
 }
 
 function asFlags(args: Arguments, flags: string[]): string {
@@ -138,10 +139,10 @@ export class JoinSettings {
   async #storeDns(api: Api, isNewJoin: boolean, signal: AbortSignal): Promise<boolean> {
     const { settings, system } = this;
     const path = clusterFile(settings.rootDir);
-    const { dns, isAssumed } = await clusterDns(api, signal);
-    if (isAssumed && !settings.clusterDomain)
+    const dns = await clusterDns(api, signal);
+    if (dns && dns.clusterDomain === undefined && !settings.given.has("clusterDomain"))
       system.stdout(
-        "The cluster does not publish its DNS domain. If it is not cluster.local, give --cluster-domain.\n",
+        `The cluster does not publish its DNS domain, so pods get ${USUAL_DOMAIN}, with a warning. To confirm or correct that, join again with --cluster-domain.\n`,
       );
     if (!dns && settings.containerRuntimeEndpoint && settings.clusterDNS.length === 0)
       system.stdout("The cluster does not publish its DNS. Pods need it: give --cluster-dns and --cluster-domain.\n");
@@ -151,7 +152,8 @@ export class JoinSettings {
     if (text === old?.toString() || !(text || isNewJoin)) return false;
     try {
       await (text ? writeDurably(system.disk, path, text) : removeDurably(system.disk, path));
-      if (dns) system.stdout(`The cluster's DNS is ${dns.clusterDNS.join(", ")}, for "${dns.clusterDomain}".\n`);
+      const domain = dns?.clusterDomain ? `, for "${dns.clusterDomain}"` : "";
+      if (dns) system.stdout(`The cluster's DNS is ${dns.clusterDNS.join(", ")}${domain}.\n`);
       return true;
     } catch (error) {
       system.stdout(`Cannot store the cluster's DNS in ${path}: ${reasonOf(error)}.\n`);

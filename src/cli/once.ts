@@ -6,7 +6,8 @@ import type { Settings } from "../config/settings.ts";
 import { settingWarnings } from "../config/warnings.ts";
 import { type CheckResult, failed } from "../doctor/checklist.ts";
 import { CHECK_NAMES, diagnose } from "../doctor/diagnosis.ts";
-import { describe } from "../problems/problem.ts";
+import { nodeIpProblem } from "../node/addresses.ts";
+import { describe, type Problem } from "../problems/problem.ts";
 import { oneLine } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
@@ -38,6 +39,13 @@ function render(checks: CheckResult[], paint: Paint): string {
   return `${lines.join("\n")}\n\n${verdict}\n`;
 }
 
+/** A check has room for one problem, so all go under the code of the first. */
+async function configWarning(settings: Settings, { disk, machine }: System): Promise<Problem | undefined> {
+  const all = [nodeIpProblem(settings.nodeIP, machine) ?? [], await settingWarnings(settings, disk)].flat();
+  const message = all.map((it) => it.message).join("; ");
+  return all[0] && { ...all[0], message, remedy: [...new Set(all.map((it) => it.remedy))].join(" ") };
+}
+
 async function walk(settings: Settings, system: System, write: boolean, signal: AbortSignal): Promise<CheckResult[]> {
   const libc = loadLibc();
   const socket = settings.containerRuntimeEndpoint;
@@ -66,8 +74,7 @@ export async function runOnce(args: Arguments, system: System): Promise<number> 
   try {
     const { settings, env } = await loadAgentSettings(args, system);
     const detail = `node ${settings.nodeName}, ${settings.configFile ?? "no config file"}`;
-    const [first, ...more] = await settingWarnings(settings, system.disk);
-    const problem = first && { ...first, message: [first, ...more].map(({ message }) => message).join("; ") };
+    const problem = await configWarning(settings, system);
     checks = [
       { name: "config", status: problem ? "warn" : "ok", durationMs: elapsedMs(), detail, problem },
       ...(await walk(settings, { ...system, env }, write, signal)),

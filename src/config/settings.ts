@@ -12,7 +12,7 @@ import { type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from 
 import { readDropIns } from "./drop-ins.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
 import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, type Values } from "./options.ts";
-import { readStoredSettings } from "./stored-settings.ts";
+import { clusterFile, readStoredSettings, USUAL_DOMAIN } from "./stored-settings.ts";
 
 export const DEFAULT_CONFIG_FILE = "/etc/limpet/config.yaml";
 const MAX_WARNINGS = 32;
@@ -28,6 +28,8 @@ export interface Settings extends Values {
   nodeStatusMaxImages: number;
   /** Where the kubelet would look for its files: ROOT, or its own folder when limpet has taken its place. */
   kubeletDir: string;
+  /** `join` found the cluster's DNS but not its domain, and no setting gives that. */
+  isDomainAssumed: boolean;
   nodeName: string;
   heartbeatMs: number;
   configFile: string | undefined;
@@ -144,6 +146,8 @@ export async function settingsWith(args: Arguments, system: System, text: Config
   let settings = settingsOf(args, system, texts);
   const stored = await readStoredSettings(disk, settings.rootDir);
   if (stored.length > 0) settings = settingsOf(args, system, [...stored, ...texts]);
+  if (stored.some(({ path }) => path === clusterFile(settings.rootDir)) && !settings.given.has("clusterDomain"))
+    settings = { ...settings, clusterDomain: USUAL_DOMAIN, isDomainAssumed: true };
   const mayDefault = system.invokedAs === "kubelet" && !args.flags.has("container-runtime-endpoint");
   if (mayDefault && !settings.containerRuntimeEndpoint && (await hasKubeletsRuntime(settings, disk)))
     settings.containerRuntimeEndpoint = KUBELETS_RUNTIME;
@@ -214,6 +218,7 @@ function settingsOf(args: Arguments, system: System, texts: ConfigText[]): Setti
     kubeconfig: values.kubeconfig ?? join(values.rootDir, "kubeconfig"),
     certDir: values.certDir ?? join(kubeletDir, "pki"),
     kubeletDir,
+    isDomainAssumed: false,
     kubeletVersion: asLimpets(values.kubeletVersion ?? KUBERNETES_VERSION),
     nodeLeaseDurationSeconds: leaseSeconds,
     nodeStatusReportFrequency: values.nodeStatusReportFrequency ?? (values.metered ? 3_600_000 : usualReportMs),

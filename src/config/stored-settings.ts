@@ -9,9 +9,13 @@ import { DEFAULT_ROOT } from "./options.ts";
 
 export const ClusterDnsSchema = v.object({
   clusterDNS: v.pipe(v.array(v.pipe(v.string(), v.ip())), v.minLength(1)),
-  clusterDomain: v.nullish(v.pipe(v.string(), v.regex(/^[\w.-]{0,253}$/)), ""),
+  /** Absent if the cluster does not tell it. */
+  clusterDomain: v.optional(v.pipe(v.string(), v.regex(/^[\w.-]{0,253}$/))),
 });
 export type ClusterDns = v.InferOutput<typeof ClusterDnsSchema>;
+
+/** What pods get if neither the cluster nor a setting gives the domain. */
+export const USUAL_DOMAIN = "cluster.local";
 
 const CLUSTER_FILE = "cluster.json";
 const OWN_FILE = "settings.yaml";

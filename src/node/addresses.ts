@@ -2,6 +2,7 @@
 import { isIP } from "node:net";
 import type { Identity } from "../identity/identity.ts";
 import type { Node } from "../kube/objects.ts";
+import { type Problem, problem } from "../problems/problem.ts";
 import type { Machine } from "../system/machine.ts";
 import { isReachable } from "../system/routes.ts";
 
@@ -16,6 +17,15 @@ function canonical(ip: string): string {
 /** As for the kubelet, `0.0.0.0` and `::` ask for the device's address of that family. */
 export function isUnspecified(ip: string): boolean {
   return ["0.0.0.0", "::"].includes(canonical(ip));
+}
+
+/** The kubelet refuses an address that no interface has. limpet reports it all the same, since it may be a NAT's. */
+export function nodeIpProblem(given: string[], machine: Pick<Machine, "addresses">): Problem | undefined {
+  const isOwn = (ip: string): boolean => machine.addresses().map(canonical).includes(canonical(ip));
+  const missing = given.filter((ip) => !isUnspecified(ip) && !isOwn(ip));
+  if (missing.length === 0) return undefined;
+  const message = `--node-ip gives ${missing.join(" and ")}, which no interface that is up has, so the cluster may not reach this device`;
+  return problem("node-ip-not-found", message);
 }
 
 /** Those that a cloud controller has given the Node: the first internal one, and the first of the other family. */

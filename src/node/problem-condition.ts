@@ -18,6 +18,8 @@ const ADVICE: ReadonlySet<Code> = new Set([
   "exec-plugin-disabled",
   "setting-not-honoured",
   "kernel-tunables-differ",
+  "node-ip-not-found",
+  "cluster-domain-assumed",
 ]);
 /** A problem is shown once it has lasted this long, and until it has been gone this long. */
 const STEADY_MS = 15_000;

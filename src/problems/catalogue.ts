@@ -84,9 +84,15 @@ export const CATALOGUE = {
   "version-skew": warning("Upgrade limpet, or set kubeletVersion in the config file to the cluster's version."),
   "setting-not-honoured": warning("Remove the setting, or run the kubelet on a device that needs it."),
   "kernel-tunables-differ": warning("Set the tunables in /etc/sysctl.d, or turn protectKernelDefaults off."),
+  "node-ip-not-found": warning(
+    "Bring up the interface that has it, or correct --node-ip: `ip address` lists the device's. If a router forwards that address to the device, leave it.",
+  ),
   "registry-login-failed": warning("Correct the file, or run the provider by hand as root to see why it fails."),
   "cluster-dns-missing": warning(
     "Set clusterDNS to the address from `kubectl -n kube-system get service kube-dns`, and clusterDomain, usually to cluster.local. Then restart limpet, and recreate the pods.",
+  ),
+  "cluster-domain-assumed": warning(
+    "Set clusterDomain, even if it is cluster.local, and restart limpet. If it is another, recreate the pods. CoreDNS has it after the word kubernetes: kubectl -n kube-system get configmap coredns -o yaml",
   ),
   "disk-nearly-full": warning("Free some space, so that a renewed certificate can be stored."),
   "node-not-in-view": warning("Mend any problem listed before this one, or create the Node if registerNode is off."),

@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import { readdir, rm } from "node:fs/promises";
+import { readdir, readFile, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { Agent, binary } from "../support/agent.ts";
 import { CSRS, nodePath } from "../support/api.ts";
@@ -89,12 +89,20 @@ describe.concurrent("limpet join", () => {
     await other.api.create(services, { metadata: { name: "coredns", labels: { "k8s-app": "kube-dns" } }, spec });
     const device = await bare();
     const stored = () => Bun.file(join(device.rootDir, "cluster.json"));
-    expect((await device.run(other.joinArgs())).stdout).toContain("If it is not cluster.local, give --cluster-domain");
-    expect(await stored().json()).toEqual({ version: 1, clusterDNS: ["10.96.0.53"], clusterDomain: "cluster.local" });
+    expect((await device.run(other.joinArgs())).stdout).toContain("join again with --cluster-domain");
+    expect(await stored().json()).toEqual({ version: 1, clusterDNS: ["10.96.0.53"] });
     await other.api.create(services, { metadata: { name: "kube-dns" }, spec: { ...spec, clusterIP: "10.96.0.54" } });
     await device.run(other.joinArgs());
     expect((await stored().json()).clusterDNS).toEqual(["10.96.0.54"]);
     expect([(await device.run(cluster.joinArgs())).exitCode, await stored().exists()]).toEqual([0, false]);
+  });
+
+  test("keeps a comment in Latin-1 in the file that it edits", async () => {
+    const device = await bare({ flags: [] });
+    const file = join(device.rootDir, "own.yaml");
+    await Bun.write(file, Buffer.from("maxPods: 5 # Küche\n", "latin1"));
+    expect((await device.run([...cluster.joinArgs(), `--config=${file}`, "--max-pods=7"])).exitCode).toBe(0);
+    expect(await readFile(file, "latin1")).toStartWith("maxPods: 7 # Küche\n");
   });
 
   test("leaves a kubelet's file alone if a key stands twice in it", async () => {

@@ -2,7 +2,7 @@ import type { Settings } from "../../config/settings.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { type Problem, problem } from "../../problems/problem.ts";
-import { IDLE_MS } from "../../system/async.ts";
+import { IDLE_MS, type Topic } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { NO_RUNTIME_TAINT } from "../../values/taints.ts";
@@ -17,11 +17,38 @@ export function dnsProblem(pods: Pod[]): Problem | undefined {
   return problem("cluster-dns-missing", message);
 }
 
-/** Reports a Node that stays out of view, and a taint that is left from when the device had no runtime. */
-export async function reportNodeProblems(
-  { view, settings, clock, problems }: { view: NodeView; settings: Settings; clock: Clock; problems: ProblemBoard },
-  signal: AbortSignal,
-): Promise<never> {
+interface PodSource {
+  pods: Map<string, Pod> | undefined;
+  changed: Topic;
+}
+
+interface NodeProblemParts {
+  view: NodeView;
+  settings: Settings;
+  clock: Clock;
+  problems: ProblemBoard;
+  apiPods: PodSource;
+  statics: PodSource;
+}
+
+/** Reports the problem for as long as a pod uses the cluster's DNS. */
+function followAssumedDomain({ settings, problems, apiPods, statics }: NodeProblemParts): void {
+  const assumed = problem(
+    "cluster-domain-assumed",
+    `the cluster does not publish its DNS domain, so pods search ${settings.clusterDomain}, which may be wrong`,
+  );
+  const report = (): void => {
+    const isNeeded = [apiPods, statics].some(({ pods }) => pods?.values().some(wantsClusterDns));
+    problems.report("cluster domain", isNeeded ? assumed : undefined);
+  };
+  for (const { changed } of [apiPods, statics]) changed.subscribe(report);
+  report();
+}
+
+/** Reports a Node that stays out of view, a taint that is left from when it had no runtime, and an assumed domain. */
+export async function reportNodeProblems(parts: NodeProblemParts, signal: AbortSignal): Promise<never> {
+  const { view, settings, clock, problems } = parts;
+  if (settings.isDomainAssumed) followAssumedDomain(parts);
   const { nodeName, nodeWaitTimeout } = settings;
   const { key, effect } = NO_RUNTIME_TAINT;
   const tainted = problem(

@@ -5,7 +5,7 @@ import { Agent } from "../../support/agent.ts";
 import { nodePath } from "../../support/api.ts";
 import { Cluster } from "../../support/cluster.ts";
 import { Host } from "../../support/host.ts";
-import { agentOptions, podCluster, Site, startSite } from "../../support/pods.ts";
+import { agentOptions, podCluster, ROOMY, Site, startSite } from "../../support/pods.ts";
 import { lacksRoot } from "../../support/tools.ts";
 import { until } from "../../support/wait.ts";
 
@@ -59,6 +59,51 @@ describe.skipIf(lacksRoot("a node's defaults")).concurrent("with no setting", ()
     const kubeconfig = await cluster.nodeKubeconfig(host.name, { server });
     await Bun.write(agent.kubeconfigFile, kubeconfig.replace(/^( *)server:.*$/m, "$&\n$1tls-server-name: localhost"));
     await restarted([], ["fd00:5::1"]);
+  }, 180_000);
+
+  test("a --node-ip that no interface has is a warning, until one has it", async () => {
+    const { network, cluster } = await podCluster();
+    await using host = await Host.start({ network, runtime: false });
+    const flags = ["--node-ip=10.5.0.1,FD00:5:0::1", "--node-status-update-frequency=1s"];
+    const agent = await host.startAgent(cluster, { flags });
+    await agent.untilReady();
+    const once = async () => JSON.parse((await agent.run(["--once", "--output=json"])).stdout);
+    const warning = { code: "node-ip-not-found", remedy: expect.stringContaining("--node-ip") };
+    expect(await agent.untilProblem(warning.code)).toMatchObject(warning);
+    const { ok, checks } = await once();
+    expect([ok, checks[0]]).toMatchObject([true, { status: "warn", problem: warning }]);
+    expect(internalIps(await cluster.api.get(nodePath(host.name)))).toEqual(["10.5.0.1", "fd00:5::1"]);
+
+    await host.sh("ip addr add 10.5.0.1/24 dev eth0");
+    await agent.until("only the other to be named", async () =>
+      (await agent.status()).problems[0].message.includes("gives FD00:5:0::1,"),
+    );
+    await host.sh("echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6; ip addr add fd00:5::1/64 dev eth0 nodad");
+    await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
+    expect((await once()).checks[0].status).toBe("ok");
+  }, 180_000);
+
+  test("a domain that join had to assume is a warning once a pod needs it, until it is confirmed", async () => {
+    const { network } = await podCluster();
+    await using cluster = await Cluster.start({ network });
+    const spec = { clusterIP: "10.96.0.53", ports: [{ port: 53 }] };
+    await cluster.api.create("/api/v1/namespaces/kube-system/services", { metadata: { name: "kube-dns" }, spec });
+    await using host = await Host.start({ network });
+    const agent = await host.prepareAgent(cluster, { kubeconfig: false, config: ROOMY });
+    const joined = async (...flags) => (await agent.run([...cluster.joinArgs(), ...flags])).stdout;
+    for (const _ of ["first", "again"]) expect(await joined()).toContain("join again with --cluster-domain");
+    await agent.start();
+    const site = await Site.create(cluster, host, agent);
+    await site.run("own", { dnsPolicy: "Default" });
+    expect((await agent.status()).problems).toEqual([]);
+    expect(await site.exec(await site.run("first"), "cat /etc/resolv.conf")).toContain(" svc.cluster.local ");
+    expect((await agent.untilProblem("cluster-domain-assumed")).remedy).toContain("clusterDomain");
+
+    expect(await joined("--cluster-domain=cluster.local")).not.toContain("does not publish");
+    await agent.stop();
+    await agent.start();
+    await site.run("second");
+    expect((await agent.status()).problems).toEqual([]);
   }, 180_000);
 
   test("pods that lack the cluster's DNS, and statuses that are refused, are problems", async () => {
