@@ -157,7 +157,7 @@ export async function runInstall(argv: string[], system: System): Promise<number
       report,
       storeSettings: change.store,
     });
-    if (SUCCESSES[outcome] && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
+    if (SUCCESSES[outcome]) system.stdout(change.summary);
     for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
     if (outcome === "start-failed" && !settings.containerRuntimeEndpoint && settings.rootDir !== DEFAULT_ROOT)
       system.stderr(SANDBOXED);

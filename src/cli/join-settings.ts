@@ -101,7 +101,7 @@ export class JoinSettings {
       this.#isStored = false;
     });
     for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
-    if (this.#isStored && change.keys.length > 0) system.stdout(`${change.path} has ${change.keys.join(", ")}.\n`);
+    if (this.#isStored) system.stdout(change.summary);
     // A join that was cut short may have stored the settings and got no further.
     const isOutdated = fileChanged || (isNewJoin && change.keys.length > 0);
     if (installed && isOutdated) await execute(system, [installed, "install", "--no-start"]);

@@ -15,6 +15,8 @@ import type { System } from "../system/system.ts";
 export interface SettingsChange extends ConfigText {
   /** The keys of the settings that were given. */
   keys: string[];
+  /** Lines that say which of them the file has once it is stored, and which an empty flag has unset. */
+  summary: string;
   /** A sentence for each of the kubelet's flags that was given and cannot be honoured, and so is not stored. */
   dropped: string[];
   /** Resolves to whether the file has changed. */
@@ -71,5 +73,9 @@ export async function planChange(args: Arguments, system: System, path: string):
     return bytes !== old;
   };
   const dropped = given.notHonoured.filter((message) => message.startsWith("--"));
-  return { path, bytes, keys, dropped, store };
+  const line = (verb: string, names: string[]): string =>
+    names.length > 0 ? `${path} ${verb} ${names.join(", ")}.\n` : "";
+  const held = keys.filter((key) => now.has(key));
+  const unset = keys.filter((key) => !now.has(key));
+  return { path, bytes, keys, summary: line("has", held) + line("has no", unset), dropped, store };
 }

@@ -64,6 +64,11 @@ test("a file in UTF-16 is used as it is, and is not edited", async () => {
   await expect(changed(bytes, "--metered")).rejects.toMatchObject({ problem: { remedy: "Save it as UTF-8 text." } });
 });
 
+test("a key that an empty flag removes is not said to be in the file", async () => {
+  const { summary } = await changed(Buffer.from("clusterDomain: a\n"), "--cluster-domain=", "--metered");
+  expect(summary).toBe("/c.yaml has metered.\n/c.yaml has no clusterDomain.\n");
+});
+
 test("a taint is added to those of the file", () => {
   const text = stored("registerWithTaints: [a=1:NoSchedule, b:NoExecute]", "--register-with-taints=a=2:NoSchedule");
   expect(settingsOf(text, []).registerWithTaints).toEqual([
