@@ -3,7 +3,7 @@ import { chown, mkdir, realpath, stat } from "node:fs/promises";
 import { dirname } from "node:path";
 import type { Arguments } from "../config/arguments.ts";
 import { editsFor, withEdits } from "../config/config-edit.ts";
-import { at, ConfigError, readConfigFile } from "../config/config-error.ts";
+import { ConfigError, readConfigFile } from "../config/config-error.ts";
 import { type ConfigText, checkUnambiguous, parseConfigFiles } from "../config/config-file.ts";
 import { configPath, DEFAULT_CONFIG_FILE, loadSettings, readConfig } from "../config/settings.ts";
 import { ownSettingsFile } from "../config/stored-settings.ts";
@@ -60,7 +60,7 @@ export async function planChange(args: Arguments, system: System, path: string):
     ([[key]]) => key !== "rootDir" || path !== ownSettingsFile(given.rootDir),
   );
   if (edits.length > 0) checkUnambiguous({ path, bytes: old });
-  const bytes = at(path, () => withEdits(old, edits));
+  const bytes = withEdits(old, edits);
   const keys = edits.map(([parts]) => parts.join("."));
   const now = parseConfigFiles([{ path, bytes }]).values;
   const aliased = [...values.keys()].find(

@@ -2,7 +2,7 @@
 import { resolve } from "node:path";
 import { type Document, isMap, isNode, isSeq, parseDocument, stringify } from "yaml";
 import { isRecord } from "../values/json.ts";
-import { parseYamlDocuments } from "../values/yaml.ts";
+import { decodeText } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
 import type { ConfigFiles } from "./config-file.ts";
 import { OPTIONS, type Option, type Values } from "./options.ts";
@@ -122,7 +122,7 @@ function asJson(text: string): unknown {
 
 /**
  * The file is edited as "x-user-defined" text, in which each byte over 127 is one of these characters. YAML gives them no
- * meaning, so they go back as they came. Any other character is from a new value, and is written in UTF-8.
+ * meaning, so they go back as they came. Any other character is written in UTF-8.
  */
 const KEPT_BYTES = /([\uf780-\uf7ff]+)/;
 const BYTE_ORDER_MARK = /^\uf7ef\uf7bb\uf7bf/;
@@ -134,11 +134,9 @@ function bytesOf(text: string): Buffer {
 /** JSON stays JSON. YAML keeps its comments, and the lines of other keys. With no change, the bytes are the same. */
 export function withEdits(bytes: Buffer, edits: Edit[]): Buffer {
   if (edits.length === 0) return bytes;
-  const original = new TextDecoder("x-user-defined").decode(bytes);
+  const original = decodeText(bytes, "x-user-defined");
   const mark = BYTE_ORDER_MARK.exec(original)?.[0] ?? "";
   const text = original.slice(mark.length).replace(/\r\n?/g, "\n");
-  // An edit would replace text that is not YAML, so this throws for it.
-  parseYamlDocuments(Buffer.from(text), { scalars: "text", duplicateKeys: "refuse" });
   const json = text.trimStart().startsWith("{") ? asJson(text) : undefined;
   const print = (value: unknown): string => `${JSON.stringify(value, null, 2)}\n`;
   const edited = isRecord(json) ? print(edits.reduce(applied, json)) : editedDocument(text, edits);

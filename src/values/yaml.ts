@@ -33,12 +33,12 @@ const PASTED: [sign: RegExp, mistake: Mistake][] = [
   [/^\s*\/[/*]/, ["a comment starts with a slash", "Start it with #."]],
 ];
 
-/** Text as editors save it: UTF-8, or UTF-16 with a byte order mark. */
-export function decodeText(bytes: Buffer): string {
+/** Text as editors save it: UTF-16 with a byte order mark, or else in `encoding`. */
+export function decodeText(bytes: Buffer, encoding: "utf-8" | "x-user-defined" = "utf-8"): string {
   const mark = bytes.length >= 2 && bytes.length % 2 === 0 ? bytes.readUInt16BE(0) : 0;
   if (mark === 0xfffe) return bytes.toString("utf16le", 2);
   if (mark === 0xfeff) return Buffer.from(bytes).swap16().toString("utf16le", 2);
-  return bytes.toString().replace(/^\uFEFF/, "");
+  return new TextDecoder(encoding).decode(bytes);
 }
 
 function tooDeep(): InvalidValue {

@@ -58,10 +58,10 @@ test.each([
   expect((await changed(Buffer.from(text, "latin1"), flag)).bytes.toString("latin1")).toBe(expected);
 });
 
-test("a file in UTF-16 is used as it is, and is not edited", async () => {
-  const bytes = Buffer.from("\ufeff# only this\n", "utf16le");
+test("a file in UTF-16 becomes UTF-8, but only if it is edited", async () => {
+  const bytes = Buffer.from("\ufeff# café\n", "utf16le");
   expect((await changed(bytes)).bytes).toBe(bytes);
-  await expect(changed(bytes, "--metered")).rejects.toMatchObject({ problem: { remedy: "Save it as UTF-8 text." } });
+  expect((await changed(bytes, "--metered")).bytes.toString()).toBe("# café\nmetered: true\n");
 });
 
 test("a key that an empty flag removes is not said to be in the file", async () => {
