@@ -106,7 +106,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   credentialManager.changed.subscribe(() => {
     reportIdentity();
     const hasCredential = credentialManager.isValid;
-    if (hasCredential && !hadCredential) node.heartbeat.beatNow();
+    if (hasCredential && !hadCredential) node.heartbeat.retryNow();
     hadCredential = hasCredential;
   });
   link.reconnected.subscribe((cause) => {

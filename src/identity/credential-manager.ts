@@ -57,7 +57,7 @@ export class CredentialManager implements CredentialSource {
   readonly #wakeup = new Wakeup();
   readonly #retries = new Map<string, RetryState>();
   /** An acceptance ends a back-off, so a server that rejects only some requests would have credentials take turns. */
-  readonly #quickRetries = new TokenBucket(6, REST_MS);
+  readonly #quickRetries = new TokenBucket(4, REST_MS);
   readonly #timeCheck: TimeCheck;
   #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;

@@ -39,8 +39,14 @@ export class Heartbeat {
   renewals = 0;
   failures = 0;
   lastRenewalMs: number | undefined;
+  #isBackingOff = false;
 
   constructor(private readonly parts: HeartbeatParts) {}
+
+  /** Ends the wait after a failure. A renewal that is under way, or that worked, needs no other after it. */
+  retryNow(): void {
+    if (this.#isBackingOff) this.beatNow();
+  }
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
     const { settings, system, problems, failover, registrar, lease } = this.parts;
@@ -56,6 +62,7 @@ export class Heartbeat {
       const startedMs = clock.monotonicMs();
       let waitMs = settings.heartbeatMs * (1 + random() / 50);
       let askedMs = 0;
+      this.#isBackingOff = false;
       try {
         await lease.renew(await registrar.ensure(signal), signal);
         failover.record("renewed");
@@ -79,6 +86,7 @@ export class Heartbeat {
           problems.report("heartbeat", problemOf(error));
         }
         failures++;
+        this.#isBackingOff = true;
         const refused = hasCode(error, "forbidden", "node-deleted", "node-name-mismatch", "request-refused");
         waitMs = (refused && !(error instanceof StatusError && !error.fromApiServer) ? refusals : retries).nextMs();
         askedMs = retryAfterMs(error) * (1 + random() / 10);

@@ -26,7 +26,7 @@ const untilProblem = (world, code) => world.until(code, () => world.problems.inc
 
 // In 119 the disk is full for many tries. In 126 and 143, 401s leave the device on a certificate whose CA has gone.
 // In 276 the agent is killed just before it syncs a new certificate.
-test.each([1, 2, 3, 4, 119, 126, 143, 227, 276])(
+test.each([1, 2, 3, 4, 119, 126, 143, 227, 276, 281, 378])(
   "seed %d: rotations end under storms of faults, and never strand the device",
   async (seed) => {
     expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);

@@ -284,6 +284,17 @@ describe("getting back in", () => {
     await world.until("Ready", () => world.isReady, 70 * SECOND);
   });
 
+  test("the renewal that ends a spell of 401s is not followed by a second at once", async () => {
+    const world = await World.ready();
+    const relent = world.server.inject(() => ({ status: 401 }));
+    await world.until("rejected", () => world.problems.includes("credential-rejected"), MINUTE);
+    relent();
+    const before = world.status.heartbeat.renewals;
+    await world.untilRenewal();
+    await world.run(5 * SECOND);
+    expect(world.status.heartbeat.renewals).toBe(before + 1);
+  });
+
   test("a revoked certificate is replaced by way of the bootstrap token, without losing Ready", async () => {
     const world = await World.ready({ bootstrap: true });
     world.authority.revoke(USER);
