@@ -4,6 +4,7 @@ import { readFlags, refuse, wholeNumber } from "../support/flags.ts";
 import { isRoot } from "../support/tools.ts";
 import { arm64 } from "./stories/arm64.ts";
 import { clock } from "./stories/clock.ts";
+import { containers } from "./stories/containers.ts";
 import { host } from "./stories/host.ts";
 import { limits } from "./stories/limits.ts";
 import { power } from "./stories/power.ts";
@@ -16,6 +17,7 @@ import { Story } from "./story.ts";
 const STORIES: Record<string, (story: Story) => Promise<void>> = {
   short,
   limits,
+  containers,
   host,
   upgrade,
   release,

@@ -6,6 +6,7 @@ import { ask } from "../../support/callers.ts";
 import { addClaim } from "../../support/claims.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { Host } from "../../support/host.ts";
+import { parseMetrics } from "../../support/metrics.ts";
 import { agentOptions, container, podCluster, Site, startSite, staying } from "../../support/pods.ts";
 import { freePort } from "../../support/ports.ts";
 import { Child, lastLines } from "../../support/process.ts";
@@ -21,14 +22,6 @@ const METRICS = ["/metrics", "/metrics/cadvisor", "/metrics/probes", "/metrics/r
 const WORK = `head -c 8388608 /dev/zero >/memory/file; head -c 2097152 /dev/zero >/scratch/file
   head -c 1048576 /dev/zero >/layer; sync /scratch/file /layer; seq 20000
   ping -q -c 1 -s 50000 $HOST_IP; i=0; while [ $i -lt 60000 ]; do i=$((i+1)); done; echo DONE`;
-
-function parseMetrics(text) {
-  return [...text.matchAll(/^(\w+)(?:\{(.*)\})? (\S+)/gm)].map(([, name, labels = "", value]) => ({
-    name,
-    labels: Object.fromEntries([...labels.matchAll(/(\w+)="([^"]*)"/g)].map(([, key, text]) => [key, text])),
-    value: Number(value),
-  }));
-}
 
 /** Each leaf of a JSON value, by its path. A list's entries go by their names. */
 function leaves(value, path = "") {
