@@ -137,7 +137,7 @@ function wanted(input: SyncInput): Timed[] {
   if (busy.some(isStart)) return [];
   switch (lifecycle.state) {
     case "suspended":
-      return windDown(input, lifecycle, { message: "The node is shutting down" });
+      return windDown(input, lifecycle, { message: "The node is shutting down", neverSucceeds: true });
     case "terminating":
       return [...windDown(input, lifecycle), ...freeOverdue(input, lifecycle)];
     case "stopped":

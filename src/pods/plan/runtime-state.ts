@@ -58,6 +58,8 @@ export interface Observed {
 export interface KillReason {
   message: string;
   graceSeconds?: number | undefined;
+  /** Whatever the pod's restart policy, an exit with 0 is then no success. */
+  neverSucceeds?: boolean;
 }
 
 export function currentSandbox({ sandboxes }: Observed): Sandbox | undefined {

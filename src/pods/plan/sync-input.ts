@@ -53,6 +53,15 @@ export function restarts({ pod, containersToKill }: SyncInput, container: Contai
   return run.exitCode !== 0 || containersToKill.has(run.id) || (role === "main" && pod.spec.restartPolicy === "Always");
 }
 
+/** Whether limpet stopped a run so as to start it again, so that its exit with 0 does not make the pod succeed. */
+export function isCutShort(
+  { pod, containersToKill }: Pick<SyncInput, "pod" | "containersToKill">,
+  runId: string,
+): boolean {
+  const reason = containersToKill.get(runId);
+  return reason !== undefined && (reason.neverSucceeds || pod.spec.restartPolicy === "OnFailure");
+}
+
 const STEADY_RUN_MS = 600_000;
 
 /** The short runs before this one that count against it. A long run or a new image wipes the slate. */

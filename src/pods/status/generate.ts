@@ -6,7 +6,7 @@ import type { Run } from "../plan/runtime-state.ts";
 import { currentSandbox, LOST_EXIT_CODE, LOST_REASON, podIpsOf, runsOf } from "../plan/runtime-state.ts";
 import { startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
-import { pendingInit, restartDelayMs, restarts, roleOf } from "../plan/sync-input.ts";
+import { isCutShort, pendingInit, restartDelayMs, restarts, roleOf } from "../plan/sync-input.ts";
 import type { Container } from "../spec/pod.ts";
 import type { ContainerStateStatus, ContainerStatus, PodCondition, PodStatus } from "../spec/pod-status.ts";
 import { qosOf } from "../spec/resources.ts";
@@ -97,12 +97,11 @@ function initStatus(input: SyncInput, now: StatusInput, container: Container): C
   return status.lastState.terminated?.exitCode ? { ...status, state: status.lastState, lastState: {} } : held;
 }
 
-function phaseOf({ pod, observed, lifecycle, containersToKill }: SyncInput): string {
+function phaseOf(input: SyncInput): string {
+  const { pod, observed, lifecycle } = input;
   const runs = pod.spec.containers.map(({ name }) => runsOf(observed, name)[0]);
   if (!hasStopped(lifecycle)) return runs.every(Boolean) ? "Running" : "Pending";
-  // One that was stopped so as to run again, as at a shutdown, has not done its work when its pod is deleted first.
-  const isCutShort = ({ id }: Run): boolean => pod.spec.restartPolicy === "OnFailure" && containersToKill.has(id);
-  const isDone = runs.every((run) => run?.exitCode === 0 && !isCutShort(run));
+  const isDone = runs.every((run) => run?.exitCode === 0 && !isCutShort(input, run.id));
   return isDone && !endingOf(lifecycle)?.failure ? "Succeeded" : "Failed";
 }
 

@@ -1,5 +1,5 @@
 import { problem } from "../../problems/problem.ts";
-import { scoped, Wakeup } from "../../system/async.ts";
+import { scoped, settlesWithin, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { refusal } from "../admission/predicates.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
@@ -20,7 +20,7 @@ import {
 import { plan } from "../plan/planner.ts";
 import { type KillReason, neverRan } from "../plan/runtime-state.ts";
 import { isRuntimeStep, StepError, startKey } from "../plan/steps.ts";
-import type { SyncInput } from "../plan/sync-input.ts";
+import { isCutShort, type SyncInput } from "../plan/sync-input.ts";
 import { isTerminal } from "../pod-api.ts";
 import type { ProbeCount } from "../prober/prober.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -39,6 +39,8 @@ const RESYNC_MS = 600_000;
 const RETRY_MS = 2000;
 /** This many in a row are a problem. Fewer may only mean that the runtime has just gone down. */
 const FAILED_SYNCS = 3;
+/** How long a shutdown waits for the checkpoint of a pod that always restarts. */
+const STORE_MS = 1000;
 
 /** Looks after one pod until nothing of it is left. It observes, asks the planner, and runs the steps that it is given. */
 export class PodWorker {
@@ -69,7 +71,9 @@ export class PodWorker {
       this.#containersToKill.set(id, reason);
       ring();
     };
-    this.#containersToKill = new Map(record.killed.map((id) => [id, { message: "It was being stopped" }]));
+    this.#containersToKill = new Map(
+      record.killed.map((id) => [id, { message: "It was being stopped", neverSucceeds: true }]),
+    );
     this.#mayHaveRun = record.mayHaveRun ?? false;
     // Another version may have stored it. A container for debugging is judged when it is made.
     const planned = { ...record.pod, spec: { ...record.pod.spec, ephemeralContainers: undefined } };
@@ -195,14 +199,14 @@ export class PodWorker {
   /** All that must outlast the agent. */
   record(): PodRecord {
     const { pod, manifest, lastHostIps } = this.#pod;
+    const containersToKill = this.#containersToKill;
     return {
       pod: storedPod(pod, this.status() ?? {}, this.#pod.startTime),
       manifest,
       failure: endingOf(this.#lifecycle)?.failure,
       images: this.#own.images.ran,
       started: this.#own.prober.started,
-      // Under other policies, a restart does not depend on why the container exited.
-      killed: pod.spec.restartPolicy === "OnFailure" ? [...this.#containersToKill.keys()] : [],
+      killed: [...containersToKill.keys()].filter((id) => isCutShort({ pod, containersToKill }, id)),
       mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
       claims: this.#own.volumes.claims.stored,
@@ -303,7 +307,11 @@ export class PodWorker {
   /** An exit with 0 would pass for success at the next boot, unless it is stored that a shutdown caused it. */
   async #beforeStop(signal: AbortSignal): Promise<boolean> {
     const isShutdown = this.#lifecycle.state === "suspended" || endingOf(this.#lifecycle)?.failure === SHUTDOWN;
-    return !isShutdown || this.#pod.pod.spec.restartPolicy === "Always" || this.#store(signal);
+    if (!isShutdown) return true;
+    if (this.#pod.pod.spec.restartPolicy !== "Always") return this.#store(signal);
+    // It runs again however it exits, so a full or hung disk must not cost it its clean stop.
+    await settlesWithin(this.parts.clock, STORE_MS, this.#store(signal));
+    return true;
   }
 
   #tellOfFailedSync(error: unknown, count: number): void {

@@ -121,22 +121,43 @@ test.each(["online", "offline", "on a full disk"])(
   },
 );
 
-test.each(["during the shutdown", "while the device is off"])(
-  "a Job's pod that is deleted %s fails, though it exited with 0",
-  async (when) => {
-    const podWorld = await withPods({ job: POLICIES.OnFailure });
-    const { world } = podWorld;
-    const phases: string[] = [];
-    world.server.objects.changed.subscribe(({ object }) => {
-      if (object.metadata.name === "job") phases.push(object.status.phase);
-    });
-    await shutDown(podWorld);
-    if (when === "while the device is off") reboot(podWorld);
-    podWorld.delete("job");
-    await world.until("it to go", () => !podWorld.pod("job"), MINUTE);
-    expect([...new Set(phases)]).toEqual(["Running", "Failed"]);
-  },
-);
+/** Deletes the pod, and gives the last phase that the cluster saw. */
+async function finalPhase(podWorld: PodWorld, name: string): Promise<string | undefined> {
+  let phase: string | undefined;
+  podWorld.world.server.objects.changed.subscribe(({ object }) => {
+    if (object.metadata.name === name) phase = object.status.phase;
+  });
+  podWorld.delete(name);
+  await podWorld.world.until("it to go", () => !podWorld.pod(name), MINUTE);
+  return phase;
+}
+
+test.each([
+  ["OnFailure", "during the shutdown"],
+  ["OnFailure", "while the device is off"],
+  ["Always", "during the shutdown"],
+  ["Always", "while the device is off"],
+])("a pod that restarts %s and is deleted %s fails, though it exited with 0", async (policy, when) => {
+  const podWorld = await withPods({ app: POLICIES[policy] });
+  await shutDown(podWorld);
+  if (when === "while the device is off") reboot(podWorld);
+  expect(await finalPhase(podWorld, "app")).toBe("Failed");
+});
+
+test("a pod that has returned after the boot succeeds when it is deleted and exits with 0", async () => {
+  const podWorld = await withPods({ app: POLICIES.Always });
+  await shutDown(podWorld);
+  reboot(podWorld);
+  await podWorld.world.run(MINUTE);
+  expect(await finalPhase(podWorld, "app")).toBe("Succeeded");
+});
+
+test("a pod that always restarts keeps its hook on a full disk", async () => {
+  const podWorld = await withPods({ hooked: running(HOOK) });
+  podWorld.world.disk.full = true;
+  await shutDown(podWorld);
+  expect(podWorld.runtime.execs).toEqual(["main bye"]);
+});
 
 test("a power cut at any moment of a shutdown makes no success of an exit that it caused", async () => {
   for (let afterMs = 0; afterMs <= 400; afterMs += 40) {
