@@ -1,10 +1,18 @@
-import type { VolumeKind } from "./kind.ts";
+import type { VolumeKind, VolumeLocation } from "./kind.ts";
 
+/** `fsCounts` comes first each time, since limpet's own calls and the runtime's would hang along with the file system. */
 export const hostPath: VolumeKind = {
   async setUp(volume, { host, wasReady }): Promise<void> {
-    if (!wasReady) await host.checkHostPath(volume.hostPath?.path ?? "", volume.hostPath?.type ?? "");
+    if (wasReady) return;
+    const { path = "", type = "" } = volume.hostPath ?? {};
+    await host.fsCounts(path);
+    await host.checkHostPath(path, type);
   },
   // Its files are the device's, and stay.
   tearDown: async () => {},
-  locate: async (volume) => ({ path: volume.hostPath?.path ?? "", relabel: false }),
+  async locate(volume, { host }): Promise<VolumeLocation> {
+    const path = volume.hostPath?.path ?? "";
+    await host.fsCounts(path);
+    return { path, relabel: false };
+  },
 };

@@ -27,6 +27,20 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
   let agent: Agent;
   let site: Site;
 
+  /** No program serves this mount, so every call waits until the descriptor is closed. */
+  async function whileHung(path: string, body: () => Promise<void>): Promise<void> {
+    const options = "fd=3,rootmode=40000,user_id=0,group_id=0";
+    const script = `exec 3<>/dev/fuse; mount -i -t fuse -o ${options} nas ${path}; echo mounted; exec sleep 600`;
+    const nas = await host.spawn(["sh", "-ec", script]);
+    try {
+      await agent.until("the mount", () => nas.output.includes("mounted"));
+      await body();
+    } finally {
+      await nas.stop("SIGKILL");
+      await host.sh(`umount -l ${path}`);
+    }
+  }
+
   beforeAll(async () => {
     ({ network, cluster } = await podCluster());
     host = stack.use(await Host.start({ network }));
@@ -171,22 +185,47 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
       await site.run("reader", mounting(volume));
       const scrape = (): Promise<string> => cluster.api.text(`${nodePath(host.name)}/proxy/metrics`);
       expect(await scrape()).toContain('persistentvolumeclaim="nas"');
-      // No program serves this mount, so every call waits until the descriptor is closed.
-      const options = "fd=3,rootmode=40000,user_id=0,group_id=0";
-      const script = `exec 3<>/dev/fuse; mount -i -t fuse -o ${options} nas ${path}; echo mounted; exec sleep 600`;
-      const nas = await host.spawn(["sh", "-ec", script]);
-      try {
-        await agent.until("the mount", () => nas.output.includes("mounted"));
+      await whileHung(path, async () => {
         await site.create("writer", mounting(volume));
         for (const text of await Promise.all(Array.from({ length: 8 }, scrape)))
           expect(text).not.toContain('persistentvolumeclaim="nas"');
         await site.run("bystander");
         await site.untilEvent("writer", /^FailedMount.*data\/nas does not answer/);
-      } finally {
-        await nas.stop("SIGKILL");
-        await host.sh(`umount -l ${path}`);
-      }
+      });
       await site.untilReady("writer");
+    },
+    STORY_MS,
+  );
+
+  test(
+    "share their guard with a plain hostPath, whose pods wait, show as a problem and can be deleted while it hangs",
+    async () => {
+      const path = `${DATA}/share`;
+      await host.sh(`mkdir -p ${path}`);
+      const onPath = (hostPath: Json, script = ""): Json => mounting({ name: "v", hostPath }, script);
+      const untilProblem = (pod: string): Promise<unknown> =>
+        agent.until(`a problem for ${pod}`, async () => {
+          const said = new RegExp(`${pod} cannot start: .*data/share\\S* does not answer`);
+          return (await agent.status()).problems.some(({ message }: Json) => said.test(message));
+        });
+      const restarting = await site.run(
+        "restarting",
+        onPath({ path }, "while [ ! -e /stop ]; do sleep 0.2; done; exit 1"),
+      );
+      await whileHung(path, async () => {
+        // More than the agent has threads for its work on files.
+        const typed = Array.from({ length: 8 }, (_, index) => `typed-${index}`);
+        for (const name of typed)
+          await site.create(name, onPath({ path: `${path}/${name}`, type: "DirectoryOrCreate" }));
+        await site.create("untyped", onPath({ path }));
+        await site.exec(restarting, "touch /stop").catch(() => {});
+        await site.run("neighbour");
+        for (const name of ["typed-0", "untyped", "restarting"]) await untilProblem(name);
+        for (const name of typed) await cluster.api.delete(site.path("pods", name));
+        for (const name of typed) await site.untilGone(name);
+      });
+      await site.untilReady("untyped");
+      await site.untilReady("restarting");
     },
     STORY_MS,
   );
