@@ -22,7 +22,7 @@ import { ClusterObjects } from "./config/cluster-objects.ts";
 import { keepMirrors } from "./config/mirrors.ts";
 import { ObjectCache } from "./config/object-cache.ts";
 import { StaticPods } from "./config/static-pods.ts";
-import { DeviceManager } from "./devices/device-manager.ts";
+import { Devices } from "./devices/devices.ts";
 import { EvictionManager } from "./eviction/eviction-manager.ts";
 import { cgroupPath, type Host } from "./host/host.ts";
 import { ImageGarbageCollector } from "./images/garbage-collector.ts";
@@ -67,7 +67,7 @@ const SHUTTING_DOWN = { state: "not-ready", message: "node is shutting down" } a
 const RESTORE_MS = 10_000;
 
 /** Adds the parts that all pods share. */
-function wire(given: PodsParts): PodsParts & ManagerParts {
+function wire(given: PodsParts): PodsParts & ManagerParts & { devices: Devices } {
   const { settings, api, clock, stopping } = given;
   const pleg = new Pleg(given);
   return {
@@ -79,7 +79,7 @@ function wire(given: PodsParts): PodsParts & ManagerParts {
     objectCache: new ObjectCache(api, given, stopping),
     checkpoints: new CheckpointStore(given),
     rejections: new Rejections(given.events),
-    devices: new DeviceManager({ ...given, pleg }),
+    devices: new Devices({ ...given, pleg }),
     claimedPaths: new Map(),
     pulls: new PullQueue(settings, given),
     nodeLogins: new NodeLogins(given),

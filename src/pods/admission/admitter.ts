@@ -6,7 +6,7 @@ import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { MachineFacts } from "../../system/machine.ts";
-import type { DeviceManager } from "../devices/device-manager.ts";
+import type { Devices } from "../devices/devices.ts";
 import type { Pleg } from "../pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
@@ -23,7 +23,7 @@ export interface AdmitterParts {
   random: Random;
   facts: MachineFacts;
   rejections: Rejections;
-  devices: Pick<DeviceManager, "manages" | "sourceOf">;
+  devices: Pick<Devices, "manager">;
   view: NodeView;
   resources: ResourceMonitor;
   pleg: Pick<Pleg, "facts">;
@@ -90,8 +90,8 @@ export class Admitter {
   #extendedCapacity(pod: Pod): Record<string, number> {
     const { devices, view } = this.parts;
     const capacityOf = (name: string): number =>
-      devices.manages(name)
-        ? (devices.sourceOf(name)?.devices?.size ?? Infinity)
+      devices.manager?.manages(name)
+        ? (devices.manager.sourceOf(name)?.devices?.size ?? Infinity)
         : amountOf(name, view.node?.status.capacity[name]);
     return Object.fromEntries(extendedResources(plannedContainers(pod)).map((name) => [name, capacityOf(name)]));
   }

@@ -1,25 +1,21 @@
-import { join } from "node:path";
 import type { Settings } from "../../config/settings.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { DeviceCount } from "../../node/runtime.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
-import { IDLE_MS, onAbort, sleep, Topic, Wakeup } from "../../system/async.ts";
+import { IDLE_MS, onAbort, Topic, Wakeup } from "../../system/async.ts";
 import { TokenBucket } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
-import { reasonOf } from "../../system/errors.ts";
 import type { Host } from "../host/host.ts";
-import type { Pleg } from "../pleg.ts";
 import type { Registration } from "./registration.ts";
 import { type NamesParts, ResourceNames } from "./resource-names.ts";
-import { type DeviceSource, PLUGIN_FOLDER } from "./source.ts";
+import type { DeviceSource } from "./source.ts";
 
 export interface DeviceManagerParts extends NamesParts {
   settings: Pick<Settings, "rootDir" | "devices">;
   clock: Clock;
   problems: ProblemBoard;
   view: Pick<NodeView, "node" | "changed">;
-  pleg: Pick<Pleg, "facts" | "changed">;
-  host: Pick<Host, "servePlugins" | "dialPlugin" | "findDeviceFiles">;
+  host: Pick<Host, "dialPlugin" | "findDeviceFiles">;
 }
 
 /** A pod that asks for devices. */
@@ -49,24 +45,21 @@ const RETRY_MS = 60_000;
 export class DeviceManager {
   /** Published when a pod that waits for a device may now have one. */
   readonly changed = new Topic();
-  readonly countsChanged = new Topic();
   readonly holders = new Set<Holder>();
-  /** For the Node's status. Undefined until it is known which resources are devices. */
-  counts: Record<string, DeviceCount> | undefined;
-  /** Why no plugin can register, if none can. */
-  socketTrouble: string | undefined;
 
   readonly #resources = new Map<string, Resource>();
   readonly #names: ResourceNames;
   readonly #wakeup = new Wakeup();
   #registration: Promise<Registration> | undefined;
 
-  constructor(private readonly parts: DeviceManagerParts) {
+  constructor(
+    private readonly parts: DeviceManagerParts,
+    readonly listener: { readonly socketTrouble: string | undefined },
+  ) {
     this.#names = new ResourceNames(parts);
     parts.view.changed.subscribe(() => this.#resources.size > 0 && this.#wakeup.ring());
   }
 
-  /** Must come before any pod is admitted. */
   async load(): Promise<void> {
     for (const name of await this.#names.load()) this.#add(name);
     for (const [name, globs] of Object.entries(this.parts.settings.devices ?? {}))
@@ -123,38 +116,18 @@ export class DeviceManager {
     };
   }
 
-  /** Lets plugins register. It waits for a runtime, so that an agent which can run no pod leaves their folder alone. */
-  async listen(signal: AbortSignal): Promise<void> {
-    const { clock, pleg, host, log } = this.parts;
-    const socket = join(PLUGIN_FOLDER, "kubelet.sock");
-    const register = async (request: Buffer): Promise<Uint8Array> => {
-      this.#registration ??= import("./registration.ts").then((it) => new it.Registration(this.parts, this));
-      return (await this.#registration).register(request);
-    };
-    while (!pleg.facts) await pleg.changed.next(clock, IDLE_MS, signal);
-    for (;;) {
-      try {
-        await host.servePlugins(socket, register, signal);
-        this.socketTrouble = undefined;
-        return;
-      } catch (error) {
-        if (!this.socketTrouble) log.warn("device plugins cannot register", { socket, cause: reasonOf(error) });
-        this.socketTrouble = `cannot listen on ${socket}: ${reasonOf(error)}`;
-        await sleep(clock, RETRY_MS, signal);
-      }
-    }
+  /** Answers a plugin's call of Register. */
+  async register(request: Buffer): Promise<Uint8Array> {
+    this.#registration ??= import("./registration.ts").then((it) => new it.Registration(this.parts, this));
+    return (await this.#registration).register(request);
   }
 
-  /** Keeps `counts` up to date. */
-  async run(signal: AbortSignal): Promise<never> {
+  /** Reports the counts for the Node's status, whenever they may have changed. */
+  async run(report: (counts: Record<string, DeviceCount>) => void, signal: AbortSignal): Promise<never> {
     const { clock } = this.parts;
     for (;;) {
       const waits = [...this.#resources].map(([name, resource]) => this.#recount(name, resource, clock.monotonicMs()));
-      const counts = Object.fromEntries([...this.#resources].map(([name, { count }]) => [name, count]));
-      if (!Bun.deepEquals(counts, this.counts)) {
-        this.counts = counts;
-        this.countsChanged.publish();
-      }
+      report(Object.fromEntries([...this.#resources].map(([name, { count }]) => [name, count])));
       if (!(await this.#names.save(this.#resources.keys()))) waits.push(RETRY_MS);
       await this.#wakeup.wait(clock, Math.ceil(Math.min(IDLE_MS, ...waits)), signal);
     }

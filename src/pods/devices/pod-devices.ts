@@ -110,7 +110,7 @@ export class PodDevices implements Holder {
     // While its plugin is away, a container restarts with what it had. A new plugin is asked anew.
     const kept = source?.grantsLast && (last?.source === source || !source.devices) ? last?.grant : undefined;
     if (!source || !(source.devices || kept))
-      throw new Error(devices.socketTrouble ?? "waiting for its device plugin to register");
+      throw new Error(devices.listener.socketTrouble ?? "waiting for its device plugin to register");
     const held = before?.ids.length ? before : await this.#choose(container, resource, source, signal);
     const unhealthy = this.#unhealthy(held);
     if (unhealthy) throw new Error(`its device ${unhealthy} is unplugged or unhealthy. To use another, delete the pod`);

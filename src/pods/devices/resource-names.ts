@@ -1,4 +1,3 @@
-import { join } from "node:path";
 import * as v from "valibot";
 import type { Settings } from "../../config/settings.ts";
 import { Slots } from "../../system/async.ts";
@@ -7,6 +6,7 @@ import { removeDurably, writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import { seal, unseal } from "../checkpoint/envelope.ts";
+import { resourceNamesFile } from "./source.ts";
 
 export interface NamesParts {
   settings: Pick<Settings, "rootDir">;
@@ -27,7 +27,7 @@ export class ResourceNames {
   #stored: string[] = [];
 
   constructor(private readonly parts: NamesParts) {
-    this.#file = join(parts.settings.rootDir, "devices.json");
+    this.#file = resourceNamesFile(parts.settings);
   }
 
   async load(): Promise<string[]> {

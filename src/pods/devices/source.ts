@@ -1,8 +1,14 @@
+import { join } from "node:path";
+import type { Settings } from "../../config/settings.ts";
 import type { Grant } from "./grant.ts";
 
 export const PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins";
 /** For one resource. */
 export const MAX_DEVICES = 4096;
+
+export function resourceNamesFile({ rootDir }: Pick<Settings, "rootDir">): string {
+  return join(rootDir, "devices.json");
+}
 
 /** What offers the devices of one resource: a plugin, or the `devices` setting. */
 export interface DeviceSource {

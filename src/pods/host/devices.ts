@@ -4,7 +4,8 @@ import { once } from "node:events";
 import * as fs from "node:fs/promises";
 import { connect } from "node:net";
 import { dirname, join } from "node:path";
-import { serveUnary, type UnaryHandler } from "../../grpc/server.ts";
+import { serveUnary } from "../../grpc/server.ts";
+import type { UnaryHandler } from "../../grpc/server-connection.ts";
 import type { DeviceFile } from "./host.ts";
 
 export async function findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {

@@ -1,5 +1,5 @@
 import type { ChannelLimits, GrpcChannel } from "../../grpc/client.ts";
-import type { UnaryHandler } from "../../grpc/server.ts";
+import type { UnaryHandler } from "../../grpc/server-connection.ts";
 import type { Problem } from "../../problems/problem.ts";
 import type { Cancel } from "../../system/clock.ts";
 import type { HostFeatures } from "./features.ts";

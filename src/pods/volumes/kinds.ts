@@ -1,10 +1,18 @@
 import { own } from "../spec/fields.ts";
 import type { Volume } from "../spec/pod.ts";
-import { claim } from "./claim.ts";
 import { emptyDir } from "./empty-dir.ts";
 import { hostPath } from "./host-path.ts";
 import type { VolumeKind } from "./kind.ts";
 import { projected } from "./projected.ts";
+
+const loadClaim = async (): Promise<VolumeKind> => (await import("./claim.ts")).claim;
+
+/** It is loaded for the first pod that has one. */
+const claim: VolumeKind = {
+  setUp: async (...args) => (await loadClaim()).setUp(...args),
+  tearDown: async (...args) => (await loadClaim()).tearDown(...args),
+  locate: async (...args) => (await loadClaim()).locate(...args),
+};
 
 /** By the volume's field in the spec. Three kinds are a projected volume with one source. */
 const KINDS: Record<string, VolumeKind> = {

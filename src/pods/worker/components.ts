@@ -4,8 +4,9 @@ import type { PodRecord } from "../checkpoint/record.ts";
 import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { InputsParts } from "../config/inputs.ts";
 import { Inputs } from "../config/inputs.ts";
+import type { Devices } from "../devices/devices.ts";
 import type { Grant } from "../devices/grant.ts";
-import { type DeviceParts, PodDevices } from "../devices/pod-devices.ts";
+import type { DeviceParts, PodDevices } from "../devices/pod-devices.ts";
 import type { PullerParts } from "../images/puller.ts";
 import { ImagePuller } from "../images/puller.ts";
 import type { ExecutorParts } from "../kuberuntime/executor.ts";
@@ -30,10 +31,10 @@ export type WorkerParts = ManagedPodParts &
   InputsParts &
   PullerParts &
   VolumeParts &
-  DeviceParts &
+  Omit<DeviceParts, "devices"> &
   ProberParts &
   ExecutorParts &
-  ReporterParts & { checkpoints: CheckpointStore };
+  ReporterParts & { checkpoints: CheckpointStore; devices: Pick<Devices, "open"> };
 
 /** An `admitted` pod may run and is checkpointed. A `rejected` one never ran, and an `orphan` is only to be removed. */
 export type Admission = "admitted" | "rejected" | "orphan";
@@ -55,13 +56,14 @@ export class PodComponents {
   readonly inputs: Inputs;
   readonly images: ImagePuller;
   readonly volumes: VolumeManager;
-  /** Undefined for a pod that asks for none. */
-  readonly devices: PodDevices | undefined;
+  /** Undefined for a pod that asks for none, and until `start` has resolved. */
+  devices: PodDevices | undefined;
   readonly reporter: StatusReporter;
   readonly prober: Prober;
   readonly executor: Executor;
   readonly checkpointer: Checkpointer;
   readonly #takeover: Takeover;
+  readonly #devicesLoaded: Promise<void> | undefined;
 
   constructor(
     private readonly parts: WorkerParts,
@@ -79,12 +81,8 @@ export class PodComponents {
     this.inputs = new Inputs(parts, handle, record);
     this.images = new ImagePuller(parts, handle, this.inputs, record.images);
     this.volumes = new VolumeManager(parts, handle, this.inputs, record, () => this.images.ran.length > 0, onOutdated);
-    const onDevices = (): void => {
-      for (const { name } of plannedContainers(handle.pod)) this.tasks.retryNow(startKey(name));
-      wake();
-    };
     if (admission === "admitted" && extendedResources(plannedContainers(handle.pod)).length > 0)
-      this.devices = new PodDevices(parts, handle, record.devices, onDevices);
+      this.#devicesLoaded = this.#loadDevices(record.devices);
     this.reporter = new StatusReporter(parts, handle, worker);
     this.prober = new Prober(parts, handle, record.started, {
       reported: () => this.reporter.reported,
@@ -104,7 +102,8 @@ export class PodComponents {
   }
 
   /** Runs what has a loop of its own, and stops everything when the signal aborts. */
-  start(signal: AbortSignal): void {
+  async start(signal: AbortSignal): Promise<void> {
+    await this.#devicesLoaded;
     // They end only by being stopped.
     for (const each of [this.reporter, this.checkpointer]) each.run(signal).catch(() => {});
     onAbort(signal, () => {
@@ -112,6 +111,16 @@ export class PodComponents {
       this.prober.stop();
       this.volumes.unfollow();
       this.devices?.release();
+    });
+  }
+
+  /** This does not wait for `start`: what a pod holds must be known before another pod chooses. */
+  async #loadDevices(assignments: PodRecord["devices"]): Promise<void> {
+    const { parts, handle } = this;
+    const [devices, { PodDevices }] = await Promise.all([parts.devices.open(), import("../devices/pod-devices.ts")]);
+    this.devices = new PodDevices({ ...parts, devices }, handle, assignments, () => {
+      for (const { name } of plannedContainers(handle.pod)) this.tasks.retryNow(startKey(name));
+      this.worker.wake();
     });
   }
 

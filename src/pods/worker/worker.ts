@@ -220,7 +220,7 @@ export class PodWorker {
   run(stopping: AbortSignal): Promise<void> {
     const { clock, problems } = this.parts;
     const loop = async (signal: AbortSignal): Promise<void> => {
-      this.#own.start(signal);
+      await this.#own.start(signal);
       for (let failures = 0; ; ) {
         let wakeAtMs: number;
         try {

@@ -1,6 +1,6 @@
 /** Device files and device plugins, in simulated time. */
 import { GRPC, GrpcError } from "../../../src/grpc/protocol.ts";
-import type { UnaryHandler } from "../../../src/grpc/server.ts";
+import type { UnaryHandler } from "../../../src/grpc/server-connection.ts";
 import type { Host, PluginChannel } from "../../../src/pods/host/host.ts";
 import { onAbort, scoped } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";

@@ -2,7 +2,7 @@ import { expect, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { REPOSITORY } from "../../../build/compile.ts";
 
-const WORKLOAD_CODE = /^src\/(pods|cri|server)\//;
+const WORKLOAD_CODE = /^src\/(pods|cri|server|grpc)\//;
 /** The only ways in. The first is taken when a runtime is set, and the others by `--once` and `limpet gateway`. */
 const GATES = [
   "src/agent/start-workloads.ts > src/agent/start-pods.ts",
@@ -26,10 +26,10 @@ async function reachable(closed: (gate: string) => boolean): Promise<string[]> {
   return [...files].filter((file) => WORKLOAD_CODE.test(file)).sort();
 }
 
-test("with a runtime, the code for monitoring, plugins, device files, claims and a shutdown waits for its first use", async () => {
+test("with a runtime, the code for monitoring, devices, claims and a shutdown waits for its first use", async () => {
   const files = await reachable((gate) => !/> src\/(cli\/run|agent\/start-pods|server\/server)\.ts$/.test(gate));
   const later =
-    /monitoring\/|stats\/|devices\/(plugin|registration|device-files|kubelet-)|persistent-volume|ownership|file-systems|shutdown/;
+    /monitoring\/|stats\/|devices\/(?!devices|source|grant)|volumes\/claim\.|server-connection|persistent-volume|ownership|file-systems|shutdown/;
   expect(files).toEqual(expect.arrayContaining(["src/pods/pods.ts", "src/server/routes.ts"]));
   expect(files.filter((file) => later.test(file))).toEqual([]);
 });

@@ -1,0 +1,82 @@
+import { join } from "node:path";
+import type { DeviceCount } from "../../node/runtime.ts";
+import { IDLE_MS, sleep, Topic } from "../../system/async.ts";
+import { orMissing } from "../../system/disk.ts";
+import { reasonOf } from "../../system/errors.ts";
+import type { Host } from "../host/host.ts";
+import type { Pleg } from "../pleg.ts";
+import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
+import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
+
+interface DevicesParts extends DeviceManagerParts {
+  pleg: Pick<Pleg, "facts" | "changed">;
+  host: DeviceManagerParts["host"] & Pick<Host, "servePlugins">;
+}
+
+const RETRY_MS = 60_000;
+
+/** Listens for device plugins, and loads the device manager once a plugin, a pod or the settings need it. */
+export class Devices {
+  readonly countsChanged = new Topic();
+  /** For the Node's status. Undefined until it is known which resources are devices. */
+  counts: Record<string, DeviceCount> | undefined;
+  /** Why no plugin can register, if none can. */
+  socketTrouble: string | undefined;
+  /** Until there is one, no resource stands for devices. */
+  manager: DeviceManager | undefined;
+
+  readonly #opened = new Topic();
+  #opening: Promise<DeviceManager> | undefined;
+
+  constructor(private readonly parts: DevicesParts) {}
+
+  /** Must come before any pod is admitted. */
+  async load(): Promise<void> {
+    const { settings, disk } = this.parts;
+    // Any failure but a missing file means that there is one, and the manager reads it.
+    const stored = await orMissing(disk.read(resourceNamesFile(settings), 1)).catch(() => true);
+    if (stored || Object.keys(settings.devices ?? {}).length > 0) await this.open();
+  }
+
+  open(): Promise<DeviceManager> {
+    this.#opening ??= import("./device-manager.ts").then(async ({ DeviceManager }) => {
+      const manager = new DeviceManager(this.parts, this);
+      await manager.load();
+      this.manager = manager;
+      this.#opened.publish();
+      return manager;
+    });
+    return this.#opening;
+  }
+
+  /** Lets plugins register. It waits for a runtime, so that an agent which can run no pod leaves their folder alone. */
+  async listen(signal: AbortSignal): Promise<void> {
+    const { clock, pleg, host, log } = this.parts;
+    const socket = join(PLUGIN_FOLDER, "kubelet.sock");
+    const register = async (request: Buffer): Promise<Uint8Array> => (await this.open()).register(request);
+    while (!pleg.facts) await pleg.changed.next(clock, IDLE_MS, signal);
+    for (;;) {
+      try {
+        await host.servePlugins(socket, register, signal);
+        this.socketTrouble = undefined;
+        return;
+      } catch (error) {
+        if (!this.socketTrouble) log.warn("device plugins cannot register", { socket, cause: reasonOf(error) });
+        this.socketTrouble = `cannot listen on ${socket}: ${reasonOf(error)}`;
+        await sleep(clock, RETRY_MS, signal);
+      }
+    }
+  }
+
+  /** Keeps `counts` up to date. */
+  async run(signal: AbortSignal): Promise<never> {
+    const report = (counts: Record<string, DeviceCount>): void => {
+      if (Bun.deepEquals(counts, this.counts)) return;
+      this.counts = counts;
+      this.countsChanged.publish();
+    };
+    if (!this.manager) report({});
+    while (!this.manager) await this.#opened.next(this.parts.clock, IDLE_MS, signal);
+    return this.manager.run(report, signal);
+  }
+}
