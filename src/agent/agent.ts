@@ -57,6 +57,7 @@ const EVENT_REFILL_MS = { usual: 5000, metered: 60_000 };
 /** Builds the agent, and starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
 export async function createAgent(world: AgentWorld): Promise<Agent> {
   const { settings, system, log, signal, beforeRegistering } = world;
+  system.collectGarbage();
   const dataUse = new DataUse(world.network);
   const { network } = dataUse;
   const { clock } = system;
@@ -142,6 +143,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
         );
       },
     });
+    system.collectGarbage();
     observer.runtime = workloads?.runtime;
     workloads?.runtime.changed.subscribe(node.reporter.look);
     loops.start("credential", (own, pulse) => credentialManager.run(own, pulse));

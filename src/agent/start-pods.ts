@@ -37,6 +37,7 @@ export async function startPods(
   { runtime, host }: PodsWorld = realPodsWorld(parts),
 ): Promise<Workloads> {
   const { settings, system, signal } = parts;
+  system.collectGarbage();
   await prepareHost(host, podsFolder(settings), parts.problems, system.clock, signal);
   const pods = new Pods({ ...parts, ...system, runtime, host, stopping: signal });
   pods.start(parts.loops);

@@ -22,6 +22,11 @@ export interface System {
   invokedAs?: string;
   stdout(text: string): void;
   stderr(text: string): void;
+  /**
+   * For after each stage of the start. What lasts then fills the place of that stage's garbage, and pins no further pages.
+   * It takes a few milliseconds.
+   */
+  collectGarbage(): void;
 }
 
 export function realSystem(): System {
@@ -37,5 +42,6 @@ export function realSystem(): System {
     invokedAs: basename(process.argv0),
     stdout: (text: string): void => void process.stdout.write(text),
     stderr: (text: string): void => void process.stderr.write(text),
+    collectGarbage: () => void Bun.gc(true),
   };
 }

@@ -11,7 +11,8 @@ import { realNetwork } from "../../src/transport/real-network.ts";
 const folder = process.argv[2] ?? "";
 const names = await readdir(folder);
 for (const name of names) {
-  const system = realSystem();
+  // The heap is the whole fleet's, so collecting it for each agent would be slow.
+  const system = { ...realSystem(), collectGarbage() {} };
   const flags = [`--root-dir=${join(folder, name)}`, `--hostname-override=${name}`];
   const agent = await createAgent({
     system,

@@ -9,6 +9,10 @@ const isWatch = ({ kind }) => kind === "watch";
 const cordon = (world, unschedulable = true) => world.server.objects.patch(nodePath(NAME), { spec: { unschedulable } });
 const deleteNode = (world) => [nodePath(NAME), leasePath(NAME)].map((path) => world.server.objects.delete(path));
 
+test("the agent collects garbage after loading its settings and after its workloads", async () => {
+  expect((await World.ready()).device.collections).toBe(2);
+});
+
 test("the Node's version follows a running server's upgrade, as far as limpet's range goes", async () => {
   const world = await World.ready();
   const reported = () => world.server.objects.get(nodePath(NAME)).status.nodeInfo.kubeletVersion;

@@ -42,6 +42,8 @@ export class Device {
   freePids = 32_000;
   freeInodes = 400_000;
   boots = 0;
+  /** Of garbage. They are only counted, since the heap is the whole simulation's. */
+  collections = 0;
   #power: AbortController | undefined;
 
   constructor(private readonly parts: DeviceParts) {
@@ -91,6 +93,7 @@ export class Device {
       disk: disk.mount(clock, signal),
       machine: this.#machine(),
       run: plugin.runner(clock),
+      collectGarbage: () => void this.collections++,
     };
     const settings = await loadSettings(parseArguments(flags, SETTING_FLAGS), system);
     const log = createLog(clock, write, { format: "text", debug: false, journal: true });
