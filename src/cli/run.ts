@@ -32,10 +32,11 @@ const STARTED_MS = 30_000;
 
 function logStrayErrors(log: Log): void {
   const cause = (error: unknown): string => (error instanceof Error && error.stack) || messageOf(error);
-  process
-    .removeAllListeners("unhandledRejection")
-    .on("unhandledRejection", (error) => log.error("a task failed unattended", { cause: cause(error) }));
-  process.removeAllListeners("uncaughtException").on("uncaughtException", (error) => {
+  // Not chained: the compiler would lose track of `process`, and keep every API that it leads to.
+  process.removeAllListeners("unhandledRejection");
+  process.removeAllListeners("uncaughtException");
+  process.on("unhandledRejection", (error) => log.error("a task failed unattended", { cause: cause(error) }));
+  process.on("uncaughtException", (error) => {
     log.error("stopping on an internal error", { cause: cause(error) });
     process.exit(1);
   });
