@@ -188,9 +188,11 @@ export class CredentialManager implements CredentialSource {
       const retry = this.#retries.get(credential.id);
       if ((retry?.retryMs ?? 0) > nowMs) continue;
       // Of two that were rejected, the one in use keeps its turn until it has had an answer.
-      if (retry?.rejected && this.held && !this.isValid && this.#rejected !== held?.access) continue;
+      // A server that the kubeconfig no longer names may never give one, so the new server is tested meanwhile.
+      const awaitsAnswer = retry?.rejected && this.held && !this.isValid && this.#rejected !== held?.access;
+      if (awaitsAnswer && held?.access.endpoint === access.endpoint) continue;
       // No working credential is at risk, so this one is used untested. The first real request tests it.
-      if (!this.isValid) return this.#hold({ credential, access });
+      if (!this.isValid && !awaitsAnswer) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
     }
     const [last] = usable;

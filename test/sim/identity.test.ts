@@ -3,6 +3,7 @@ import { dirname } from "node:path";
 import { CSRS } from "../support/api.ts";
 import { storedUntilMs } from "./invariants.ts";
 import { systemError, textIn } from "./world/disk.ts";
+import { HOST } from "./world/network.ts";
 import { PLUGIN_FAULTS } from "./world/plugin.ts";
 import { DAY, HOUR, MINUTE, SECOND } from "./world/time.ts";
 import { CURRENT, PKI, ROOT, USER, World } from "./world/world.ts";
@@ -322,6 +323,20 @@ describe("getting back in", () => {
     await world.run(MINUTE);
     expect(world.problems).toEqual(["connection-timeout"]);
   });
+
+  test.each([401, 403])(
+    "a new server that says %d at first is tried again, though the old one is gone",
+    async (status) => {
+      const world = await World.ready();
+      world.wire.silence(HOST);
+      const relent = world.server.inject(() => ({ status }));
+      const text = textIn(world.disk.live, `${ROOT}/kubeconfig`);
+      world.disk.put(`${ROOT}/kubeconfig`, text.replace(HOST, "moved.test:6443"));
+      await world.until("refused", () => world.seen.log.some((line) => line.includes("failed its test")), MINUTE);
+      relent();
+      await world.untilRenewal(2 * MINUTE);
+    },
+  );
 
   test("a kubeconfig that is deleted is warned of, and what it held stays in use", async () => {
     const world = await World.ready();
