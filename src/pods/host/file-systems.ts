@@ -1,6 +1,6 @@
 /**
- * Asks the file systems that hold claims and hostPath volumes. One may hang, as a NAS that has gone does, and a call from this process would
- * then hold one of the few threads that all its file work shares. So a child process asks.
+ * Asks the file systems that hold claims and hostPath volumes. One may hang, as a NAS that has gone does, and a call
+ * from this process would then hold one of the few threads that all its file work shares. So a child process asks.
  */
 import { abortable, withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
