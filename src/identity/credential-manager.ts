@@ -62,7 +62,8 @@ export class CredentialManager implements CredentialSource {
   #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
   #accepted: Access | undefined;
-  #rejected: Access | undefined;
+  /** Until then the credential in use may still be waiting for its first answer. */
+  #turnEndsMs = 0;
   #running: Promise<void> = Promise.resolve();
   #queued: Promise<void> | undefined;
 
@@ -112,7 +113,7 @@ export class CredentialManager implements CredentialSource {
 
   async rejected(access: Access, signal: AbortSignal): Promise<boolean> {
     if (access === this.#held?.access) {
-      this.#rejected = access;
+      this.#turnEndsMs = 0;
       this.#retryLater(this.#held.credential, true, undefined);
       await abortable(this.refresh(), signal);
     }
@@ -187,12 +188,10 @@ export class CredentialManager implements CredentialSource {
       }
       const retry = this.#retries.get(credential.id);
       if ((retry?.retryMs ?? 0) > nowMs) continue;
-      // Of two that were rejected, the one in use keeps its turn until it has had an answer.
-      // A server that the kubeconfig no longer names may never give one, so the new server is tested meanwhile.
-      const awaitsAnswer = retry?.rejected && this.held && !this.isValid && this.#rejected !== held?.access;
-      if (awaitsAnswer && held?.access.endpoint === access.endpoint) continue;
+      // Two that were rejected would otherwise replace each other before either had been answered.
+      if (retry?.rejected && this.held && !this.isValid && nowMs < this.#turnEndsMs) continue;
       // No working credential is at risk, so this one is used untested. The first real request tests it.
-      if (!this.isValid && !awaitsAnswer) return this.#hold({ credential, access });
+      if (!this.isValid) return this.#hold({ credential, access });
       if (await this.#prove({ credential, access })) return;
     }
     const [last] = usable;
@@ -224,6 +223,7 @@ export class CredentialManager implements CredentialSource {
   #hold(next: Held): void {
     const before = this.#held?.credential;
     this.#held = next;
+    this.#turnEndsMs = this.parts.system.clock.monotonicMs() + CALL_TIMEOUT_MS;
     this.#vouchForTime(next.credential);
     this.parts.link.redialNow();
     if (before && before.id !== next.credential.id) this.rotated.publish(next.credential);

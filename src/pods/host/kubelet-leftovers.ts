@@ -12,6 +12,12 @@ async function cgroupsInUse(): Promise<string> {
   return text.replaceAll("_", "-");
 }
 
+async function unmount(tool: Tool, points: string[]): Promise<void> {
+  // A disk that the device has mounted under a volume's source shows here too, and must stay mounted there.
+  for (const point of points) await tool(["mount", "--make-rslave", point]);
+  for (const point of points.toReversed()) await tool(["umount", "-l", point]);
+}
+
 export async function unmountLeftovers(
   tool: Tool,
   kubeletDir: string,
@@ -26,8 +32,10 @@ export async function unmountLeftovers(
   if (mounts.length === 0 || (await isServed(join(kubeletDir, "pod-resources/kubelet.sock")))) return;
   // A kubelet that is stopped may have pods on another runtime.
   const cgroups = await cgroupsInUse();
-  const points = mounts.filter(({ uid }) => !cgroups.includes(`pod${uid}`)).map(({ point }) => point);
-  // A disk that the device has mounted under a volume's source shows here too, and must stay mounted there.
-  for (const point of points) await tool(["mount", "--make-rslave", point]);
-  for (const point of points.reverse()) await tool(["umount", "-l", point]);
+  const failures: unknown[] = [];
+  for (const [uid, own] of Map.groupBy(mounts, ({ uid }) => uid)) {
+    const points = own.map(({ point }) => point);
+    if (!cgroups.includes(`pod${uid}`)) await unmount(tool, points).catch((error: unknown) => failures.push(error));
+  }
+  if (failures.length > 0) throw failures[0];
 }
