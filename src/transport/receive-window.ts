@@ -26,6 +26,9 @@ export function lastBurstBytes(bytesPerMs: number): number {
   return Math.min(56 << 10, 14_000 * bytesPerMs);
 }
 
+/** A reply that was judged to fit may since have lost a few seconds. What it does not need of this costs nothing. */
+const BURST_RESERVE = 1.25;
+
 export interface Reply {
   /** Its headers have come. */
   began(): void;
@@ -65,7 +68,7 @@ export class ReceiveWindow {
     let isWidened = false;
     const widen = (): void => {
       isWidened = true;
-      if (this.#lastBursts++ === 0) this.#set(this.#bytes + lastBurstBytes(this.#bytesPerMs));
+      if (this.#lastBursts++ === 0) this.#set(this.#bytes + BURST_RESERVE * lastBurstBytes(this.#bytesPerMs));
     };
     const cancelWidening = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
     const reply: Reply = {

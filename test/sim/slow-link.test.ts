@@ -62,6 +62,20 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     expect(world.longestGapMs).toBeLessThan(protocol === "h2" ? 11 * SECOND : 20 * SECOND);
   });
 
+  test("a list that only just fits in the server's minute outlasts a stall", async () => {
+    const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
+    const { world } = pods;
+    world.wire.bytesPerSecond = 4000;
+    putConfigMap(pods, "large", "x".repeat(235_000));
+    const before = spentBytes(world);
+    pods.create("reader", mounting("large"));
+    await world.run(30 * SECOND);
+    world.wire.stall(5 * SECOND);
+    await world.until("Ready", () => pods.isReady("reader"), 4 * MINUTE);
+    expect(spentBytes(world) - before).toBeLessThan(1.5 * 235_000);
+    expect(world.longestGapMs).toBeLessThan(20 * SECOND);
+  });
+
   test("several large ConfigMaps take turns, so that none is cut", async () => {
     const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
     const { world } = pods;
