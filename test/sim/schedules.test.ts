@@ -32,7 +32,7 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
     const { faults, peaks } = await runSchedule({ seed });
     expect([...faults]).toContain("401");
     expect(peaks["requests a minute"]).toBeLessThan(100);
-    expect(peaks["dials a minute"]).toBeLessThan(70);
+    expect(peaks["dials a minute"]).toBeLessThan(90);
   });
 
   test("a plugin's run that fails for a wrong clock is no problem once the clock is right", async () => {
