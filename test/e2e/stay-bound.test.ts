@@ -47,9 +47,12 @@ test("the policy keeps labelled pods on an unreachable node, and no others", asy
   await create("labelled", LABELS);
   await create("plain");
 
-  await api.patch("/api/v1/nodes/edge", { spec: { taints: [UNREACHABLE] } });
-  const evicted = async () =>
-    (await api.list(PODS)).filter(({ metadata }) => metadata.deletionTimestamp).map(({ metadata }) => metadata.name);
+  const evicted = async () => {
+    // The node controller takes this taint off when it first sees the Node, which may be after it was put on.
+    await api.patch("/api/v1/nodes/edge", { spec: { taints: [UNREACHABLE] } });
+    const pods = await api.list(PODS);
+    return pods.filter(({ metadata }) => metadata.deletionTimestamp).map(({ metadata }) => metadata.name);
+  };
   await until("an eviction", async () => (await evicted()).length > 0);
   // This one's second begins after the others' have ended.
   await create("later");
