@@ -26,12 +26,16 @@ const untilProblem = (world, code) => world.until(code, () => world.problems.inc
 
 // In 119 the disk is full for many tries. In 126 and 143, 401s leave the device on a certificate whose CA has gone.
 // In 276 the agent is killed just before it syncs a new certificate.
-test.each([1, 2, 3, 4, 119, 126, 143, 227, 276, 281, 378])(
+test.each([1, 2, 3, 4, 119, 126, 143, 227, 276])(
   "seed %d: rotations end under storms of faults, and never strand the device",
   async (seed) => {
     expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);
   },
 );
+
+test.each([281, 378])("seed %d: a spell of 401s on HTTP/1.1 costs under 120 dials a minute", async (seed) => {
+  expect((await runCaRotations({ seed })).peaks["dials a minute"]).toBeLessThan(120);
+});
 
 test("a CA that has left the bundle is not trusted, after a reboot either", async () => {
   const { world, roles, old, next, adopts, serveWith } = await following();

@@ -39,6 +39,9 @@ function* rotation(world: World): Generator<() => boolean> {
   yield has(publish(world, [next]));
 }
 
+/** On HTTP/1.1 the bundle's watch has a socket of its own, so a new connection is four dials in place of three. */
+export const CA_BOUNDS = { "HTTP/1.1 sockets": 14, timers: 40, "dials a minute": 160 };
+
 /** Also fails if a power cut could, at any instant, leave a device that this version or 0.1.0 cannot connect from. */
 export async function runCaRotations({ seed, options }: Plan): Promise<Outcome> {
   let rotations = 0;
@@ -68,7 +71,7 @@ export async function runCaRotations({ seed, options }: Plan): Promise<Outcome> 
   const outcome = await runSchedule({
     ...{ seed, prepare, spanMs: HOUR, replay: `npm run sim -- --ca-rotation --seed ${seed}` },
     options: { ...options, credential: "joined", lifeMs: 7 * DAY, flags: FOLLOWS },
-    bounds: { "HTTP/1.1 sockets": 14, timers: 40 },
+    bounds: CA_BOUNDS,
     watches: 3,
     // Rotations and storms together do cost that much, and the warning looks back over more than an hour.
     lastingWarning: "data-use-high",

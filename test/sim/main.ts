@@ -1,7 +1,7 @@
 /** `npm run sim`: many seeds, one seed with its transcript, or one long life. */
 import { formatDuration } from "../../src/values/duration.ts";
 import { readFlags, wholeNumber } from "../support/flags.ts";
-import { runCaRotations } from "./ca-rotation.ts";
+import { CA_BOUNDS, runCaRotations } from "./ca-rotation.ts";
 import { BOUNDS } from "./invariants.ts";
 import { type Outcome, runSchedule } from "./schedule.ts";
 import { runTransfers, type TransferOutcome } from "./transfers.ts";
@@ -74,7 +74,7 @@ const most = (of: (outcome: Outcome) => number): number => outcomes.reduce((top,
 console.log(`${outcomes.length} of ${seeds} passed in ${formatDuration(performance.now())}`);
 console.log(`${formatDuration(sum((each) => each.elapsedMs))} simulated, with ${sum((each) => each.storms)} storms`);
 console.log(`slowest return to Ready: ${formatDuration(most((each) => each.slowestReadyMs))}`);
-for (const [what, bound] of Object.entries(BOUNDS)) {
+for (const [what, bound] of Object.entries({ ...BOUNDS, ...(flags["ca-rotation"] && CA_BOUNDS) })) {
   console.log(`most ${what}: ${most(({ peaks }) => peaks[what as keyof typeof BOUNDS] ?? 0)} (bound ${bound})`);
 }
 if (seeds === 1) console.log(`digest of the transcript: ${outcomes[0]?.digest.toString(16) ?? "none"}`);
