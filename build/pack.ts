@@ -1,7 +1,7 @@
 /** Writes a binary in the format of src/install/upgrade/delta.ts: whole, or as a delta from an older one. */
 import { promisify } from "node:util";
 import { constants, zstdCompress } from "node:zlib";
-import { MAX_BASE_BYTES, PIECE_BYTES, pieceHeader } from "../src/install/upgrade/delta.ts";
+import { MAX_BASE_BYTES, PIECE_BYTES, pieceHeader } from "../src/upgrade/delta.ts";
 
 const compress = promisify(zstdCompress);
 const AT_ONCE = 4;

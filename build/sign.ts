@@ -2,8 +2,8 @@
 import { type KeyObject, sign } from "node:crypto";
 import { readFile } from "node:fs/promises";
 import { join } from "node:path";
-import { type Build, type Download, MANIFEST, type Manifest, SIGNATURE } from "../src/install/upgrade/manifest.ts";
 import { parsePrivateKey } from "../src/pki/pem.ts";
+import { type Build, type Download, MANIFEST, type Manifest, SIGNATURE } from "../src/upgrade/manifest.ts";
 import { InvalidValue } from "../src/values/invalid.ts";
 import { pack } from "./pack.ts";
 

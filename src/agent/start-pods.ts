@@ -2,12 +2,12 @@
 
 import { RuntimeClient } from "../cri/client.ts";
 import type { Runtime } from "../cri/runtime.ts";
+import type { GatewayClient } from "../gateway/device/client.ts";
 import type { Host } from "../pods/host/host.ts";
 import { prepareHost } from "../pods/host/prepare.ts";
 import { realHost } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
 import { Pods } from "../pods/pods.ts";
-import type { GatewayClient } from "../server/gateway/client.ts";
 import { NodeApi } from "../server/node-api.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 
@@ -25,7 +25,7 @@ function realPodsWorld({ settings, system, signal }: AgentParts): PodsWorld {
 async function startGatewayClient(parts: AgentParts, nodeApi: NodeApi): Promise<GatewayClient | undefined> {
   const { gateway: service, enableServer, certDir } = parts.settings;
   if (!service || !enableServer) return undefined;
-  const { GatewayClient } = await import("../server/gateway/client.ts");
+  const { GatewayClient } = await import("../gateway/device/client.ts");
   const client = new GatewayClient({ ...parts, service, certDir, serve: nodeApi.serve.bind(nodeApi) });
   parts.loops.start("gateway", (signal) => client.run(signal));
   return client;

@@ -1,6 +1,6 @@
-import type { Download } from "../install/upgrade/manifest.ts";
-import type { Progress } from "../install/upgrade/release.ts";
 import type { System } from "../system/system.ts";
+import type { Download } from "../upgrade/manifest.ts";
+import type { Progress } from "../upgrade/release.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatBytes } from "../values/quantity.ts";
 

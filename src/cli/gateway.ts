@@ -2,7 +2,7 @@ import { isIP } from "node:net";
 import { type Arguments, type FlagSpec, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { at, ConfigError, checked } from "../config/config-error.ts";
 import { integer, oneOf } from "../config/scalars.ts";
-import type { PortRange } from "../gateway/port-table.ts";
+import type { PortRange } from "../gateway/cluster/port-table.ts";
 import { messageOf } from "../system/errors.ts";
 import { createLog } from "../system/log.ts";
 import type { System } from "../system/system.ts";
@@ -84,7 +84,7 @@ async function printManifest(args: Arguments, system: System): Promise<number> {
   if (/\s/.test(image)) throw new ConfigError("--image", "it has a space", "Write it like registry.example/limpet:1.");
   const name = given(args, "node");
   const node = name && at("--node", () => parseNodeName(name));
-  system.stdout((await import("../gateway/manifest.ts")).manifestText({ ...options, image, node }));
+  system.stdout((await import("../gateway/cluster/manifest.ts")).manifestText({ ...options, image, node }));
   if (isIP(options.advertiseAddress)) system.stderr(`limpet: warning: ${IP_WARNING}.\n`);
   if (!node) system.stderr("limpet: warning: without --node, the pod may run where the address does not lead.\n");
   return 0;
@@ -99,7 +99,7 @@ async function serve(args: Arguments, system: System): Promise<number> {
   });
   const { signal, stopped } = untilStopped();
   process.on("unhandledRejection", (error) => log.error("a task failed unattended", { cause: messageOf(error) }));
-  await (await import("../gateway/gateway.ts")).startGateway(options, system, log, signal);
+  await (await import("../gateway/cluster/gateway.ts")).startGateway(options, system, log, signal);
   log.info("limpet gateway started", { version: VERSION, address: options.advertiseAddress, port: options.port });
   if (isIP(options.advertiseAddress)) log.warn(IP_WARNING);
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);

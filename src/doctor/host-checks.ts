@@ -6,7 +6,7 @@ import { cgroupProblems, driverProblems, programProblems } from "../pods/host/ho
 import { notShared, propagationOf } from "../pods/host/propagation.ts";
 import { toolPath } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
-import { learnRuntimeFacts } from "../pods/runtime-facts.ts";
+import { learnRuntimeFacts } from "../pods/runtime/runtime-facts.ts";
 import type { Problem } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
 import { type Checklist, type CheckResult, type Finding, raise } from "./checklist.ts";

@@ -4,9 +4,9 @@
  */
 import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
+import { type InboundConnection, listen } from "../http/listener.ts";
 import type { Clock } from "../system/clock.ts";
 import { reasonOf } from "../system/errors.ts";
-import { type InboundConnection, listen } from "../transport/listener.ts";
 import { healthRoutes } from "./routes.ts";
 import type { HealthSource } from "./status-report.ts";
 

@@ -22,9 +22,9 @@ import type { Job, Outcome } from "./job.ts";
 import { isConfigProven, type PreviousConfig, previousConfig } from "./previous-config.ts";
 import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
+import { addTimer, faultInSettings, removeTimer } from "./timer.ts";
 import { becomesReady, isReady } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
-import { addTimer, faultInSettings, removeTimer } from "./upgrade/timer.ts";
 
 /** What is to be put in place. */
 interface Files {

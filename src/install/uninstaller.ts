@@ -19,7 +19,7 @@ import {
 } from "./files.ts";
 import { disarmRollback } from "./rollback.ts";
 import { administer, isBooted, reload, SERVICE, systemctl } from "./service.ts";
-import { removeTimer } from "./upgrade/timer.ts";
+import { removeTimer } from "./timer.ts";
 
 const INSTALLED = [
   PODS_DROP_IN,

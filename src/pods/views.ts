@@ -2,8 +2,8 @@
 
 import type { Settings } from "../config/settings.ts";
 import { isRecord } from "../values/json.ts";
-import { keyOfReference } from "./config/inputs.ts";
 import type { PodView, RunView } from "./lookup.ts";
+import { keyOfReference } from "./objects/inputs.ts";
 import { endingOf } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { currentSandbox, runsOf } from "./plan/runtime-state.ts";

@@ -1,7 +1,7 @@
 import type { IncomingHttpHeaders, ServerResponse } from "node:http";
 import type { Duplex } from "node:stream";
+import type { InboundConnection } from "../http/listener.ts";
 import type { ContainerView, PodLookup, PodView } from "../pods/lookup.ts";
-import type { InboundConnection } from "../transport/listener.ts";
 import { quote } from "../values/invalid.ts";
 import { HttpError } from "./http-error.ts";
 

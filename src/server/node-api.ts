@@ -1,9 +1,9 @@
 /** The node API, on its port and on any other stream. Its TLS and HTTP code is loaded at the first connection. */
 import type { Duplex } from "node:stream";
+import { InboundConnection, listen } from "../http/listener.ts";
 import { problem } from "../problems/problem.ts";
 import { onAbort, sleep, Topic } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
-import { InboundConnection, listen } from "../transport/listener.ts";
 import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import type { HttpsServer } from "./server.ts";

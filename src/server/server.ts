@@ -1,8 +1,8 @@
 /** HTTPS on any duplex stream: the handshake, then for each request authentication, authorization and a route. */
 import { createServer, type IncomingMessage, STATUS_CODES } from "node:http";
 import type { Duplex } from "node:stream";
+import type { InboundConnection } from "../http/listener.ts";
 import { codeOf, messageOf, oneLine } from "../system/errors.ts";
-import type { InboundConnection } from "../transport/listener.ts";
 import { Auth } from "./auth.ts";
 import type { Call, Outlet } from "./call.ts";
 import type { Context } from "./context.ts";

@@ -3,13 +3,13 @@
  * connection of its own. They run the agent's own client of the gateway, and nothing else of the agent.
  */
 import { join } from "node:path";
+import { GatewayClient } from "../../src/gateway/device/client.ts";
 import { KubeconfigFile } from "../../src/identity/kubeconfig-file.ts";
 import { Api } from "../../src/kube/api.ts";
 import { NodeSchema } from "../../src/kube/objects.ts";
 import { NodeView } from "../../src/node/node-view.ts";
 import { TrustedTime } from "../../src/pki/trusted-time.ts";
 import { ProblemBoard } from "../../src/problems/board.ts";
-import { GatewayClient } from "../../src/server/gateway/client.ts";
 import { silentLog } from "../../src/system/log.ts";
 import { realSystem } from "../../src/system/system.ts";
 import { fixedCredential } from "../../src/transport/access.ts";

@@ -1,7 +1,7 @@
 /** `npm run sim`: many seeds, one seed with its transcript, or one long life. */
 import { formatDuration } from "../../src/values/duration.ts";
 import { readFlags, wholeNumber } from "../support/flags.ts";
-import { CA_BOUNDS, runCaRotations } from "./ca-rotation.ts";
+import { CA_BOUNDS, runCaRotations } from "./identity/ca-rotation.ts";
 import { BOUNDS } from "./invariants.ts";
 import { type Outcome, runSchedule } from "./schedule.ts";
 import { runTransfers, type TransferOutcome } from "./transfers.ts";

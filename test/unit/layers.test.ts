@@ -4,7 +4,8 @@ import { dirname, join } from "node:path";
 import { REPOSITORY } from "../../build/compile.ts";
 
 /** From the top. docs/architecture.md says what each holds. */
-const LAYERS = `main.ts cli gateway install doctor agent health server pods cri grpc node identity kube transport pki
+const LAYERS =
+  `main.ts cli join upgrade install doctor agent gateway health server pods cri grpc node identity kube http transport pki
   config problems values system`.split(/\s+/);
 
 type Imports = Map<string, string[]>;

@@ -7,7 +7,7 @@ import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { MachineFacts } from "../../system/machine.ts";
 import type { Devices } from "../devices/devices.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { amountOf, extendedResources } from "../spec/resources.ts";

@@ -4,7 +4,7 @@ import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Cgroup, CgroupLimits, Host } from "../host/host.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 

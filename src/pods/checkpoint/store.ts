@@ -8,7 +8,7 @@ import { orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
-import { keyOfReference } from "../config/inputs.ts";
+import { keyOfReference } from "../objects/inputs.ts";
 import { isTerminal } from "../pod-api.ts";
 import type { Content } from "../spec/environment.ts";
 import { environmentReferences, volumeReferences } from "../spec/traits.ts";

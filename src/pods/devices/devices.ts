@@ -4,7 +4,7 @@ import { IDLE_MS, sleep, Topic } from "../../system/async.ts";
 import { orMissing } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Host } from "../host/host.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
 import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 

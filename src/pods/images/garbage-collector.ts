@@ -9,7 +9,7 @@ import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";

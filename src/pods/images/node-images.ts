@@ -4,7 +4,7 @@ import type { Runtime } from "../../cri/runtime.ts";
 import type { NodeImage } from "../../node/runtime.ts";
 import { sleep, Topic, Wakeup } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 
 interface NodeImagesParts {
   settings: Pick<Settings, "nodeStatusMaxImages">;

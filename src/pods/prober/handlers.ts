@@ -11,7 +11,7 @@ import type { Machine } from "../../system/machine.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { joinHostPort } from "../../values/url.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
 import { probeGrpc } from "./grpc.ts";

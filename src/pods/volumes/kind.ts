@@ -1,9 +1,9 @@
-import type { Inputs } from "../config/inputs.ts";
 import type { Host, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
+import type { Inputs } from "../objects/inputs.ts";
+import type { Tokens } from "../objects/tokens.ts";
 import type { Volume } from "../spec/pod.ts";
 import type { Claims } from "./claims.ts";
-import type { Tokens } from "./tokens.ts";
 
 /** What a kind of volume may use at any time. */
 export interface VolumeBasics {

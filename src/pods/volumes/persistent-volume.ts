@@ -4,7 +4,7 @@ import * as v from "valibot";
 import { MetadataSchema, type Node } from "../../kube/objects.ts";
 import { path } from "../../kube/paths.ts";
 import type { ClaimedVolume } from "../checkpoint/record.ts";
-import type { ClusterObjects } from "../config/cluster-objects.ts";
+import type { ClusterObjects } from "../objects/cluster-objects.ts";
 import { list, text } from "../spec/fields.ts";
 import { matchesTerms } from "../spec/placement.ts";
 import { NodeSelectorSchema, type Pod, type Volume } from "../spec/pod.ts";

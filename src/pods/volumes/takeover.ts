@@ -6,7 +6,7 @@ import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { isAlive, type KillReason, type Run } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
-import type { Pleg } from "../pleg.ts";
+import type { Pleg } from "../runtime/pleg.ts";
 import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {

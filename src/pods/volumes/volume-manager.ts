@@ -2,10 +2,12 @@ import type { Mount } from "../../cri/messages.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
-import type { Inputs } from "../config/inputs.ts";
-import { keyOfReference } from "../config/inputs.ts";
 import type { ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
+import type { Inputs } from "../objects/inputs.ts";
+import { keyOfReference } from "../objects/inputs.ts";
+import type { TokenParts } from "../objects/tokens.ts";
+import { Tokens } from "../objects/tokens.ts";
 import { StepError } from "../plan/steps.ts";
 import type { Environment } from "../spec/environment.ts";
 import type { Container, Volume } from "../spec/pod.ts";
@@ -14,8 +16,6 @@ import { type ClaimParts, Claims } from "./claims.ts";
 import type { VolumeBasics } from "./kind.ts";
 import { isKnown, kindOf } from "./kinds.ts";
 import { mountsOf } from "./mounts.ts";
-import type { TokenParts } from "./tokens.ts";
-import { Tokens } from "./tokens.ts";
 
 export type VolumeParts = TokenParts & ClaimParts & Pick<VolumeBasics, "host" | "claimedPaths">;
 

@@ -2,11 +2,11 @@
 import { Socket } from "node:net";
 import type { Duplex } from "node:stream";
 import { createSecureContext, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
+import type { InboundConnection } from "../../http/listener.ts";
 import { namesakesIn } from "../../pki/pem.ts";
 import { hasDateFault, isWithin, presentedChain, WRONG_SIGNER } from "../../pki/validity.ts";
 import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
-import type { InboundConnection } from "../../transport/listener.ts";
 import { socketEvent } from "../../transport/sockets.ts";
 import { openSslCiphers } from "../../values/tls.ts";
 import type { Context } from "../context.ts";

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { PortTable } from "../../../src/gateway/port-table.ts";
+import { PortTable } from "../../../src/gateway/cluster/port-table.ts";
 import { StatusError } from "../../../src/kube/status-error.ts";
 
 const { signal } = new AbortController();

@@ -2,14 +2,14 @@ import { expect, test } from "bun:test";
 import { dirname, join } from "node:path";
 import { REPOSITORY } from "../../../build/compile.ts";
 
-const WORKLOAD_CODE = /^src\/(pods|cri|server|grpc)\//;
+const WORKLOAD_CODE = /^src\/(pods|cri|server|grpc|gateway\/device)\//;
 /** The only ways in. The first is taken when a runtime is set, and the others by `--once` and `limpet gateway`. */
 const GATES = [
   "src/agent/start-workloads.ts > src/agent/start-pods.ts",
   "src/cli/once.ts > src/cri/client.ts",
   "src/doctor/diagnosis.ts > src/doctor/host-checks.ts",
   "src/doctor/diagnosis.ts > src/doctor/gateway-check.ts",
-  "src/cli/gateway.ts > src/gateway/gateway.ts",
+  "src/cli/gateway.ts > src/gateway/cluster/gateway.ts",
 ];
 
 /** The workload code that src/main.ts leads to by any import, static or dynamic, but for the dynamic ones that are closed. */

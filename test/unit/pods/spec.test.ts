@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { type AdmitAttributes, admit } from "../../../src/pods/admission/predicates.ts";
-import { parseManifest } from "../../../src/pods/config/manifest.ts";
 import { loginsFor, parseDockerConfig } from "../../../src/pods/images/docker-config.ts";
+import { parseManifest } from "../../../src/pods/sources/manifest.ts";
 import { environmentOf, expand } from "../../../src/pods/spec/environment.ts";
 import { parseImageName, pullPolicyOf } from "../../../src/pods/spec/image-name.ts";
 import { outageToleranceSeconds } from "../../../src/pods/spec/placement.ts";

@@ -1,0 +1,178 @@
+import type { Settings } from "../../config/settings.ts";
+import { abortable, withDeadline } from "../../system/async.ts";
+import type { Cancel, Clock } from "../../system/clock.ts";
+import type { Disk } from "../../system/disk.ts";
+import { reasonOf } from "../../system/errors.ts";
+import type { Log } from "../../system/log.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
+import { type Logins, loginsInSecret } from "../images/docker-config.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { ApiPods } from "../sources/api-pods.ts";
+import type { Content } from "../spec/environment.ts";
+import type { Resolver } from "../spec/naming.ts";
+import { parseResolvConf } from "../spec/naming.ts";
+import { environmentReferences, type Reference } from "../spec/traits.ts";
+import type { ClusterObjects } from "./cluster-objects.ts";
+import type { ObjectCache } from "./object-cache.ts";
+
+export interface InputsParts {
+  settings: Pick<Settings, "checkpointSecrets" | "resolvConf" | "given">;
+  clock: Clock;
+  disk: Disk;
+  log: Log;
+  apiPods: Pick<ApiPods, "link">;
+  objects: ClusterObjects;
+  objectCache: ObjectCache;
+}
+
+type Stored = Pick<PodRecord, "objects" | "services" | "runtimeHandler" | "resolver">;
+
+/** How long a pod waits for a fresh copy of something that it has an older copy of. */
+const PATIENCE_MS = 5000;
+const MAX_AGE_MS = 5000;
+/** The servers behind systemd-resolved's stub, whose own address is a pod's loopback. */
+const RESOLVED_UPSTREAM = "/run/systemd/resolve/resolv.conf";
+
+export function keyOfReference({ kind, name }: Reference): string {
+  return `${kind}/${name}`;
+}
+
+/** What one pod takes from the cluster and the device: fresh while that can be had, and else as it was last seen. */
+export class Inputs {
+  readonly #held: Stored;
+
+  constructor(
+    private readonly parts: InputsParts,
+    private readonly handle: PodHandle,
+    { objects, services, runtimeHandler, resolver }: Stored,
+  ) {
+    this.#held = { objects, services, runtimeHandler, resolver };
+  }
+
+  /** For the checkpoint. */
+  stored(hasFinished: boolean): Stored {
+    const mayStore = ([key, content]: [string, Content | null]): boolean =>
+      !hasFinished && (this.parts.settings.checkpointSecrets || !content || !key.startsWith("Secret/"));
+    const kept = Object.entries(this.#held.objects).filter(mayStore);
+    return { ...this.#held, objects: Object.fromEntries(kept.sort(([a], [b]) => (a < b ? -1 : 1))) };
+  }
+
+  /** Calls `listener` when the object changes. Undefined if there is no watch to spare. */
+  follow(reference: Reference, listener: () => void): Cancel | undefined {
+    const held = this.#held.objects[keyOfReference(reference)];
+    return this.parts.objectCache.follow(this.handle.pod.metadata.namespace, reference, held, listener);
+  }
+
+  /** A file of the device's, such as its hosts file. */
+  async deviceFile(path: string): Promise<string> {
+    try {
+      return (await this.parts.disk.read(path, 1 << 20)).toString();
+    } catch (error) {
+      // On a device that boots with no network, resolv.conf may be a link to a file that is not there yet.
+      this.parts.log.warn("cannot read a file for a pod", { file: path, cause: reasonOf(error) });
+      return "";
+    }
+  }
+
+  /** A sandbox keeps its resolver for life, and one made at boot may come before the network has named any server. */
+  async resolver(): Promise<Resolver | undefined> {
+    const { resolvConf, given } = this.parts.settings;
+    if (!resolvConf) return undefined;
+    let now = parseResolvConf(await this.deviceFile(resolvConf));
+    const isStub = now.servers.length > 0 && now.servers.every((server) => /^127\.0\.0\.5[34]$/.test(server));
+    if (isStub && !given.has("resolvConf")) now = parseResolvConf(await this.deviceFile(RESOLVED_UPSTREAM));
+    if (now.servers.length > 0) this.#held.resolver = now;
+    return this.#held.resolver ?? now;
+  }
+
+  /** Null for an optional object that does not exist. */
+  async read(reference: Reference, signal: AbortSignal): Promise<Content | null> {
+    const { pod } = this.handle;
+    const key = keyOfReference(reference);
+    const what = `${reference.kind.toLowerCase()} "${reference.name}"`;
+    const content = await this.#freshOr(this.#held.objects[key], what, signal, (scope) =>
+      this.parts.objectCache.read(pod.metadata.namespace, reference, this.#held.objects[key], this.#sinceMs(), scope),
+    );
+    // The last copy of a required object is kept, since the pod is still running with it.
+    if (!content && !reference.optional) throw new Error(`${what} not found`);
+    this.#held.objects[key] = content;
+    return content;
+  }
+
+  async services(signal: AbortSignal): Promise<Record<string, string>> {
+    const { pod } = this.handle;
+    // A static pod must start whatever becomes of the API server.
+    const held = this.#held.services ?? (this.handle.manifest ? {} : undefined);
+    this.#held.services = await this.#freshOr(held, "the Services", signal, () =>
+      this.parts.objects.serviceVariables(pod.metadata.namespace, pod.spec.enableServiceLinks ?? true, this.#sinceMs()),
+    );
+    return this.#held.services;
+  }
+
+  async runtimeHandler(signal: AbortSignal): Promise<string | undefined> {
+    const { pod } = this.handle;
+    const name = pod.spec.runtimeClassName;
+    if (!name) return undefined;
+    this.#held.runtimeHandler ??= await this.#freshOr(undefined, `RuntimeClass "${name}"`, signal, (scope) =>
+      this.parts.objects.runtimeHandler(name, scope),
+    );
+    return this.#held.runtimeHandler;
+  }
+
+  /** Those that can be read. They are never stored: offline there is nothing to pull from. */
+  async pullSecrets(signal: AbortSignal): Promise<Logins[]> {
+    const { pod } = this.handle;
+    const secrets: Logins[] = [];
+    for (const { name } of pod.spec.imagePullSecrets ?? []) {
+      if (!name) continue;
+      const reference = { kind: "Secret", name } as const;
+      const held = this.#held.objects[keyOfReference(reference)];
+      const content = await this.#freshOr(held, name, signal, (scope) =>
+        this.parts.objectCache.read(pod.metadata.namespace, reference, held, this.#sinceMs(), scope),
+      ).catch(() => signal.throwIfAborted());
+      const warn = (message: string): void =>
+        this.handle.recordEvent("Warning", "FailedToRetrieveImagePullSecret", message);
+      try {
+        if (content) secrets.push(loginsInSecret(content));
+        else warn(`Unable to retrieve the image pull secret ${name}`);
+      } catch (error) {
+        warn(`Unable to use the image pull secret ${name}: ${reasonOf(error)}`);
+      }
+    }
+    return secrets;
+  }
+
+  /** Gets what is still lacking for starting containers, so that the checkpoint is whole before it is needed. */
+  async stockUp(signal: AbortSignal): Promise<void> {
+    const { pod } = this.handle;
+    const missing = environmentReferences(pod).filter((each) => this.#held.objects[keyOfReference(each)] === undefined);
+    await Promise.allSettled([
+      this.#held.services ?? this.services(signal),
+      this.runtimeHandler(signal),
+      ...missing.map((reference) => this.read(reference, signal)),
+    ]);
+  }
+
+  /** An answer from before the pod arrived could lack what was created just ahead of it. */
+  #sinceMs(): number {
+    return Math.max(this.handle.createdAtMs, this.parts.clock.monotonicMs() - MAX_AGE_MS);
+  }
+
+  async #freshOr<T>(
+    held: T | undefined,
+    what: string,
+    signal: AbortSignal,
+    ask: (signal: AbortSignal) => Promise<T>,
+  ): Promise<T> {
+    const unreachable = (): Error => new Error(`cannot get ${what}: the API server does not answer`);
+    try {
+      if (this.parts.apiPods.link !== "up") throw unreachable();
+      // With no older copy, it waits for as long as the answer keeps arriving.
+      if (held === undefined) return await abortable(ask(signal), signal);
+      return await withDeadline(this.parts.clock, PATIENCE_MS, signal, unreachable, ask);
+    } catch (error) {
+      if (held === undefined || signal.aborted) throw error;
+      return held;
+    }
+  }
+}

@@ -1,0 +1,63 @@
+import * as v from "valibot";
+import type { Runtime } from "../../cri/runtime.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
+import type { CgroupDriver } from "../host/host.ts";
+
+/** What is learnt each time the runtime comes up. */
+export interface RuntimeFacts {
+  name: string;
+  version: string;
+  cgroupDriver: CgroupDriver;
+  sandboxImage: string | undefined;
+  strictGroups: boolean;
+}
+
+const CALL_TIMEOUT_MS = 20_000;
+
+const Handler = v.object({
+  runtimeType: v.string(),
+  options: v.nullish(v.object({ SystemdCgroup: v.optional(v.boolean()) })),
+});
+
+/** containerd before version 2 tells its driver and its sandbox image only in a dump of its configuration. */
+const Dump = v.pipe(
+  v.string(),
+  v.parseJson(),
+  v.object({
+    sandboxImage: v.optional(v.string()),
+    containerd: v.fallback(
+      v.optional(v.object({ defaultRuntimeName: v.string(), runtimes: v.record(v.string(), v.unknown()) })),
+      undefined,
+    ),
+  }),
+);
+
+/** Only the default handler counts. runc's uses cgroupfs unless told otherwise; of others nothing is known. */
+function driverIn({ containerd }: v.InferOutput<typeof Dump>): CgroupDriver | undefined {
+  const handler = v.safeParse(Handler, containerd?.runtimes[containerd.defaultRuntimeName]);
+  if (!handler.success) return undefined;
+  const { runtimeType, options } = handler.output;
+  if (options?.SystemdCgroup) return "systemd";
+  return runtimeType.startsWith("io.containerd.runc.") ? "cgroupfs" : undefined;
+}
+
+/** `fallback` is the driver to use if the runtime does not say which it has. */
+export async function learnRuntimeFacts(
+  runtime: Runtime,
+  fallback: CgroupDriver,
+  signal: AbortSignal,
+): Promise<RuntimeFacts> {
+  const { runtimeName, runtimeVersion } = await runtime.call("Version", {}, signal, CALL_TIMEOUT_MS);
+  const { info, features } = await runtime.call("Status", { verbose: true }, signal, CALL_TIMEOUT_MS);
+  const told = await runtime.call("RuntimeConfig", {}, signal, CALL_TIMEOUT_MS).catch((error) => {
+    if (!hasGrpcStatus(error, GRPC.unimplemented)) throw error;
+  });
+  const dump = v.parse(v.fallback(Dump, {}), info.config);
+  return {
+    name: runtimeName,
+    version: runtimeVersion,
+    cgroupDriver: told?.cgroupDriver ?? driverIn(dump) ?? fallback,
+    sandboxImage: dump.sandboxImage || undefined,
+    strictGroups: features.supplementalGroupsPolicy,
+  };
+}

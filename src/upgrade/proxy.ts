@@ -1,0 +1,30 @@
+/** The timer has none of the operator's environment, so an upgrade also finds the proxy where the agent does. */
+import { readFile } from "node:fs/promises";
+import type { Identity } from "../identity/identity.ts";
+import { mainPid, SERVICE, systemctl } from "../install/service.ts";
+import type { System } from "../system/system.ts";
+
+/** The running agent's include those of an `EnvironmentFile=`, but only root can read them. */
+async function serviceVariables(system: System): Promise<string[]> {
+  try {
+    return (await readFile(`/proc/${await mainPid(system)}/environ`, "utf8")).split("\0");
+  } catch {
+    const line = await systemctl(system, "show", "--value", "--property=Environment", SERVICE).catch(() => "");
+    return [...line.matchAll(/"([^"]*)"|\S+/g)].map(([word, quoted]) => quoted ?? word);
+  }
+}
+
+/** Adds the service's proxy variables. They are in lower case, so this process's own win in either. */
+export async function withServiceProxy(system: System): Promise<System> {
+  const proxies = (await serviceVariables(system)).flatMap((variable) => {
+    const [, name, value] = /^((?:https?|no)_proxy)=(.*)/i.exec(variable) ?? [];
+    return name ? [[name.toLowerCase(), value]] : [];
+  });
+  return { ...system, env: { ...Object.fromEntries(proxies), ...system.env } };
+}
+
+/** For downloads, the kubeconfig's `proxy-url` comes after the variables. */
+export async function downloadEnvironment({ env }: System, identity: Identity): Promise<System["env"]> {
+  const proxy = (await identity.kubeconfig.profile().catch(() => undefined))?.config.cluster.proxy?.href;
+  return { http_proxy: proxy, https_proxy: proxy, ...env };
+}

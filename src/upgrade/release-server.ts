@@ -1,0 +1,137 @@
+/** Reads files from a static web server, over the agent's own dialer: its proxies, and its TLS that needs no clock. */
+import { getCACertificates } from "node:tls";
+import { proxyFromEnvironment } from "../config/proxy-settings.ts";
+import type { TrustedTime } from "../pki/trusted-time.ts";
+import { ProblemError } from "../problems/problem.ts";
+import { onAbort, scoped } from "../system/async.ts";
+import type { Clock } from "../system/clock.ts";
+import { anonymous } from "../transport/access.ts";
+import type { Response } from "../transport/channel.ts";
+import { connectDespiteClock } from "../transport/clock-diagnosis.ts";
+import type { Connection, Network } from "../transport/network.ts";
+import { basicLogin } from "../transport/proxy.ts";
+
+export interface ReleaseServerParts {
+  /** The release's folder. A user name and password in it go to that server alone. */
+  folder: URL;
+  network: Network;
+  clock: Clock;
+  time: TrustedTime;
+  /** For the proxy variables. */
+  env: Record<string, string | undefined>;
+}
+
+/** The server answered, with something other than the file. */
+export class HttpRefusal extends Error {
+  constructor(
+    url: string,
+    readonly status: number,
+  ) {
+    super(`${url}: the server answered ${status}. Check the URL, and that the whole release has been uploaded.`);
+  }
+}
+
+/** A reply is given up once a period brings less than this. */
+const LEAST_BYTES = 1024;
+const PERIOD_MS = 30_000;
+const STEP_TIMEOUT_MS = 20_000;
+const MAX_REDIRECTS = 5;
+
+export class ReleaseServer {
+  #open: { origin: string; connection: Connection } | undefined;
+
+  constructor(private readonly parts: ReleaseServerParts) {}
+
+  /** Without the login. */
+  urlOf(file: string): string {
+    const { origin, pathname } = this.parts.folder;
+    return `${origin}${pathname.replace(/\/*$/, "/")}${file}`;
+  }
+
+  /**
+   * Asks for a file from byte `from`. Each chunk comes with its position, which starts at 0 if the server has no Range
+   * requests. `onChunk` must not be async: the socket waits only while the event loop does.
+   */
+  read(
+    file: string,
+    from: number,
+    onChunk: (chunk: Uint8Array, position: number) => void,
+    parent: AbortSignal,
+  ): Promise<void> {
+    const url = this.urlOf(file);
+    return scoped(parent, async (signal, abort) => {
+      let arrived = 0;
+      const watch = (): void => {
+        if (arrived < LEAST_BYTES) abort(new ProblemError("connection-timeout", `${url}: the server fell silent`));
+        else cancel = this.parts.clock.after(PERIOD_MS, watch);
+        arrived = 0;
+      };
+      // The first period includes the dial.
+      let cancel = this.parts.clock.after(2 * PERIOD_MS, watch);
+      onAbort(signal, () => cancel());
+      const response = await this.#follow(new URL(url), from > 0 ? { range: `bytes=${from}-` } : {}, signal);
+      if (response.status !== 200 && response.status !== 206) throw new HttpRefusal(url, response.status);
+      const start = response.status === 206 ? /^bytes (\d+)-/.exec(response.header("content-range") ?? "")?.[1] : 0;
+      let position = Number(start);
+      if (!(position <= from)) throw new HttpRefusal(url, response.status);
+      for await (const chunk of response.body) {
+        onChunk(chunk, position);
+        position += chunk.length;
+        arrived += chunk.length;
+      }
+    }).catch((error: unknown) => {
+      this.close();
+      throw error;
+    });
+  }
+
+  close(): void {
+    this.#open?.connection.forceClose(new Error("finished"));
+    this.#open = undefined;
+  }
+
+  async #follow(first: URL, headers: Record<string, string>, signal: AbortSignal): Promise<Response> {
+    let url = first;
+    for (let redirects = 0; ; redirects++) {
+      const response = await this.#get(url, headers, signal);
+      const isRedirect = [301, 302, 303, 307, 308].includes(response.status) && redirects < MAX_REDIRECTS;
+      const next = isRedirect ? URL.parse(response.header("location") ?? "", url.href) : null;
+      if (!next || !/^https?:$/.test(next.protocol)) return response;
+      // Nothing reads this reply's body.
+      this.close();
+      url = next;
+    }
+  }
+
+  async #get(url: URL, own: Record<string, string>, signal: AbortSignal): Promise<Response> {
+    const { folder, network, clock, time, env } = this.parts;
+    const proxy = proxyFromEnvironment(url, env);
+    // Most proxies open tunnels only to port 443, and want a request for plain HTTP sent to themselves.
+    const relay = url.protocol === "http:" && proxy?.protocol.startsWith("http") ? proxy : undefined;
+    const server = new URL((relay ?? url).origin);
+    let connection = this.#open?.origin === server.origin ? this.#open.connection : undefined;
+    if (!connection) {
+      const roots = server.protocol === "https:" ? [...getCACertificates(), ...getCACertificates("system")] : [];
+      const ca = [...new Set(roots.map((pem) => pem.trim()))].join("\n") || undefined;
+      const access = anonymous({
+        server,
+        ca,
+        serverName: undefined,
+        insecure: false,
+        proxy: relay ? undefined : proxy,
+      });
+      this.close();
+      connection = await connectDespiteClock(network, clock, access, { stepTimeoutMs: STEP_TIMEOUT_MS, time }, signal);
+      this.#open = { origin: server.origin, connection };
+    }
+    const headers = {
+      ...{ "accept-encoding": "identity", ...own },
+      // A cache could pair a new manifest with an old signature. The other files have the version in their names.
+      ...(url.pathname.includes(".json") && { "cache-control": "no-cache" }),
+      ...(folder.username && url.origin === folder.origin && { authorization: basicLogin(folder) }),
+      ...(relay && { host: url.host, ...(relay.username && { "proxy-authorization": basicLogin(relay) }) }),
+    };
+    const path = (relay ? url.origin : "") + url.pathname + url.search;
+    return connection.send({ method: "GET", path, headers, kind: "call" }, signal);
+  }
+}

@@ -1,0 +1,464 @@
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { compile, REPOSITORY } from "../../../build/compile.ts";
+import { binary, limpet } from "../../support/agent.ts";
+import { CSRS, LEASES } from "../../support/api.ts";
+import { tempDir } from "../../support/cleanup.ts";
+import { Cluster } from "../../support/cluster.ts";
+import { BUSYBOX } from "../../support/images.ts";
+import { certificateUser } from "../../support/kubeconfig.ts";
+import { Network } from "../../support/network.ts";
+import { must } from "../../support/process.ts";
+import { releasedBinary } from "../../support/released.ts";
+import { SystemdBox } from "../../support/systemd-box.ts";
+import { lacksRoot } from "../../support/tools.ts";
+import { until } from "../../support/wait.ts";
+
+const INSTALLED = "/usr/local/bin/limpet";
+const PREVIOUS = "/usr/local/lib/limpet/previous";
+const CONFIG = "/etc/limpet/config.yaml";
+const NEXT_VERSION = "99.0.0";
+
+test("install and uninstall refuse a mistyped flag, and explain themselves", async () => {
+  expect(await limpet(["uninstall", "--prge"])).toMatchObject({
+    exitCode: 2,
+    stderr: expect.stringContaining("--purge"),
+  });
+  expect(await limpet(["install", "--timeout=soon"])).toMatchObject({
+    exitCode: 2,
+    stderr: expect.stringContaining("--timeout"),
+  });
+  expect(await limpet(["install", "--help"])).toMatchObject({
+    exitCode: 0,
+    stdout: expect.stringContaining("--no-start"),
+  });
+});
+
+// Each test has a device of its own and mostly waits, so they run side by side.
+describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", () => {
+  let network, cluster, next;
+
+  beforeAll(async () => {
+    network = await Network.create();
+    cluster = await Cluster.start({ network });
+    await binary();
+    await releasedBinary();
+    next = await compile({ outfile: join(tempDir("next"), "limpet"), version: NEXT_VERSION });
+  }, 600_000);
+
+  afterAll(async () => {
+    await cluster?.stop();
+    await network?.stop();
+  });
+
+  async function device(options = {}) {
+    const box = await SystemdBox.start({ network, ...options });
+    await box.copy(options.binary ?? (await binary()), "/root/limpet");
+    return box;
+  }
+
+  async function succeeds(box, ...command) {
+    const result = await box.run(command, { timeoutMs: 200_000 });
+    if (result.exitCode !== 0)
+      throw new Error(`${command}: ${result.stdout}${result.stderr}${await box.journal("limpet")}`);
+    return result.stdout;
+  }
+
+  async function untilReady(box) {
+    await succeeds(box, INSTALLED, "wait", "--ready", "--timeout=90s");
+    return cluster.api.untilReady(box.name);
+  }
+
+  async function readyDevice(options, settings) {
+    const box = await device(options);
+    if (options?.runtime)
+      await box.write(CONFIG, JSON.stringify({ containerRuntimeEndpoint: box.containerd.endpoint, ...settings }));
+    if (options?.config) await box.write(CONFIG, options.config);
+    await succeeds(box, "/root/limpet", ...cluster.joinArgs());
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+    return box;
+  }
+
+  const mainPid = (box) => box.show("limpet", "MainPID");
+  const runs = async (box, path) =>
+    (await box.run(["cmp", "-s", `/proc/${await mainPid(box)}/exe`, path])).exitCode === 0;
+  const exists = async (box, path) => (await box.run(["test", "-e", path])).exitCode === 0;
+
+  /** Offers the next version, and arranges that it alone gets a flag, by default one that hides the cluster. */
+  async function offerBadUpgrade(box, flag = "--kubeconfig=/etc/nowhere") {
+    await box.copy(next, "/root/next");
+    await box.write("/etc/nowhere", cluster.kubeconfig({ token: "x" }, { server: "https://127.0.0.1:1" }));
+    await box.write("/etc/launch", `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo ${flag})`);
+    await box.write(
+      "/etc/systemd/system/limpet.service.d/bad.conf",
+      "[Service]\nExecStart=\nExecStart=/bin/sh /etc/launch\n",
+    );
+  }
+
+  test("the unit is valid, and scores 2.5 or less for exposure", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", "install", "--no-start");
+    expect(await box.sh("systemd-analyze verify --recursive-errors=no limpet.service 2>&1")).toBe("");
+    const unit = join(REPOSITORY, "build/limpet.service");
+    const report = await must(["systemd-analyze", "security", "--offline=true", unit]);
+    expect(Number(report.match(/exposure level for limpet.service: ([\d.]+)/)[1])).toBeLessThanOrEqual(2.5);
+    expect(await box.show("limpet", "ActiveState")).toBe("inactive");
+  });
+
+  test("install says how to mend a state folder outside the sandbox, and names a flag that has no effect", async () => {
+    await using box = await device();
+    const { stdout, stderr } = await box.run(["/root/limpet", "install", "--root-dir=/data", "--pod-cidr=10.1.0.0/24"]);
+    expect(stdout).toContain("--pod-cidr has no effect");
+    expect(await box.sh(/run: sudo (limpet install .*)/.exec(stderr)[1])).toContain("It is running");
+  });
+
+  test("install, then join: Ready without privileges, untouched by a second install, and back after a reboot", async () => {
+    await using box = await device();
+    expect(await succeeds(box, "sh", "-c", "umask 077; /root/limpet install")).toContain("limpet join");
+    await succeeds(box, "limpet", ...cluster.joinArgs());
+    await untilReady(box);
+
+    const pid = await mainPid(box);
+    const status = await box.sh(`cat /proc/${pid}/status`);
+    expect(status).toMatch(/^Uid:\t[1-9]/m);
+    expect(status).toMatch(/^CapBnd:\t0+$/m);
+    await until("a status line", async () => /Ready/.test(await box.show("limpet", "StatusText")));
+    expect(await succeeds(box, "limpet", "--once")).not.toContain("fail");
+
+    expect(await succeeds(box, "/root/limpet", "install")).toContain("already installed");
+    expect([await mainPid(box), await exists(box, PREVIOUS)]).toEqual([pid, false]);
+
+    await box.reboot();
+    await untilReady(box);
+  });
+
+  test("the unprivileged agent rotates a certificate that root stored before the install", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", ...cluster.joinArgs());
+    const current = "/var/lib/limpet/pki/kubelet-client-current.pem";
+    const due = await cluster.ca.issueNode(box.name, {
+      notBefore: new Date(Date.now() - 864e5),
+      notAfter: new Date(Date.now() + 36e5),
+    });
+    await writeFile(box.path(await box.sh(`realpath ${current}`)), due.cert + due.key);
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+    const explain = () => box.journal("limpet");
+    await until("a new certificate", async () => !(await box.sh(`cat ${current}`)).includes(due.cert.trim()), {
+      explain,
+    });
+    expect((await cluster.api.list(CSRS)).map((csr) => csr.spec.username)).toContain(`system:node:${box.name}`);
+  });
+
+  test("it starts with no API server, logs at levels, and ignores Bun's variables", async () => {
+    await using box = await device();
+    const user = certificateUser(await cluster.ca.issueNode(box.name));
+    await box.write("/var/lib/limpet/kubeconfig", cluster.kubeconfig(user, { server: "https://127.0.0.1:1" }));
+    await box.systemctl("set-environment", "BUN_BE_BUN=1");
+    await succeeds(box, "/root/limpet", "install");
+    expect(await box.show("limpet", "ActiveState")).toBe("active");
+    await until("the cause in the status line", async () => /refused/.test(await box.show("limpet", "StatusText")));
+    const warnings = await until("a warning in the journal", () => box.journal("limpet", "--priority=warning"));
+    expect(warnings).toContain("refused");
+    expect(warnings).not.toMatch(/^<\d>/m);
+  });
+
+  test("the watchdog replaces a frozen agent, and leaves a working one alone", async () => {
+    await using frozen = await readyDevice();
+    await using working = await readyDevice();
+    await frozen.systemctl("restart", "limpet");
+    const [frozenPid, workingPid] = [await mainPid(frozen), await mainPid(working)];
+    await frozen.sh(`kill -STOP ${frozenPid}`);
+    await until("a new process", async () => !["0", frozenPid].includes(await mainPid(frozen)), { intervalMs: 1000 });
+    expect(await frozen.journal("limpet")).toContain("Watchdog timeout");
+    await untilReady(frozen);
+    expect(await mainPid(working)).toBe(workingPid);
+  }, 240_000);
+
+  const problems = async (box) =>
+    (await (await fetch(`http://127.0.0.1:${await box.expose(10248)}/status`)).json()).problems;
+
+  test("bad settings stop an install before it changes anything, and a service that was never Ready retries slowly", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", "install");
+    await box.copy(next, "/root/next");
+    await box.write(CONFIG, "metred: true\n");
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 2,
+      stderr: expect.stringContaining("metered"),
+    });
+    expect(await runs(box, "/root/limpet")).toBe(true);
+
+    await box.run(["systemctl", "restart", "limpet"]);
+    const refusals = async () =>
+      (await box.journal("limpet", "--output=short-monotonic")).match(/(?<=^\[ *)[\d.]+(?=\].*metred)/gm) ?? [];
+    await until("two attempts", async () => (await refusals()).length >= 2, { intervalMs: 1000 });
+    await box.write(CONFIG, "metered: true\n");
+    const [first, second] = await refusals();
+    expect(second - first).toBeGreaterThan(5);
+    await succeeds(box, "limpet", "wait", "--timeout=60s");
+  }, 240_000);
+
+  test("with an unusable config the service runs on its last good one, says so, and takes a corrected one", async () => {
+    await using box = await readyDevice({ config: "nodeLeaseDurationSeconds: 44\n" });
+    const leaseSeconds = async () => (await cluster.api.get(`${LEASES}/${box.name}`)).spec.leaseDurationSeconds;
+    await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
+    for (const [text, cause] of [
+      ["", "it is empty"],
+      ["healthzBindAddress: 192.0.2.1\n", "cannot listen"],
+      ["rootDir: /usr/limpet\n", "cannot write"],
+      ["meterd: true\n", "meterd: unknown key"],
+    ]) {
+      await box.write(CONFIG, text);
+      await box.systemctl("restart", "limpet");
+      expect(await problems(box)).toMatchObject([{ code: "config-invalid", message: expect.stringContaining(cause) }]);
+    }
+    await box.reboot();
+    await until("Ready", async () => /is Ready; config-invalid: .*meterd/.test(await box.show("limpet", "StatusText")));
+    expect(await leaseSeconds()).toBe(44);
+    const events = `/api/v1/events?fieldSelector=involvedObject.name=${box.name},reason=InvalidConfig`;
+    await until("an Event", async () => (await cluster.api.list(events)).some(({ message }) => /meterd/.test(message)));
+    expect((await box.run(["limpet"])).exitCode).toBe(2);
+
+    await box.write(CONFIG, "nodeLeaseDurationSeconds: 48\n");
+    await until("the corrected config to be used", async () => (await leaseSeconds()) === 48);
+    expect(await problems(box)).toEqual([]);
+  }, 240_000);
+
+  const OLD_CONFIG = "# Mine.\nmetered: true\nevictionHard:\n  memory.available: 1Mi\n";
+  const NEW_CONFIG = `${OLD_CONFIG}  allocatableMemory.available: 1Mi\noomScoreAdj: -900\n`;
+
+  test.each(["its trial ends", "the power is cut"])(
+    "the released version and a config that it accepts return when %s",
+    async (how) => {
+      await using box = await readyDevice({ binary: await releasedBinary(), config: OLD_CONFIG });
+      await offerBadUpgrade(box, "--crash");
+      await box.write(CONFIG, NEW_CONFIG);
+      const cut = how === "the power is cut";
+      const install = await box.spawn(["/root/next", "install", `--timeout=${cut ? "10m" : "15s"}`]);
+      await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+      if (cut) await box.reboot();
+      else expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining("was undone")]);
+      await untilReady(box);
+      expect(await runs(box, "/root/limpet")).toBe(true);
+      expect(await box.must(["cat", CONFIG, `${CONFIG}.undone`])).toBe(OLD_CONFIG + NEW_CONFIG);
+    },
+    240_000,
+  );
+
+  test("an upgrade whose config cannot be used fails its trial, though the agent is Ready on the last good one", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await box.copy(next, "/root/next");
+    await box.write(CONFIG, "rootDir: /usr/limpet\n");
+    expect((await box.run(["/root/next", "install", "--timeout=15s"])).exitCode).toBe(1);
+    expect([await runs(box, "/root/limpet"), await box.must(["cat", CONFIG])]).toEqual([true, OLD_CONFIG]);
+    expect(await problems(box)).toEqual([]);
+  }, 240_000);
+
+  test("an old systemd gets a unit without the system call filter, and one that is too old is refused", async () => {
+    await using box = await device();
+    const pretend = async (version) => {
+      const script = `#!/bin/sh\n[ "$1" = --version ] && echo systemd ${version} || exec /usr/bin/systemctl "$@"\n`;
+      await box.write("/usr/local/sbin/systemctl", script);
+      await box.must(["chmod", "+x", "/usr/local/sbin/systemctl"]);
+      return box.run(["/root/limpet", "install"]);
+    };
+    expect(await pretend(219)).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("systemd 235 or later") });
+    expect(await exists(box, INSTALLED)).toBe(false);
+    expect((await pretend(237)).exitCode).toBe(0);
+    expect(await box.show("limpet", "SystemCallFilter")).not.toContain("openat");
+    expect((await pretend(239)).exitCode).toBe(0);
+    expect(await box.show("limpet", "SystemCallFilter")).toContain("openat");
+  });
+
+  test("an upgrade keeps the previous binary, which can put itself back", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    expect(await succeeds(box, "/root/next", "install")).toContain("The node is Ready");
+    expect((await untilReady(box)).status.nodeInfo.kubeletVersion).toEndWith(`limpet.${NEXT_VERSION}`);
+    await box.reboot();
+    await untilReady(box);
+    expect(await runs(box, "/root/next")).toBe(true);
+
+    await succeeds(box, PREVIOUS, "install");
+    expect(await runs(box, "/root/limpet")).toBe(true);
+  }, 240_000);
+
+  test.each([
+    ["never reaches the cluster is undone, even if the SSH session drops", { signal: "SIGHUP", says: "refused" }],
+    ["cannot even start is undone", { flag: "--crash", says: "unknown flag" }],
+    ["is interrupted by Ctrl-C is undone", { signal: "SIGINT", timeout: "10m", says: "interrupted" }],
+  ])(
+    "an upgrade that %s",
+    async (_, { flag, signal, timeout = "20s", says }) => {
+      await using box = await readyDevice();
+      await offerBadUpgrade(box, flag);
+      const install = await box.spawn(["/root/next", "install", `--timeout=${timeout}`]);
+      await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+      if (signal) install.signal(signal);
+      expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining(says)]);
+      await untilReady(box);
+      expect([
+        await runs(box, "/root/limpet"),
+        await exists(box, "/etc/systemd/system/limpet-rollback.service"),
+      ]).toEqual([true, false]);
+    },
+    240_000,
+  );
+
+  test("an upgrade onto a full disk says so, and leaves the running agent alone", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    const room = Bun.file(next).size + 5e6;
+    await box.sh(`mount -t tmpfs -o size=${room},mode=755 tmpfs /usr/local/bin; cp /root/limpet ${INSTALLED}`);
+    const pid = await mainPid(box);
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("the disk is full"),
+    });
+    expect([await mainPid(box), await box.sh("ls -A /usr/local/bin")]).toEqual([pid, "limpet"]);
+    expect(await exists(box, "/etc/systemd/system/limpet-rollback.service")).toBe(false);
+  }, 240_000);
+
+  test("a power cut during an upgrade boots into the previous binary; a second install meanwhile is refused", async () => {
+    await using box = await readyDevice();
+    await offerBadUpgrade(box);
+    const install = await box.spawn(["/root/next", "install", "--timeout=10m"]);
+    await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("another install"),
+    });
+    await box.reboot();
+    await untilReady(box);
+    expect([await runs(box, "/root/limpet"), await exists(box, "/etc/systemd/system/limpet-rollback.service")]).toEqual(
+      [true, false],
+    );
+  }, 240_000);
+
+  test("uninstall keeps the identity; --purge removes it, but never through a mount", async () => {
+    await using box = await readyDevice();
+    const unprivileged = await box.run([
+      "setpriv",
+      "--reuid=65534",
+      "--regid=65534",
+      "--clear-groups",
+      INSTALLED,
+      "uninstall",
+    ]);
+    expect(unprivileged).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("sudo limpet uninstall") });
+    await succeeds(box, "limpet", "uninstall");
+    expect(
+      await box.sh("find /etc/systemd /usr/local/bin /usr/local/lib/limpet -name '*limpet*' 2>/dev/null || true"),
+    ).toBe("");
+    expect(await mainPid(box)).toBe("0");
+    await succeeds(box, "/root/limpet", "install");
+    await untilReady(box);
+
+    await box.sh("mkdir /data /var/lib/limpet/volume; touch /data/precious; mount --bind /data /var/lib/limpet/volume");
+    expect(await box.run(["limpet", "uninstall", "--purge"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("mounted"),
+    });
+    await box.sh("umount /var/lib/limpet/volume");
+    await succeeds(box, "limpet", "uninstall", "--purge");
+    expect([await box.sh("find /var/lib /etc -name '*limpet*'"), await exists(box, "/data/precious")]).toEqual([
+      "",
+      true,
+    ]);
+  }, 240_000);
+
+  test.each(["cgroupfs", "systemd"])(
+    "with a runtime on %s, a pod keeps its volumes and process through a restart and upgrades, online and offline",
+    async (cgroupDriver) => {
+      const settings = { cgroupDriver };
+      await using box = await readyDevice({ runtime: true, systemdCgroup: cgroupDriver === "systemd" }, settings);
+      const { name } = box;
+      const pods = "/api/v1/namespaces/default/pods";
+      await cluster.api.create("/api/v1/namespaces/default/secrets", {
+        metadata: { name },
+        stringData: { word: "sesame" },
+      });
+      const volumeMounts = [
+        { name: "secret", mountPath: "/secret" },
+        { name: "secret", mountPath: "/word", subPath: "word" },
+        { name: "scratch", mountPath: "/scratch" },
+      ];
+      const command = ["sh", "-c", "echo mine >/scratch/file; echo up; exec sleep 3600"];
+      await cluster.api.create(pods, {
+        metadata: { name },
+        spec: {
+          nodeName: name,
+          securityContext: { runAsUser: 1000, fsGroup: 2000 },
+          containers: [
+            { name: "main", image: BUSYBOX, command, volumeMounts, resources: { limits: { memory: "32Mi" } } },
+          ],
+          volumes: [
+            { name: "secret", secret: { secretName: name, defaultMode: 0o440 } },
+            { name: "scratch", emptyDir: { medium: "Memory" } },
+          ],
+        },
+      });
+      const running = async () =>
+        (await cluster.api.get(`${pods}/${name}`)).status.containerStatuses?.find((each) => each.ready);
+      const id = (await until("the pod to run", running, { explain: () => box.journal("limpet") })).containerID.split(
+        "//",
+      )[1];
+      const read = () =>
+        box.containerd.ctr(
+          "tasks",
+          "exec",
+          `--exec-id=${crypto.randomUUID()}`,
+          id,
+          "cat",
+          "/secret/word",
+          "/word",
+          "/scratch/file",
+        );
+      expect(await until("the volumes", read)).toBe("sesamesesamemine\n");
+      const tasks = await box.containerd.tasks();
+      expect(await cluster.kubectl(["logs", name])).toBe("up\n");
+      expect(await cluster.kubectl(["exec", name, "--", "cat", "/word"])).toBe("sesame");
+      expect(await cluster.api.text(`/api/v1/nodes/${name}/proxy/metrics/resource`)).toContain(
+        "resource_scrape_error 0",
+      );
+      expect(await box.journal("limpet", "--priority=warning")).not.toMatch(/permi|denied/i);
+
+      await box.systemctl("restart", "limpet");
+      await untilReady(box);
+      await box.copy(next, "/root/next");
+      await succeeds(box, "/root/next", "install");
+      expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
+
+      await box.wire.cut();
+      // An agent that has not noticed the cut yet is Ready, and the install would then be undone for losing that.
+      await box.systemctl("restart", "limpet");
+      await succeeds(box, PREVIOUS, "install");
+      expect(await runs(box, "/root/limpet")).toBe(true);
+      const adopted = async () =>
+        JSON.parse((await box.run(["limpet", "status", "--output=json"])).stdout).pods[0].ready;
+      await until("the pod to be adopted", adopted, { explain: () => box.journal("limpet") });
+      expect([await read(), await box.containerd.tasks()]).toEqual(["sesamesesamemine\n", tasks]);
+      await box.wire.heal();
+      await untilReady(box);
+      expect(await box.containerd.tasks()).toEqual(tasks);
+
+      await box.write(CONFIG, "");
+      expect(await box.run(["limpet", "install"])).toMatchObject({
+        exitCode: 1,
+        stderr: expect.stringContaining("mounted"),
+      });
+      await cluster.api.delete(`${pods}/${name}`, { gracePeriodSeconds: 1 });
+      await until(
+        "the volumes to be unmounted",
+        async () => !(await box.sh("cat /proc/1/mounts")).includes("/var/lib/limpet/"),
+      );
+      expect(await succeeds(box, "limpet", "install")).toContain("unprivileged");
+      await untilReady(box);
+      expect(await box.sh(`cat /proc/${await mainPid(box)}/status`)).toMatch(/^Uid:\t[1-9]/m);
+    },
+    240_000,
+  );
+});
