@@ -1,14 +1,17 @@
+import { BoundedMap } from "../system/bounded-map.ts";
 import type { Clock } from "../system/clock.ts";
 
 /** Answers that are kept for a while. Past its size, the one stored longest ago goes. */
 export class ReviewCache<T> {
-  readonly #entries = new Map<string, { value: T; untilMs: number }>();
+  readonly #entries: BoundedMap<string, { value: T; untilMs: number }>;
 
   constructor(
     private readonly clock: Clock,
-    private readonly size: number,
+    size: number,
     private readonly ttlMs: number,
-  ) {}
+  ) {
+    this.#entries = new BoundedMap(size);
+  }
 
   /** Uptime counts suspend, so a permission does not outlive its time in a device's sleep. */
   get(key: string): T | undefined {
@@ -22,10 +25,7 @@ export class ReviewCache<T> {
   }
 
   set(key: string, value: T): void {
-    this.#entries.delete(key);
     this.#entries.set(key, { value, untilMs: this.clock.uptimeMs() + this.ttlMs });
-    const [oldest] = this.#entries.keys();
-    if (oldest !== undefined && this.#entries.size > this.size) this.#entries.delete(oldest);
   }
 
   delete(key: string): void {

@@ -1,3 +1,6 @@
+import { sleep } from "./async.ts";
+import type { Clock } from "./clock.ts";
+
 /** A number in [0, 1). */
 export type Random = () => number;
 
@@ -28,6 +31,28 @@ export class Backoff {
 
   reset(): void {
     this.#failures = 0;
+  }
+}
+
+/**
+ * Runs `attempt` until it succeeds, and pauses by `backoff` after each failure. `onFailure` reports the failure, or
+ * throws to give up.
+ */
+export async function retry<T>(
+  clock: Clock,
+  backoff: Backoff,
+  signal: AbortSignal,
+  attempt: () => Promise<T>,
+  onFailure: (error: unknown) => void,
+): Promise<T> {
+  for (;;) {
+    try {
+      return await attempt();
+    } catch (error) {
+      signal.throwIfAborted();
+      onFailure(error);
+    }
+    await sleep(clock, backoff.nextMs(), signal);
   }
 }
 
