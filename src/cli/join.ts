@@ -14,7 +14,7 @@ import { sleep, withDeadline } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
-import { type Access, anonymous, fixedCredential } from "../transport/access.ts";
+import { anonymous, type ConnectionConfig, fixedCredential } from "../transport/access.ts";
 import { Link } from "../transport/link.ts";
 import type { Network } from "../transport/network.ts";
 import { realNetwork } from "../transport/real-network.ts";
@@ -102,7 +102,7 @@ class Joining {
     });
   }
 
-  #api(access: Access): Api {
+  #api(access: ConnectionConfig): Api {
     const { system, network, signal } = this;
     const link = new Link({
       system,

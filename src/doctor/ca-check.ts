@@ -3,7 +3,7 @@ import type { Api } from "../kube/api.ts";
 import { path } from "../kube/paths.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { hasCode } from "../problems/problem.ts";
-import type { Access } from "../transport/access.ts";
+import type { ConnectionConfig } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import type { NamespacedName } from "../values/names.ts";
 import type { Finding } from "./checklist.ts";
@@ -11,7 +11,7 @@ import type { Finding } from "./checklist.ts";
 /** Reads the bundle and tries it on the API server, as the agent would, and stores nothing. */
 export async function checkCaBundle(
   api: Api,
-  { link, access }: { link: Link; access: Access },
+  { link, access }: { link: Link; access: ConnectionConfig },
   source: NamespacedName,
   signal: AbortSignal,
 ): Promise<Finding> {

@@ -1,6 +1,6 @@
 import { hasCode, type Problem, problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
-import type { Access } from "../transport/access.ts";
+import type { ConnectionConfig } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import type { DialStep } from "../transport/network.ts";
 import type { Session } from "../transport/session.ts";
@@ -31,7 +31,7 @@ export class DialChecks {
   };
 
   /** `target` is asked once the credential has been checked. */
-  checks(target: () => { link: Link; access: Access }): Record<DialStep, Check> {
+  checks(target: () => { link: Link; access: ConnectionConfig }): Record<DialStep, Check> {
     return {
       dns: async (signal) => {
         await this.#dial(target().link, target().access, signal);
@@ -54,7 +54,7 @@ export class DialChecks {
     return step === "clock" ? undefined : this.#steps.get(step);
   }
 
-  async #dial(link: Link, access: Access, signal: AbortSignal): Promise<void> {
+  async #dial(link: Link, access: ConnectionConfig, signal: AbortSignal): Promise<void> {
     this.#steps.clear();
     this.#lastStepMs = this.clock.monotonicMs();
     try {

@@ -1,7 +1,7 @@
 import { ProblemError, problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
-import type { Access } from "../transport/access.ts";
+import type { ConnectionConfig } from "../transport/access.ts";
 import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
 import type { Link } from "../transport/link.ts";
 import { formatDuration } from "../values/duration.ts";
@@ -10,11 +10,11 @@ import { CHECK_TIMEOUT_MS, type Finding } from "./checklist.ts";
 
 /** Tries every API server at once. The checks that follow use one that works, or find the cause if none does. */
 export async function checkEndpoints(
-  { link, access }: { link: Link; access: Access },
+  { link, access }: { link: Link; access: ConnectionConfig },
   clock: Clock,
   signal: AbortSignal,
 ): Promise<Finding> {
-  async function tryOne(one: Access): Promise<{ line: string; works: boolean }> {
+  async function tryOne(one: ConnectionConfig): Promise<{ line: string; works: boolean }> {
     const { server } = one.endpoint;
     const startedMs = clock.monotonicMs();
     try {

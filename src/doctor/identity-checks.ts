@@ -5,7 +5,7 @@ import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
 import { hasCode, ProblemError, problem } from "../problems/problem.ts";
 import { abortable } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import { type Access, anonymous } from "../transport/access.ts";
+import { anonymous, type ConnectionConfig } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import { NODE_USER_PREFIX } from "../values/names.ts";
 import { formatTime } from "../values/time.ts";
@@ -36,7 +36,7 @@ export class IdentityChecks {
     return new Api(this.#client.link, this.clock);
   }
 
-  target(): { link: Link; access: Access } {
+  target(): { link: Link; access: ConnectionConfig } {
     const { link } = this.#client;
     const { held, offer } = this.#client.credentialManager;
     if (!offer.profile) throw this.#client.credentialManager.whyNoCredential();

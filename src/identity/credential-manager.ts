@@ -6,7 +6,7 @@ import { abortable, Topic, Wakeup } from "../system/async.ts";
 import { Backoff, TokenBucket } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
-import type { Access, CredentialSource } from "../transport/access.ts";
+import type { ConnectionConfig, CredentialSource } from "../transport/access.ts";
 import type { Link, LinkParts } from "../transport/link.ts";
 import { type Credential, usableForMs } from "./credential.ts";
 import type { Profile } from "./kubeconfig-file.ts";
@@ -32,7 +32,7 @@ export interface CredentialManagerParts extends Pick<LinkParts, "time" | "metere
 
 export interface Held {
   credential: Credential;
-  access: Access;
+  access: ConnectionConfig;
 }
 
 /** A credential that failed, and is not tried again before `retryMs`. */
@@ -61,7 +61,7 @@ export class CredentialManager implements CredentialSource {
   readonly #timeCheck: TimeCheck;
   #offer: Offer = { profile: undefined, kubeconfigUnusable: true, credentials: [], faults: [], warnings: [] };
   #held: Held | undefined;
-  #accepted: Access | undefined;
+  #accepted: ConnectionConfig | undefined;
   /** Until then the credential in use may still be waiting for its first answer. */
   #turnEndsMs = 0;
   #running: Promise<void> = Promise.resolve();
@@ -105,13 +105,13 @@ export class CredentialManager implements CredentialSource {
     return [...(this.held ? [] : [this.whyNoCredential().problem]), ...faults, ...failedTests, ...this.#offer.warnings];
   }
 
-  async current(signal: AbortSignal): Promise<Access> {
+  async current(signal: AbortSignal): Promise<ConnectionConfig> {
     if (!this.held) await abortable(this.refresh(), signal);
     if (!this.held) throw this.whyNoCredential();
     return this.held.access;
   }
 
-  async rejected(access: Access, signal: AbortSignal): Promise<boolean> {
+  async rejected(access: ConnectionConfig, signal: AbortSignal): Promise<boolean> {
     if (access === this.#held?.access) {
       this.#turnEndsMs = 0;
       this.#retryLater(this.#held.credential, true, undefined);
@@ -120,7 +120,7 @@ export class CredentialManager implements CredentialSource {
     return this.held !== undefined && this.held.access !== access;
   }
 
-  accepted(access: Access): void {
+  accepted(access: ConnectionConfig): void {
     if (access !== this.#held?.access || this.standing === "accepted") return;
     this.#accepted = access;
     this.#retries.delete(this.#held.credential.id);
@@ -255,7 +255,7 @@ export class CredentialManager implements CredentialSource {
   }
 }
 
-function accessOf({ endpoint, config }: Profile, { pair, token }: Credential): Access {
+function accessOf({ endpoint, config }: Profile, { pair, token }: Credential): ConnectionConfig {
   if (endpoint.server.protocol === "http:") return { endpoint, pair: undefined, headers: {} };
   return { endpoint, pair, headers: { ...config.user.headers, ...(token && { authorization: `Bearer ${token}` }) } };
 }

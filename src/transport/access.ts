@@ -8,8 +8,8 @@ export interface Endpoint {
   proxy: URL | undefined;
 }
 
-/** All that a connection is made with. A connection serves one Access, compared by identity, for its whole life. */
-export interface Access {
+/** All that a connection is made with. A connection serves one ConnectionConfig, compared by identity, for its whole life. */
+export interface ConnectionConfig {
   endpoint: Endpoint;
   pair: { certificatePem: string; keyPem: string } | undefined;
   /** Sent with each request: the bearer token, if there is one. */
@@ -20,17 +20,17 @@ export interface Access {
 
 export interface CredentialSource {
   /** The same object until the credential changes. Never one known to be expired: it throws the problem instead. */
-  current(signal: AbortSignal): Promise<Access>;
+  current(signal: AbortSignal): Promise<ConnectionConfig>;
   /** Told of a 401. Resolves to whether there is another credential now, so that a replay is worth it. */
-  rejected(access: Access, signal: AbortSignal): Promise<boolean>;
+  rejected(access: ConnectionConfig, signal: AbortSignal): Promise<boolean>;
   /** Told of each reply that shows the credential to be good. */
-  accepted?(access: Access): void;
+  accepted?(access: ConnectionConfig): void;
 }
 
-export function anonymous(endpoint: Endpoint): Access {
+export function anonymous(endpoint: Endpoint): ConnectionConfig {
   return { endpoint, pair: undefined, headers: {} };
 }
 
-export function fixedCredential(access: Access): CredentialSource {
-  return { current: async (): Promise<Access> => access, rejected: async (): Promise<boolean> => false };
+export function fixedCredential(access: ConnectionConfig): CredentialSource {
+  return { current: async (): Promise<ConnectionConfig> => access, rejected: async (): Promise<boolean> => false };
 }

@@ -1,6 +1,6 @@
 import { ProblemError } from "../problems/problem.ts";
 import { VERSION } from "../system/version.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 
 /** An `object-watch` follows one of the many objects that pods use, and never takes the place of a `watch`. */
 export type WatchKind = "watch" | "object-watch";
@@ -68,7 +68,10 @@ export async function readBody(response: Response, maxBytes: number): Promise<Bu
 }
 
 /** A request's path under the server's prefix, and its headers with the credential's. */
-export function requestHead(access: Access, request: Request): { path: string; headers: Record<string, string> } {
+export function requestHead(
+  access: ConnectionConfig,
+  request: Request,
+): { path: string; headers: Record<string, string> } {
   return {
     path: access.endpoint.server.pathname.replace(/\/+$/, "") + request.path,
     headers: { "user-agent": `limpet/${VERSION}`, ...request.headers, ...access.headers },

@@ -3,7 +3,7 @@ import type { ProblemError } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatTime } from "../values/time.ts";
-import { type Access, anonymous, type Endpoint } from "./access.ts";
+import { anonymous, type ConnectionConfig, type Endpoint } from "./access.ts";
 import type { Request } from "./channel.ts";
 import { blockedByClock, expiredError, OutsideValidity } from "./dial-errors.ts";
 import type { Connection, DialOptions, Network } from "./network.ts";
@@ -53,7 +53,7 @@ function explain(error: OutsideValidity, host: string, wallMs: number, skewMs: n
 export async function connectDespiteClock(
   network: Network,
   clock: Clock,
-  access: Access,
+  access: ConnectionConfig,
   options: DialOptions,
   signal: AbortSignal,
 ): Promise<Connection> {

@@ -7,7 +7,7 @@ import type { Clock } from "../system/clock.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
 import { hostOf, joinHostPort, portOf } from "../values/url.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { HandshakeStalled, tcpError, tlsError, WrongSigner } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
@@ -61,7 +61,7 @@ export class Dialer {
   ) {}
 
   /** Where the TLS library has picked the wrong one of several CAs with one name, each is tried alone. */
-  async dial(access: Access, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
+  async dial(access: ConnectionConfig, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
     const { endpoint } = access;
     let untried: string[] | undefined;
     for (let next = access; ; ) {
@@ -77,7 +77,7 @@ export class Dialer {
     }
   }
 
-  async #dialOnce(access: Access, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
+  async #dialOnce(access: ConnectionConfig, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
     const { server, proxy } = access.endpoint;
     try {
       const addresses = await this.#addresses(hostOf(proxy ?? server), options, signal);
@@ -114,7 +114,7 @@ export class Dialer {
   }
 
   async #attempt(
-    access: Access,
+    access: ConnectionConfig,
     address: string,
     offer: string[],
     { stepTimeoutMs, onStep, time, smallSegments, smallWindow }: DialOptions,

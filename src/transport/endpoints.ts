@@ -1,7 +1,7 @@
 /** The API servers of one cluster: the kubeconfig's and those of `--api-servers`. It knows which to try first. */
 import { proxyFromEnvironment } from "../config/proxy-settings.ts";
 import type { Clock } from "../system/clock.ts";
-import type { Access, Endpoint } from "./access.ts";
+import type { ConnectionConfig, Endpoint } from "./access.ts";
 
 export interface EndpointFailure {
   atMs: number;
@@ -11,7 +11,7 @@ export interface EndpointFailure {
 export class Endpoints {
   /** By URL, the longest ago first. An endpoint is never probed, so a failure stands until it is next used. */
   readonly #failures = new Map<string, EndpointFailure>();
-  readonly #accesses = new WeakMap<Access, Access[]>();
+  readonly #accesses = new WeakMap<ConnectionConfig, ConnectionConfig[]>();
   #lastUsed: string | undefined;
 
   constructor(
@@ -30,7 +30,7 @@ export class Endpoints {
   }
 
   /** The same credential for each endpoint. Each of the results stands for its own endpoint alone. */
-  each(access: Access): Access[] {
+  each(access: ConnectionConfig): ConnectionConfig[] {
     const known = this.#accesses.get(access);
     if (known) return known;
     const all = this.servers(access.endpoint.server).map((server) => ({
@@ -43,9 +43,9 @@ export class Endpoints {
   }
 
   /** The one last used comes first, and then those that have not failed, or not for the longest. */
-  inOrder(access: Access, suspect: URL | undefined): Access[] {
+  inOrder(access: ConnectionConfig, suspect: URL | undefined): ConnectionConfig[] {
     const failed = [...this.#failures.keys()];
-    const rank = ({ endpoint: { server } }: Access): number => {
+    const rank = ({ endpoint: { server } }: ConnectionConfig): number => {
       if (server.href === suspect?.href) return failed.length;
       if (this.#failures.has(server.href)) return failed.indexOf(server.href);
       return server.href === this.#lastUsed ? -2 : -1;

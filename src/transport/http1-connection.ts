@@ -2,7 +2,7 @@ import * as http from "node:http";
 import type { Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { wholeBody } from "./body.ts";
 import { isWatch, type Request, type Response, requestHead } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
@@ -23,7 +23,7 @@ interface Pooled {
  */
 export function openHttp1(
   first: Wire,
-  access: Access,
+  access: ConnectionConfig,
   clock: Clock,
   dial: (signal: AbortSignal) => Promise<Wire>,
 ): Connection {

@@ -1,7 +1,7 @@
 import * as http2 from "node:http2";
 import { abortable, onAbort } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { wholeBody } from "./body.ts";
 import { ConnectionReplaced, type Request, type Response, requestHead } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
@@ -16,7 +16,12 @@ const { NGHTTP2_CANCEL, NGHTTP2_REFUSED_STREAM } = http2.constants;
 const SESSION_WINDOW_BYTES = 4 << 20;
 
 /** Resolves once the server has sent its SETTINGS: a stream opened before them may be refused. */
-export async function openHttp2(wire: Wire, access: Access, clock: Clock, signal: AbortSignal): Promise<Connection> {
+export async function openHttp2(
+  wire: Wire,
+  access: ConnectionConfig,
+  clock: Clock,
+  signal: AbortSignal,
+): Promise<Connection> {
   const { server } = access.endpoint;
   const session = http2.connect(server.origin, {
     createConnection: () => wire.stream,

@@ -6,7 +6,7 @@ import { Backoff, handshakeBackoff } from "../system/backoff.ts";
 import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
-import type { Access, CredentialSource } from "./access.ts";
+import type { ConnectionConfig, CredentialSource } from "./access.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
 import { connectDespiteClock } from "./clock-diagnosis.ts";
 import { lostError } from "./dial-errors.ts";
@@ -45,7 +45,7 @@ const EARLY_SILENCE_MS = 60_000;
 /** A pause between dials with one credential. */
 interface Gate {
   opensMs: number;
-  access: Access;
+  access: ConnectionConfig;
   /** The failure that led to it. */
   cause(): unknown;
 }
@@ -117,7 +117,7 @@ export class Link implements Channel {
   }
 
   /** Dials a connection beside the current one, trying last where `suspect` leads. The caller owes `install` or `close`. */
-  async open(access: Access, signal: AbortSignal, suspect?: Session): Promise<Session> {
+  async open(access: ConnectionConfig, signal: AbortSignal, suspect?: Session): Promise<Session> {
     const { network, time, onStep, system } = this.parts;
     const { clock } = system;
     const options = {
@@ -128,8 +128,8 @@ export class Link implements Channel {
       time,
     };
     const candidates = this.endpoints.inOrder(access, suspect?.server);
-    const unanswered = new Set<Access>();
-    const dial = async (to: Access, own: AbortSignal, progressed: () => void): Promise<Session> => {
+    const unanswered = new Set<ConnectionConfig>();
+    const dial = async (to: ConnectionConfig, own: AbortSignal, progressed: () => void): Promise<Session> => {
       const startedMs = clock.monotonicMs();
       const tell: DialOptions["onStep"] = (step, detail) => {
         if (step === "tcp") progressed();
@@ -166,7 +166,7 @@ export class Link implements Channel {
 
   /** Runs `work` on a new connection, which is closed afterwards unless `work` installed it. */
   tryOut<T>(
-    access: Access,
+    access: ConnectionConfig,
     timeoutMs: number,
     parent: AbortSignal,
     work: (session: Session, signal: AbortSignal) => Promise<T>,
@@ -277,7 +277,7 @@ export class Link implements Channel {
     this.endpoints.fail(session.server, cause === "unresponsive" ? "it stopped answering" : "renewals kept failing");
   }
 
-  #closeGate(access: Access, fromMs: number, costly: boolean, cause: Gate["cause"], minMs = 0): void {
+  #closeGate(access: ConnectionConfig, fromMs: number, costly: boolean, cause: Gate["cause"], minMs = 0): void {
     this.#gate = { access, cause, opensMs: fromMs + Math.max(minMs, (costly ? this.#costly : this.#cheap).nextMs()) };
   }
 

@@ -1,7 +1,7 @@
 import type { Duplex } from "node:stream";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import type { Validity } from "../pki/validity.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import type { Channel, Request } from "./channel.ts";
 
 export type DialStep = "dns" | "tcp" | "proxy" | "tls";
@@ -55,8 +55,8 @@ export interface UpgradeOptions extends DialOptions {
 
 /** The way to the API server. A simulation passes its own. */
 export interface Network {
-  connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection>;
+  connect(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Connection>;
   /** Dials a socket for one request, which turns it into a stream. `signal` ends only the wait for that. */
-  upgrade?(access: Access, request: Request, options: UpgradeOptions, signal: AbortSignal): Promise<Duplex>;
+  upgrade?(access: ConnectionConfig, request: Request, options: UpgradeOptions, signal: AbortSignal): Promise<Duplex>;
   traffic(): Traffic;
 }

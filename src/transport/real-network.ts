@@ -1,7 +1,7 @@
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Libc } from "../system/libc.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { HandshakeStalled } from "./dial-errors.ts";
 import { Dialer, type Resolve, resolveHost, type Wire } from "./dialer.ts";
 import { openHttp2 } from "./http2-connection.ts";
@@ -16,7 +16,12 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   /** The protocol is known only after a dial, so each dial expects that of the one before. */
   let expectsHttp1 = false;
 
-  async function open(wire: Wire, access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+  async function open(
+    wire: Wire,
+    access: ConnectionConfig,
+    options: DialOptions,
+    signal: AbortSignal,
+  ): Promise<Connection> {
     const { stepTimeoutMs, avoid, time } = options;
     try {
       if (wire.isHttp2) {
@@ -37,7 +42,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, resolve: Resol
   }
 
   /** A socket that the peer closes takes the kernel's count with it, so that is read after every call. */
-  async function connectOnce(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+  async function connectOnce(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const wire = await dialer.dial(access, ["h2", "http/1.1"], { ...options, smallWindow: expectsHttp1 }, signal);
     expectsHttp1 = !wire.isHttp2;
     const connection = await open(wire, access, options, signal);

@@ -1,7 +1,7 @@
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import { onAbort } from "../system/async.ts";
 import type { Cancel, Clock } from "../system/clock.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { type Channel, ConnectionReplaced, isWatch, type Request, type Response } from "./channel.ts";
 import type { Connection } from "./network.ts";
 
@@ -31,7 +31,7 @@ export class Session implements Channel {
 
   constructor(
     readonly connection: Connection,
-    readonly access: Access,
+    readonly access: ConnectionConfig,
     /** Which of the cluster's endpoints it leads to. */
     readonly server: URL,
     /** How long the dial took. */

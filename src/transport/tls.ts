@@ -6,7 +6,7 @@ import { DATE_FAULTS, hasDateFault, presentedChain, type Validity, validityOf, W
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
 import { hostOf } from "../values/url.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { blockedByClock, checkFloor, untrustedError } from "./dial-errors.ts";
 import { socketEvent } from "./sockets.ts";
 
@@ -26,9 +26,9 @@ interface Peer {
 
 type VerifyChain = typeof import("../pki/chain.ts").verifyChain;
 
-const contexts = new WeakMap<Access, { context: tls.SecureContext; onlyTls13: boolean }>();
+const contexts = new WeakMap<ConnectionConfig, { context: tls.SecureContext; onlyTls13: boolean }>();
 
-function contextOf(access: Access, onlyTls13: boolean): tls.SecureContext {
+function contextOf(access: ConnectionConfig, onlyTls13: boolean): tls.SecureContext {
   const cached = contexts.get(access);
   if (cached?.onlyTls13 === onlyTls13) return cached.context;
   const context = tls.createSecureContext({
@@ -138,7 +138,7 @@ async function verified(
 /** `offer` lists the protocols for ALPN. */
 export function secureServer(
   socket: Socket,
-  access: Access,
+  access: ConnectionConfig,
   offer: string[],
   time: TrustedTime | undefined,
 ): Promise<Secured> {

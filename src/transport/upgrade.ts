@@ -4,7 +4,7 @@ import type { Socket } from "node:net";
 import { Duplex } from "node:stream";
 import { onAbort } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import type { Access } from "./access.ts";
+import type { ConnectionConfig } from "./access.ts";
 import { type Request, requestHead, UpgradeRefused } from "./channel.ts";
 import { lostError } from "./dial-errors.ts";
 import type { Wire } from "./dialer.ts";
@@ -48,7 +48,7 @@ function carry(wire: Wire, socket: Duplex, head: Buffer, clock: Clock, count: (b
 /** Takes the wire over, and closes it if it fails. `signal` ends only the wait for the answer. */
 export function upgrade(
   wire: Wire,
-  access: Access,
+  access: ConnectionConfig,
   request: Request,
   { clock, count }: { clock: Clock; count(bytes: number): void },
   signal: AbortSignal,
