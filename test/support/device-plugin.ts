@@ -1,4 +1,4 @@
-/** A device plugin for tests. test/e2e/pods/hardware.test.ts proves it, and so limpet's messages, against the kubelet. */
+/** A device plugin for tests. test/e2e/pods/devices/devices.test.ts proves it, and so limpet's messages, against the kubelet. */
 import { join } from "node:path";
 import { GrpcChannel } from "../../src/grpc/client.ts";
 import * as api from "../../src/pods/devices/plugin-api.ts";

@@ -1,0 +1,32 @@
+/** What pods' statuses cost. */
+import { expect, test } from "bun:test";
+import type { Json } from "../../../support/api.ts";
+import { MINUTE } from "../../world/time.ts";
+import { PodWorld } from "../pod-world.ts";
+
+const CONFIG_MAPS = "/api/v1/namespaces/default/configmaps";
+function mounting(volume: Json): Json {
+  return {
+    volumes: [{ name: "v", ...volume }],
+    containers: [{ name: "main", image: "app:1", volumeMounts: [{ name: "v", mountPath: "/v" }] }],
+  };
+}
+
+test("idle pods cost no write to the disk and no request about pods", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  world.server.objects.put(`${CONFIG_MAPS}/c`, { metadata: { name: "c" }, data: { a: "1" } });
+  for (const name of ["a", "b", "c"]) await podWorld.run(name, mounting({ configMap: { name: "c" } }));
+  await world.run(MINUTE);
+  const writes: string[] = [];
+  world.disk.writing.subscribe((step) => writes.push(step));
+  const seen = world.observe();
+  await world.run(25 * MINUTE);
+  expect(writes).toEqual([]);
+  expect(seen.requests.map(({ path }) => path).filter((path) => !/\/(leases|nodes)/.test(path))).toEqual([]);
+  podWorld.killAgent();
+  world.device.boot();
+  await world.run(MINUTE);
+  expect(writes).toEqual([]);
+  expect(seen.requests.filter(({ method, path }) => method !== "GET" && path.includes("/pods"))).toEqual([]);
+});
