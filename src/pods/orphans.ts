@@ -10,7 +10,7 @@ import { podsFolder } from "./layout.ts";
 interface SweeperParts {
   settings: Pick<Settings, "rootDir" | "kubeletDir" | "podLogsDir">;
   clock: Clock;
-  host: Pick<Host, "list" | "remove" | "unmountLeftovers">;
+  host: Pick<Host, "files" | "kubelet">;
   checkpoints: CheckpointStore;
   cgroups: Pick<CgroupManager, "emptyPodUids" | "release">;
 }
@@ -37,16 +37,16 @@ export class OrphanSweeper {
       if (isUnknown(uid) && this.#cgroups.uids.delete(uid)) await cgroups.release(uid, undefined);
     // A kubelet mounts a pod's Secrets before the runtime hears of the pod, so only its folder may be left.
     for (const folder of new Set([podsFolder(settings), join(settings.kubeletDir, "pods")])) {
-      for (const uid of await host.list(folder)) {
+      for (const uid of await host.files.list(folder)) {
         if (!isUnknown(uid)) continue;
         // Only the logs of a pod that had a folder here are ours to remove.
-        const logs = (await host.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
-        for (const name of logs) await host.remove(join(settings.podLogsDir, name));
-        if (isUnknown(uid)) await host.remove(join(folder, uid));
+        const logs = (await host.files.list(settings.podLogsDir)).filter((name) => name.endsWith(`_${uid}`));
+        for (const name of logs) await host.files.remove(join(settings.podLogsDir, name));
+        if (isUnknown(uid)) await host.files.remove(join(folder, uid));
       }
     }
     // Under its own name limpet does not own the kubelet's folder, so the files there stay.
-    if ((await host.list(join(KUBELETS_ROOT, "pods"))).some(isUnknown))
-      await host.unmountLeftovers(KUBELETS_ROOT, isUnknown);
+    if ((await host.files.list(join(KUBELETS_ROOT, "pods"))).some(isUnknown))
+      await host.kubelet.unmountLeftovers(KUBELETS_ROOT, isUnknown);
   }
 }

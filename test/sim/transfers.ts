@@ -35,8 +35,8 @@ export function mounting(...names: string[]): Json {
   };
 }
 
-export const isMounted = ({ volumes }: PodWorld, text: string): boolean =>
-  [...volumes.values()].some(({ file }) => file === text);
+export const isMounted = ({ host }: PodWorld, text: string): boolean =>
+  [...host.volumes.values()].some(({ file }) => file === text);
 
 /** Throws, with the end of the transcript, if an invariant breaks. */
 export async function runTransfers(seed: number, options: WorldOptions = {}): Promise<TransferOutcome> {

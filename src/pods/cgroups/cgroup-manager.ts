@@ -22,10 +22,7 @@ export interface CgroupParts {
   settings: Settings;
   log: Log;
   resources: ResourceMonitor;
-  host: Pick<
-    Host,
-    "limitCgroup" | "listCgroups" | "countProcesses" | "removeCgroup" | "workingSetBytes" | "unreclaimableBytes"
-  >;
+  host: Pick<Host, "cgroups">;
   pleg: Pick<Pleg, "facts">;
 }
 
@@ -45,8 +42,8 @@ export class CgroupManager {
     const limit = this.#limitsOfAll().memoryBytes;
     const isReserved = total < resources.capacity.memory || settings.evictionHard["allocatableMemory.available"];
     const all = this.#cgroup([]);
-    const used = isReserved ? await host.workingSetBytes(all) : undefined;
-    const held = limit < resources.allocatable.memory ? await host.unreclaimableBytes(all) : undefined;
+    const used = isReserved ? await host.cgroups.workingSetBytes(all) : undefined;
+    const held = limit < resources.allocatable.memory ? await host.cgroups.unreclaimableBytes(all) : undefined;
     return {
       memoryBytes: used === undefined ? undefined : { total, available: total - used },
       isAtMemoryLimit: (held ?? 0) > limit * NEARLY_ALL,
@@ -88,9 +85,9 @@ export class CgroupManager {
     const { host } = this.parts;
     const uids: string[] = [];
     for (const parent of CLASSES) {
-      for (const name of await host.listCgroups(this.#cgroup(parent))) {
+      for (const name of await host.cgroups.list(this.#cgroup(parent))) {
         const uid = /^pod([\w-]+)$/.exec(name)?.[1];
-        if (uid && (await host.countProcesses(this.#cgroup([...parent, name]))) === 0) uids.push(uid);
+        if (uid && (await host.cgroups.countProcesses(this.#cgroup([...parent, name]))) === 0) uids.push(uid);
       }
     }
     return uids;
@@ -100,7 +97,7 @@ export class CgroupManager {
   async release(uid: string, pod: Pod | undefined): Promise<void> {
     this.#burstable.delete(uid);
     const anyClass = CLASSES.map((names) => this.#cgroup([...names, `pod${uid}`]));
-    for (const cgroup of pod ? [this.cgroupOf(pod)] : anyClass) await this.parts.host.removeCgroup(cgroup);
+    for (const cgroup of pod ? [this.cgroupOf(pod)] : anyClass) await this.parts.host.cgroups.remove(cgroup);
   }
 
   #unreservedBytes(): number {
@@ -143,7 +140,7 @@ export class CgroupManager {
 
   async #limit(cgroup: Cgroup, limits: CgroupLimits): Promise<boolean> {
     try {
-      await this.parts.host.limitCgroup(cgroup, limits);
+      await this.parts.host.cgroups.limit(cgroup, limits);
       return true;
     } catch (error) {
       this.parts.log.warn("cannot set a cgroup's limits", { cgroup: cgroup.names.join("/"), cause: reasonOf(error) });

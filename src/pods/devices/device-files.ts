@@ -14,7 +14,7 @@ export class DeviceFiles implements DeviceSource {
   readonly grantsLast = false;
 
   constructor(
-    private readonly parts: { clock: Clock; host: Pick<Host, "findDeviceFiles"> },
+    private readonly parts: { clock: Clock; host: Pick<Host, "files"> },
     private readonly globs: string[],
   ) {}
 
@@ -26,7 +26,7 @@ export class DeviceFiles implements DeviceSource {
 
   /** A container finds a device both under the name that matched and under the kernel's. */
   async allocate(ids: string[]): Promise<Grant> {
-    const found = await this.parts.host.findDeviceFiles(this.globs);
+    const found = await this.parts.host.files.findDeviceFiles(this.globs);
     const devices = ids.flatMap((id) => {
       const hostPath = found.find(({ path }) => path === id)?.target;
       if (!hostPath) throw new Error(`${id} is unplugged`);
@@ -37,7 +37,7 @@ export class DeviceFiles implements DeviceSource {
 
   async run(changed: () => void, signal: AbortSignal): Promise<void> {
     for (;;) {
-      const found = await this.parts.host.findDeviceFiles(this.globs).catch(() => []);
+      const found = await this.parts.host.files.findDeviceFiles(this.globs).catch(() => []);
       const paths = found.map(({ path }) => path).sort();
       const devices = new Map(paths.slice(0, MAX_DEVICES).map((path) => [path, true]));
       if (!Bun.deepEquals(devices, this.devices)) {

@@ -15,7 +15,7 @@ export interface DeviceManagerParts extends NamesParts {
   clock: Clock;
   problems: ProblemBoard;
   view: Pick<NodeView, "node" | "changed">;
-  host: Pick<Host, "dialPlugin" | "findDeviceFiles">;
+  host: Pick<Host, "pluginSockets" | "files">;
 }
 
 /** A pod that asks for devices. */

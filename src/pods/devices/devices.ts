@@ -10,7 +10,7 @@ import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 
 interface DevicesParts extends DeviceManagerParts {
   pleg: Pick<Pleg, "facts" | "changed">;
-  host: DeviceManagerParts["host"] & Pick<Host, "servePlugins">;
+  host: DeviceManagerParts["host"] & Pick<Host, "pluginSockets">;
 }
 
 const RETRY_MS = 60_000;
@@ -57,7 +57,7 @@ export class Devices {
     while (!pleg.facts) await pleg.changed.next(clock, IDLE_MS, signal);
     for (;;) {
       try {
-        await host.servePlugins(socket, register, signal);
+        await host.pluginSockets.serve(socket, register, signal);
         this.socketTrouble = undefined;
         return;
       } catch (error) {

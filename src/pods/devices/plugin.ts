@@ -16,7 +16,7 @@ import { type DeviceSource, MAX_DEVICES, PLUGIN_FOLDER } from "./source.ts";
 export interface PluginParts {
   clock: Clock;
   problems: ProblemBoard;
-  host: Pick<Host, "dialPlugin">;
+  host: Pick<Host, "pluginSockets">;
 }
 
 const SERVICE = "/v1beta1.DevicePlugin/";
@@ -44,7 +44,7 @@ export class Plugin implements DeviceSource {
     private readonly resource: string,
     readonly endpoint: string,
   ) {
-    this.#channel = parts.host.dialPlugin(join(PLUGIN_FOLDER, endpoint), LIMITS);
+    this.#channel = parts.host.pluginSockets.dial(join(PLUGIN_FOLDER, endpoint), LIMITS);
   }
 
   /** If it succeeds, the caller owes a call of `run`, which closes the connection at its end. */

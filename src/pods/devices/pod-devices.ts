@@ -71,7 +71,9 @@ export class PodDevices implements Holder {
     const found = observed.runs.flatMap(({ devices }) => (devices ? annotated(devices) : []));
     if (!this.#isKnown && observed.runs.some((run) => run.kubelet))
       found.push(
-        ...(await (await import("./kubelet-checkpoint.ts")).kubeletsAssignments(this.parts.disk, pod.metadata.uid)),
+        ...(await (
+          await import("../takeover/device-checkpoint.ts")
+        ).kubeletsAssignments(this.parts.disk, pod.metadata.uid)),
       );
     for (const held of found) if (!this.#find(held.container, held.resource)) this.#assign(held);
     this.#isKnown = true;

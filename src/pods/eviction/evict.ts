@@ -13,7 +13,7 @@ import type { PodWorker } from "../worker/worker.ts";
 
 export interface EvictParts {
   runtime: Runtime;
-  host: Pick<Host, "usedBytes" | "workingSetBytes" | "usedInodes" | "countProcesses">;
+  host: Pick<Host, "files" | "cgroups">;
   cgroups: Pick<CgroupManager, "cgroupOf">;
 }
 
@@ -64,7 +64,7 @@ async function diskBytes(
   stats: ContainerStats[],
   signal: AbortSignal,
 ): Promise<number> {
-  const files = await host.usedBytes(worker.handle.layout.ownFiles, signal);
+  const files = await host.files.usedBytes(worker.handle.layout.ownFiles, signal);
   return sum([files, ...statsOf(worker, stats).map(({ writableLayer }) => writableLayer.usedBytes)]);
 }
 
@@ -82,17 +82,18 @@ async function usageOf(
     case "memory":
       // The pod's cgroup also holds what a container that has exited left in a volume in memory.
       return (
-        (await host.workingSetBytes(cgroups.cgroupOf(pod))) ?? sum(stats.map(({ memory }) => memory?.workingSetBytes))
+        (await host.cgroups.workingSetBytes(cgroups.cgroupOf(pod))) ??
+        sum(stats.map(({ memory }) => memory?.workingSetBytes))
       );
     case "ephemeral-storage":
       return diskBytes(parts, worker, all, signal);
     case "inodes":
       return sum([
-        await host.usedInodes(layout.ownFiles, signal),
+        await host.files.usedInodes(layout.ownFiles, signal),
         ...stats.map(({ writableLayer }) => writableLayer.usedInodes),
       ]);
     case "pids":
-      return host.countProcesses(cgroups.cgroupOf(pod));
+      return host.cgroups.countProcesses(cgroups.cgroupOf(pod));
   }
 }
 
@@ -133,7 +134,7 @@ async function excessOf(
   for (const { name, emptyDir } of pod.spec.volumes ?? []) {
     // The size of its mount bounds a volume in memory.
     const limit = emptyDir?.medium ? 0 : amountOf("ephemeral-storage", emptyDir?.sizeLimit);
-    if (limit > 0 && (await host.usedBytes([layout.volume(name)], signal)) > limit) {
+    if (limit > 0 && (await host.files.usedBytes([layout.volume(name)], signal)) > limit) {
       return `Usage of EmptyDir volume "${name}" exceeds the limit "${emptyDir?.sizeLimit}". `;
     }
   }
@@ -145,7 +146,7 @@ async function excessOf(
     const layers = statsOf(worker, await stats()).filter(
       ({ attributes }) => attributes.metadata.name === container.name,
     );
-    const logs = await host.usedBytes([join(layout.logs, container.name)], signal);
+    const logs = await host.files.usedBytes([join(layout.logs, container.name)], signal);
     if (
       sum([logs, ...layers.map(({ writableLayer }) => writableLayer.usedBytes)]) >
       limitOf(container, "ephemeral-storage")

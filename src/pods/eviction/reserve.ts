@@ -13,7 +13,7 @@ export class Reserve {
   #held = false;
 
   constructor(
-    private readonly host: Pick<Host, "sizeOf" | "writeFile" | "remove">,
+    private readonly host: Pick<Host, "files">,
     rootDir: string,
   ) {
     this.#file = join(rootDir, "reserve");
@@ -23,13 +23,13 @@ export class Reserve {
     if (this.#held) return;
     const { host } = this;
     // Random, since a file system may compress it.
-    if ((await host.sizeOf(this.#file)) !== RESERVE_BYTES)
-      await host.writeFile(this.#file, randomBytes(RESERVE_BYTES), 0o600);
+    if ((await host.files.sizeOf(this.#file)) !== RESERVE_BYTES)
+      await host.files.writeFile(this.#file, randomBytes(RESERVE_BYTES), 0o600);
     this.#held = true;
   }
 
   release(): Promise<void> {
     this.#held = false;
-    return this.host.remove(this.#file);
+    return this.host.files.remove(this.#file);
   }
 }

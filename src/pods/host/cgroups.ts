@@ -3,8 +3,8 @@ import * as fs from "node:fs/promises";
 import { basename, join } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { CPU_PERIOD_US } from "../spec/resources.ts";
-import { type Cgroup, type CgroupLimits, cgroupPath } from "./host.ts";
-import type { Tool } from "./mounts.ts";
+import { type Cgroup, type CgroupLimits, type Cgroups, cgroupPath } from "./host.ts";
+import type { Tool } from "./programs.ts";
 
 function weightOf(shares: number): number {
   return 1 + Math.floor(((shares - 2) * 9999) / (2 ** 18 - 2));
@@ -17,7 +17,7 @@ async function removeEmpty(folder: string): Promise<void> {
   await fs.rmdir(folder).catch(() => {});
 }
 
-export class Cgroups {
+export class RealCgroups implements Cgroups {
   constructor(
     private readonly tool: Tool,
     private readonly root = "/sys/fs/cgroup",
@@ -52,8 +52,16 @@ export class Cgroups {
     for (const result of await Promise.allSettled(writes)) if (result.status === "rejected") throw result.reason;
   }
 
+  workingSetBytes(cgroup: Cgroup): Promise<number | undefined> {
+    return this.#memoryWithout(cgroup, ["inactive_file"]);
+  }
+
+  unreclaimableBytes(cgroup: Cgroup): Promise<number | undefined> {
+    return this.#memoryWithout(cgroup, ["inactive_file", "active_file"]);
+  }
+
   /** Its memory in bytes, less those fields of memory.stat. */
-  async memoryWithout(cgroup: Cgroup, fields: string[]): Promise<number | undefined> {
+  async #memoryWithout(cgroup: Cgroup, fields: string[]): Promise<number | undefined> {
     const read = async (name: string): Promise<string | undefined> =>
       orMissing(fs.readFile(await this.#file(cgroup, name), "utf8"));
     const unified = await this.isUnified();

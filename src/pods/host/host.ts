@@ -55,30 +55,8 @@ export interface CgroupLimits {
   pids: number;
 }
 
-/** What running pods needs of the device, besides the runtime. A simulation passes its own. */
-export interface Host {
-  /** Leaves a volume that exists as it is. */
-  makeVolume(path: string, options: VolumeOptions): Promise<void>;
-  /** Swaps a volume's files all at once, and writes nothing if they are the same. */
-  project(path: string, files: ProjectedFile[], group: number | undefined): Promise<void>;
-  isProjected(path: string): Promise<boolean>;
-  /** Makes a place in a projected volume at which `source` can be mounted. A later `project` leaves it be. */
-  makeMountPoint(volume: string, path: string, source: string): Promise<void>;
-  /** Checks a hostPath volume against its type, and creates it if the type says so. */
-  checkHostPath(path: string, type: string): Promise<void>;
-  /** Where the file system that holds a path is mounted. */
-  mountPointOf(path: string): Promise<string>;
-  /** Of the file system that holds a path, if they can be had. Throws if it hangs, which harms nothing else. */
-  fsCounts(path: string): Promise<FsCounts | undefined>;
-  /** Lets a group read and write all that is in a folder. With `trustTop`, a folder that is right itself is left. */
-  giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
-  /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
-  bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
-  /** Moves those volumes out of a kubelet's folder for a pod, replacing any at their paths, and unmounts the rest. */
-  adoptVolumes(folder: string, volumes: AdoptedVolume[]): Promise<void>;
-  /** Unmounts the volumes that a kubelet left of pods that are gone, unless it still runs. It removes no file. */
-  unmountLeftovers(kubeletDir: string, isGone: (uid: string) => boolean): Promise<void>;
-
+/** The device's files. */
+export interface Files {
   makeFolder(path: string): Promise<void>;
   /** Writes in place, since a container may have the file mounted. */
   writeFile(path: string, data: string | Uint8Array, mode: number): Promise<void>;
@@ -91,6 +69,8 @@ export interface Host {
   usedBytes(paths: string[], signal: AbortSignal): Promise<number>;
   /** How many files and folders those paths hold. */
   usedInodes(paths: string[], signal: AbortSignal): Promise<number>;
+  /** Of the file system that holds a path, if they can be had. Throws if it hangs, which harms nothing else. */
+  fsCounts(path: string): Promise<FsCounts | undefined>;
   /** Empty if there is no such folder. */
   list(folder: string): Promise<string[]>;
   rename(from: string, to: string): Promise<void>;
@@ -98,30 +78,70 @@ export interface Host {
   remove(path: string): Promise<void>;
   /** Calls `action` when something in a folder may have changed. It can miss changes, so poll as well. */
   watch(path: string, action: () => void): Cancel;
-
   /** The character and block devices that the globs match. */
   findDeviceFiles(globs: string[]): Promise<DeviceFile[]>;
-  /** Removes the sockets in the folder of `socket`, then listens there. Throws if another program does. */
-  servePlugins(socket: string, register: UnaryHandler, signal: AbortSignal): Promise<void>;
-  dialPlugin(socket: string, limits: ChannelLimits): PluginChannel;
+}
 
-  features(): Promise<HostFeatures>;
+/** What containers mount. */
+export interface Mounts {
+  /** Leaves a volume that exists as it is. */
+  makeVolume(path: string, options: VolumeOptions): Promise<void>;
+  /** Swaps a volume's files all at once, and writes nothing if they are the same. */
+  project(path: string, files: ProjectedFile[], group: number | undefined): Promise<void>;
+  isProjected(path: string): Promise<boolean>;
+  /** Makes a place in a projected volume at which `source` can be mounted. A later `project` leaves it be. */
+  makeMountPoint(volume: string, path: string, source: string): Promise<void>;
+  /** Checks a hostPath volume against its type, and creates it if the type says so. */
+  checkHostPath(path: string, type: string): Promise<void>;
+  /** Where the file system that holds a path is mounted. */
+  mountPointOf(path: string): Promise<string>;
+  /** Lets a group read and write all that is in a folder. With `trustTop`, a folder that is right itself is left. */
+  giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
+  /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
+  bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
   /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */
   share(folder: string): Promise<Problem | undefined>;
+}
 
-  /** Makes the empty chain by which images such as kube-proxy's tell which iptables the device uses, if it has any. */
-  hintIptables(): Promise<void>;
-
+/** The cgroups above containers: one for all pods, one for each class of service, and one for each pod. */
+export interface Cgroups {
   /** The runtime must have made the cgroup, by putting a sandbox in it or under it. */
-  limitCgroup(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
+  limit(cgroup: Cgroup, limits: CgroupLimits): Promise<void>;
   /** Its memory, less the cache that the kernel can drop at once. Undefined if there is no such cgroup. */
   workingSetBytes(cgroup: Cgroup): Promise<number | undefined>;
   /** The same, less the cache that is in use too, which the kernel drops before it kills. */
   unreclaimableBytes(cgroup: Cgroup): Promise<number | undefined>;
   /** The names of the cgroups directly under one. */
-  listCgroups(cgroup: Cgroup): Promise<string[]>;
+  list(cgroup: Cgroup): Promise<string[]>;
   countProcesses(cgroup: Cgroup): Promise<number>;
-  removeCgroup(cgroup: Cgroup): Promise<void>;
+  remove(cgroup: Cgroup): Promise<void>;
+}
+
+/** The sockets by which device plugins register and are called. */
+export interface PluginSockets {
+  /** Removes the sockets in the folder of `socket`, then listens there. Throws if another program does. */
+  serve(socket: string, register: UnaryHandler, signal: AbortSignal): Promise<void>;
+  dial(socket: string, limits: ChannelLimits): PluginChannel;
+}
+
+/** The volumes that a kubelet left on the device. */
+export interface KubeletVolumes {
+  /** Moves those volumes out of a kubelet's folder for a pod, replacing any at their paths, and unmounts the rest. */
+  adoptVolumes(folder: string, volumes: AdoptedVolume[]): Promise<void>;
+  /** Unmounts the volumes that a kubelet left of pods that are gone, unless it still runs. It removes no file. */
+  unmountLeftovers(kubeletDir: string, isGone: (uid: string) => boolean): Promise<void>;
+}
+
+/** What running pods needs of the device, besides the runtime. A simulation passes its own. */
+export interface Host {
+  files: Files;
+  mounts: Mounts;
+  cgroups: Cgroups;
+  pluginSockets: PluginSockets;
+  kubelet: KubeletVolumes;
+  features(): Promise<HostFeatures>;
+  /** Makes the empty chain by which images such as kube-proxy's tell which iptables the device uses, if it has any. */
+  hintIptables(): Promise<void>;
 }
 
 /** Under systemd, a slice's name repeats those of its parents. */

@@ -4,9 +4,7 @@ import { basename, dirname, join, relative } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { codeOf } from "../../system/errors.ts";
 import { checkRelative, type VolumeOptions } from "./host.ts";
-
-/** Runs a program that must succeed, and gives its output. */
-export type Tool = (argv: string[]) => Promise<string>;
+import type { Tool } from "./programs.ts";
 
 /** The same on x64 and arm64. It opens a thing without reading it, so a pipe or a device cannot block the open. */
 export const O_PATH = 0o10000000;

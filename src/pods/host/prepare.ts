@@ -11,7 +11,7 @@ const RECHECK_MS = 60_000;
  * volume is mounted. While something is lacking it keeps trying, so that a mended device needs no restart.
  */
 export async function prepareHost(
-  host: Pick<Host, "features" | "share">,
+  host: Pick<Host, "features" | "mounts">,
   podsFolder: string,
   problems: ProblemBoard,
   clock: Clock,
@@ -19,7 +19,7 @@ export async function prepareHost(
 ): Promise<void> {
   const isSound = async (): Promise<boolean> => {
     const features = await host.features();
-    const unshared = await host.share(podsFolder);
+    const unshared = await host.mounts.share(podsFolder);
     const found = [...cgroupProblems(features), ...programProblems(features), ...(unshared ? [unshared] : [])];
     problems.reportAll("host", found);
     return found.length === 0;

@@ -83,7 +83,7 @@ export async function containerConfig(
   const unconfined = unconfinable(pod, [container], features.appArmor);
   if (unconfined) throw new Error(unconfined.message);
   const { seccompDefault, rootDir, kubeletDir } = settings;
-  const hasOwnProfiles = kubeletDir === rootDir || (await host.list(join(rootDir, "seccomp"))).length > 0;
+  const hasOwnProfiles = kubeletDir === rootDir || (await host.files.list(join(rootDir, "seccomp"))).length > 0;
   const seccompFolder = join(hasOwnProfiles ? rootDir : kubeletDir, "seccomp");
   const node = { seccompDefault, seccompFolder, thermalThrottles: features.thermalThrottles };
   return {

@@ -127,7 +127,7 @@ export class Executor {
     }
     const runtimeHandler = await this.inputs.runtimeHandler(signal);
     const config = await sandboxConfig(this.parts, handle, attempt, await this.inputs.resolver());
-    await host.makeFolder(handle.layout.logs);
+    await host.files.makeFolder(handle.layout.logs);
     await runtime.call("RunPodSandbox", { config, runtimeHandler }, NEVER_CANCELLED, SANDBOX_TIMEOUT_MS);
   }
 
@@ -196,7 +196,7 @@ export class Executor {
     const config = await containerConfig(this.parts, handle, step, image, env);
     const mounts = await this.volumes.mountsOf(container, env);
     mounts.push(...(await this.#ownMounts(step, mounts)));
-    await this.parts.host.makeFolder(join(layout.logs, container.name));
+    await this.parts.host.files.makeFolder(join(layout.logs, container.name));
     const whole = grants.reduce(withGrant, { ...config, mounts });
     signal.throwIfAborted();
     const request = { sandboxId: sandbox.id, config: whole, sandboxConfig: sandboxNow };
@@ -207,7 +207,7 @@ export class Executor {
     handle.recordRoutineEvent("Created", `Created container: ${container.name}`, container.name);
     // Only log collectors use the link, and the container is not held back for them.
     const log = join(layout.logs, logName(container.name, attempt));
-    await this.parts.host.link(log, layout.logLink(container.name, id)).catch(() => {});
+    await this.parts.host.files.link(log, layout.logLink(container.name, id)).catch(() => {});
     return id;
   }
 
@@ -232,13 +232,13 @@ export class Executor {
       const text = hostsFile(pod, this.parts.settings.clusterDomain, handle.surroundings().podIps, device);
       // Containers that are running share the file, and may be reading it or have added to it.
       const shared = handle.observed.runs.some((run) => run.state === "running");
-      if (!shared || !(await this.parts.host.sizeOf(layout.hostsFile)))
-        await this.parts.host.writeFile(layout.hostsFile, text, 0o644);
+      if (!shared || !(await this.parts.host.files.sizeOf(layout.hostsFile)))
+        await this.parts.host.files.writeFile(layout.hostsFile, text, 0o644);
       mounts.push({ containerPath: "/etc/hosts", hostPath: layout.hostsFile, seLinuxRelabel: true });
     }
     if (container.terminationMessagePath) {
       const hostPath = layout.terminationFile(container.name, attempt);
-      await this.parts.host.writeFile(hostPath, "", 0o666);
+      await this.parts.host.files.writeFile(hostPath, "", 0o666);
       mounts.push({ containerPath: container.terminationMessagePath, hostPath, seLinuxRelabel: true });
     }
     return mounts;
@@ -282,9 +282,9 @@ export class Executor {
     const { layout } = this.handle;
     const { host, runtime } = this.parts;
     const log = join(layout.logs, logName(run.name, run.attempt));
-    const logs = (await host.list(dirname(log))).filter((name) => name.startsWith(basename(log)));
+    const logs = (await host.files.list(dirname(log))).filter((name) => name.startsWith(basename(log)));
     const others = [layout.logLink(run.name, run.id), layout.terminationFile(run.name, run.attempt)];
-    for (const path of [...logs.map((name) => join(dirname(log), name)), ...others]) await host.remove(path);
+    for (const path of [...logs.map((name) => join(dirname(log), name)), ...others]) await host.files.remove(path);
     if (!run.lost) await unlessGone(runtime.call("RemoveContainer", { id: run.id }, signal));
     for (const runs of [this.#warned, this.#ownStarts]) runs.delete(run.id);
   }

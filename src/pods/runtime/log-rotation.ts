@@ -15,7 +15,7 @@ interface RotationParts {
   clock: Clock;
   log: Log;
   runtime: Runtime;
-  host: Pick<Host, "sizeOf" | "list" | "remove" | "rename">;
+  host: Pick<Host, "files">;
   pleg: Pick<Pleg, "state">;
   nowMs(): number;
 }
@@ -35,23 +35,23 @@ function timeOf(stamped: string): number {
 /** Rotates a running container's log if it has grown too large. Says whether it did. */
 async function rotateLog(parts: RotationParts, { id, logPath }: Run, signal: AbortSignal): Promise<boolean> {
   const { host, runtime, settings } = parts;
-  const size = await host.sizeOf(logPath);
+  const size = await host.files.sizeOf(logPath);
   // The agent was stopped between the two steps below, or somebody removed the file.
   if (size === undefined) await runtime.call("ReopenContainerLog", { id }, signal, 10_000);
   if (size === undefined || size < settings.containerLogMaxSize) return false;
   const folder = dirname(logPath);
-  const older = (await host.list(folder)).filter((name) => name.startsWith(`${basename(logPath)}.`)).sort();
+  const older = (await host.files.list(folder)).filter((name) => name.startsWith(`${basename(logPath)}.`)).sort();
   // The live file and the one about to be rotated count too.
   const excess = Math.max(0, older.length - (settings.containerLogMaxFiles - 2));
-  for (const name of older.slice(0, excess)) await host.remove(join(folder, name));
+  for (const name of older.slice(0, excess)) await host.files.remove(join(folder, name));
   // Readers put the files in order by name, so a name must sort last even if the clock has gone back.
   const rotated = `${logPath}.${stamp(Math.max(parts.nowMs(), timeOf(older.at(-1) ?? "") + 1000))}`;
-  await host.rename(logPath, rotated);
+  await host.files.rename(logPath, rotated);
   try {
     await runtime.call("ReopenContainerLog", { id }, signal, 10_000);
   } catch (error) {
     // The runtime is still writing to the old file, which must stay where readers look.
-    if ((await host.sizeOf(logPath)) === undefined) await host.rename(rotated, logPath);
+    if ((await host.files.sizeOf(logPath)) === undefined) await host.files.rename(rotated, logPath);
     throw error;
   }
   return true;

@@ -18,7 +18,7 @@ import { ANNOTATION } from "./configs.ts";
 interface ObserverParts {
   clock: Clock;
   runtime: Runtime;
-  host: Pick<Host, "readTail">;
+  host: Pick<Host, "files">;
 }
 
 const SIGKILLED = 137;
@@ -50,10 +50,10 @@ function logText(tail: string): string {
 async function terminationMessage({ host }: ObserverParts, handle: PodHandle, run: Run): Promise<string> {
   const maxBytes = Math.min(MAX_MESSAGE_BYTES, Math.floor(MAX_POD_MESSAGE_BYTES / allContainers(handle.pod).length));
   const file = run.kubelet?.terminationFile ?? handle.layout.terminationFile(run.name, run.attempt);
-  const written = await host.readTail(file, maxBytes);
+  const written = await host.files.readTail(file, maxBytes);
   const fallBack = containerNamed(handle.pod, run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
   if (written || !fallBack || run.exitCode === 0) return written;
-  return logText(await host.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
+  return logText(await host.files.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
 }
 
 /** A kubelet mounts into each container some files from its folder for the pod. */

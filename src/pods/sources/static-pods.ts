@@ -17,7 +17,7 @@ interface StaticPodsParts {
   clock: Clock;
   disk: Disk;
   problems: ProblemBoard;
-  host: Pick<Host, "watch" | "sizeOf">;
+  host: Pick<Host, "files">;
 }
 
 const POLL_MS = 20_000;
@@ -52,7 +52,7 @@ export class StaticPods {
     for (;;) {
       // Watched anew each time, since the folder itself may have been made or replaced.
       unwatch();
-      unwatch = host.watch(path, wakeup.ring);
+      unwatch = host.files.watch(path, wakeup.ring);
       try {
         const snapshot = await this.#read(path);
         const fingerprint = [...snapshot].map(([file, content]) => `${file} ${Bun.hash(content)}`).join("\n");
@@ -100,7 +100,7 @@ export class StaticPods {
         // A pipe has no size either, and reading one would wait for ever.
         snapshot.set(
           file,
-          (await this.parts.host.sizeOf(file)) === 0 ? "it is empty" : await disk.read(file, MAX_FILE_BYTES),
+          (await this.parts.host.files.sizeOf(file)) === 0 ? "it is empty" : await disk.read(file, MAX_FILE_BYTES),
         );
       } catch (error) {
         if (codeOf(error) !== "EISDIR") snapshot.set(file, reasonOf(error));

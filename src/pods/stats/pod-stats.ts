@@ -84,7 +84,7 @@ export async function claimedVolumes({ handle: { pod }, host, claimedPath }: Sta
   const volumes: ClaimedVolume[] = [];
   for (const { name, persistentVolumeClaim } of pod.spec.volumes ?? []) {
     const path = claimedPath(name);
-    const stats = path && (await fsStats(path, host.fsCounts));
+    const stats = path && (await fsStats(path, host.files.fsCounts));
     if (stats) volumes.push({ name, stats, claim: persistentVolumeClaim?.claimName ?? `${pod.metadata.name}-${name}` });
   }
   return volumes;

@@ -9,7 +9,7 @@ export interface StatsSource {
   cgroup: string;
   /** Where the data of one of its claims is, once that volume is set up. */
   claimedPath(volume: string): string | undefined;
-  host: Pick<Host, "fsCounts">;
+  host: Pick<Host, "files">;
   probeCounts: ProbeCount[];
 }
 

@@ -11,11 +11,11 @@ import type { VolumeEnvironment, VolumeKind, VolumeLocation } from "./kind.ts";
 async function check(host: Host, { name, kind, path, type, mountPoint }: ClaimedVolume): Promise<void> {
   const what = `the path ${path} of the PersistentVolume ${name}`;
   // The calls below would hang along with its file system.
-  await host.fsCounts(path);
-  if (mountPoint && (await host.mountPointOf(mountPoint)) !== mountPoint)
+  await host.files.fsCounts(path);
+  if (mountPoint && (await host.mounts.mountPointOf(mountPoint)) !== mountPoint)
     throw new Error(`${what} was on a disk at ${mountPoint}, which is not mounted. Mount it, or delete the pod`);
-  if (kind === "hostPath") return host.checkHostPath(path, type ?? "");
-  await host.checkHostPath(path, "Directory").catch(() => {
+  if (kind === "hostPath") return host.mounts.checkHostPath(path, type ?? "");
+  await host.mounts.checkHostPath(path, "Directory").catch(() => {
     throw new Error(`${what} does not exist, or is not a folder`);
   });
 }
@@ -30,7 +30,7 @@ async function applyFsGroup(
   if (fsGroup === undefined || kind !== "local" || [...claimedPaths.values()].includes(path)) return;
   // Its containers were started by a kubelet, or its checkpoint was lost.
   if (allStatuses(handle.pod.status).some(({ containerID }) => containerID)) return;
-  await host.giveToGroup(path, fsGroup, fsGroupChangePolicy === "OnRootMismatch", signal);
+  await host.mounts.giveToGroup(path, fsGroup, fsGroupChangePolicy === "OnRootMismatch", signal);
 }
 
 function isReadOnly({ persistentVolumeClaim }: Volume): boolean {
@@ -48,7 +48,7 @@ export const claim: VolumeKind = {
     // Only once for a pod. A second time would change the modes of files under a program that is running.
     if (!claimed.mountPoint) {
       if (!isReadOnly(volume)) await applyFsGroup(claimed, environment, signal);
-      claims.remember(volume, { ...claimed, mountPoint: await host.mountPointOf(claimed.path) });
+      claims.remember(volume, { ...claimed, mountPoint: await host.mounts.mountPointOf(claimed.path) });
     }
     claimedPaths.set(key, claimed.path);
   },

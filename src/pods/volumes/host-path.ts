@@ -5,14 +5,14 @@ export const hostPath: VolumeKind = {
   async setUp(volume, { host, wasReady }): Promise<void> {
     if (wasReady) return;
     const { path = "", type = "" } = volume.hostPath ?? {};
-    await host.fsCounts(path);
-    await host.checkHostPath(path, type);
+    await host.files.fsCounts(path);
+    await host.mounts.checkHostPath(path, type);
   },
   // Its files are the device's, and stay.
   tearDown: async () => {},
   async locate(volume, { host }): Promise<VolumeLocation> {
     const path = volume.hostPath?.path ?? "";
-    await host.fsCounts(path);
+    await host.files.fsCounts(path);
     return { path, relabel: false };
   },
 };

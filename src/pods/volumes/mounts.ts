@@ -26,7 +26,7 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
     const hostPath = subPath ? layout.subPath(container.name, index) : whole;
     if (subPath) {
       const twoWay = mount.mountPropagation === "Bidirectional";
-      await host.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
+      await host.mounts.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
         // An expanded path may hold the value of a Secret.
         const why = mount.subPathExpr ? "" : `: ${messageOf(error)}`;
         throw new Error(
@@ -52,7 +52,8 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
       }))
       .filter(({ path }) => path !== "" && !path.startsWith(".."))
       .sort((a, b) => a.path.length - b.path.length);
-    if (outer && projected.has(outer.hostPath)) await host.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
+    if (outer && projected.has(outer.hostPath))
+      await host.mounts.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
   }
   return mounts;
 }

@@ -66,11 +66,11 @@ export const projected: VolumeKind = {
       const wanted = files.value.flat();
       if (Bun.deepEquals(wanted, written.get(volume.name))) return;
       written.delete(volume.name);
-      await host.project(path, wanted, handle.pod.spec.securityContext?.fsGroup);
+      await host.mounts.project(path, wanted, handle.pod.spec.securityContext?.fsGroup);
       return void written.set(volume.name, wanted);
     }
     // What an earlier run of the agent wrote is still there, and still good.
-    if (!(await host.isProjected(path))) throw files.reason;
+    if (!(await host.mounts.isProjected(path))) throw files.reason;
     warn(files.reason);
   },
 };

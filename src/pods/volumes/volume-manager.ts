@@ -96,11 +96,11 @@ export class VolumeManager {
     const { handle } = this;
     const { host } = this.parts;
     this.unfollow();
-    await host.remove(handle.layout.subPaths);
+    await host.files.remove(handle.layout.subPaths);
     for (const volume of handle.pod.spec.volumes?.filter(isKnown) ?? [])
       await kindOf(volume).tearDown(volume, this.#basics);
     // An orphan's volumes are not in its spec.
-    await host.remove(handle.layout.mounts);
+    await host.files.remove(handle.layout.mounts);
   }
 
   unfollow(): void {

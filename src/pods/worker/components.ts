@@ -21,7 +21,7 @@ import { extendedResources } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
 import type { Reported, ReporterParts } from "../status/reporter.ts";
 import { StatusReporter } from "../status/reporter.ts";
-import { Takeover } from "../volumes/takeover.ts";
+import { Takeover } from "../takeover/takeover.ts";
 import type { VolumeParts } from "../volumes/volume-manager.ts";
 import { VolumeManager } from "../volumes/volume-manager.ts";
 import { Tasks } from "./tasks.ts";
@@ -149,9 +149,9 @@ export class PodComponents {
         if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
         return cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);
       case "remove-logs":
-        return host.remove(layout.logs);
+        return host.files.remove(layout.logs);
       case "remove-files":
-        return host.remove(layout.folder);
+        return host.files.remove(layout.folder);
       case "remove-checkpoint":
         return this.checkpointer.remove(signal);
       default:

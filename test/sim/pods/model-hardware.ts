@@ -1,7 +1,7 @@
 /** Device files and device plugins, in simulated time. */
 import { GRPC, GrpcError } from "../../../src/grpc/protocol.ts";
 import type { UnaryHandler } from "../../../src/grpc/server-connection.ts";
-import type { Host, PluginChannel } from "../../../src/pods/host/host.ts";
+import type { DeviceFile, PluginChannel, PluginSockets } from "../../../src/pods/host/host.ts";
 import { onAbort, scoped } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";
 import type { Json } from "../../support/api.ts";
@@ -29,17 +29,19 @@ export class ModelHardware {
     this.#sockets.delete(endpoint);
   }
 
-  host(clock: Clock): Pick<Host, "findDeviceFiles" | "servePlugins" | "dialPlugin"> {
+  async findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {
+    return [...this.files]
+      .filter(([path]) => globs.some((glob) => new Bun.Glob(glob).match(path)))
+      .map(([path, target]) => ({ path, target }));
+  }
+
+  pluginSockets(clock: Clock): PluginSockets {
     return {
-      findDeviceFiles: async (globs) =>
-        [...this.files]
-          .filter(([path]) => globs.some((glob) => new Bun.Glob(glob).match(path)))
-          .map(([path, target]) => ({ path, target })),
-      servePlugins: async (_, register) => {
+      serve: async (_, register) => {
         for (const { plugin } of this.#sockets.values()) this.stop(plugin);
         this.#register = register;
       },
-      dialPlugin: (socket) => this.#channel(socket.replace(/.*\//, ""), clock),
+      dial: (socket) => this.#channel(socket.replace(/.*\//, ""), clock),
     };
   }
 

@@ -1,13 +1,11 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
 import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
-import type { HostFeatures } from "../../../src/pods/host/features.ts";
-import type { Host } from "../../../src/pods/host/host.ts";
 import { condition, type Json } from "../../support/api.ts";
-import { textIn } from "../world/disk.ts";
 import { Dice, MINUTE } from "../world/time.ts";
 import { NAME, World, type WorldOptions } from "../world/world.ts";
 import { ModelHardware } from "./model-hardware.ts";
+import { ModelHost } from "./model-host.ts";
 import { ModelRuntime } from "./model-runtime.ts";
 
 export const PODS = "/api/v1/namespaces/default/pods";
@@ -20,33 +18,17 @@ export const POD_FLAGS = [
 ];
 
 const isOver = (pod: Json): boolean => /^(Succeeded|Failed)$/.test(pod.status?.phase);
-const isUnder = (folder: string, path: string): boolean => `${path}/`.startsWith(`${folder}/`);
 
 export class PodWorld {
   world!: World;
   runtime!: ModelRuntime;
   workloads!: Workloads;
-  /** What was last projected into each volume, by its path. */
-  readonly volumes = new Map<string, Record<string, string | undefined>>();
   /** When each pod's containers were started, by pod name. */
   readonly starts = new Map<string, number[]>();
   /** The pods that the agent has cause to stop though they are wanted, by UID. */
   readonly excused = new Set<string>();
-  /** What files take up, by a path that they are in or under. */
-  readonly fileBytes = new Map<string, number>();
-  /** How many files each pod has, by its UID. */
-  readonly inodes = new Map<string, number>();
-  /** By pod UID. */
-  readonly processes = new Map<string, number>();
   readonly hardware = new ModelHardware();
-  readonly missingPaths = new Set<string>();
-  readonly mountPoints = new Set<string>();
-  /** Each time that an fsGroup was applied, as "PATH GROUP". */
-  readonly groupChanges: string[] = [];
-  features: HostFeatures = {
-    ...{ unified: true, controllers: ["cpu", "memory", "pids"], cfsQuota: true, swapLimit: true, swapBytes: 0 },
-    ...{ appArmor: true, systemd: true, missingPrograms: [], bootFile: undefined, thermalThrottles: [] },
-  };
+  readonly host = new ModelHost(this);
   #agentOnly = false;
 
   /** Its Node has been Ready for a minute. */
@@ -194,66 +176,13 @@ export class PodWorld {
     parts.signal.addEventListener("abort", () => {
       if (this.#agentOnly) return;
       this.runtime.cutPower();
-      this.volumes.clear();
+      this.host.volumes.clear();
     });
     const runtime = this.runtime.client(parts.system.clock, parts.signal);
     this.workloads = await startWorkloads(parts, {
       runtime,
-      host: { ...this.#host(), ...this.hardware.host(parts.system.clock) },
+      host: this.host.client(parts.system.clock),
     });
     return this.workloads;
-  }
-
-  /** Only volumes' contents and what pods use up are modelled. The real host has tests of its own. */
-  #host(): Host {
-    const nothing = async (): Promise<void> => {};
-    return {
-      ...{ makeVolume: nothing, bindSubPath: nothing, makeFolder: nothing, writeFile: nothing },
-      checkHostPath: async (path) => {
-        if (this.missingPaths.has(path)) throw new Error(`${path} is missing`);
-      },
-      mountPointOf: async (path) => [...this.mountPoints].find((point) => isUnder(point, path)) ?? "/",
-      fsCounts: async () => undefined,
-      giveToGroup: async (path, group) => void this.groupChanges.push(`${path} ${group}`),
-      ...{ link: nothing, rename: nothing, limitCgroup: nothing },
-      removeCgroup: async ({ names }) => void this.runtime.cgroups.delete(names.at(-1)?.slice("pod".length) ?? ""),
-      ...{ makeMountPoint: nothing, sizeOf: async (path) => textIn(this.world.disk.live, path)?.length ?? 0 },
-      remove: async (folder) => {
-        for (const path of this.fileBytes.keys()) if (isUnder(folder, path)) this.fileBytes.delete(path);
-      },
-      usedBytes: async (folders) =>
-        [...this.fileBytes]
-          .filter(([path]) => folders.some((folder) => isUnder(folder, path)))
-          .reduce((sum, [, bytes]) => sum + bytes, 0),
-      usedInodes: async ([folder]) => [...this.inodes].find(([uid]) => folder.includes(`/${uid}/`))?.[1] ?? 0,
-      listCgroups: async () => [...this.runtime.cgroups].map((uid) => `pod${uid}`),
-      countProcesses: async ({ names }) => this.processes.get(names.at(-1)?.slice("pod".length) ?? "") ?? 0,
-      project: async (path, files) => {
-        const held = this.volumes.get(path);
-        this.volumes.set(
-          path,
-          Object.fromEntries(
-            files.map((file) => [
-              file.path,
-              file.data === undefined ? held?.[file.path] : `${Buffer.from(file.data, file.encoding)}`,
-            ]),
-          ),
-        );
-      },
-      isProjected: async (path) => this.volumes.has(path),
-      readTail: async () => "",
-      list: async () => [],
-      watch: () => () => {},
-      features: async () => this.features,
-      adoptVolumes: async () => {},
-      unmountLeftovers: async () => {},
-      hintIptables: async () => {},
-      share: async () => undefined,
-      unreclaimableBytes: async () => [...this.runtime.memoryBytes.values()].reduce((sum, bytes) => sum + bytes, 0),
-      workingSetBytes: async ({ names }) =>
-        [...this.runtime.memoryBytes]
-          .filter(([name]) => names.length === 1 || names.at(-1) === `pod${this.pod(name)?.metadata.uid}`)
-          .reduce((sum, [, bytes]) => sum + bytes, 0),
-    };
   }
 }

@@ -174,7 +174,7 @@ test("a power cut at any moment of a shutdown makes no success of an exit that i
 test("a pod that had not started, or that comes during the shutdown, runs after the boot though it may not restart", async () => {
   const podWorld = await withPods({ deaf: DEAF });
   const { world } = podWorld;
-  podWorld.missingPaths.add("/late");
+  podWorld.host.missingPaths.add("/late");
   const volumes = [{ name: "v", hostPath: { path: "/late", type: "Directory" } }];
   podWorld.create("waiting", {
     ...POLICIES.Never,
@@ -185,7 +185,7 @@ test("a pod that had not started, or that comes during the shutdown, runs after 
   world.time.after(SECOND, () => podWorld.create("late", POLICIES.Never));
   await shutDown(podWorld);
   expect([...podWorld.starts.keys()]).toEqual(["deaf"]);
-  podWorld.missingPaths.clear();
+  podWorld.host.missingPaths.clear();
   reboot(podWorld);
   await world.until("both to be Ready", () => podWorld.isReady("waiting") && podWorld.isReady("late"), MINUTE);
 });

@@ -47,7 +47,7 @@ test("a ConfigMap is stored once for all its pods, a change writes only that, an
   podWorld.delete("env");
   await world.run(MINUTE);
   const heal = await rebootOffline(podWorld);
-  expect([...podWorld.volumes.values()]).toEqual([{ a: "second-value" }, { a: "second-value" }]);
+  expect([...podWorld.host.volumes.values()]).toEqual([{ a: "second-value" }, { a: "second-value" }]);
   heal();
   podWorld.delete("a");
   await world.until("one deleted", () => !podWorld.pod("a"), 2 * MINUTE);

@@ -24,7 +24,7 @@ test("a checkpoint of format 1 brings its pod back offline, and none that is ove
   world.device.boot();
   await world.run(MINUTE);
   expect([...podWorld.starts.keys()]).toEqual(["app"]);
-  expect([...podWorld.volumes.values()]).toContainEqual({ key: "value", raw: "bytes", token: undefined });
+  expect([...podWorld.host.volumes.values()]).toContainEqual({ key: "value", raw: "bytes", token: undefined });
   expect(runtime.running()[0]).toMatchObject({
     envs: expect.arrayContaining([
       { key: "key", value: "example" },

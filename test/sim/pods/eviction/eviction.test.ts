@@ -14,7 +14,7 @@ async function expendable(podWorld: PodWorld, name: string, spec: Json = {}): Pr
 }
 
 function fillVolume(podWorld: PodWorld, uid: string, mebibytes: number): void {
-  podWorld.fileBytes.set(`${ROOT}/pods/${uid}/mounts/volumes/v`, mebibytes * MIB);
+  podWorld.host.fileBytes.set(`${ROOT}/pods/${uid}/mounts/volumes/v`, mebibytes * MIB);
 }
 
 async function untilEvicted(podWorld: PodWorld, name: string): Promise<string> {
@@ -26,7 +26,7 @@ test("when process ids run short the pod with the most goes, and one with a hand
   const podWorld = await PodWorld.ready({ flags: ["--eviction-hard=pid.available<1000"] });
   const { world } = podWorld;
   for (const [name, count] of Object.entries({ calm: 5, busy: 100, forking: 30_000 }))
-    podWorld.processes.set(await expendable(podWorld, name), count);
+    podWorld.host.processes.set(await expendable(podWorld, name), count);
   world.device.freePids = 999;
   expect(await untilEvicted(podWorld, "forking")).toEndWith("pids. The pod was using 30000 processes.");
   expect(podWorld.isReady("busy")).toBe(true);
@@ -39,7 +39,7 @@ test("when inodes run short the pod with the most files goes, however small, and
   const { world } = podWorld;
   const large = await expendable(podWorld, "large");
   fillVolume(podWorld, large, 90);
-  podWorld.inodes.set(large, 1000).set(await expendable(podWorld, "many"), 300_000);
+  podWorld.host.inodes.set(large, 1000).set(await expendable(podWorld, "many"), 300_000);
   world.device.freeInodes = 100;
   expect(await untilEvicted(podWorld, "many")).toEndWith("inodes. The pod was using 300000 inodes.");
   world.device.freeInodes = 400_000;
@@ -70,7 +70,7 @@ test("a container whose files and logs together pass its own limit is evicted, t
   podWorld.runtime.layerBytes.set("roomy", 50 * MIB).set("tight", 6 * MIB);
   await podWorld.world.run(MINUTE);
   expect(podWorld.isReady("app")).toBe(true);
-  podWorld.fileBytes.set(`/var/log/pods/default_app_${uid}/tight/0.log`, 6 * MIB);
+  podWorld.host.fileBytes.set(`/var/log/pods/default_app_${uid}/tight/0.log`, 6 * MIB);
   expect(await untilEvicted(podWorld, "app")).toBe(
     'Container tight exceeded its local ephemeral storage limit "10Mi". ',
   );
@@ -83,9 +83,9 @@ test("an evicted pod whose network cannot be given back frees its files, and hol
   fillVolume(podWorld, await expendable(podWorld, "second"), 50);
   runtime.fault = (method) => /^(Stop|Remove)PodSandbox$/.test(method) && "failed to destroy network";
   world.disk.full = true;
-  await world.until("the first one's files gone", () => podWorld.fileBytes.size === 1, 30 * SECOND);
+  await world.until("the first one's files gone", () => podWorld.host.fileBytes.size === 1, 30 * SECOND);
   expect(podWorld.isReady("second")).toBe(true);
-  await world.until("both emptied", () => podWorld.fileBytes.size + runtime.containers.size === 0, MINUTE);
+  await world.until("both emptied", () => podWorld.host.fileBytes.size + runtime.containers.size === 0, MINUTE);
   runtime.fault = () => false;
   for (const name of ["first", "second"]) await untilEvicted(podWorld, name);
   await world.until("no sandbox", () => runtime.sandboxes.size === 0, MINUTE);
@@ -101,7 +101,7 @@ test("an eviction that is stuck goes on after a restart of the agent", async () 
   await world.until("stopped", () => runtime.running().length === 0, MINUTE);
   podWorld.killAgent();
   world.device.boot();
-  await world.until("emptied", () => podWorld.fileBytes.size + runtime.containers.size === 0, MINUTE);
+  await world.until("emptied", () => podWorld.host.fileBytes.size + runtime.containers.size === 0, MINUTE);
   expect(podWorld.starts.get("app")).toHaveLength(1);
 });
 
@@ -125,7 +125,7 @@ test("what a full disk kept out of the checkpoint is stored once there is room, 
   world.device.cutPower();
   world.device.boot();
   await world.until("running", () => runtime.running().length === 1, 10 * SECOND);
-  expect([...podWorld.volumes.values()]).toEqual([{ a: "new" }]);
+  expect([...podWorld.host.volumes.values()]).toEqual([{ a: "new" }]);
 });
 
 test("memory that a pod holds counts though none of its containers runs", async () => {

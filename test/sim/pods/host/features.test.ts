@@ -6,7 +6,7 @@ const MIB = 1 << 20;
 
 async function bootWith(features) {
   const podWorld = PodWorld.off();
-  Object.assign(podWorld.features, features);
+  Object.assign(podWorld.host.features, features);
   podWorld.world.device.boot();
   await podWorld.world.until("Ready", () => podWorld.world.isReady, 2 * MINUTE);
   return podWorld;

@@ -18,7 +18,7 @@ const WITH_TOKEN = mounting({
 test("a token is replaced at four fifths of its life", async () => {
   const podWorld = await PodWorld.ready();
   await podWorld.run("app", WITH_TOKEN);
-  const token = (): unknown => [...podWorld.volumes.values()][0].token;
+  const token = (): unknown => [...podWorld.host.volumes.values()][0].token;
   expect(token()).toBe("token-1");
   expect(await podWorld.world.until("replaced", () => token() === "token-2", HOUR)).toBeWithin(
     47 * MINUTE,
@@ -40,7 +40,7 @@ test("more ConfigMaps than there are watches to spare are all kept fresh", async
   put("new");
   await world.until(
     "fresh",
-    () => Object.values([...podWorld.volumes.values()][0]).every((value) => value === "new"),
+    () => Object.values([...podWorld.host.volumes.values()][0]).every((value) => value === "new"),
     6 * MINUTE,
   );
 });

@@ -7,7 +7,7 @@ const withToken = (fields = {}) => ({
   volumes: [{ name: "v", projected: { sources: [{ serviceAccountToken: { path: "token", ...fields } }] } }],
   containers: [{ name: "main", image: "app:1", volumeMounts: [{ name: "v", mountPath: "/v" }] }],
 });
-const token = (podWorld) => [...podWorld.volumes.values()][0]?.token;
+const token = (podWorld) => [...podWorld.host.volumes.values()][0]?.token;
 const storedTokens = ({ world }) =>
   [...world.disk.live.keys()].flatMap((path) => textIn(world.disk.live, path)?.match(/"token-\d+"/g) ?? []);
 const forecasts = ({ world }) => Object.fromEntries(world.status.pods.map(({ name, offline }) => [name, offline]));

@@ -57,7 +57,7 @@ test("after an offline reboot pods are up in seconds, even if the runtime forgot
   runtime.sandboxes.clear();
   world.device.boot(-world.time.dateMs);
   await world.until("running", () => runtime.running().length === 1, 4 * SECOND);
-  expect([...podWorld.volumes.values()]).toContainEqual({ token: undefined });
+  expect([...podWorld.host.volumes.values()]).toContainEqual({ token: undefined });
   world.device.clock.skewMs = 0;
   heal();
   await world.until(

@@ -35,7 +35,7 @@ test("a pod waits for its claim, and fsGroup is applied once, whatever restarts 
   world.device.cutPower();
   world.device.boot();
   await world.until("both to run", () => podWorld.runtime.running().length === 2, MINUTE);
-  expect(podWorld.groupChanges).toEqual(["/data 7"]);
+  expect(podWorld.host.groupChanges).toEqual(["/data 7"]);
 
   heal();
   podWorld.killAgent();
@@ -43,7 +43,7 @@ test("a pod waits for its claim, and fsGroup is applied once, whatever restarts 
     world.disk.put(`${ROOT}/checkpoint/${podWorld.pod(name).metadata.uid}.json`, undefined);
   world.device.boot();
   await world.run(MINUTE);
-  expect([podWorld.isReady("db"), podWorld.groupChanges]).toEqual([true, ["/data 7"]]);
+  expect([podWorld.isReady("db"), podWorld.host.groupChanges]).toEqual([true, ["/data 7"]]);
 });
 
 test("a container that crashes after its volume's path has gone waits for the path", async () => {
@@ -51,11 +51,11 @@ test("a container that crashes after its volume's path has gone waits for the pa
   const { world } = podWorld;
   bind(podWorld, { local: { path: "/data" } });
   await podWorld.run("db", { ...SPEC, containers: [{ ...SPEC.containers[0], command: ["exit", "1", "60000"] }] });
-  podWorld.missingPaths.add("/data");
+  podWorld.host.missingPaths.add("/data");
   await world.run(10 * MINUTE);
   expect(podWorld.starts.get("db")).toHaveLength(1);
   expect(podWorld.pod("db").status.containerStatuses[0].state.waiting.message).toContain("/data of the Persistent");
-  podWorld.missingPaths.clear();
+  podWorld.host.missingPaths.clear();
   await world.until("Ready", () => podWorld.isReady("db"), 2 * MINUTE);
 });
 

@@ -203,7 +203,7 @@ test("a static pod keeps its mirror while it stops, and comes back though its la
 test("a cgroup that no pod owns is removed, unless something runs in it", async () => {
   const podWorld = PodWorld.off();
   podWorld.runtime.cgroups.add("left-behind").add("busy");
-  podWorld.processes.set("busy", 1);
+  podWorld.host.processes.set("busy", 1);
   podWorld.world.device.boot();
   const { metadata } = await podWorld.run("app");
   await podWorld.world.run(2 * MINUTE);

@@ -2,7 +2,7 @@ import { describe, expect, spyOn, test } from "bun:test";
 import * as fs from "node:fs/promises";
 import { mkdir, readdir, readFile, readlink, rm, symlink, writeFile } from "node:fs/promises";
 import { join } from "node:path";
-import { Cgroups } from "../../../../src/pods/host/cgroups.ts";
+import { RealCgroups } from "../../../../src/pods/host/cgroups.ts";
 import { cgroupPath, type ProjectedFile } from "../../../../src/pods/host/host.ts";
 import { bindSubPath, checkHostPath, removeTree } from "../../../../src/pods/host/mounts.ts";
 import { giveToGroup } from "../../../../src/pods/host/ownership.ts";
@@ -132,7 +132,7 @@ describe("on cgroup v2, a pod's limits", () => {
     const root = await unified();
     const folder = join(root, ...names);
     for (const name of ["cpu.weight", "cpu.max"]) await Bun.write(join(folder, name), "a long old value");
-    await expect(new Cgroups(async () => "", root).limit({ driver: "cgroupfs", names }, limits)).rejects.toThrow(
+    await expect(new RealCgroups(async () => "", root).limit({ driver: "cgroupfs", names }, limits)).rejects.toThrow(
       "memory.max",
     );
     expect([
@@ -143,7 +143,7 @@ describe("on cgroup v2, a pod's limits", () => {
 
   test("go to systemd as properties of a slice", async () => {
     const commands: string[] = [];
-    await new Cgroups(async (argv) => String(commands.push(argv.join(" "))), await unified()).limit(
+    await new RealCgroups(async (argv) => String(commands.push(argv.join(" "))), await unified()).limit(
       { driver: "systemd", names },
       limits,
     );
@@ -167,9 +167,9 @@ test("a cgroup's memory is read without the cache that is asked for, on version 
     "inactive_file 1\nactive_file 2\ntotal_inactive_file 20\ntotal_active_file 300\n",
   );
   for (const root of [unified, split]) {
-    const without = (...fields) =>
-      new Cgroups(async () => "", root).memoryWithout({ driver: "cgroupfs", names: ["kubepods"] }, fields);
-    expect([await without("inactive_file"), await without("inactive_file", "active_file")]).toEqual([980, 680]);
+    const cgroups = new RealCgroups(async () => "", root);
+    const all = { driver: "cgroupfs", names: ["kubepods"] };
+    expect([await cgroups.workingSetBytes(all), await cgroups.unreclaimableBytes(all)]).toEqual([980, 680]);
   }
 });
 
@@ -177,7 +177,7 @@ test("a folder has no size, so an empty one among the manifests is not taken for
   const folder = tempDir("manifests");
   await writeFile(join(folder, "empty"), "");
   const host = realHost(realSystem(), new AbortController().signal);
-  expect([await host.sizeOf(join(folder, "empty")), await host.sizeOf(folder)]).toEqual([0, undefined]);
+  expect([await host.files.sizeOf(join(folder, "empty")), await host.files.sizeOf(folder)]).toEqual([0, undefined]);
 });
 
 test("inodes are counted without following a link", async () => {
@@ -186,7 +186,7 @@ test("inodes are counted without following a link", async () => {
   await writeFile(join(folder, "a/b/c"), "");
   await symlink("/usr", join(folder, "link"));
   const { signal } = new AbortController();
-  expect(await realHost(realSystem(), signal).usedInodes([folder, join(folder, "none")], signal)).toBe(5);
+  expect(await realHost(realSystem(), signal).files.usedInodes([folder, join(folder, "none")], signal)).toBe(5);
 });
 
 test("pods' cgroups are listed by the same names under either driver", async () => {
@@ -196,7 +196,7 @@ test("pods' cgroups are listed by the same names under either driver", async () 
     recursive: true,
   });
   const list = (driver): Promise<string[]> =>
-    new Cgroups(async () => "", root).list({ driver, names: ["kubepods", "burstable"] });
+    new RealCgroups(async () => "", root).list({ driver, names: ["kubepods", "burstable"] });
   expect([await list("cgroupfs"), await list("systemd")]).toEqual([["pod1-2"], ["pod3-4"]]);
 });
 
@@ -206,7 +206,7 @@ test("a pod's cgroup goes with the empty ones that a killed runtime left in it, 
     await mkdir(join(root, path), { recursive: true });
   // A plain folder that holds a file refuses to go, as a cgroup that holds a process does.
   await writeFile(join(root, "pids/kubepods/pod1/used/process"), "");
-  await new Cgroups(async () => "", root).remove({ driver: "cgroupfs", names: ["kubepods", "pod1"] });
+  await new RealCgroups(async () => "", root).remove({ driver: "cgroupfs", names: ["kubepods", "pod1"] });
   expect([await readdir(join(root, "cpu/kubepods")), await readdir(join(root, "pids/kubepods/pod1"))]).toEqual([
     [],
     ["used"],

@@ -3,7 +3,7 @@ import { mkdir, mkdtemp, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { realHost } from "../../../../src/pods/host/real-host.ts";
 import { Layout } from "../../../../src/pods/layout.ts";
-import { Takeover } from "../../../../src/pods/volumes/takeover.ts";
+import { Takeover } from "../../../../src/pods/takeover/takeover.ts";
 import { realSystem } from "../../../../src/system/system.ts";
 import { tempDir } from "../../../support/cleanup.ts";
 import { box, podOf } from "../examples.ts";
@@ -66,7 +66,10 @@ test("a volume on another file system is used where it is, and goes with the pod
 
 test("under its own name, limpet looks in the kubelet's usual folder for a pod that has no container yet", async () => {
   const removed = [];
-  const parts = { settings: { kubeletDir: "/var/lib/limpet" }, host: { remove: async (path) => removed.push(path) } };
+  const parts = {
+    settings: { kubeletDir: "/var/lib/limpet" },
+    host: { files: { remove: async (path) => removed.push(path) } },
+  };
   await new Takeover(parts, { pod: { metadata: { uid: "uid" } }, layout: {}, observed: { runs: [] } }).tearDown();
   expect(removed).toEqual(["/var/lib/kubelet/pods/uid"]);
 });

@@ -1,8 +1,9 @@
 /** Unmounts what a kubelet left of pods that are gone. It removes no file, since the folder is not limpet's. */
 import * as fs from "node:fs/promises";
 import { join, relative } from "node:path";
-import { isServed } from "./devices.ts";
-import { mountTable, type Tool } from "./mounts.ts";
+import { mountTable } from "../host/mounts.ts";
+import { isServed } from "../host/plugin-sockets.ts";
+import type { Tool } from "../host/programs.ts";
 
 /** The cgroups of all processes, as one text. A pod's has its UID, in which systemd turns dashes to underscores. */
 async function cgroupsInUse(): Promise<string> {

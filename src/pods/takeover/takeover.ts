@@ -11,7 +11,7 @@ import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {
   settings: Pick<Settings, "kubeletDir">;
-  host: Pick<Host, "adoptVolumes" | "list" | "remove" | "readTail" | "writeFile">;
+  host: Pick<Host, "kubelet" | "files">;
   pleg: Pick<Pleg, "state">;
 }
 
@@ -35,7 +35,7 @@ export class Takeover {
   /** Makes the kubelet's volumes the pod's own, and says whether there were any. It must come before their set-up. */
   async adoptVolumes(): Promise<boolean> {
     const folder = this.#kubeletsFolder();
-    const isLeft = (await this.parts.host.list(folder)).includes(MARKER);
+    const isLeft = (await this.parts.host.files.list(folder)).includes(MARKER);
     if (isLeft) await this.#adopt(folder).catch((error) => Promise.reject(new StepError("FailedMount", error)));
     this.#adoptedFrom = folder;
     return isLeft;
@@ -50,7 +50,7 @@ export class Takeover {
     const { host } = this.parts;
     const mountedBy = (run: Run): string[] =>
       containerNamed(pod, run.name)?.volumeMounts?.map(({ name }) => name) ?? [];
-    const adopted = (await host.readTail(layout.adoptedRuns, 64 << 10)).split("\n");
+    const adopted = (await host.files.readTail(layout.adoptedRuns, 64 << 10)).split("\n");
     const kubelets = observed.runs.filter((run) => run.kubelet && !adopted.includes(run.id));
     const own = observed.runs.filter((run) => run.specImage !== undefined || adopted.includes(run.id));
     const inUse = own.flatMap(mountedBy);
@@ -59,20 +59,20 @@ export class Takeover {
       .map(({ name, emptyDir, configMap }) => {
         return { name, path: layout.volume(name), inMemory: emptyDir ? emptyDir.medium === "Memory" : !configMap };
       });
-    await host.adoptVolumes(folder, movable);
+    await host.kubelet.adoptVolumes(folder, movable);
     for (const run of pod.spec.restartPolicy === "Never" ? [] : kubelets.filter(isAlive)) {
       if (mountedBy(run).some((name) => inUse.includes(name)))
         this.kill(run.id, { message: `Container ${run.name} has the kubelet's volumes, will be restarted` });
     }
-    await host.writeFile(layout.adoptedRuns, observed.runs.map(({ id }) => id).join("\n"), 0o600);
-    await host.remove(join(folder, MARKER));
+    await host.files.writeFile(layout.adoptedRuns, observed.runs.map(({ id }) => id).join("\n"), 0o600);
+    await host.files.remove(join(folder, MARKER));
   }
 
   async tearDown(): Promise<void> {
     const folder = this.#kubeletsFolder();
     // Where the two share a root folder, it holds limpet's files too.
-    if (folder !== this.handle.layout.folder) await this.parts.host.remove(folder);
-    else for (const name of ["volume-subpaths", "volumes"]) await this.parts.host.remove(join(folder, name));
+    if (folder !== this.handle.layout.folder) await this.parts.host.files.remove(folder);
+    else for (const name of ["volume-subpaths", "volumes"]) await this.parts.host.files.remove(join(folder, name));
   }
 
   /** As the kubelet's containers show it, or else where it usually is. */

@@ -1,4 +1,4 @@
-/** The device's side of hardware: its device files, and the folder where plugins have their sockets. */
+/** The folder where device plugins have their sockets. */
 
 import { once } from "node:events";
 import * as fs from "node:fs/promises";
@@ -6,17 +6,6 @@ import { connect } from "node:net";
 import { dirname, join } from "node:path";
 import { serveUnary } from "../../grpc/server.ts";
 import type { UnaryHandler } from "../../grpc/server-connection.ts";
-import type { DeviceFile } from "./host.ts";
-
-export async function findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {
-  const found: DeviceFile[] = [];
-  for await (const path of fs.glob(globs)) {
-    // It may be a link that leads nowhere, or have been unplugged this instant.
-    const [target, stats] = await Promise.all([fs.realpath(path), fs.stat(path)]).catch(() => []);
-    if (target && (stats?.isCharacterDevice() || stats?.isBlockDevice())) found.push({ path, target });
-  }
-  return found;
-}
 
 export async function isServed(path: string): Promise<boolean> {
   const socket = connect(path);

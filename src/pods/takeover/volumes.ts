@@ -3,8 +3,9 @@ import * as fs from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { codeOf } from "../../system/errors.ts";
-import type { AdoptedVolume } from "./host.ts";
-import { mountTable, removeTree, type Tool } from "./mounts.ts";
+import type { AdoptedVolume } from "../host/host.ts";
+import { mountTable, removeTree } from "../host/mounts.ts";
+import type { Tool } from "../host/programs.ts";
 
 const list = async (folder: string): Promise<string[]> => (await orMissing(fs.readdir(folder))) ?? [];
 

@@ -3,7 +3,7 @@ import * as v from "valibot";
 import type { Disk } from "../../system/disk.ts";
 import { parseJson } from "../../values/json.ts";
 import type { Assignment } from "../checkpoint/record.ts";
-import { PLUGIN_FOLDER } from "./source.ts";
+import { PLUGIN_FOLDER } from "../devices/source.ts";
 
 /** The devices that a kubelet gave a pod before limpet took its place. None if its file is missing or damaged. */
 export async function kubeletsAssignments(disk: Disk, uid: string): Promise<Assignment[]> {
