@@ -70,11 +70,19 @@ export function wireNode({
     api: heartbeatApi,
     wasCordoned: () => cordon.cordoned,
   });
-  const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs, api.history);
-  link.connected.subscribe(lease.suspectRestore);
-  link.connected.subscribe(observer.version.suspectUpgrade);
-  api.history.rewound.subscribe(() => log.info("etcd may have been restored, so everything is listed afresh"));
-  const heartbeat = new Heartbeat({ settings, system, problems, failover, registrar, lease });
+  const lease = new LeaseRenewer(settings, heartbeatApi, view, nowMs, api.versions);
+  api.reachability.resumed.subscribe(lease.suspectRestore);
+  api.reachability.resumed.subscribe(observer.version.suspectUpgrade);
+  api.versions.rewound.subscribe(() => log.info("etcd may have been restored, so everything is listed afresh"));
+  const heartbeat = new Heartbeat({
+    settings,
+    system,
+    problems,
+    failover,
+    reachability: api.reachability,
+    registrar,
+    lease,
+  });
   const shownProblem = new ShownProblem(settings.metered ? 3_600_000 : 1_800_000);
   const reporter = new StatusReporter({
     settings,
@@ -104,9 +112,6 @@ export function wireNode({
     reportsOwed = Math.max(0, reportsOwed - 1);
     if (gapMs > settings.heartbeatMs + 15_000 || (failures > 0 && gapMs > 3 * settings.heartbeatMs))
       reporter.rereadNode();
-    // Behind a balancer the connection can outlast an outage. No reconnect then tells the other loops to stop backing
-    // off, so this does.
-    if (failures > 0) link.connected.publish();
   });
   view.changed.subscribe(() => {
     if (!view.node) return;
@@ -119,8 +124,6 @@ export function wireNode({
     heartbeat.beatNow();
   };
 
-  const isHttp2 = (): boolean => link.current?.connection.protocol === "h2";
-
   function start(loops: Loops): void {
     loops.start("heartbeat", (signal, pulse) => heartbeat.run(signal, pulse));
     loops.start("status", (signal, pulse) => reporter.run(signal, pulse));
@@ -132,7 +135,7 @@ export function wireNode({
         reporter.look();
       }
     });
-    loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, isHttp2, signal));
+    loops.start("node-watch", (signal) => watchNode(api, system, view, problems, doubt, signal));
     if (settings.nodeIP.length > 0)
       loops.start("node-ip", async (signal) => {
         for (;;) {

@@ -1,5 +1,5 @@
 import type { Api } from "../kube/api.ts";
-import { reflect } from "../kube/reflector.ts";
+import { Informer } from "../kube/informer.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { parseCertificates } from "../pki/pem.ts";
 import type { ProblemBoard } from "../problems/board.ts";
@@ -91,22 +91,17 @@ export class CaFollower {
     const see = (configMap: ConfigMap | undefined): void => {
       if (this.#state.kind === "unread" || !Bun.deepEquals(configMap, this.#state.configMap)) this.#saw(configMap);
     };
-    return reflect<ConfigMap>(
-      api,
-      system,
-      {
-        path: configMapsOf(source),
-        fieldSelector: `metadata.name=${source.name}`,
-        schema: ConfigMapSchema,
-        // A consistent read: a stale copy could bring back a CA that has left.
-        notOlderThan: "",
-        quiet: () => identity.link.current?.connection.protocol === "h2",
-        onList: ([configMap]) => see(configMap),
-        onEvent: (type, configMap) => see(type === "DELETED" ? undefined : configMap),
-        onHealth: (error) => problems.report("ca watch", hasStatus(error, 403) ? forbidden(source).problem : undefined),
-      },
-      signal,
-    );
+    return new Informer<ConfigMap>(api, system, {
+      path: configMapsOf(source),
+      fieldSelector: `metadata.name=${source.name}`,
+      schema: ConfigMapSchema,
+      // A consistent read: a stale copy could bring back a CA that has left.
+      notOlderThan: "",
+      quiet: () => identity.link.current?.connection.protocol === "h2",
+      onList: ([configMap]) => see(configMap),
+      onEvent: (type, configMap) => see(type === "DELETED" ? undefined : configMap),
+      onHealth: (error) => problems.report("ca watch", hasStatus(error, 403) ? forbidden(source).problem : undefined),
+    }).run(signal);
   }
 
   async run(signal: AbortSignal): Promise<never> {

@@ -1,8 +1,8 @@
 import { createHash, type KeyObject } from "node:crypto";
 import * as v from "valibot";
 import type { Api } from "../kube/api.ts";
+import { Informer } from "../kube/informer.ts";
 import { ConditionSchema, MetadataSchema } from "../kube/objects.ts";
-import { reflect } from "../kube/reflector.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { type Pair, pairOf, parseCertificates } from "../pki/pem.ts";
 import { nodeSigningRequest, publicKeyDer } from "../pki/signing-request.ts";
@@ -135,20 +135,17 @@ export async function requestCertificate(
         reject(error);
       }
     };
-    reflect<Csr>(
-      api,
-      system,
-      {
-        ...{ path: CSRS, fieldSelector: `metadata.name=${name}`, schema: CsrSchema, notOlderThan: resourceVersion },
-        onList: (items) => see(items[0]),
-        onEvent: (type, item) => see(type === "DELETED" ? undefined : item),
-        onHealth(error): void {
-          if (hasStatus(error, 401, 403)) reject(error);
-          else if (!patient) onWaiting(error ? problemOf(error) : waitingProblem(csr));
-        },
+    new Informer<Csr>(api, system, {
+      ...{ path: CSRS, fieldSelector: `metadata.name=${name}`, schema: CsrSchema, notOlderThan: resourceVersion },
+      onList: (items) => see(items[0]),
+      onEvent: (type, item) => see(type === "DELETED" ? undefined : item),
+      onHealth(error): void {
+        if (hasStatus(error, 401, 403)) reject(error);
+        else if (!patient) onWaiting(error ? problemOf(error) : waitingProblem(csr));
       },
-      signal,
-    ).catch(reject);
+    })
+      .run(signal)
+      .catch(reject);
     return promise;
   });
 }

@@ -14,10 +14,11 @@ import {
 } from "../transport/channel.ts";
 import { formatDuration } from "../values/duration.ts";
 import { parseJson } from "../values/json.ts";
-import { History } from "./history.ts";
 import { lines, NEWLINE } from "./lines.ts";
 import { type Query, withQuery } from "./paths.ts";
 import { decodeProtobufStatus } from "./protobuf.ts";
+import { Reachability } from "./reachability.ts";
+import { ResourceVersionTracker } from "./resource-versions.ts";
 import { isNotFound, retryAfterMs, StatusError, StatusSchema } from "./status-error.ts";
 import { TransferDeadline } from "./transfer-deadline.ts";
 
@@ -47,15 +48,23 @@ const METADATA_ONLY =
 
 /** Typed calls to the API server. Each is one attempt with a deadline: retrying is the caller's loop. */
 export class Api {
-  readonly history = new History();
+  readonly versions = new ResourceVersionTracker();
+  readonly reachability: Reachability;
   #receivedBytes = 0;
 
-  /** `connected` tells of each new connection, which ends a back-off early. */
+  /** `connected` tells of each new connection. */
   constructor(
     private readonly channel: Channel,
     private readonly clock: Clock,
-    private readonly connected?: Topic,
-  ) {}
+    connected?: Topic,
+  ) {
+    this.reachability = new Reachability(connected);
+  }
+
+  /** Whether all requests now share one socket. */
+  get isMultiplexed(): boolean {
+    return this.channel.isMultiplexed ?? false;
+  }
 
   async call<T>(call: Call, schema: Schema<T>, signal: AbortSignal): Promise<T> {
     return decode(describeCall(call), (await this.transfer(call, readDecoded, signal)).toString(), schema);
@@ -116,7 +125,7 @@ export class Api {
   async backOff(backoff: Backoff, error: unknown, signal: AbortSignal): Promise<void> {
     if (error instanceof ConnectionReplaced) return;
     const delayMs = retryAfterMs(error) + backoff.nextMs();
-    if (this.connected && retryAfterMs(error) === 0) await this.connected.next(this.clock, delayMs, signal);
+    if (retryAfterMs(error) === 0) await this.reachability.resumed.next(this.clock, delayMs, signal);
     else await sleep(this.clock, delayMs, signal);
   }
 
@@ -152,9 +161,13 @@ export class Api {
       kind,
       timeLimited: isRead,
     };
-    const response = await this.channel.send(request, signal);
-    if (response.status >= 200 && response.status < 300) return response;
-    throw await refusal(describeCall(call), response);
+    const response = await this.channel.send(request, signal).catch((error: unknown) => {
+      if (!signal.aborted && !(error instanceof ConnectionReplaced)) this.reachability.set("unreachable");
+      throw error;
+    });
+    if (response.status < 200 || response.status >= 300) throw await refusal(describeCall(call), response);
+    this.reachability.set("reachable");
+    return response;
   }
 }
 

@@ -84,7 +84,7 @@ export async function listAndWatch(
       throw new StatusError(`watch ${path}`, status.code ?? 500, status);
     }
     const next = inEvent(path, object, Versioned).metadata.resourceVersion;
-    api.history.saw(next);
+    api.versions.saw(next);
     version = await source.onEvent(type, object, next);
   }
 
@@ -126,7 +126,7 @@ export async function listAndWatch(
     throw new ProblemError("server-error", `watch ${path}: the server ended it at once`);
   }
 
-  const unsubscribe = api.history.rewound.subscribe(() => {
+  const unsubscribe = api.versions.rewound.subscribe(() => {
     rewound = true;
     endWatch(new Restart());
   });
@@ -139,7 +139,7 @@ export async function listAndWatch(
         version = await source.list(consistent);
         consistent = false;
         if (rewound) continue;
-        api.history.saw(version);
+        api.versions.saw(version);
       }
       await scoped(signal, watch);
     } catch (error) {

@@ -1,5 +1,6 @@
 import type { Settings } from "../config/settings.ts";
 import { CALL_TIMEOUT_MS } from "../kube/api.ts";
+import type { Reachability } from "../kube/reachability.ts";
 import { hasStatus, retryAfterMs, StatusError } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { hasCode, problemOf } from "../problems/problem.ts";
@@ -17,6 +18,7 @@ export interface HeartbeatParts {
   system: Pick<System, "clock" | "random">;
   problems: ProblemBoard;
   failover: Failover;
+  reachability: Reachability;
   registrar: Registrar;
   lease: LeaseRenewer;
 }
@@ -49,7 +51,7 @@ export class Heartbeat {
   }
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
-    const { settings, system, problems, failover, registrar, lease } = this.parts;
+    const { settings, system, problems, failover, reachability, registrar, lease } = this.parts;
     const { clock, random } = system;
     const retries = new Backoff(random, 200, Math.min(7000, settings.heartbeatMs));
     const refusals = new Backoff(
@@ -70,7 +72,9 @@ export class Heartbeat {
         const gapMs = clock.monotonicMs() - (this.lastRenewalMs ?? startedMs);
         this.lastRenewalMs = clock.monotonicMs();
         this.renewals++;
+        reachability.set("reachable");
         this.renewed.publish({ gapMs, failures });
+        if (failures > 0) reachability.resumed.publish();
         failures = 0;
         retries.reset();
         refusals.reset();
@@ -83,6 +87,9 @@ export class Heartbeat {
         if (!routine || failures > 0) {
           this.failures++;
           failover.record(answered ? "answered" : "failed");
+          reachability.set(
+            answered && !hasCode(error, "node-name-mismatch", "forbidden") ? "reachable" : "unreachable",
+          );
           problems.report("heartbeat", problemOf(error));
         }
         failures++;

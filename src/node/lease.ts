@@ -1,9 +1,9 @@
 import type { Settings } from "../config/settings.ts";
 import type { Api, Call } from "../kube/api.ts";
-import type { History } from "../kube/history.ts";
 import { type Lease, LeaseSchema, type Node } from "../kube/objects.ts";
 import { LEASES, leasePath } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
+import type { ResourceVersionTracker } from "../kube/resource-versions.ts";
 import { hasStatus, isNotFound } from "../kube/status-error.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { Topic } from "../system/async.ts";
@@ -51,7 +51,7 @@ export class LeaseRenewer {
     private readonly view: NodeView,
     private readonly nowMs: () => number,
     /** Is rewound when the Lease shows that etcd has been restored. */
-    private readonly history: History = api.history,
+    private readonly history: ResourceVersionTracker = api.versions,
   ) {
     // Another agent of this name would write the Node too.
     view.changed.subscribe(() => this.#checkClosely());

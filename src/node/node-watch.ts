@@ -1,6 +1,6 @@
 import type { Api } from "../kube/api.ts";
+import { Informer } from "../kube/informer.ts";
 import { type Node, NodeSchema } from "../kube/objects.ts";
-import { reflect } from "../kube/reflector.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import type { System } from "../system/system.ts";
@@ -22,7 +22,6 @@ export async function watchNode(
   view: NodeView,
   problems: ProblemBoard,
   onDoubt: () => void,
-  sharesConnection: () => boolean,
   signal: AbortSignal,
 ): Promise<never> {
   while (view.state.kind === "unknown") await view.changed.next(system.clock, 3_600_000, signal);
@@ -30,27 +29,20 @@ export async function watchNode(
     if (node && node.metadata.uid === view.node?.metadata.uid) view.observe(node);
     else if (node || view.node) onDoubt();
   };
-  return reflect<Node>(
-    api,
-    system,
-    {
-      path: NODES,
-      fieldSelector: byName(view.name),
-      schema: NodeSchema,
-      notOlderThan: view.node?.metadata.resourceVersion,
-      // Bookmarks would only show that the watch's socket is alive, which on a shared one the heartbeat does.
-      quiet: sharesConnection,
-      onList([node]): void {
-        // A list that is behind the view may follow a restore of etcd, after which every version held is too high.
-        if (Number(node?.metadata.resourceVersion) < Number(view.node?.metadata.resourceVersion)) onDoubt();
-        else see(node);
-      },
-      onEvent(type, node): void {
-        see(node);
-        if (type === "DELETED") onDoubt();
-      },
-      onHealth: (error) => problems.report("node-watch", hasStatus(error, 403) ? error.problem : undefined),
+  return new Informer<Node>(api, system, {
+    path: NODES,
+    fieldSelector: byName(view.name),
+    schema: NodeSchema,
+    notOlderThan: view.node?.metadata.resourceVersion,
+    onList([node]): void {
+      // A list that is behind the view may follow a restore of etcd, after which every version held is too high.
+      if (Number(node?.metadata.resourceVersion) < Number(view.node?.metadata.resourceVersion)) onDoubt();
+      else see(node);
     },
-    signal,
-  );
+    onEvent(type, node): void {
+      see(node);
+      if (type === "DELETED") onDoubt();
+    },
+    onHealth: (error) => problems.report("node-watch", hasStatus(error, 403) ? error.problem : undefined),
+  }).run(signal);
 }

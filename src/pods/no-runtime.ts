@@ -3,8 +3,8 @@
 import * as v from "valibot";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
+import { Informer } from "../kube/informer.ts";
 import { MetadataSchema } from "../kube/objects.ts";
-import { reflect } from "../kube/reflector.ts";
 import type { NodeView } from "../node/node-view.ts";
 import { IDLE_MS, Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
@@ -111,5 +111,5 @@ export async function refusePods(parts: Parts, signal: AbortSignal): Promise<nev
     },
     onEvent: (type: string, pod: BoundPod): void => (type === "DELETED" ? forget(pod.metadata.uid) : note(pod)),
   };
-  return Promise.race([reflect(api, system, reflection, signal), work()]);
+  return Promise.race([new Informer(api, system, reflection).run(signal), work()]);
 }

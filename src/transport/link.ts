@@ -80,6 +80,10 @@ export class Link implements Channel {
     return this.#current;
   }
 
+  get isMultiplexed(): boolean {
+    return this.#current?.connection.protocol === "h2";
+  }
+
   send(request: Request, signal: AbortSignal): Promise<Response> {
     return this.sendWith((session) => session.send(request, signal), signal);
   }

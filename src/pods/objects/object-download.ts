@@ -5,8 +5,8 @@
 import { BinaryReader } from "@bufbuild/protobuf/wire";
 import { bytes, message, repeated, string } from "../../cri/codec.ts";
 import { type Api, MAX_REPLY_BYTES, readDecoded } from "../../kube/api.ts";
+import { LONG_REPLY_MS } from "../../kube/informer.ts";
 import { FROM_START } from "../../kube/list-watch.ts";
-import { LONG_REPLY_MS } from "../../kube/reflector.ts";
 import { ProblemError } from "../../problems/problem.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Response } from "../../transport/channel.ts";

@@ -1,8 +1,8 @@
 import * as v from "valibot";
 import type { Settings } from "../../config/settings.ts";
 import type { Api } from "../../kube/api.ts";
+import { Informer } from "../../kube/informer.ts";
 import { path } from "../../kube/paths.ts";
-import { reflect } from "../../kube/reflector.ts";
 import { Topic } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
@@ -58,12 +58,14 @@ export class ApiPods {
     };
     const byName = settings.metered ? { versionToRead, onNamed } : undefined;
     const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
-    return reflect(
-      api,
-      this.parts,
-      { ...podsOn(settings.nodeName), schema: BoundPodSchema, onList, onEvent, onHealth, byName },
-      signal,
-    );
+    return new Informer(api, this.parts, {
+      ...podsOn(settings.nodeName),
+      schema: BoundPodSchema,
+      onList,
+      onEvent,
+      onHealth,
+      byName,
+    }).run(signal);
   }
 
   /**

@@ -1,5 +1,5 @@
 import { afterEach, describe, expect, mock, spyOn, test } from "bun:test";
-import { History } from "../../../src/kube/history.ts";
+import { ResourceVersionTracker } from "../../../src/kube/resource-versions.ts";
 import { TransferDeadline } from "../../../src/kube/transfer-deadline.ts";
 import { Session } from "../../../src/transport/session.ts";
 import { condition, leasePath, nodePath } from "../../support/api.ts";
@@ -41,7 +41,7 @@ describe("those checks fail on an agent", () => {
   });
 
   test("that does not notice a restore", async () => {
-    spyOn(History.prototype, "rewind").mockImplementation(() => {});
+    spyOn(ResourceVersionTracker.prototype, "rewind").mockImplementation(() => {});
     expect(await firstFailure()).toContain("a restore of etcd");
   });
 });

@@ -2,10 +2,10 @@ import { describe, expect, test } from "bun:test";
 import { BinaryWriter, WireType } from "@bufbuild/protobuf/wire";
 import * as fc from "fast-check";
 import { Api, decode } from "../../../src/kube/api.ts";
+import { Informer } from "../../../src/kube/informer.ts";
 import { lines, MAX_LINE_BYTES } from "../../../src/kube/lines.ts";
 import { NodeSchema } from "../../../src/kube/objects.ts";
 import { decodeProtobufStatus, resourceVersionOf } from "../../../src/kube/protobuf.ts";
-import { reflect } from "../../../src/kube/reflector.ts";
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { DeviceClock, Time } from "../../sim/world/time.ts";
 import { damaged, expectQuickRefusal, forAll, HOSTILE, misshapen, resultOrRefusal } from "../../support/fuzz.ts";
@@ -79,9 +79,9 @@ describe("a watch stream", () => {
         return { status: 200, header: () => undefined, body: inChunks(kind === "watch" ? stream : list, [200]) };
       };
       const reflection = { path: "/nodes", schema: NodeSchema, onList() {}, onEvent: (_, node) => seen.push(node) };
-      const ended = reflect(new Api({ send }, clock), { clock, random: () => 0.5 }, reflection, stop.signal).catch(
-        (e) => e,
-      );
+      const ended = new Informer(new Api({ send }, clock), { clock, random: () => 0.5 }, reflection)
+        .run(stop.signal)
+        .catch((e) => e);
       await time.run(310_000, () => watches > 3);
       stop.abort("stopped");
       expect(await ended).toBe("stopped");

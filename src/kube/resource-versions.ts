@@ -1,7 +1,7 @@
 import { Topic } from "../system/async.ts";
 
 /** How far the cluster's history has been seen to go. A restore of etcd takes it back. */
-export class History {
+export class ResourceVersionTracker {
   /** Published after a restore. Every resourceVersion that is held is then worthless. */
   readonly rewound = new Topic();
   #latest = 0;
