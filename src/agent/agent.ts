@@ -51,9 +51,6 @@ export interface Agent {
   drain(): Promise<void>;
 }
 
-/** After the first burst, one Event may be posted this often. */
-const EVENT_REFILL_MS = { usual: 5000, metered: 60_000 };
-
 /** Builds the agent, and starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
 export async function createAgent(world: AgentWorld): Promise<Agent> {
   const { settings, system, log, signal, beforeRegistering } = world;
@@ -70,15 +67,9 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   const loops = new Loops(clock, log, signal);
   const problems = new ProblemBoard(clock, log);
   const api = new Api(link, clock, link.connected);
-  const events = new EventRecorder(
-    api,
-    system,
-    nowMs,
-    settings.nodeName,
-    EVENT_REFILL_MS[settings.metered ? "metered" : "usual"],
-  );
+  const events = new EventRecorder(api, system, nowMs, settings.nodeName, settings.metered);
   const observer = new Observer(settings, system, facts, identity);
-  const node = wireNode({ settings, system, log, problems, identity, api, observer, cordon, beforeRegistering });
+  const node = wireNode({ settings, system, log, problems, link, nowMs, api, observer, cordon, beforeRegistering });
   const certificateManager = new CertificateManager(identity, system, problems, log);
   const clockWatch = new ClockWatch(clock);
   let workloads: Workloads | undefined;
@@ -111,7 +102,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     hadCredential = hasCredential;
   });
   link.reconnected.subscribe((cause) => {
-    if (cause === "closed" || cause === "unresponsive") node.reporter.look();
+    if (cause === "closed" || cause === "unresponsive") node.reporter.reconcile();
   });
   clockWatch.jumped.subscribe((jumpMs) => {
     log.info("the clock jumped, or the device slept", { by: `${jumpMs < 0 ? "-" : "+"}${formatDuration(jumpMs)}` });
@@ -145,7 +136,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     });
     system.collectGarbage();
     observer.runtime = workloads?.runtime;
-    workloads?.runtime.changed.subscribe(node.reporter.look);
+    workloads?.runtime.changed.subscribe(node.reporter.reconcile);
     loops.start("credential", (own, pulse) => credentialManager.run(own, pulse));
     node.start(loops);
     loops.start("renewal", (own) => certificateManager.run(own));

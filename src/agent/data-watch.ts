@@ -12,10 +12,14 @@ export const MONTH_MS = 30 * 86_400_000;
 const DATA_SAMPLE_MS = 60_000;
 /** With its share of status reports and bookmarks. */
 const IDLE_BYTES_PER_HEARTBEAT = 800;
-const FAR_ABOVE = 5;
-/** Use counts as lasting if it is high in most of the last five spans. Long spans catch what comes only now and then. */
+/** Use counts as lasting if it is high in most of the last five spans. */
 const SPANS = 5;
-const SAMPLES_PER_SPAN = [1, 15, 240];
+/** Ordinary work, such as a join or a rollout, fills a few minutes, so the shorter a span the more it may cost. */
+const SPAN_LIMITS = [
+  { samples: 1, timesIdle: 250 },
+  { samples: 15, timesIdle: 8 },
+  { samples: 240, timesIdle: 5 },
+];
 
 const CAUSES: Record<Purpose, [what: string, remedy: string]> = {
   heartbeat: ["heartbeats", "Look for lost packets on the link, or for another agent with this node's name."],
@@ -32,7 +36,7 @@ const sum = (bytes: BytesByPurpose): number => PURPOSES.reduce((total, purpose) 
 
 class DataWatch {
   /** For each length of span, the counts at the ends of the last few. */
-  readonly #marks: BytesByPurpose[][] = SAMPLES_PER_SPAN.map(() => []);
+  readonly #marks: BytesByPurpose[][] = SPAN_LIMITS.map(() => []);
   #samples = 0;
 
   constructor(
@@ -42,19 +46,19 @@ class DataWatch {
 
   /** Takes the counts so far, once in each `DATA_SAMPLE_MS`. */
   sample(bytes: BytesByPurpose): Problem | undefined {
-    const found = SAMPLES_PER_SPAN.map((samples, at) => {
+    const found = SPAN_LIMITS.map(({ samples, timesIdle }, at) => {
       const marks = this.#marks[at] ?? [];
       if (this.#samples % samples === 0 && marks.push(bytes) > SPANS + 1) marks.shift();
-      return this.#judge(marks, samples * DATA_SAMPLE_MS);
+      return this.#judge(marks, samples * DATA_SAMPLE_MS, timesIdle);
     });
     this.#samples++;
     return found.find(Boolean);
   }
 
-  #judge(marks: BytesByPurpose[], spanMs: number): Problem | undefined {
+  #judge(marks: BytesByPurpose[], spanMs: number, timesIdle: number): Problem | undefined {
     const [first, last] = [marks[0], marks.at(-1)];
     const idleBytes = (IDLE_BYTES_PER_HEARTBEAT * spanMs) / this.heartbeatMs;
-    const high = marks.slice(1).filter((mark, at) => sum(mark) - sum(marks[at] ?? mark) > FAR_ABOVE * idleBytes);
+    const high = marks.slice(1).filter((mark, at) => sum(mark) - sum(marks[at] ?? mark) > timesIdle * idleBytes);
     if (!first || !last || high.length <= SPANS / 2) return undefined;
     const spans = marks.length - 1;
     const used = sum(last) - sum(first);

@@ -63,11 +63,12 @@ export class NodeChecks {
   }
 
   async #registration(signal: AbortSignal): Promise<Finding> {
-    const { settings, observer, nowMs, cordoned, write } = this.parts;
+    const { settings, clock, observer, nowMs, cordoned, write } = this.parts;
     const found = await this.#view.refresh(signal);
     if (found) await this.#checkNameIsFree(found, signal);
     const registrar = new Registrar({
       settings,
+      clock,
       observer,
       nowMs,
       api: this.#api,

@@ -1,5 +1,6 @@
 import { Wakeup } from "../system/async.ts";
 import { Backoff, TokenBucket } from "../system/backoff.ts";
+import { BoundedMap } from "../system/bounded-map.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
@@ -35,23 +36,31 @@ interface Series {
   repeats: TokenBucket;
 }
 
-const MAX_SERIES = 128;
+/** Enough for a full node's pods that all start at once. */
+const MAX_UNSENT_SERIES = 1024;
+/** Past this many, a series that has been sent is forgotten, and a repeat of it is a new Event. */
+const MAX_KEPT_SERIES = 128;
+/** Of each type, a burst and then one in each `refillMs`. */
+const BUDGETS = { usual: { burst: 1000, refillMs: 5000 }, metered: { burst: 60, refillMs: 60_000 } };
 
-/** Posts Events in the background, at a bounded cost: of each type, a burst of 60, then one each `refillMs`. */
+/** Posts Events in the background, at a bounded cost. */
 export class EventRecorder implements EventSink {
-  readonly #series = new Map<string, Series>();
+  readonly #series = new BoundedMap<string, Series>(MAX_UNSENT_SERIES);
   readonly #wakeup = new Wakeup();
   /** Apart, so that the routine Events of a rollout cannot hold back a warning. */
   readonly #budgets: Record<Series["type"], TokenBucket>;
+  readonly #refillMs: number;
 
   constructor(
     private readonly api: Api,
     private readonly system: Pick<System, "clock" | "random">,
     private readonly nowMs: () => number,
     private readonly nodeName: string,
-    private readonly refillMs: number,
+    metered: boolean,
   ) {
-    this.#budgets = { Normal: new TokenBucket(60, refillMs), Warning: new TokenBucket(60, refillMs) };
+    const { burst, refillMs } = BUDGETS[metered ? "metered" : "usual"];
+    this.#refillMs = refillMs;
+    this.#budgets = { Normal: new TokenBucket(burst, refillMs), Warning: new TokenBucket(burst, refillMs) };
   }
 
   record(subject: EventSubject, type: "Normal" | "Warning", reason: string, text: string): void {
@@ -60,16 +69,20 @@ export class EventRecorder implements EventSink {
     const nowMs = this.nowMs();
     const suffix = Math.floor(nowMs).toString(16) + Math.floor(this.system.random() * 2 ** 24).toString(16);
     const series = this.#series.get(key) ?? {
-      ...{ subject, type, reason, message, firstMs: nowMs, lastMs: nowMs, count: 0, sentCount: 0 },
+      subject,
+      type,
+      reason,
+      message,
+      firstMs: nowMs,
+      lastMs: nowMs,
+      count: 0,
+      sentCount: 0,
       name: `${subject.name.slice(0, 200).replace(/[-.]+$/, "")}.${suffix}`,
-      repeats: new TokenBucket(3, 10 * this.refillMs),
+      repeats: new TokenBucket(3, 10 * this.#refillMs),
     };
     series.count++;
     series.lastMs = nowMs;
-    this.#series.delete(key);
     this.#series.set(key, series);
-    const [oldest] = this.#series.keys();
-    if (oldest && this.#series.size > MAX_SERIES) this.#series.delete(oldest);
     this.#wakeup.ring();
   }
 
@@ -102,7 +115,13 @@ export class EventRecorder implements EventSink {
       next.sentCount = count;
       next.repeats.take(nowMs);
       this.#budgets[next.type].take(nowMs);
+      this.#forgetSent();
     }
+  }
+
+  #forgetSent(): void {
+    const sent = [...this.#series].filter(([, series]) => series.count === series.sentCount);
+    for (const [key] of sent.slice(0, -MAX_KEPT_SERIES)) this.#series.delete(key);
   }
 
   async #post(series: Series, signal: AbortSignal): Promise<void> {
@@ -127,7 +146,10 @@ export class EventRecorder implements EventSink {
       source: { component: "kubelet", host: this.nodeName },
       reportingComponent: "limpet",
       firstTimestamp: formatTime(series.firstMs),
-      ...{ type, reason, message, ...progress },
+      type,
+      reason,
+      message,
+      ...progress,
     };
     await this.api.write({ method: "POST", path: events, body }, signal);
   }

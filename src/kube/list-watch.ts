@@ -94,8 +94,11 @@ export async function listAndWatch(
     const timeoutSeconds = Math.floor(MIN_WATCH_SECONDS * (1 + random()));
     const silenceMs = SILENCE_MS + (quiet ? 1000 * timeoutSeconds : 0);
     const query = {
-      ...{ watch: "1", ...call.query, resourceVersion: version },
-      ...{ allowWatchBookmarks: quiet ? undefined : "true", timeoutSeconds: String(timeoutSeconds) },
+      watch: "1",
+      ...call.query,
+      resourceVersion: version,
+      allowWatchBookmarks: quiet ? undefined : "true",
+      timeoutSeconds: String(timeoutSeconds),
     };
     if (version === FROM_START) version = undefined;
     // One that cannot open, for want of a free stream say, makes do with a list each time.

@@ -23,6 +23,15 @@ export interface HeartbeatParts {
   lease: LeaseRenewer;
 }
 
+export interface Renewal {
+  /** Since the renewal before. */
+  gapMs: number;
+  /** How many tries failed in between. */
+  failures: number;
+  /** Its time is before one that the Lease has held, so the node controller ignores it. */
+  wentBack: boolean;
+}
+
 /** Registering and claiming the Lease take at most this many calls. */
 const MAX_CALLS = 10;
 /** However often it is asked for, a heartbeat comes no sooner than this after the last. */
@@ -32,8 +41,7 @@ const MAX_REFUSED_MS = 60_000;
 
 /** The loop that keeps the Node alive: register if need be, renew the Lease, wait. It never gives up. */
 export class Heartbeat {
-  /** Published after each renewal, with the time since the one before and how many failed in between. */
-  readonly renewed = new Topic<{ gapMs: number; failures: number }>();
+  readonly renewed = new Topic<Renewal>();
   readonly #wakeup = new Wakeup();
   /** A server that refuses every credential has each new one ask for a heartbeat, which would undo the back-off. */
   readonly #earlyBeats = new TokenBucket(5, 10_000);
@@ -49,6 +57,12 @@ export class Heartbeat {
   retryNow(): void {
     if (this.#isBackingOff) this.beatNow();
   }
+
+  /** Reads the Node afresh, and registers it again if it is gone. */
+  readonly recheckNode = (): void => {
+    this.parts.registrar.recheck();
+    this.beatNow();
+  };
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
     const { settings, system, problems, failover, reachability, registrar, lease } = this.parts;
@@ -66,14 +80,14 @@ export class Heartbeat {
       let askedMs = 0;
       this.#isBackingOff = false;
       try {
-        await lease.renew(await registrar.ensure(signal), signal);
+        const { wentBack } = await lease.renew(await registrar.ensure(signal), signal);
         failover.record("renewed");
         problems.report("heartbeat", undefined);
         const gapMs = clock.monotonicMs() - (this.lastRenewalMs ?? startedMs);
         this.lastRenewalMs = clock.monotonicMs();
         this.renewals++;
         reachability.set("reachable");
-        this.renewed.publish({ gapMs, failures });
+        this.renewed.publish({ gapMs, failures, wentBack });
         if (failures > 0) reachability.resumed.publish();
         failures = 0;
         retries.reset();

@@ -1,17 +1,13 @@
 import type { Settings } from "../config/settings.ts";
 import type { Api, Call } from "../kube/api.ts";
-import { type Lease, LeaseSchema, type Node } from "../kube/objects.ts";
+import { LeaseSchema, type Node } from "../kube/objects.ts";
 import { LEASES, leasePath } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
-import type { ResourceVersionTracker } from "../kube/resource-versions.ts";
 import { hasStatus, isNotFound } from "../kube/status-error.ts";
 import { ProblemError } from "../problems/problem.ts";
-import { Topic } from "../system/async.ts";
 import { formatMicroTime } from "../values/time.ts";
 import type { NodeView } from "./node-view.ts";
 
-/** This many of our own renewal times are remembered, to recognise one whose reply was lost. */
-const REMEMBERED_WRITES = 16;
 /** A renewal that names the last version shows whether anyone else has written since, and costs 5% more. */
 const CHECK_EVERY = 3;
 /** Clearing the record of field managers, once, makes every later reply a third smaller. */
@@ -27,22 +23,23 @@ export function claimCall(settings: Settings, nodeUid: string, exists: boolean, 
   return { method: "PATCH", path: leasePath(name), patch: "merge", body };
 }
 
-/** Renews the Node's Lease with the smallest request, and notices if anyone else writes it. */
+/** Is told what passes through the renewer, and draws its own conclusions. */
+export interface LeaseObserver {
+  /** The Lease was read, because a renewal could not go through. A missing Lease has version 0. */
+  read?(version: number): void;
+  /** The Lease that this agent had claimed was found changed, with this renewal time. */
+  overwritten?(renewTimeMs: number): void;
+  writing?(renewTimeMs: number): void;
+  written?(version: number): void;
+}
+
+/** Renews the Node's Lease with the smallest request. */
 export class LeaseRenewer {
-  /** Published when a renewal time that this agent did not write is found in place of one that it did. */
-  readonly foreignWrite = new Topic();
-  /**
-   * Published after a renewal whose time is no later than the previous one's. The control plane ignores such a renewal.
-   */
-  readonly wentBack = new Topic();
-  #claim: { nodeUid: string; slim: boolean } | undefined;
-  /** The Lease's version after the last write that was answered. */
-  #version: string | undefined;
-  #mayBeRestored = false;
-  #renewals = 0;
-  /** Every renewal before this one is checked. */
-  #closelyUntil = 0;
-  #written: number[] = [];
+  /** `version` is the Lease's after the last write that was answered. */
+  #claim: { nodeUid: string; version: string | undefined; hasManagedFields: boolean } | undefined;
+  /** Counts renewals since there was last cause for doubt. The first few are all checked. */
+  #calmRenewals = 0;
+  /** The latest renewal time that the Lease may have held. */
   #latestMs = Number.NEGATIVE_INFINITY;
 
   constructor(
@@ -50,87 +47,74 @@ export class LeaseRenewer {
     private readonly api: Api,
     private readonly view: NodeView,
     private readonly nowMs: () => number,
-    /** Is rewound when the Lease shows that etcd has been restored. */
-    private readonly history: ResourceVersionTracker = api.versions,
+    private readonly observers: LeaseObserver[] = [],
   ) {
     // Another agent of this name would write the Node too.
-    view.changed.subscribe(() => this.#checkClosely());
+    view.changed.subscribe(this.checkNextRenewals);
   }
 
-  /**
-   * Has the next write's version compared with the highest that watches have seen. That is done only after a break,
-   * since a cluster may keep its Leases in an etcd of their own, whose versions are always behind.
-   */
-  readonly suspectRestore = (): void => {
-    this.#mayBeRestored = true;
-    this.#checkClosely();
+  readonly checkNextRenewals = (): void => {
+    this.#calmRenewals = 0;
   };
 
-  async renew(node: Node, signal: AbortSignal): Promise<void> {
-    const nodeUid = node.metadata.uid;
-    if (this.#claim?.nodeUid === nodeUid) {
-      const isChecked = this.#renewals < this.#closelyUntil || this.#renewals % CHECK_EVERY === 0;
-      const metadata = this.#claim.slim
-        ? isChecked
-          ? { resourceVersion: this.#version }
-          : undefined
-        : { resourceVersion: this.#version, ...NO_MANAGED_FIELDS };
-      const path = leasePath(this.settings.nodeName);
-      try {
-        await this.#write(
-          (renewTime) => ({ method: "PATCH", path, patch: "merge", body: { metadata, spec: { renewTime } } }),
-          signal,
-        );
-        this.#claim.slim = true;
-        this.#renewals++;
-        return;
-      } catch (error) {
-        this.#checkClosely();
-        if (!hasStatus(error, 409) && !isNotFound(error)) throw error;
-      }
+  /** `wentBack` says that the new renewal time is before one that the Lease has held. */
+  async renew(node: Node, signal: AbortSignal): Promise<{ wentBack: boolean }> {
+    const claim = this.#claim;
+    if (claim?.nodeUid !== node.metadata.uid) return this.#takeOver(node.metadata.uid, signal);
+    const isChecked =
+      claim.hasManagedFields || this.#calmRenewals < CHECK_EVERY || this.#calmRenewals % CHECK_EVERY === 0;
+    const metadata = isChecked
+      ? { resourceVersion: claim.version, ...(claim.hasManagedFields && NO_MANAGED_FIELDS) }
+      : undefined;
+    const path = leasePath(this.settings.nodeName);
+    try {
+      const { version, wentBack } = await this.#write(
+        (renewTime) => ({ method: "PATCH", path, patch: "merge", body: { metadata, spec: { renewTime } } }),
+        signal,
+      );
+      this.#claim = { nodeUid: claim.nodeUid, version, hasManagedFields: false };
+      this.#calmRenewals++;
+      return { wentBack };
+    } catch (error) {
+      this.checkNextRenewals();
+      if (!hasStatus(error, 409) && !isNotFound(error)) throw error;
+      return this.#takeOver(claim.nodeUid, signal);
     }
-    await this.#takeOver(nodeUid, signal);
   }
 
-  #checkClosely(): void {
-    this.#closelyUntil = this.#renewals + CHECK_EVERY;
-  }
-
-  async #takeOver(nodeUid: string, signal: AbortSignal): Promise<void> {
+  async #takeOver(nodeUid: string, signal: AbortSignal): Promise<{ wentBack: boolean }> {
     const lease = await this.api.find(leasePath(this.settings.nodeName), LeaseSchema, signal);
-    // A Lease that is missing may only have been deleted, but to list afresh costs little.
-    const isOlder = Number(lease?.metadata.resourceVersion ?? 0) < Number(this.#version);
-    this.#version = undefined;
-    if (isOlder) this.history.rewind();
-    else if (lease) this.#inspect(lease);
+    const foundVersion = Number(lease?.metadata.resourceVersion ?? 0);
+    const renewedMs = Date.parse(lease?.spec.renewTime ?? "");
+    const isOverwritten = foundVersion > Number(this.#claim?.version) && !Number.isNaN(renewedMs);
     this.#claim = undefined;
+    if (renewedMs > this.#latestMs) this.#latestMs = renewedMs;
+    for (const observer of this.observers) {
+      observer.read?.(foundVersion);
+      if (isOverwritten) observer.overwritten?.(renewedMs);
+    }
     // A Lease that outlived its Node, or had none, would never be collected.
     if (!lease && (await this.view.refresh(signal, this.api))?.metadata.uid !== nodeUid) {
       throw new NodeChanged("node-deleted", `the Node ${this.settings.nodeName} was deleted`);
     }
-    await this.#write((renewTime) => claimCall(this.settings, nodeUid, Boolean(lease), renewTime), signal);
-    this.#claim = { nodeUid, slim: Boolean(lease) };
+    const call = (renewTime: string): Call => claimCall(this.settings, nodeUid, Boolean(lease), renewTime);
+    const { version, wentBack } = await this.#write(call, signal);
+    this.#claim = { nodeUid, version, hasManagedFields: !lease };
+    return { wentBack };
   }
 
-  #inspect(lease: Lease): void {
-    const renewedMs = Date.parse(lease.spec.renewTime ?? "");
-    if (Number.isNaN(renewedMs)) return;
-    this.#latestMs = Math.max(this.#latestMs, renewedMs);
-    if (this.#claim && !this.#written.includes(renewedMs)) this.foreignWrite.publish();
-  }
-
-  async #write(callAt: (renewTime: string) => Call, signal: AbortSignal): Promise<void> {
+  async #write(
+    callAt: (renewTime: string) => Call,
+    signal: AbortSignal,
+  ): Promise<{ version: string | undefined; wentBack: boolean }> {
     const atMs = Math.floor(this.nowMs());
-    this.#written = [atMs, ...this.#written].slice(0, REMEMBERED_WRITES);
-    const [seenBefore, writtenBefore] = [this.history.latest, Number(this.#version)];
-    const beforeMs = this.#latestMs;
-    this.#latestMs = Math.max(beforeMs, atMs);
-    this.#version = resourceVersionOf(await this.api.write(callAt(formatMicroTime(atMs)), signal));
-    const version = Number(this.#version);
-    if (version < writtenBefore || (this.#mayBeRestored && version <= seenBefore)) this.history.rewind();
-    this.#mayBeRestored = false;
+    const wentBack = atMs < this.#latestMs;
+    this.#latestMs = Math.max(this.#latestMs, atMs);
+    for (const observer of this.observers) observer.writing?.(atMs);
+    const version = resourceVersionOf(await this.api.write(callAt(formatMicroTime(atMs)), signal));
+    for (const observer of this.observers) observer.written?.(Number(version));
     this.#latestMs = atMs;
-    if (atMs < beforeMs) this.wentBack.publish();
+    return { version, wentBack };
   }
 }
 

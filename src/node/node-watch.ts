@@ -14,20 +14,20 @@ export function byName(name: string): string {
 
 /**
  * Keeps the view up to date once the Node is registered. A list without our Node, a deletion or another UID may be
- * stale news, so `onDoubt` is called to check with a consistent read.
+ * stale news, so `recheck` is called to check with a consistent read.
  */
 export async function watchNode(
   api: Api,
   system: Pick<System, "clock" | "random">,
   view: NodeView,
   problems: ProblemBoard,
-  onDoubt: () => void,
+  recheck: () => void,
   signal: AbortSignal,
 ): Promise<never> {
   while (view.state.kind === "unknown") await view.changed.next(system.clock, 3_600_000, signal);
   const see = (node: Node | undefined): void => {
     if (node && node.metadata.uid === view.node?.metadata.uid) view.observe(node);
-    else if (node || view.node) onDoubt();
+    else if (node || view.node) recheck();
   };
   return new Informer<Node>(api, system, {
     path: NODES,
@@ -36,12 +36,12 @@ export async function watchNode(
     notOlderThan: view.node?.metadata.resourceVersion,
     onList([node]): void {
       // A list that is behind the view may follow a restore of etcd, after which every version held is too high.
-      if (Number(node?.metadata.resourceVersion) < Number(view.node?.metadata.resourceVersion)) onDoubt();
+      if (Number(node?.metadata.resourceVersion) < Number(view.node?.metadata.resourceVersion)) recheck();
       else see(node);
     },
     onEvent(type, node): void {
       see(node);
-      if (type === "DELETED") onDoubt();
+      if (type === "DELETED") recheck();
     },
     onHealth: (error) => problems.report("node-watch", hasStatus(error, 403) ? error.problem : undefined),
   }).run(signal);

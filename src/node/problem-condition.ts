@@ -5,7 +5,7 @@ import { describeWithCode, type Problem } from "../problems/problem.ts";
 import { TokenBucket } from "../system/backoff.ts";
 import { formatTime } from "../values/time.ts";
 
-export const PROBLEM_CONDITION = "LimpetProblem";
+const PROBLEM_CONDITION = "LimpetProblem";
 
 /** limpet copes with these, or they were chosen. They may stand for ever, and would hide whatever came next. */
 const ADVICE: ReadonlySet<Code> = new Set([

@@ -4,8 +4,11 @@ import type { Api, Call } from "../kube/api.ts";
 import { type Node, NodeSchema } from "../kube/objects.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
-import { ProblemError } from "../problems/problem.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { type Problem, ProblemError } from "../problems/problem.ts";
 import { Topic } from "../system/async.ts";
+import { TokenBucket } from "../system/backoff.ts";
+import type { Clock } from "../system/clock.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import { RUNTIME_LABEL } from "../values/labels.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
@@ -85,6 +88,8 @@ function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Nod
 
 export interface RegistrarParts {
   settings: Settings;
+  clock: Clock;
+  problems?: ProblemBoard;
   api: Api;
   view: NodeView;
   observer: Observer;
@@ -93,31 +98,38 @@ export interface RegistrarParts {
   beforeRegistering?: (() => Promise<void>) | undefined;
 }
 
+const RELABEL_MS = 600_000;
+
 /** Sees to it that the Node exists and is ours. */
 export class Registrar {
   readonly registered = new Topic<{ node: Node; how: "created" | "adopted" }>();
+  /** A controller may delete the Node as often as it is made, as a cloud's does with a machine that it does not know. */
+  readonly #creations = new TokenBucket(10, 300_000);
   #uid: string | undefined;
-  #doubts = 1;
-  #settledDoubts = 0;
+  /** When the Node is next read afresh. */
+  #recheckMs = Number.NEGATIVE_INFINITY;
+  #labelsWereRefused = false;
 
   constructor(private readonly parts: RegistrarParts) {}
 
   /** The next `ensure` reads the Node afresh. */
-  doubt(): void {
-    this.#doubts++;
+  recheck(): void {
+    this.#recheckMs = Number.NEGATIVE_INFINITY;
   }
 
-  /** Resolves to the Node. It asks the API server only at first, and after `doubt`. */
+  /** Resolves to the Node. It asks the API server only at first, and after `recheck`. */
   async ensure(signal: AbortSignal): Promise<Node> {
-    const { api, view, settings } = this.parts;
-    const doubts = this.#doubts;
-    if (doubts === this.#settledDoubts && view.node && view.node.metadata.uid === this.#uid) return view.node;
+    const { api, view, settings, clock } = this.parts;
+    const isSettled = clock.monotonicMs() < this.#recheckMs;
+    if (isSettled && view.node && view.node.metadata.uid === this.#uid) return view.node;
+    this.#recheckMs = Number.POSITIVE_INFINITY;
     try {
       const found = await view.refresh(signal, api).finally(this.#uid ? undefined : this.parts.beforeRegistering);
       const node = found ? await this.#adopt(found, signal) : await this.#create(signal);
-      this.#settledDoubts = doubts;
+      if (this.#labelsWereRefused) this.#recheckMs = Math.min(this.#recheckMs, clock.monotonicMs() + RELABEL_MS);
       return node;
     } catch (error) {
+      this.recheck();
       if (!hasStatus(error, 403)) throw error;
       const user = await whoAmI(api, signal).catch(() => undefined);
       throw nameMismatch(user?.username, settings.nodeName) ?? error;
@@ -125,21 +137,28 @@ export class Registrar {
   }
 
   async #adopt(found: Node, signal: AbortSignal): Promise<Node> {
-    const { settings, api, observer } = this.parts;
-    if (found.metadata.uid === this.#uid) return found;
-    const call = adoptionCall(settings, observer.facts, found);
-    // If a policy refuses the labels, the heartbeat must still go on.
-    const patched =
-      call &&
-      (await api.call(call, NodeSchema, signal).catch((error: unknown) => {
-        if (!hasStatus(error, 400, 403, 422)) throw error;
-      }));
-    if (patched) this.parts.view.observe(patched);
-    return this.#settle(found, "adopted");
+    const isKnown = found.metadata.uid === this.#uid;
+    if (!isKnown || this.#labelsWereRefused) await this.#label(found, signal);
+    return isKnown ? found : this.#settle(found, "adopted");
+  }
+
+  /** If a policy refuses the labels, the heartbeat must still go on. */
+  async #label(node: Node, signal: AbortSignal): Promise<void> {
+    const { settings, api, view, observer, problems } = this.parts;
+    const call = adoptionCall(settings, observer.facts, node);
+    let refusal: Problem | undefined;
+    try {
+      if (call) view.observe(await api.call(call, NodeSchema, signal));
+    } catch (error) {
+      if (!hasStatus(error, 400, 403, 422)) throw error;
+      refusal = { ...error.problem, severity: "warning" };
+    }
+    this.#labelsWereRefused = refusal !== undefined;
+    problems?.report("node labels", refusal);
   }
 
   async #create(signal: AbortSignal): Promise<Node> {
-    const { settings, api, view, observer, nowMs, wasCordoned } = this.parts;
+    const { settings, clock, api, view, observer, nowMs, wasCordoned } = this.parts;
     if (!settings.registerNode) {
       const remedy = "Have an administrator create the Node, or set registerNode: true.";
       throw new ProblemError("node-deleted", `there is no Node ${view.name}, and registerNode is off`, remedy);
@@ -147,12 +166,18 @@ export class Registrar {
     if (this.#uid && !settings.reregisterNode) {
       throw new ProblemError("node-deleted", `the Node ${view.name} was deleted, and reregisterNode is off`);
     }
+    if (this.#creations.waitMs(clock.monotonicMs()) > 0) {
+      const remedy =
+        "Find what deletes it in the API server's audit log. A cloud controller does so to a machine that it does not know.";
+      throw new ProblemError("node-deleted", `the Node ${view.name} keeps being deleted`, remedy);
+    }
     try {
       const node = await api.call(
         creationCall(settings, await observer.observe(), wasCordoned(), nowMs()),
         NodeSchema,
         signal,
       );
+      this.#creations.take(clock.monotonicMs());
       view.observe(node);
       return this.#settle(node, "created");
     } catch (error) {

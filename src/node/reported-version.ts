@@ -3,7 +3,9 @@ import * as v from "valibot";
 import type { Settings } from "../config/settings.ts";
 import type { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
+import type { ProblemBoard } from "../problems/board.ts";
 import { type Problem, problem } from "../problems/problem.ts";
+import { IDLE_MS, Topic } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { minorOf, versionBeside } from "../system/version.ts";
 
@@ -16,6 +18,7 @@ const ASK_AGAIN_MS = { usual: 600_000, metered: 3_600_000 };
 const VersionSchema = v.object({ gitVersion: v.string(), emulationMinor: v.optional(v.string()) });
 
 export class ReportedVersion {
+  readonly changed = new Topic();
   #server: { name: string; minor: number } | undefined;
   #askedMs = Number.NEGATIVE_INFINITY;
   #isSuspect = true;
@@ -40,8 +43,18 @@ export class ReportedVersion {
     this.#server = { name: gitVersion.slice(0, 64), minor: Number(emulationMinor) || minorOf(gitVersion) };
   }
 
+  /** Asks only just after a renewal, when the server is known to answer. */
+  async run(api: Api, renewed: Pick<Topic, "next">, problems: ProblemBoard, signal: AbortSignal): Promise<never> {
+    for (;;) {
+      await renewed.next(this.clock, IDLE_MS, signal);
+      if (!(await this.#askIfDue(api, signal))) continue;
+      problems.report("version", this.skew());
+      this.changed.publish();
+    }
+  }
+
   /** Resolves to whether the server has just answered. */
-  async askIfDue(api: Api, signal: AbortSignal): Promise<boolean> {
+  async #askIfDue(api: Api, signal: AbortSignal): Promise<boolean> {
     const nowMs = this.clock.monotonicMs();
     const againMs = ASK_AGAIN_MS[this.settings.metered ? "metered" : "usual"];
     if (nowMs - this.#askedMs < (this.#isSuspect ? againMs : ASK_EVERY_MS)) return false;

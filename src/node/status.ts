@@ -23,6 +23,10 @@ export interface Observation {
   /** Undefined until the API server has told its own. */
   kubeletVersion: string | undefined;
   runtime: RuntimeReport | undefined;
+  /** The state folder takes no writes. As DiskPressure, that keeps new pods away and evicts none. */
+  cannotStorePods?: boolean;
+  /** The Node has not been limpet's before. */
+  isTakingOver?: boolean | undefined;
   /** The root cause to show, or null for none. Undefined leaves the Node as it is. */
   problem?: Problem | null | undefined;
 }
@@ -46,9 +50,12 @@ function readiness(runtime: RuntimeReport | undefined, held: Status | undefined)
   return { type: "Ready", status: "False", reason: "KubeletNotReady", message };
 }
 
-function verdicts({ pressure, runtime }: Observation, held: Status | undefined): Verdict[] {
+function verdicts({ pressure, runtime, cannotStorePods }: Observation, held: Status | undefined): Verdict[] {
   const pressures = (["memory", "disk", "pids"] as const).map((resource): Verdict => {
     const [type, fine, short, what] = PRESSURES[resource];
+    if (resource === "disk" && cannotStorePods && !pressure.disk) {
+      return { type, status: "True", reason: short, message: "the state folder cannot be written" };
+    }
     return pressure[resource]
       ? { type, status: "True", reason: short, message: `short of ${what}` }
       : { type, status: "False", reason: fine, message: `enough ${what}` };
@@ -78,6 +85,13 @@ const KUBELETS_FIELDS = {
   declaredFeatures: null,
   volumesInUse: null,
 };
+
+/** Whether a kubelet wrote this status. Its version alone cannot tell, since `--kubelet-version` may be anything. */
+function isKubelets({ nodeInfo, conditions }: Status, isTakingOver = false): boolean {
+  const version = String(nodeInfo.kubeletVersion ?? "");
+  if (isTakingOver && version !== "" && !version.includes("+limpet.")) return true;
+  return Boolean(nodeInfo.kubeProxyVersion) || conditions.some(({ message }) => message?.startsWith("kubelet "));
+}
 
 /** Zeroes what a kubelet offered and limpet cannot give. An administrator may since have added resources, which stay. */
 function resourcesLeftOver(held: Status, capacity: Resources, wasKubelets: boolean): Record<string, string> {
@@ -132,8 +146,9 @@ export function statusPatch(
   const Port = runtime?.gateway?.port ?? runtime?.servingPort ?? 0;
   const heldVersion = String(held?.nodeInfo.kubeletVersion ?? "");
   const kubeletVersion = observed.kubeletVersion ?? versionBeside(minorOf(heldVersion));
-  const isNewAgent = held && heldVersion !== "" && heldVersion !== kubeletVersion;
-  const leftOver = held && resourcesLeftOver(held, capacity, Boolean(isNewAgent) && !heldVersion.includes("+limpet."));
+  const wasKubelets = held !== undefined && isKubelets(held, observed.isTakingOver);
+  const isNewAgent = wasKubelets || (heldVersion !== "" && heldVersion !== kubeletVersion);
+  const leftOver = held && resourcesLeftOver(held, capacity, wasKubelets);
   const nodeInfo = {
     machineID: facts.machineId,
     systemUUID: facts.systemUuid,

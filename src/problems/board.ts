@@ -32,6 +32,7 @@ const HIDDEN_BY: Partial<Record<Code, Code[]>> = {
   "credential-expiring": ["credential-expired"],
   "clock-skew": ["clock-wrong"],
   "connection-lost": UNREACHABLE,
+  "node-status-overwritten": ["node-name-in-use"],
   forbidden: ["node-name-mismatch"],
   "gateway-unavailable": [...UNREACHABLE, "connection-lost", "credential-expired", "credential-rejected"],
 };

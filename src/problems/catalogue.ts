@@ -212,6 +212,10 @@ export const CATALOGUE = {
     "A kernel tunable is not Kubernetes's.",
     "Set the tunables in /etc/sysctl.d, or turn protectKernelDefaults off.",
   ),
+  "node-status-overwritten": warning(
+    "Something else keeps changing the Node's status.",
+    "Find the other writer: kubectl get node NAME --show-managed-fields -o yaml",
+  ),
   "node-ip-not-found": warning(
     "No interface has the Node's address.",
     "Bring up the interface that has it, or correct --node-ip: `ip address` lists the device's. If a router forwards that address to the device, leave it.",

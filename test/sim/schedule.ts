@@ -13,8 +13,6 @@ export const SETTLED_WITHIN_MS = 4 * MINUTE;
 const MAX_STORM_MS = 3 * MINUTE;
 
 export interface Plan {
-  /** The code of a warning that may rightly outlast a storm. */
-  lastingWarning?: string;
   seed: number;
   /** Storms go on until this much time has passed. Default: half an hour, with credentials that last as long. */
   spanMs?: number;
@@ -118,8 +116,7 @@ export async function runSchedule(plan: Plan): Promise<Outcome> {
     for (;;) {
       await world.run(calmMs(world, dice, long ? 4 * HOUR : 4 * MINUTE));
       if (world.seen.lostReady.length > 0) throw world.fail("the Node lost Ready with no fault");
-      const isTrue = (code: string): boolean =>
-        code === plan.lastingWarning || (code.startsWith("clock-") && world.device.clock.skewMs !== 0);
+      const isTrue = (code: string): boolean => code.startsWith("clock-") && world.device.clock.skewMs !== 0;
       await world.until("free of problems", () => world.problems.every(isTrue), 5 * MINUTE);
       if (world.time.elapsedMs >= spanMs) break;
       await storm(world, dice, faults, outcome);

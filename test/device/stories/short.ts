@@ -57,8 +57,7 @@ export async function short(story: Story): Promise<void> {
     expect(await device.exec("c", "cat /sys/fs/cgroup/memory.swap.max")).toBe("0");
     const node = await cluster.api.get(nodePath(guest.name));
     expect(["Memory", "Disk", "PID"].map((kind) => condition(node, `${kind}Pressure`).status)).not.toContain("True");
-    // On a slow machine the join and four pods' starts fill three minutes in a row, which counts as high use.
-    expect((await device.problems()).filter((code) => code !== "data-use-high")).toEqual([]);
+    expect(await device.problems()).toEqual([]);
     return (await guest.sh("grep MemAvailable /proc/meminfo")).replace(/\s+/g, " ");
   });
 

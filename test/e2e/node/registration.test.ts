@@ -110,6 +110,18 @@ describe.concurrent("a new Node", () => {
 });
 
 describe.concurrent("a Node that exists", () => {
+  test("keeps an administrator's extended resources when --kubelet-version changes", async () => {
+    await using agent = await ready({ flags: ["--kubelet-version=v1.33.0+k3s1"] });
+    const capacity = { "example.com/radio": "1" };
+    await api.patch(`${nodePath(agent.name)}/status`, { status: { capacity } }, "strategic");
+    await agent.stop();
+    await agent.start(["--kubelet-version=v1.34.0+k3s1"]);
+    await agent.until("the new version", async () =>
+      (await nodeOf(agent)).status.nodeInfo.kubeletVersion.startsWith("v1.34"),
+    );
+    expect((await nodeOf(agent)).status.capacity).toMatchObject(capacity);
+  });
+
   test("is adopted with its Lease, and keeps what the administrator did to it", async () => {
     await using agent = await ready({ flags: ["--node-labels=site=a,gone=yes", "--node-ip=192.0.2.1"] });
     expect(await agent.stop()).toBe(0);
@@ -241,6 +253,10 @@ describe.concurrent("names", () => {
     using renewals = await Renewals.record(api, first.name);
     await renewals.next(14);
     expect((await statusWrites()) - before).toBeLessThanOrEqual(2);
+    await first.until(
+      "the condition",
+      async () => condition(await nodeOf(first), "LimpetProblem")?.reason === "NodeNameInUse",
+    );
     await clone.stop();
     await first.until("the problem to go", async () => (await first.status()).problems.length === 0);
   });

@@ -73,8 +73,6 @@ export async function runCaRotations({ seed, options }: Plan): Promise<Outcome> 
     options: { ...options, credential: "joined", lifeMs: 7 * DAY, flags: FOLLOWS },
     bounds: CA_BOUNDS,
     watches: 3,
-    // Rotations and storms together do cost that much, and the warning looks back over more than an hour.
-    lastingWarning: "data-use-high",
   });
   if (rotations === 0) throw new Error(`seed ${seed}: no rotation came to its end`);
   return outcome;

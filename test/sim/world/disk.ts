@@ -43,6 +43,7 @@ export class SimDisk {
   /** Published after each step of a write. */
   readonly written = new Topic();
   full = false;
+  readOnly = false;
   live: Image = new Map([["/", { kind: "folder" }]]);
   #durable: Image = new Map(this.live);
   #unsynced: Change[] = [];
@@ -86,6 +87,7 @@ export class SimDisk {
       await new Promise<void>((done) => clock.after(WRITE_MS, done));
       this.writing.publish(step);
       if (off.aborted) return new Promise(() => {});
+      if (this.readOnly) throw systemError("EROFS");
       effect();
       this.written.publish();
     };
@@ -128,7 +130,10 @@ export class SimDisk {
         this.#existing(folder);
         return [...this.live.keys()].filter((path) => path !== "/" && dirname(path) === folder).map((p) => basename(p));
       },
-      checkWritable: async (path) => void this.#existing(path),
+      checkWritable: async (path) => {
+        this.#existing(path);
+        if (this.readOnly) throw systemError("EROFS");
+      },
     };
   }
 
