@@ -41,7 +41,7 @@ export const METHODS = {
   RunPodSandbox: [message({ config: [1, cri.SandboxConfig], runtimeHandler: [2, string] }), Id],
   StopPodSandbox: [Id, Nothing],
   RemovePodSandbox: [Id, Nothing],
-  PodSandboxStatus: [Id, message({ status: [1, cri.SandboxStatus] })],
+  PodSandboxStatus: [message({ id: [1, string], verbose: [2, bool] }), message({ status: [1, cri.SandboxStatus], info: [2, stringMap] })],
   ListPodSandbox: [
     message({ filter: [1, message({ id: [1, string], state: [2, boxed(cri.SandboxState)], labels: [3, stringMap] })] }),
     message({ sandboxes: [1, repeated(cri.Sandbox)] }),

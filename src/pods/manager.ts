@@ -45,20 +45,27 @@ export class PodManager {
   readonly #holdUntilMs: number;
 
   constructor(private readonly parts: ManagerParts) {
-    const { apiPods, statics, pleg, view, clock } = parts;
+    const { apiPods, reachability, statics, runtimeMonitor, pleg, view, clock } = parts;
     const { ring } = this.#wakeup;
     this.#admitter = new Admitter(parts, ring);
     this.#holdUntilMs = clock.monotonicMs() + BOOT_HOLD_MS;
-    for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, pleg.changed, view.changed])
+    for (const topic of [
+      apiPods.changed,
+      reachability.changed,
+      statics.changed,
+      runtimeMonitor.changed,
+      pleg.changed,
+      view.changed,
+    ])
       topic.subscribe(ring);
     pleg.podChanged.subscribe((uid) => this.workers.get(uid)?.lookAgain());
-    apiPods.linkChanged.subscribe(() => {
+    reachability.changed.subscribe(() => {
       for (const worker of this.workers.values()) worker.retryNow();
     });
-    let runtimeState = pleg.state;
-    pleg.changed.subscribe(() => {
-      if (Bun.deepEquals(runtimeState, pleg.state)) return;
-      runtimeState = pleg.state;
+    let runtimeState = runtimeMonitor.state;
+    runtimeMonitor.changed.subscribe(() => {
+      if (Bun.deepEquals(runtimeState, runtimeMonitor.state)) return;
+      runtimeState = runtimeMonitor.state;
       for (const worker of this.workers.values()) {
         worker.lookAgain();
         if (runtimeState.kind === "up") worker.retryNow();
@@ -89,7 +96,9 @@ export class PodManager {
   mayBeRunning(uid: string): boolean {
     const worker = this.workers.get(uid);
     if (worker) return !hasTerminated(worker.lifecycle);
-    return this.parts.pleg.state.kind !== "up" || this.#orphans().some((pod) => pod.uid === uid && pod.isReady);
+    return (
+      this.parts.runtimeMonitor.state.kind !== "up" || this.#orphans().some((pod) => pod.uid === uid && pod.isReady)
+    );
   }
 
   /** The pods that run, or may yet. */
@@ -119,7 +128,8 @@ export class PodManager {
     for (const [uid, worker] of this.workers)
       worker.update(worker.handle.manifest ? mirrors.get(uid) : apiPods.pods?.get(uid));
     const waits = [...this.#admitNew(pods), ...this.#confirmAbsent(nowMs)];
-    const heard = apiPods.link !== "unknown" && this.#doubts.size === 0;
+    const heard =
+      (apiPods.pods !== undefined || this.parts.reachability.state === "unreachable") && this.#doubts.size === 0;
     for (const worker of this.#held) {
       const { manifest } = worker.handle;
       const free = manifest
@@ -144,7 +154,7 @@ export class PodManager {
       if (!hasUnknown || names.has(`${pod.namespace}/${pod.name}`)) this.#removeOrphan(pod);
     }
     // A new version of a pod needs the old one's ports and files, so the runtime must be heard from first.
-    if (this.isClosed || !this.parts.pleg.facts || this.parts.pleg.state.kind !== "up") return;
+    if (this.isClosed || !this.parts.runtimeMonitor.facts || this.parts.runtimeMonitor.state.kind !== "up") return;
     for (const [uid, record] of wanted) {
       if (this.workers.get(uid)?.isRemnant) this.workers.get(uid)?.request({ type: "replace" });
       if (this.workers.has(uid)) continue;
@@ -156,7 +166,7 @@ export class PodManager {
   }
 
   #admitNew(pods: Pod[]): number[] {
-    const { pleg, apiPods } = this.parts;
+    const { runtimeMonitor, pleg, apiPods } = this.parts;
     const fresh = pods.filter(
       ({ metadata }) => !this.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
@@ -165,7 +175,7 @@ export class PodManager {
       this.#admitter.forget(uid);
       this.#waiting.delete(uid);
     }
-    if (this.isClosed || fresh.length === 0 || pleg.state.kind !== "up") return [];
+    if (this.isClosed || fresh.length === 0 || runtimeMonitor.state.kind !== "up") return [];
     const running = new Set(pleg.pods().map(({ uid }) => uid));
     const wasAdmitted = (pod: Pod): boolean =>
       (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) &&
@@ -213,7 +223,7 @@ export class PodManager {
     ];
     const absent = new Map<string, PodId>(candidates.filter(({ uid }) => !pods.has(uid)).map((pod) => [pod.uid, pod]));
     for (const uid of this.#doubts.keys()) if (!absent.has(uid)) this.#doubts.delete(uid);
-    if (apiPods.link !== "up") return [];
+    if (!this.parts.reachability.isReachable) return [];
     return [...absent.values()].map((pod) => {
       const doubt = this.#doubts.get(pod.uid) ?? { askAtMs: 0, backoff: new Backoff(this.parts.random, 2000, 300_000) };
       this.#doubts.set(pod.uid, doubt);

@@ -3,7 +3,7 @@ import type { Api, Call } from "../kube/api.ts";
 import type { EventSubject } from "../kube/events.ts";
 import { path } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
-import { isNotFound } from "../kube/status-error.ts";
+import { isNotFound, StatusError } from "../kube/status-error.ts";
 import { asTable, TABLE_CHECK_BYTES } from "../kube/table.ts";
 import { ProblemError } from "../problems/problem.ts";
 
@@ -29,6 +29,14 @@ export function subjectOf({ namespace, name, uid }: PodId, fieldPath?: string): 
 
 export function isTerminal(status: { phase?: string | undefined }): boolean {
   return status.phase === "Succeeded" || status.phase === "Failed";
+}
+
+/** This many refusals in a row are a problem. Fewer may only mean that the server's authorizer lags. */
+export const LASTING_REFUSALS = 4;
+
+/** The server answered, and said no. The troubles of a connection or a credential are the heartbeat's to report. */
+export function isRefusal(error: unknown): error is StatusError {
+  return error instanceof StatusError && error.status !== 401;
 }
 
 /** Gives the pod's new version. A reply without one is not the API server's, and does not show that it was written. */

@@ -1,5 +1,4 @@
 import type { Settings } from "../config/settings.ts";
-import { noPodNetwork } from "../cri/client.ts";
 import type { Runtime } from "../cri/runtime.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
@@ -32,7 +31,8 @@ import { ObjectCache } from "./objects/object-cache.ts";
 import { OrphanSweeper } from "./orphans.ts";
 import { rotateLogs } from "./runtime/log-rotation.ts";
 import { Pleg } from "./runtime/pleg.ts";
-import { runtimeCondition } from "./runtime/runtime-condition.ts";
+import { sendPodCidr } from "./runtime/pod-cidr.ts";
+import { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { ApiPods } from "./sources/api-pods.ts";
 import { keepMirrors } from "./sources/mirrors.ts";
 import { StaticPods } from "./sources/static-pods.ts";
@@ -69,21 +69,24 @@ const RESTORE_MS = 10_000;
 /** Adds the parts that all pods share. */
 function wire(given: PodsParts): PodsParts & ManagerParts & { devices: Devices } {
   const { settings, api, clock, stopping } = given;
-  const pleg = new Pleg(given);
+  const runtimeMonitor = new RuntimeMonitor(given);
+  const pleg = new Pleg({ clock, runtime: given.runtime, runtimeMonitor });
   return {
     ...given,
     pleg,
+    runtimeMonitor,
+    reachability: api.reachability,
     apiPods: new ApiPods(given),
     statics: new StaticPods(given),
     objects: new ClusterObjects(api, clock, stopping),
     objectCache: new ObjectCache(api, given, stopping),
     checkpoints: new CheckpointStore(given),
     rejections: new Rejections(given.events),
-    devices: new Devices({ ...given, pleg }),
+    devices: new Devices({ ...given, runtimeMonitor }),
     claimedPaths: new Map(),
     pulls: new PullQueue(settings, given),
     nodeLogins: new NodeLogins(given),
-    cgroups: new CgroupManager({ ...given, pleg }),
+    cgroups: new CgroupManager({ ...given, runtimeMonitor }),
   };
 }
 
@@ -102,10 +105,11 @@ export class Pods implements PodLookup {
     this.#manager = new PodManager(this.#parts);
     this.#images = new NodeImages(this.#parts);
     this.#images.changed.subscribe(() => this.changed.publish());
-    const { pleg, settings, host, log, stopping, problems } = this.#parts;
-    for (const topic of [pleg.changed, this.#parts.devices.countsChanged]) topic.subscribe(() => this.#reviseReport());
-    const unsubscribe = pleg.changed.subscribe(() => {
-      if (pleg.state.kind !== "up") return;
+    const { runtimeMonitor, settings, host, log, stopping, problems } = this.#parts;
+    for (const topic of [runtimeMonitor.changed, this.#parts.devices.countsChanged])
+      topic.subscribe(() => this.#reviseReport());
+    const unsubscribe = runtimeMonitor.changed.subscribe(() => {
+      if (runtimeMonitor.state.kind !== "up") return;
       unsubscribe();
       if (settings.makeIPTablesUtilChains)
         orWarn(log, "make the chain KUBE-IPTABLES-HINT", host.hintIptables(), stopping).catch(() => {});
@@ -129,7 +133,9 @@ export class Pods implements PodLookup {
     this.#restored = restored;
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
-    loops.start("runtime", (signal, pulse) => parts.pleg.run(signal, pulse));
+    loops.start("runtime", (signal, pulse) => parts.runtimeMonitor.run(parts.pleg, signal, pulse));
+    loops.start("pleg", (signal, pulse) => parts.pleg.run(signal, pulse));
+    loops.start("pod-cidr", (signal) => sendPodCidr(parts, signal));
     loops.start("runtime-exits", (signal) => parts.pleg.watchExits(signal));
     loops.start("pod-watch", (signal) => parts.apiPods.run(signal));
     loops.start("node-images", (signal) => this.#images.run(signal));
@@ -182,7 +188,7 @@ export class Pods implements PodLookup {
   }
 
   statsSources(): StatsSources {
-    const { cgroups, claimedPaths, pleg, host } = this.#parts;
+    const { cgroups, claimedPaths, runtimeMonitor, host } = this.#parts;
     const sourceOf = ({ handle, probeCounts }: PodWorker): StatsSource => ({
       handle,
       host,
@@ -191,7 +197,7 @@ export class Pods implements PodLookup {
       claimedPath: (volume) => claimedPaths.get(handle.layout.volume(volume)),
     });
     const pods = this.#workers().map(sourceOf);
-    return { cgroup: cgroupPath(cgroups.top), sandboxImage: pleg.facts?.sandboxImage, pods };
+    return { cgroup: cgroupPath(cgroups.top), sandboxImage: runtimeMonitor.facts?.sandboxImage, pods };
   }
 
   #workers(): PodWorker[] {
@@ -212,14 +218,12 @@ export class Pods implements PodLookup {
   }
 
   #reviseReport(): void {
-    const { pleg, clock, problems } = this.#parts;
-    const { facts, state } = pleg;
-    const trouble = state.kind === "up" && state.networkTrouble;
-    problems.report("pod network", trouble ? noPodNetwork(trouble).problem : undefined);
+    const { runtimeMonitor } = this.#parts;
+    const { facts } = runtimeMonitor;
     const report = {
       condition: this.#manager.isClosed
         ? SHUTTING_DOWN
-        : runtimeCondition(pleg, this.#report.condition.state === "ready", clock.monotonicMs()),
+        : runtimeMonitor.condition(this.#report.condition.state === "ready"),
       version: facts && `${facts.name}://${facts.version}`,
       devices: this.#parts.devices.counts,
     };

@@ -1,13 +1,13 @@
 /** Stops the pods before the device goes down. It is loaded only then. */
 
 import type { Settings } from "../config/settings.ts";
+import type { Reachability } from "../kube/reachability.ts";
 import { isReady, type NodeView } from "../node/node-view.ts";
 import { sleep } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { isAlive } from "./plan/runtime-state.ts";
 import { isStart } from "./plan/steps.ts";
-import type { Pleg } from "./runtime/pleg.ts";
-import type { ApiPods } from "./sources/api-pods.ts";
+import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import type { Pod } from "./spec/pod.ts";
 import { hasCriticalPriority } from "./spec/traits.ts";
 import type { PodWorker } from "./worker/worker.ts";
@@ -16,8 +16,8 @@ interface ShutdownParts {
   settings: Pick<Settings, "shutdownGracePeriod" | "shutdownGracePeriodCriticalPods">;
   clock: Clock;
   view: Pick<NodeView, "node">;
-  apiPods: Pick<ApiPods, "link">;
-  pleg: Pick<Pleg, "state">;
+  reachability: Reachability;
+  runtimeMonitor: Pick<RuntimeMonitor, "state">;
   stopping: AbortSignal;
 }
 
@@ -45,7 +45,7 @@ function hasSandbox({ handle }: PodWorker): boolean {
 
 /** Takes at most the grace period and 12 s, whatever the runtime, the disk and the network do. */
 export async function stopPods(parts: ShutdownParts, workers: PodWorker[]): Promise<void> {
-  const { settings, clock, view, apiPods, pleg, stopping } = parts;
+  const { settings, clock, view, reachability, runtimeMonitor, stopping } = parts;
   const waitWhile = async (holds: () => boolean, untilMs: number): Promise<void> => {
     while (holds() && clock.monotonicMs() < untilMs) await sleep(clock, POLL_MS, stopping);
   };
@@ -56,10 +56,10 @@ export async function stopPods(parts: ShutdownParts, workers: PodWorker[]): Prom
     const graceMs = critical ? criticalMs : totalMs - criticalMs;
     const group = workers.filter(({ handle }) => isCritical(handle.pod) === critical);
     const anyHas = (what: (worker: PodWorker) => boolean) => (): boolean =>
-      pleg.state.kind !== "down" && group.some(what);
+      runtimeMonitor.state.kind !== "down" && group.some(what);
     for (const worker of group) worker.suspend(graceMs / 1000);
     await waitWhile(anyHas(hasContainers), clock.monotonicMs() + graceMs + OVERTIME_MS);
     await waitWhile(anyHas(hasSandbox), clock.monotonicMs() + SANDBOXES_MS);
   }
-  await waitWhile(() => apiPods.link === "up" && isReady(view.node), reportByMs);
+  await waitWhile(() => reachability.isReachable && isReady(view.node), reportByMs);
 }

@@ -123,6 +123,10 @@ export const CATALOGUE = {
     "The container runtime does not answer.",
     "Check that the container runtime is running, and --container-runtime-endpoint.",
   ),
+  "runtime-not-set": error(
+    "The device has stored pods, but no container runtime is set, so nothing looks after them.",
+    "Set containerRuntimeEndpoint again, and restart limpet. If the device is to run no more pods, stop their containers and empty the folder checkpoint under --root-dir.",
+  ),
   "pod-network-not-ready": error(
     "The runtime has no pod network.",
     "Install a CNI plugin and its configuration, usually in /etc/cni/net.d.",
@@ -284,6 +288,18 @@ export const CATALOGUE = {
   "pod-not-starting": warning(
     "A pod keeps failing to start.",
     "Mend what the pod lacks. Its Events say more: kubectl describe pod NAME",
+  ),
+  "pod-update-failing": warning(
+    "A pod runs, but its limits, volumes or log links cannot be brought up to date.",
+    "Mend what the message names. limpet tries again every minute.",
+  ),
+  "pod-status-contested": warning(
+    "Something else keeps rewriting a pod's status, so limpet corrects it only twice an hour.",
+    "Look for a second device with this node's name, or a controller that writes pods' statuses.",
+  ),
+  "pod-support-failing": warning(
+    "Something that pods rely on cannot be set up: log rotation, the pod CIDR, the iptables hint or device plugins.",
+    "Mend what the message names. limpet keeps trying.",
   ),
   "pod-cleanup-failing": warning(
     "Part of a pod cannot be removed.",

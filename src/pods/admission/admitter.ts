@@ -7,7 +7,7 @@ import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { MachineFacts } from "../../system/machine.ts";
 import type { Devices } from "../devices/devices.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 import { amountOf, extendedResources } from "../spec/resources.ts";
@@ -26,7 +26,7 @@ export interface AdmitterParts {
   devices: Pick<Devices, "manager">;
   view: NodeView;
   resources: ResourceMonitor;
-  pleg: Pick<Pleg, "facts">;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
 /** How long a reading of the Node counts as fresh. */
@@ -48,9 +48,9 @@ export class Admitter {
   }
 
   decide(pod: Pod, others: Pod[], signal: AbortSignal): Decision {
-    const { view, pleg, resources, settings, facts, clock } = this.parts;
+    const { view, runtimeMonitor, resources, settings, facts, clock } = this.parts;
     const { node } = view;
-    if (!node || !pleg.facts) return { kind: "wait", waitMs: IDLE_MS };
+    if (!node || !runtimeMonitor.facts) return { kind: "wait", waitMs: IDLE_MS };
     // These are true of the device even if the Node was made by hand and has not been given them yet.
     const builtIn = {
       "kubernetes.io/os": "linux",
@@ -62,8 +62,8 @@ export class Admitter {
       labels: { ...builtIn, ...node.metadata.labels },
       taints: node.spec.taints ?? [],
       allocatable: { ...resources.allocatable, ...this.#extendedCapacity(pod) },
-      strictGroups: pleg.facts.strictGroups,
-      appArmor: pleg.facts.appArmor,
+      strictGroups: runtimeMonitor.facts.strictGroups,
+      appArmor: runtimeMonitor.facts.appArmor,
       allowedUnsafeSysctls: settings.allowedUnsafeSysctls,
       pressure: resources.pressure,
       others,

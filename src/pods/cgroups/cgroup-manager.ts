@@ -4,7 +4,7 @@ import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Cgroup, CgroupLimits, Host } from "../host/host.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import { cpuQuotaUs, cpuShares, podLimit, podRequest, qosOf } from "../spec/resources.ts";
 
@@ -23,7 +23,7 @@ export interface CgroupParts {
   log: Log;
   resources: ResourceMonitor;
   host: Pick<Host, "cgroups">;
-  pleg: Pick<Pleg, "facts">;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
 /** Keeps the cgroups that hold pods to their share of the device. */
@@ -128,7 +128,7 @@ export class CgroupManager {
 
   #cgroup(names: string[]): Cgroup {
     return {
-      driver: this.parts.pleg.facts?.cgroupDriver ?? this.parts.settings.cgroupDriver,
+      driver: this.parts.runtimeMonitor.facts?.cgroupDriver ?? this.parts.settings.cgroupDriver,
       names: ["kubepods", ...names],
     };
   }

@@ -4,12 +4,12 @@ import { IDLE_MS, sleep, Topic } from "../../system/async.ts";
 import { orMissing } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Host } from "../host/host.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
 import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 
 interface DevicesParts extends DeviceManagerParts {
-  pleg: Pick<Pleg, "facts" | "changed">;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts" | "changed">;
   host: DeviceManagerParts["host"] & Pick<Host, "pluginSockets">;
 }
 
@@ -51,10 +51,10 @@ export class Devices {
 
   /** Lets plugins register. It waits for a runtime, so that an agent which can run no pod leaves their folder alone. */
   async listen(signal: AbortSignal): Promise<void> {
-    const { clock, pleg, host, log } = this.parts;
+    const { clock, runtimeMonitor, host, log } = this.parts;
     const socket = join(PLUGIN_FOLDER, "kubelet.sock");
     const register = async (request: Buffer): Promise<Uint8Array> => (await this.open()).register(request);
-    while (!pleg.facts) await pleg.changed.next(clock, IDLE_MS, signal);
+    while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, IDLE_MS, signal);
     for (;;) {
       try {
         await host.pluginSockets.serve(socket, register, signal);

@@ -8,7 +8,7 @@ import { orWarn } from "../../system/log.ts";
 import type { CgroupManager } from "../cgroups/cgroup-manager.ts";
 import type { Host } from "../host/host.ts";
 import { endingOf, hasTerminated, isEvicted } from "../plan/lifecycle.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { StaticPods } from "../sources/static-pods.ts";
 import type { PodWorker } from "../worker/worker.ts";
 import type { EvictParts } from "./evict.ts";
@@ -22,7 +22,7 @@ type EvictionParts = EvictParts & {
   resources: ResourceMonitor;
   host: Host;
   cgroups: CgroupManager;
-  pleg: Pick<Pleg, "state">;
+  runtimeMonitor: Pick<RuntimeMonitor, "state">;
   statics: Pick<StaticPods, "pods">;
 };
 
@@ -53,12 +53,12 @@ export class EvictionManager {
 
   async #turn(signal: AbortSignal): Promise<void> {
     const { parts } = this;
-    const { clock, log, resources, cgroups, pleg, statics } = parts;
+    const { clock, log, resources, cgroups, runtimeMonitor, statics } = parts;
     const diskShort = (): boolean => isDiskShort(resources.scarce);
     await resources.measure(await cgroups.podsUsage());
     if (!diskShort()) await orWarn(log, "reserve disk space", this.#reserve.hold(), signal);
     // Until the manifests have been read, nothing can be said to be unused.
-    if (pleg.state.kind !== "up" || !statics.pods) return;
+    if (runtimeMonitor.state.kind !== "up" || !statics.pods) return;
     const workers = this.workers();
     // What the last eviction frees is not known until it is over.
     const evicting = workers.some((worker) => this.#isBeingEvicted(worker));

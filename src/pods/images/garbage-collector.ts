@@ -9,7 +9,7 @@ import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
@@ -21,7 +21,7 @@ interface CollectorParts {
   log: Log;
   resources: ResourceMonitor;
   runtime: Runtime;
-  pleg: Pick<Pleg, "facts">;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
@@ -77,7 +77,7 @@ export class ImageGarbageCollector {
     const images = this.pods()
       .flatMap(allContainers)
       .map(({ image }) => image);
-    const sandboxImage = this.parts.pleg.facts?.sandboxImage;
+    const sandboxImage = this.parts.runtimeMonitor.facts?.sandboxImage;
     return new Set([...images, sandboxImage ?? ""].flatMap((image) => parseImageName(image)?.reference ?? []));
   }
 

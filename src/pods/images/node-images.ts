@@ -5,12 +5,14 @@ import type { NodeImage } from "../../node/runtime.ts";
 import { sleep, Topic, Wakeup } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 
 interface NodeImagesParts {
   settings: Pick<Settings, "nodeStatusMaxImages">;
   clock: Clock;
   runtime: Runtime;
-  pleg: Pick<Pleg, "state" | "changed" | "podChanged">;
+  runtimeMonitor: Pick<RuntimeMonitor, "state" | "changed">;
+  pleg: Pick<Pleg, "podChanged">;
 }
 
 /** How soon an image is noticed that no pod of the node's brought or used. */
@@ -40,14 +42,14 @@ export class NodeImages {
 
   constructor(private readonly parts: NodeImagesParts) {
     parts.pleg.podChanged.subscribe(this.#wakeup.ring);
-    parts.pleg.changed.subscribe(() => this.list ?? this.#wakeup.ring());
+    parts.runtimeMonitor.changed.subscribe(() => this.list ?? this.#wakeup.ring());
   }
 
   async run(signal: AbortSignal): Promise<never> {
-    const { settings, clock, runtime, pleg } = this.parts;
+    const { settings, clock, runtime, runtimeMonitor } = this.parts;
     for (;;) {
-      if (pleg.state.kind === "up") {
-        // The PLEG reports a runtime that fails.
+      if (runtimeMonitor.state.kind === "up") {
+        // The monitor reports a runtime that fails.
         const reply = await runtime.call("ListImages", {}, signal).catch(() => undefined);
         const list = reply ? nodeImagesOf(reply.images, settings.nodeStatusMaxImages) : this.list;
         const isNews = !Bun.deepEquals(list, this.list);

@@ -1,5 +1,6 @@
 import type * as cri from "../../cri/messages.ts";
 import type { Runtime } from "../../cri/runtime.ts";
+import type { Reachability } from "../../kube/reachability.ts";
 import { onAbort, scoped } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -9,7 +10,6 @@ import type { Inputs } from "../objects/inputs.ts";
 import { runsOf } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
-import type { ApiPods } from "../sources/api-pods.ts";
 import type { ImageName } from "../spec/image-name.ts";
 import { parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
@@ -21,7 +21,7 @@ import type { PullQueue } from "./pull-queue.ts";
 export interface PullerParts {
   clock: Clock;
   runtime: Runtime;
-  apiPods: Pick<ApiPods, "link" | "linkChanged">;
+  reachability: Reachability;
   pulls: PullQueue;
   nodeLogins: NodeLogins;
 }
@@ -69,7 +69,7 @@ export class ImagePuller {
    */
   async ensure(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
     const { handle } = this;
-    const { clock, runtime, apiPods, pulls } = this.parts;
+    const { clock, runtime, reachability, pulls } = this.parts;
     const { image } = container;
     const name = parseImageName(image);
     if (!name)
@@ -79,7 +79,7 @@ export class ImagePuller {
     const local = await find(name.reference);
     const policy = pullPolicyOf(container);
     const fallback = this.#ran.includes(image) || handle.manifest ? local : undefined;
-    if (local && (policy !== "Always" || (this.#ran.includes(image) && apiPods.link !== "up"))) {
+    if (local && (policy !== "Always" || (this.#ran.includes(image) && !reachability.isReachable))) {
       handle.recordRoutineEvent("Pulled", `Container image "${image}" already present on machine`, container.name);
       return local;
     }
@@ -91,8 +91,9 @@ export class ImagePuller {
     handle.recordEvent("Normal", "Pulling", `Pulling image "${image}"`, container.name);
     try {
       const reference = await scoped(signal, (scope, abort) => {
-        const giveUp = (): void => void (fallback && apiPods.link !== "up" && abort(new Error("the network is down")));
-        onAbort(scope, apiPods.linkChanged.subscribe(giveUp));
+        const giveUp = (): void =>
+          void (fallback && !reachability.isReachable && abort(new Error("the network is down")));
+        onAbort(scope, reachability.changed.subscribe(giveUp));
         return pulls.run(scope, async () => {
           // Another pod may have pulled it while this one waited.
           const arrived = policy !== "Always" && (await find(name.reference));

@@ -1,4 +1,5 @@
 import type { Settings } from "../../config/settings.ts";
+import type { Reachability } from "../../kube/reachability.ts";
 import { abortable, withDeadline } from "../../system/async.ts";
 import type { Cancel, Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
@@ -7,7 +8,6 @@ import type { Log } from "../../system/log.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import { type Logins, loginsInSecret } from "../images/docker-config.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { ApiPods } from "../sources/api-pods.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Resolver } from "../spec/naming.ts";
 import { parseResolvConf } from "../spec/naming.ts";
@@ -20,7 +20,7 @@ export interface InputsParts {
   clock: Clock;
   disk: Disk;
   log: Log;
-  apiPods: Pick<ApiPods, "link">;
+  reachability: Reachability;
   objects: ClusterObjects;
   objectCache: ObjectCache;
 }
@@ -166,7 +166,7 @@ export class Inputs {
   ): Promise<T> {
     const unreachable = (): Error => new Error(`cannot get ${what}: the API server does not answer`);
     try {
-      if (this.parts.apiPods.link !== "up") throw unreachable();
+      if (!this.parts.reachability.isReachable) throw unreachable();
       // With no older copy, it waits for as long as the answer keeps arriving.
       if (held === undefined) return await abortable(ask(signal), signal);
       return await withDeadline(this.parts.clock, PATIENCE_MS, signal, unreachable, ask);

@@ -1,9 +1,9 @@
 import type { Settings } from "../../config/settings.ts";
+import type { Reachability } from "../../kube/reachability.ts";
 import type { Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { ApiPods } from "../sources/api-pods.ts";
 import type { Projection } from "../spec/pod.ts";
 import type { ClusterObjects } from "./cluster-objects.ts";
 
@@ -11,7 +11,7 @@ export interface TokenParts {
   settings: Pick<Settings, "checkpointSecrets">;
   clock: Clock;
   random: Random;
-  apiPods: Pick<ApiPods, "link">;
+  reachability: Reachability;
   objects: Pick<ClusterObjects, "token">;
 }
 
@@ -54,14 +54,14 @@ export class Tokens {
     warn: (error: unknown) => void,
     signal: AbortSignal,
   ): Promise<string | undefined> {
-    const { clock, random, apiPods, objects } = this.parts;
+    const { clock, random, reachability, objects } = this.parts;
     const { metadata, spec } = this.handle.pod;
     const key = `${volumeName}/${path}`;
     const held = this.#held.get(key);
     const askedAtMs = clock.uptimeMs();
     if (held && askedAtMs < held.renewAtMs) return held.data;
     try {
-      if (apiPods.link !== "up") throw new Error("the API server does not answer");
+      if (!reachability.isReachable) throw new Error("the API server does not answer");
       const request = { serviceAccount: spec.serviceAccountName ?? "default", audience, expirationSeconds };
       const { token, lifeMs } = await objects.token(metadata, request, signal);
       const renewAtMs = askedAtMs + Math.min(DAY_MS, 0.8 * lifeMs) - 10_000 * random();
@@ -71,7 +71,7 @@ export class Tokens {
     } catch (error) {
       this.#lacking.add(key);
       const failure = new Error(`failed to fetch token: ${messageOf(error)}`);
-      if (!this.hasRun() && apiPods.link === "up") throw failure;
+      if (!this.hasRun() && reachability.isReachable) throw failure;
       warn(failure);
       return held?.data;
     }

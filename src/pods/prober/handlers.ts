@@ -11,7 +11,7 @@ import type { Machine } from "../../system/machine.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { joinHostPort } from "../../values/url.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { expand } from "../spec/environment.ts";
 import type { Container, Handler } from "../spec/pod.ts";
 import { probeGrpc } from "./grpc.ts";
@@ -22,7 +22,7 @@ export interface HandlerParts {
   clock: Clock;
   machine: Pick<Machine, "addresses">;
   runtime: Runtime;
-  pleg: Pick<Pleg, "state">;
+  runtimeMonitor: Pick<RuntimeMonitor, "state">;
 }
 
 /** `unknown` says nothing of the container: the runtime could not be asked, say. */
@@ -40,7 +40,7 @@ export interface Action {
 const PASSED: Result = { kind: "passed" };
 
 async function execute(
-  { runtime, pleg }: HandlerParts,
+  { runtime, runtimeMonitor }: HandlerParts,
   action: Action,
   command: string[],
   signal: AbortSignal,
@@ -53,7 +53,7 @@ async function execute(
     return { kind: "failed", message: output.trim() || `exit code ${reply.exitCode}` };
   } catch (error) {
     signal.throwIfAborted();
-    const timedOut = hasGrpcStatus(error, GRPC.deadline) && pleg.state.kind === "up";
+    const timedOut = hasGrpcStatus(error, GRPC.deadline) && runtimeMonitor.state.kind === "up";
     if (timedOut) return { kind: "failed", message: `command timed out after ${formatDuration(action.timeoutMs)}` };
     return { kind: "unknown", message: messageOf(error) };
   }

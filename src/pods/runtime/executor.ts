@@ -25,8 +25,10 @@ import type { VolumeManager } from "../volumes/volume-manager.ts";
 import type { ConfigParts } from "./configs.ts";
 import { containerConfig, logName, sandboxConfig } from "./configs.ts";
 import type { Pleg } from "./pleg.ts";
+import type { RuntimeMonitor } from "./runtime-monitor.ts";
 
-export type ExecutorParts = ConfigParts & HandlerParts & { pleg: Pleg; problems: ProblemBoard };
+export type ExecutorParts = ConfigParts &
+  HandlerParts & { pleg: Pleg; runtimeMonitor: RuntimeMonitor; problems: ProblemBoard };
 
 /** A call that makes something is seen through, even while the agent stops, so that nothing is left half made. */
 const NEVER_CANCELLED = new AbortController().signal;
@@ -117,8 +119,9 @@ export class Executor {
 
   async #startSandbox(attempt: number, signal: AbortSignal): Promise<void> {
     const { handle } = this;
-    const { runtime, pleg, host, settings } = this.parts;
-    const trouble = pleg.state.kind === "up" && !handle.pod.spec.hostNetwork && pleg.state.networkTrouble;
+    const { runtime, runtimeMonitor, host, settings } = this.parts;
+    const trouble =
+      runtimeMonitor.state.kind === "up" && !handle.pod.spec.hostNetwork && runtimeMonitor.state.networkTrouble;
     if (trouble) throw new StepError("NetworkNotReady", `network is not ready: ${trouble}`);
     if (attempt > 0)
       handle.recordEvent("Normal", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");

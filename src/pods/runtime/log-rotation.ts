@@ -8,7 +8,7 @@ import { orWarn } from "../../system/log.ts";
 import { formatTime } from "../../values/time.ts";
 import type { Host } from "../host/host.ts";
 import type { Run } from "../plan/runtime-state.ts";
-import type { Pleg } from "./pleg.ts";
+import type { RuntimeMonitor } from "./runtime-monitor.ts";
 
 interface RotationParts {
   settings: Pick<Settings, "containerLogMaxSize" | "containerLogMaxFiles">;
@@ -16,7 +16,7 @@ interface RotationParts {
   log: Log;
   runtime: Runtime;
   host: Pick<Host, "files">;
-  pleg: Pick<Pleg, "state">;
+  runtimeMonitor: Pick<RuntimeMonitor, "state">;
   nowMs(): number;
 }
 
@@ -58,10 +58,10 @@ async function rotateLog(parts: RotationParts, { id, logPath }: Run, signal: Abo
 }
 
 export async function rotateLogs(parts: RotationParts, runs: () => Run[], signal: AbortSignal): Promise<never> {
-  const { clock, log, pleg } = parts;
+  const { clock, log, runtimeMonitor } = parts;
   for (let busyUntilMs = 0; ; ) {
     await sleep(clock, clock.monotonicMs() < busyUntilMs ? BUSY_MS : TURN_MS, signal);
-    for (const run of pleg.state.kind === "up" ? runs() : []) {
+    for (const run of runtimeMonitor.state.kind === "up" ? runs() : []) {
       if (run.state !== "running" || !run.logPath) continue;
       if (await orWarn(log, "rotate a log", rotateLog(parts, run, signal), signal))
         busyUntilMs = clock.monotonicMs() + TURN_MS;

@@ -12,7 +12,8 @@ export interface RuntimeFacts {
   strictGroups: boolean;
 }
 
-const CALL_TIMEOUT_MS = 20_000;
+/** For a call that only reads what the runtime holds in memory. */
+export const CALL_TIMEOUT_MS = 20_000;
 
 const Handler = v.object({
   runtimeType: v.string(),
@@ -60,4 +61,13 @@ export async function learnRuntimeFacts(
     sandboxImage: dump.sandboxImage || undefined,
     strictGroups: features.supplementalGroupsPolicy,
   };
+}
+
+const SandboxInfo = v.pipe(v.string(), v.parseJson(), v.object({ image: v.optional(v.string()) }));
+
+/** containerd 2 names its sandbox image only in a sandbox's own status. Undefined if the sandbox has gone. */
+export async function sandboxImageOf(runtime: Runtime, id: string, signal: AbortSignal): Promise<string | undefined> {
+  const request = { id, verbose: true };
+  const reply = await runtime.call("PodSandboxStatus", request, signal, CALL_TIMEOUT_MS).catch(() => undefined);
+  return v.parse(v.fallback(SandboxInfo, {}), reply?.info.info).image || undefined;
 }

@@ -3,10 +3,11 @@ import type { Settings } from "../../config/settings.ts";
 import type { Api } from "../../kube/api.ts";
 import { Informer } from "../../kube/informer.ts";
 import { path } from "../../kube/paths.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
 import { Topic } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
-import { deletePod, type PodId, patchStatus, podsOn } from "../pod-api.ts";
+import { deletePod, isRefusal, LASTING_REFUSALS, type PodId, patchStatus, podsOn } from "../pod-api.ts";
 import { BoundPodSchema, type Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
 
@@ -15,6 +16,7 @@ interface ApiPodsParts {
   clock: Clock;
   random: Random;
   api: Api;
+  problems: ProblemBoard;
 }
 
 const Uids = v.object({ items: v.nullish(v.array(v.object({ metadata: v.object({ uid: v.string() }) })), []) });
@@ -24,12 +26,8 @@ export class ApiPods {
   readonly changed = new Topic();
   /** Published with the last state of a pod whose deletion the watch has told of. */
   readonly deleted = new Topic<Pod>();
-  /** Published when the API server can be reached again, or no longer. */
-  readonly linkChanged = new Topic();
   /** By UID. Undefined until the first list: unknown is not empty. */
   pods: Map<string, Pod> | undefined;
-  /** Whether the watch is open, which is the best sign of whether any other call would be answered. */
-  link: "unknown" | "up" | "down" = "unknown";
   readonly #writes = new Set<Promise<unknown>>();
   /** The versions that this agent's own writes made, until the watch has told of them. */
   readonly #ownVersions = new Set<string>();
@@ -39,12 +37,11 @@ export class ApiPods {
   constructor(private readonly parts: ApiPodsParts) {}
 
   run(signal: AbortSignal): Promise<never> {
-    const { api, settings } = this.parts;
+    const { api, settings, problems } = this.parts;
     const onList = (items: Pod[]): void => {
       this.pods = new Map(items.map((pod) => [pod.metadata.uid, pod]));
       this.#ownVersions.clear();
       this.#lastDeletion = undefined;
-      this.#setLink("up");
       this.changed.publish();
     };
     const onEvent = (type: string, pod: Pod): void => this.#take(type, pod);
@@ -57,7 +54,11 @@ export class ApiPods {
       return Number(version) < Number(this.#lastDeletion) ? this.#lastDeletion : version;
     };
     const byName = settings.metered ? { versionToRead, onNamed } : undefined;
-    const onHealth = (error: unknown): void => this.#setLink(error === undefined ? "up" : "down");
+    let refusals = 0;
+    const onHealth = (error: unknown): void => {
+      refusals = isRefusal(error) ? refusals + 1 : 0;
+      problems.report("pod watch", isRefusal(error) && refusals >= LASTING_REFUSALS ? error.problem : undefined);
+    };
     return new Informer(api, this.parts, {
       ...podsOn(settings.nodeName),
       schema: BoundPodSchema,
@@ -124,11 +125,5 @@ export class ApiPods {
   #track<T>(write: Promise<T>): Promise<T> {
     this.#writes.add(write);
     return write.finally(() => this.#writes.delete(write));
-  }
-
-  #setLink(link: "up" | "down"): void {
-    if (link === this.link) return;
-    this.link = link;
-    this.linkChanged.publish();
   }
 }

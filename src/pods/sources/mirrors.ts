@@ -3,6 +3,7 @@
 import type { Api } from "../../kube/api.ts";
 import type { Node } from "../../kube/objects.ts";
 import { path } from "../../kube/paths.ts";
+import type { Reachability } from "../../kube/reachability.ts";
 import { hasStatus } from "../../kube/status-error.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
@@ -27,6 +28,7 @@ interface MirrorParts {
   log: Log;
   problems: ProblemBoard;
   api: Api;
+  reachability: Reachability;
   view: NodeView;
   apiPods: ApiPods;
   statics: StaticPods;
@@ -62,10 +64,10 @@ export async function keepMirrors(
   running: { readonly changed: Topic; mayBeRunning(uid: string): boolean },
   signal: AbortSignal,
 ): Promise<never> {
-  const { api, apiPods, statics, view, clock, random, log, problems } = parts;
+  const { api, reachability, apiPods, statics, view, clock, random, log, problems } = parts;
   const wakeup = new Wakeup();
   const tries = new Map<string, { atMs: number; backoff: Backoff }>();
-  for (const topic of [apiPods.changed, apiPods.linkChanged, statics.changed, view.changed, running.changed])
+  for (const topic of [apiPods.changed, reachability.changed, statics.changed, view.changed, running.changed])
     topic.subscribe(wakeup.ring);
 
   /** The writes that are due, by the UID of the mirror to delete or of the static pod to mirror. */
@@ -96,7 +98,7 @@ export async function keepMirrors(
   }
 
   for (;;) {
-    const due = apiPods.link === "up" ? dueWrites() : new Map<string, Write>();
+    const due = reachability.isReachable ? dueWrites() : new Map<string, Write>();
     for (const uid of tries.keys()) {
       if (due.has(uid)) continue;
       tries.delete(uid);

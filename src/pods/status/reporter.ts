@@ -1,5 +1,6 @@
 import type { Settings } from "../../config/settings.ts";
 import type { Api } from "../../kube/api.ts";
+import type { Reachability } from "../../kube/reachability.ts";
 import { StatusError } from "../../kube/status-error.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import type { Problem } from "../../problems/problem.ts";
@@ -26,7 +27,8 @@ export interface ReporterParts {
   log: Log;
   problems: ProblemBoard;
   api: Api;
-  apiPods: Pick<ApiPods, "link" | "patchStatus" | "deletePod">;
+  reachability: Reachability;
+  apiPods: Pick<ApiPods, "patchStatus" | "deletePod">;
 }
 
 /** A pod that starts or stops within this time costs one write, not several. */
@@ -97,9 +99,9 @@ export class StatusReporter {
 
   /** Says how long to wait if there is no news. */
   async #report(signal: AbortSignal): Promise<number> {
-    const { clock, apiPods, settings } = this.parts;
+    const { clock, reachability, apiPods, settings } = this.parts;
     const target = this.#target;
-    const status = target && apiPods.link === "up" ? this.source.status() : undefined;
+    const status = target && reachability.isReachable ? this.source.status() : undefined;
     if (!target || !status) return IDLE_MS;
     const nowMs = clock.monotonicMs();
     const ending = endingOf(this.source.lifecycle());

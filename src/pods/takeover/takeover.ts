@@ -6,13 +6,13 @@ import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { isAlive, type KillReason, type Run } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
-import type { Pleg } from "../runtime/pleg.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {
   settings: Pick<Settings, "kubeletDir">;
   host: Pick<Host, "kubelet" | "files">;
-  pleg: Pick<Pleg, "state">;
+  runtimeMonitor: Pick<RuntimeMonitor, "state">;
 }
 
 /** Every pod's folder of the kubelet's has this one. It is removed last, so it shows that there is work to do. */
@@ -29,7 +29,7 @@ export class Takeover {
   ) {}
 
   get isDue(): boolean {
-    return this.parts.pleg.state.kind === "up" && this.#adoptedFrom !== this.#kubeletsFolder();
+    return this.parts.runtimeMonitor.state.kind === "up" && this.#adoptedFrom !== this.#kubeletsFolder();
   }
 
   /** Makes the kubelet's volumes the pod's own, and says whether there were any. It must come before their set-up. */

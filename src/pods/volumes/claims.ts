@@ -1,3 +1,4 @@
+import type { Reachability } from "../../kube/reachability.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Rejections } from "../admission/rejections.ts";
@@ -5,7 +6,6 @@ import type { ClaimedVolume, PodRecord } from "../checkpoint/record.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { ClusterObjects } from "../objects/cluster-objects.ts";
 import type { Failure } from "../plan/lifecycle.ts";
-import type { ApiPods } from "../sources/api-pods.ts";
 import { own } from "../spec/fields.ts";
 import type { Volume } from "../spec/pod.ts";
 import { mountedVolumes } from "../spec/traits.ts";
@@ -13,7 +13,7 @@ import { mountedVolumes } from "../spec/traits.ts";
 export interface ClaimParts {
   clock: Clock;
   view: NodeView;
-  apiPods: Pick<ApiPods, "link">;
+  reachability: Reachability;
   objects: Pick<ClusterObjects, "find">;
   rejections: Pick<Rejections, "takeTurn">;
 }
@@ -38,12 +38,13 @@ export class Claims {
   }
 
   async resolve(volume: Volume, signal: AbortSignal): Promise<ClaimedVolume> {
-    const { apiPods, view, objects, rejections, clock } = this.parts;
+    const { reachability, view, objects, rejections, clock } = this.parts;
     const { pod } = this.handle;
     const held = own(this.stored, volume.name);
     if (held) return held;
     if (!this.#unsupported.has(volume.name)) {
-      if (apiPods.link !== "up" || !view.node) throw new Error("cannot get its claim: the API server does not answer");
+      if (!reachability.isReachable || !view.node)
+        throw new Error("cannot get its claim: the API server does not answer");
       const { readClaim } = await import("./persistent-volume.ts");
       const found = await readClaim(objects, pod, volume, view.node, signal);
       if (!("unsupported" in found)) return this.remember(volume, found);

@@ -170,7 +170,7 @@ export class PodWorker {
     if (isTerminal(this.#status)) return this.#status;
     if (!this.#hasLooked) return undefined;
     this.#status = statusOf(this.syncInput(), {
-      runtimeName: this.parts.pleg.facts?.name ?? "",
+      runtimeName: this.parts.runtimeMonitor.facts?.name ?? "",
       hostIps: this.#pod.surroundings().hostIps,
       startTime: this.#pod.shownStartTime,
       nowMs: this.parts.nowMs(),
@@ -241,11 +241,11 @@ export class PodWorker {
 
   /** Says when it is next needed, if there is no news. */
   async #sync(signal: AbortSignal): Promise<number> {
-    const { clock, pleg, problems } = this.parts;
+    const { clock, runtimeMonitor, problems } = this.parts;
     const tasks = this.#own.tasks;
     if (tasks.reap().some(isRuntimeStep)) this.#lookedAtMs = Number.NEGATIVE_INFINITY;
-    if (!this.#isFresh() && pleg.state.kind === "up") await this.#observe(signal);
-    const isLacking = this.parts.apiPods.link !== "up" || this.#own.volumes.lacksToken;
+    if (!this.#isFresh() && runtimeMonitor.state.kind === "up") await this.#observe(signal);
+    const isLacking = !this.parts.reachability.isReachable || this.#own.volumes.lacksToken;
     if (this.#hasLooked) this.#pod.observed = this.#outage.forgive(this.#pod.observed, isLacking, clock.monotonicMs());
     const before = this.#lifecycle;
     const { lifecycle, steps, cancel, stuck, wakeAtMs } = plan(this.syncInput(), clock.monotonicMs());
