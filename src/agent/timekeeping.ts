@@ -3,7 +3,6 @@ import type { Identity } from "../identity/identity.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
-import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
 import { formatTime } from "../values/time.ts";
 
@@ -29,11 +28,9 @@ export function keepTime({ settings, identity: { time, timeFile }, clock, proble
   }
 
   time.heard.subscribe(({ confirmed }) => {
-    if (confirmed) {
-      timeFile.update().catch((error: unknown) => log.warn("cannot store the date", { cause: reasonOf(error) }));
-    }
+    if (confirmed) void timeFile.update(time.confirmedMs).then(() => problems.report("time file", timeFile.problem));
     if (!settings.setClock) return;
-    if (!time.skewMs() || clock.isSynchronised()) problems.report("set clock", undefined);
+    if (!time.skewMs() || time.believedClockMs() !== undefined) problems.report("set clock", undefined);
     // Pods are waiting for the first step. After it, one odd reply must not move the clock.
     else if (confirmed || !hasSetClock) setClock();
   });

@@ -232,7 +232,7 @@ export class CredentialManager implements CredentialSource {
   /** A plugin may have dated its certificate by the device's own clock, which would prove nothing. */
   #vouchForTime(credential: Credential | undefined): void {
     if (!this.parts.nodeName || !credential?.pair || credential.source === "exec") return;
-    this.parts.time.issuedMs = credential.notBeforeMs ?? 0;
+    this.parts.time.noteIssued(credential.notBeforeMs ?? 0);
   }
 
   #retryLater(credential: Credential, rejected: boolean, why: Problem | undefined): void {

@@ -85,8 +85,8 @@ export class Identity {
     const inKubeletsFolder =
       certificate?.kind === "file" && basename(certificate.path) === "kubelet-client-current.pem";
     const folder = inKubeletsFolder && !settings.given.has("certDir") ? dirname(certificate.path) : settings.certDir;
-    const time = new TrustedTime(system.clock);
-    const timeFile = await TimeFile.load(system, settings.rootDir, time);
+    const timeFile = await TimeFile.load(system, settings.rootDir);
+    const time = new TrustedTime(system.clock, timeFile.storedMs);
     return new Identity(parts, kubeconfig, new CertificateStore(system.disk, folder), time, timeFile, caStore);
   }
 

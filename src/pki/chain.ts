@@ -1,103 +1,112 @@
 /**
- * Verifies a certificate chain in all but its dates, for a device whose clock is wrong.
- *
- * The TLS library cannot be given another date, and it reports only the last fault that it met, so a fault of dates
- * hides a foreign signer. These are the checks that it can hide. BoringSSL makes them where `X509Certificate` lets
- * it, and the ASN.1 library reads the extensions that it does not show. Only a device that needs this file loads it.
+ * Verifies a certificate chain by Go's rules, so that limpet trusts what kubectl trusts. The dates are the caller's to
+ * judge. The TLS library's own verdict cannot serve: it goes by the device's clock, tries only one of two CAs with the
+ * same name, and differs from Go both ways. It still parses each certificate and checks each signature.
  */
 import { X509Certificate } from "node:crypto";
-import { BlockList, isIP } from "node:net";
-import { getCACertificates } from "node:tls";
-import { AsnConvert } from "@peculiar/asn1-schema";
-import * as asn1 from "@peculiar/asn1-x509";
+import { getCACertificates, type TLSSocket } from "node:tls";
+import { messageOf } from "../system/errors.ts";
+import { type Certificate, oid, readCertificate } from "./certificate.ts";
+import { permits } from "./names.ts";
 import { parseCertificates } from "./pem.ts";
+import { meetsPolicyConstraints } from "./policies.ts";
 import { type Validity, validityOf } from "./validity.ts";
 
-const { digitalSignature, keyEncipherment, keyAgreement } = asn1.KeyUsageFlags;
+const PURPOSES = { server: oid("1.3.6.1.5.5.7.3.1"), client: oid("1.3.6.1.5.5.7.3.2") };
+const ANY_PURPOSE = oid("2.5.29.37.0");
+type Role = keyof typeof PURPOSES;
 
-/** The extended key usage that a role needs, and the key usages of which it needs one. */
-const ROLES = {
-  server: { purpose: asn1.id_kp_serverAuth, usages: digitalSignature | keyEncipherment | keyAgreement },
-  client: { purpose: asn1.id_kp_clientAuth, usages: digitalSignature | keyAgreement },
-};
-type Role = keyof typeof ROLES;
+const STRONG_SIGNATURE = /^(sha(256|384|512)WithRSAEncryption|ecdsa-with-SHA(256|384|512)|rsassaPss|ED25519)$/i;
+const MIN_RSA_BITS = 1024;
+const MAX_PRESENTED = 32;
+const MAX_SIGNATURE_CHECKS = 100;
+const MAX_NAME_COMPARISONS = 250_000;
 
-/** Any other extension that is marked critical makes a certificate unusable. */
-const UNDERSTOOD = [
-  ...[asn1.id_ce_basicConstraints, asn1.id_ce_keyUsage, asn1.id_ce_extKeyUsage, asn1.id_ce_subjectAltName],
-  ...[asn1.id_ce_certificatePolicies, asn1.id_ce_nameConstraints],
-];
-
-const nameOf = (certificate: X509Certificate): string => `"${certificate.subject?.replaceAll("\n", ", ") ?? ""}"`;
-
-function signs(issuer: X509Certificate, certificate: X509Certificate): boolean {
-  return issuer.ca && Boolean(certificate.checkIssued(issuer)) && certificate.verify(issuer.publicKey);
+function refusal({ subject }: X509Certificate, why: string): Error {
+  return new Error(`"${subject?.replaceAll("\n", ", ") ?? ""}" ${why}`);
 }
 
-/** From the peer's own certificate to a trusted one. Of a CA that was renewed with the same key, the latest counts. */
-function pathOf(presented: X509Certificate[], trusted: X509Certificate[]): X509Certificate[] {
-  const anchors = trusted.toSorted((a, b) => b.validToDate.getTime() - a.validToDate.getTime());
-  const path: X509Certificate[] = [];
-  for (let next = presented[0]; next; ) {
-    const last = next;
-    path.push(last);
-    const anchor = anchors.find((it) => it.raw.equals(last.raw) || signs(it, last));
-    if (anchor) return anchor.raw.equals(last.raw) ? path : [...path, anchor];
-    next = presented.find((it) => !path.includes(it) && signs(it, last));
+/** The peer's certificate, then the others that it sent. Nothing here has been verified. */
+export function presentedChain(socket: TLSSocket): X509Certificate[] {
+  const chain: X509Certificate[] = [];
+  for (
+    let next = socket.getPeerX509Certificate();
+    next && chain.length < MAX_PRESENTED;
+    next = next.issuerCertificate
+  ) {
+    chain.push(next);
   }
-  throw new Error("no chain of valid signatures by CAs leads to it");
+  return chain;
 }
 
-function isUnder(name: string, base: string): boolean {
-  if (!isIP(name)) return base === "" || `.${name}`.toLowerCase().endsWith(base.replace(/^\.?/, ".").toLowerCase());
-  const [address = "", bits] = base.split("/");
-  const family = (ip: string): "ipv4" | "ipv6" => (isIP(ip) === 6 ? "ipv6" : "ipv4");
-  const subnet = new BlockList();
-  subnet.addSubnet(address, Number(bits), family(address));
-  return subnet.check(name, family(name));
+/** What holds for every certificate of a chain, wherever it stands. */
+function usableFor(role: Role, x509: X509Certificate): Certificate {
+  try {
+    const certificate = readCertificate(x509);
+    const { purposes } = certificate;
+    const hasPurpose = purposes.length === 0 || purposes.includes(PURPOSES[role]) || purposes.includes(ANY_PURPOSE);
+    if (!hasPurpose) throw new Error(`is not for use by a ${role}`);
+    const bits = x509.publicKey.asymmetricKeyDetails?.modulusLength ?? MIN_RSA_BITS;
+    if (bits < MIN_RSA_BITS) throw new Error(`has a key of only ${bits} bits`);
+    return certificate;
+  } catch (error) {
+    throw refusal(x509, messageOf(error));
+  }
 }
 
-function permits({ permittedSubtrees, excludedSubtrees }: asn1.NameConstraints, name: string): boolean {
-  const basesOf = (subtrees: asn1.GeneralSubtree[] = []): string[] =>
-    [...subtrees].flatMap(({ base }) => (isIP(name) ? base.iPAddress : base.dNSName) ?? []);
-  const covers = (base: string): boolean => isUnder(name.replace(/\.$/, ""), base);
-  const permitted = basesOf(permittedSubtrees);
-  return (permitted.length === 0 || permitted.some(covers)) && !basesOf(excludedSubtrees).some(covers);
-}
-
-function checkExtensions(certificate: X509Certificate, depth: number, role: Role, name: string | undefined): void {
-  const extensions = AsnConvert.parse(certificate.raw, asn1.Certificate).tbsCertificate.extensions ?? [];
-  const read = <T>(id: string, type: new () => T): T | undefined => {
-    const found = extensions.find(({ extnID }) => extnID === id);
-    return found && AsnConvert.parse(found.extnValue, type);
-  };
-  const refuse = (why: string): never => {
-    throw new Error(`${nameOf(certificate)} ${why}`);
-  };
-  const unknown = extensions.find(({ critical, extnID }) => critical && !UNDERSTOOD.includes(extnID));
-  if (unknown) refuse(`has the unknown critical extension ${unknown.extnID}`);
-  const purposes = read(asn1.id_ce_extKeyUsage, asn1.ExtendedKeyUsage);
-  if (purposes && !purposes.includes(ROLES[role].purpose)) refuse(`is not for use by a ${role}`);
-  const usages = depth === 0 ? read(asn1.id_ce_keyUsage, asn1.KeyUsage) : undefined;
-  if (usages && !(usages.toNumber() & ROLES[role].usages)) refuse("has a key that may not be used for TLS");
-  const maxBelow = read(asn1.id_ce_basicConstraints, asn1.BasicConstraints)?.pathLenConstraint;
-  if (maxBelow !== undefined && depth - 1 > maxBelow) refuse(`allows only ${maxBelow} CAs below it`);
-  const constraints = read(asn1.id_ce_nameConstraints, asn1.NameConstraints);
-  if (!constraints) return;
-  const subtrees = [...(constraints.permittedSubtrees ?? []), ...(constraints.excludedSubtrees ?? [])];
-  if (subtrees.some(({ base }) => base.directoryName)) refuse("constrains subjects, which needs a correct clock");
-  if (name !== undefined && !permits(constraints, name)) refuse(`may not vouch for ${name}`);
+/** Throws unless `ca` signed `child`, and may vouch for all that is `below` it, `child` included. */
+function checkIssuer(ca: Certificate, isTrusted: boolean, child: Certificate, below: Certificate[]): void {
+  if (!ca.subject.equals(child.issuer) || !child.x509.verify(ca.x509.publicKey)) {
+    throw refusal(child.x509, "was signed by another CA of the same name");
+  }
+  const algorithm = child.x509.signatureAlgorithm ?? "an unknown algorithm";
+  if (!STRONG_SIGNATURE.test(algorithm)) throw refusal(child.x509, `is signed with ${algorithm}, which is not safe`);
+  if (!(ca.isCa ?? isTrusted) || !ca.maySign) throw refusal(ca.x509, "may not sign certificates");
+  if (below.length - 1 > ca.maxCasBelow) throw refusal(ca.x509, `allows only ${ca.maxCasBelow} CAs below it`);
+  const names = below.flatMap((certificate) => certificate.names);
+  const comparisons = names.length * (ca.permittedNames.length + ca.excludedNames.length);
+  if (comparisons > MAX_NAME_COMPARISONS || !names.every((name) => permits(ca, name))) {
+    throw refusal(ca.x509, "may not vouch for every name below it");
+  }
 }
 
 /**
- * Returns when the chain is valid, or throws why it never is. `ca` is PEM, and replaces the system's roots.
- * `name` is the host that a server is taken for. The caller owes the check that its certificate has that name.
+ * When each sound path from the peer's certificate to a trusted one is valid. Throws if there is no such path.
+ * `caPem` replaces the system's roots. The caller owes the checks of the dates and of the peer's name.
  */
-export function verifyChain(presented: X509Certificate[], ca: string | undefined, role: Role, name?: string): Validity {
-  const trusted = ca ? parseCertificates(ca) : getCACertificates().map((pem) => new X509Certificate(pem));
-  const path = pathOf(presented, trusted);
-  for (const [depth, certificate] of path.entries()) checkExtensions(certificate, depth, role, name);
-  const validity = validityOf(path);
-  if (validity.fromMs > validity.untilMs) throw new Error("its certificates are never valid at the same time");
-  return validity;
+export function verifyChain(presented: X509Certificate[], caPem: string | undefined, role: Role): Validity[] {
+  const [leaf, ...intermediates] = presented;
+  if (!leaf) throw new Error("there is no certificate");
+  const trusted = caPem ? parseCertificates(caPem) : getCACertificates().map((pem) => new X509Certificate(pem));
+  const found: Validity[] = [];
+  let fault: unknown = refusal(leaf, "leads to no trusted CA");
+  let checksLeft = MAX_SIGNATURE_CHECKS;
+
+  function accept(path: Certificate[]): void {
+    const validity = validityOf(path.map(({ x509 }) => x509));
+    if (validity.fromMs > validity.untilMs) throw new Error("its certificates are never valid at the same time");
+    if (!meetsPolicyConstraints(path.slice(0, -1).reverse())) throw new Error("it lacks a policy that its CA demands");
+    found.push(validity);
+  }
+
+  function extend(path: Certificate[], child: Certificate): void {
+    for (const x509 of [...trusted, ...intermediates]) {
+      const isNew = path.every((it) => !it.x509.raw.equals(x509.raw));
+      if (x509.subject !== child.x509.issuer || !isNew || checksLeft-- <= 0) continue;
+      try {
+        const [ca, isTrusted] = [usableFor(role, x509), trusted.includes(x509)];
+        checkIssuer(ca, isTrusted, child, path);
+        if (isTrusted) accept([...path, ca]);
+        else extend([...path, ca], ca);
+      } catch (error) {
+        fault = error;
+      }
+    }
+  }
+
+  const own = usableFor(role, leaf);
+  if (trusted.some(({ raw }) => raw.equals(leaf.raw))) accept([own]);
+  else extend([own], own);
+  if (found.length === 0) throw fault;
+  return found;
 }

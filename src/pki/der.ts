@@ -1,4 +1,27 @@
-/** Just enough of a DER writer for a certificate request. A library for this would cost 9 MiB once loaded. */
+/**
+ * Just enough DER to write a certificate request and to read a certificate's extensions. Once loaded, a library costs
+ * 9 MiB for the first job and 2.7 MiB for the second.
+ */
+
+export interface Element {
+  tag: number;
+  content: Buffer;
+}
+
+/** The elements that stand one after another in `bytes`. Throws if one is cut short. */
+export function elementsIn(bytes: Buffer): Element[] {
+  const elements: Element[] = [];
+  for (let at = 0; at < bytes.length; ) {
+    const first = bytes.readUInt8(at + 1);
+    const lengthBytes = first < 128 ? 0 : first - 128;
+    const start = at + 2 + lengthBytes;
+    const end = start + (first < 128 ? first : bytes.readUIntBE(at + 2, lengthBytes));
+    if (end > bytes.length) throw new Error("an element is cut short");
+    elements.push({ tag: bytes.readUInt8(at), content: bytes.subarray(start, end) });
+    at = end;
+  }
+  return elements;
+}
 
 export function element(tag: number, ...content: Uint8Array[]): Buffer {
   const body = Buffer.concat(content);

@@ -99,11 +99,3 @@ export function pairOf(chain: [X509Certificate, ...X509Certificate[]], key: KeyO
   }
   return { certificatePem: joinCertificates(chain), keyPem: keyToPem(key), leaf: chain[0] };
 }
-
-/** Each CA of a bundle that shares its name with another, as PEM. */
-export function namesakesIn(ca: string): string[] {
-  const all = parseCertificates(ca);
-  return all
-    .filter((one) => all.some((other) => other !== one && other.subject === one.subject))
-    .map((one) => joinCertificates([one]));
-}

@@ -1,49 +1,56 @@
 import { join } from "node:path";
 import * as v from "valibot";
-import { writeDurably } from "../system/durable.ts";
+import { diskRemedy } from "../problems/disk-remedy.ts";
+import { type Problem, problem } from "../problems/problem.ts";
+import type { Clock } from "../system/clock.ts";
+import { reasonOf } from "../system/errors.ts";
+import { StateFile } from "../system/state-file.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
-import type { TrustedTime } from "./trusted-time.ts";
 
 const Stored = v.object({ version: v.literal(1), serverTime: v.pipe(v.string(), v.isoTimestamp()) });
 
 const DAY_MS = 86_400_000;
 /** The API servers of one cluster may disagree by a little. */
 const WENT_BACK_MS = 60_000;
-const RETRY_MS = 600_000;
+const RETRY_MS = 60_000;
 
 /** The API server's confirmed date, kept in `time.json` for the next boot. It is written at most once a day. */
 export class TimeFile {
+  /** Set while the date cannot be stored. */
+  problem: Problem | undefined;
   #advancedAtMs = Number.NEGATIVE_INFINITY;
   #retryAtMs = 0;
 
   private constructor(
-    private readonly system: Pick<System, "disk" | "clock">,
-    private readonly path: string,
-    private readonly time: TrustedTime,
-    private storedMs: number,
+    private readonly clock: Clock,
+    private readonly file: StateFile<v.InferOutput<typeof Stored>>,
+    public storedMs: number,
   ) {}
 
-  /** Gives `time` the stored date. A file that is missing or damaged only lowers the floor. */
-  static async load(system: Pick<System, "disk" | "clock">, rootDir: string, time: TrustedTime): Promise<TimeFile> {
-    const path = join(rootDir, "time.json");
-    time.confirmedMs = await system.disk
-      .read(path, 4096)
-      .then((bytes) => Date.parse(v.parse(Stored, JSON.parse(bytes.toString())).serverTime) || 0)
-      .catch(() => 0);
-    return new TimeFile(system, path, time, time.confirmedMs);
+  /** A file that is missing or damaged only lowers the floor. */
+  static async load({ disk, clock }: Pick<System, "disk" | "clock">, rootDir: string): Promise<TimeFile> {
+    const file = new StateFile(disk, join(rootDir, "time.json"), Stored);
+    const stored = await file.read().catch(() => undefined);
+    return new TimeFile(clock, file, Date.parse(stored?.serverTime ?? "") || 0);
   }
 
   /** Writes the file if it is a day old, and at once if it holds a date that the server has since taken back. */
-  async update(): Promise<void> {
-    const { confirmedMs } = this.time;
-    const nowMs = this.system.clock.monotonicMs();
+  async update(confirmedMs: number): Promise<void> {
+    const nowMs = this.clock.monotonicMs();
     const isOld = confirmedMs - this.storedMs >= DAY_MS && nowMs - this.#advancedAtMs >= DAY_MS;
-    if (nowMs < this.#retryAtMs || !(isOld || this.storedMs - confirmedMs > WENT_BACK_MS)) return;
-    // Set before the write, this also keeps two writes from overlapping.
+    const isDue = isOld || this.storedMs - confirmedMs > WENT_BACK_MS;
+    if (!isDue) this.problem = undefined;
+    if (!isDue || nowMs < this.#retryAtMs) return;
     this.#retryAtMs = nowMs + RETRY_MS;
-    const content: v.InferOutput<typeof Stored> = { version: 1, serverTime: formatTime(confirmedMs) };
-    await writeDurably(this.system.disk, this.path, `${JSON.stringify(content)}\n`);
+    try {
+      await this.file.write({ version: 1, serverTime: formatTime(confirmedMs) });
+    } catch (error) {
+      const message = `cannot store the date in ${this.file.path}: ${reasonOf(error)}`;
+      this.problem = { ...problem("state-unwritable", message, diskRemedy(error)), severity: "warning" };
+      return;
+    }
+    this.problem = undefined;
     this.#retryAtMs = 0;
     this.storedMs = confirmedMs;
     if (isOld) this.#advancedAtMs = nowMs;

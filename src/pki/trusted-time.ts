@@ -25,31 +25,39 @@ export function describeSkew(wallMs: number, skewMs: number): string {
  *
  * - `nowMs` is the best guess: the API server's date, from the Date header of its replies. Expiry, renewal and every
  *   timestamp use it. It never decides whether a server is trusted.
- * - `floorMs` is a date that has certainly passed. A server whose certificate ended before it is refused.
+ * - `floorMs` is a date that has certainly passed.
+ * - Certificates are judged by the device's clock if that is believed, and otherwise must only outlast the floor.
  */
 export class TrustedTime {
   /** Published when a verified server has given a date within its own certificate's. */
   readonly heard = new Topic<{ confirmed: boolean }>();
   /** When the node's own certificate was issued. */
-  issuedMs = 0;
+  #issuedMs = 0;
   /** The API server's last confirmed date. It follows the server both ways, so a wrong one does not last. */
-  confirmedMs = 0;
+  #confirmedMs: number;
   /** The server's date at an uptime of zero. Unlike an offset from the wall clock, it survives a step. */
   #boot: { atMs: number; verified: boolean } | undefined;
   /** The run of replies whose dates agree with each other. */
   #streak: { bootMs: number; sinceUptimeMs: number } | undefined;
   #serverValidity: Validity | undefined;
-  #clockFailed = false;
 
   constructor(
     private readonly clock: Clock,
+    /** The date that was last confirmed, before this start. */
+    storedMs = 0,
     private readonly builtMs: number = BUILT_MS,
-  ) {}
+  ) {
+    this.#confirmedMs = storedMs;
+  }
+
+  get confirmedMs(): number {
+    return this.#confirmedMs;
+  }
 
   readonly nowMs = (): number => this.clock.wallMs() - (this.skewMs() ?? 0);
 
   /** Until this is true, `nowMs` may be decades off, so nothing that cannot be undone should depend on it. */
-  readonly isDateKnown = (): boolean => this.#boot !== undefined || this.clock.isSynchronised();
+  readonly isDateKnown = (): boolean => this.#boot !== undefined || this.believedClockMs() !== undefined;
 
   /** How far the device's clock is ahead of the server's. 0 within the tolerance, `undefined` until a reply has come. */
   skewMs(): number | undefined {
@@ -58,24 +66,19 @@ export class TrustedTime {
     return Math.abs(skewMs) > TOLERANCE_MS ? skewMs : 0;
   }
 
-  /** `undefined` while the kernel says that the clock is synchronised: then that clock alone judges certificates. */
-  floorMs(): number | undefined {
-    return this.clock.isSynchronised() ? undefined : Math.max(this.builtMs, this.issuedMs, this.confirmedMs);
+  floorMs(): number {
+    return Math.max(this.builtMs, this.#issuedMs, this.#confirmedMs);
   }
 
-  /** Whether handshakes judge dates by the floor alone. That takes more code, so it starts only when the clock fails. */
-  get ignoresClock(): boolean {
-    return this.#clockFailed && !this.clock.isSynchronised();
+  /** The device's clock, if a time service keeps it and it is not before the floor. */
+  believedClockMs(): number | undefined {
+    const wallMs = this.clock.wallMs();
+    return wallMs >= this.floorMs() && this.clock.isSynchronised() ? wallMs : undefined;
   }
 
-  /** A certificate was refused for its dates. */
-  doubtClock(): void {
-    this.#clockFailed = true;
-  }
-
-  /** The next handshake goes by the clock again, which may have been set meanwhile. */
-  retryClock(): void {
-    this.#clockFailed = false;
+  /** The start date of the node's own certificate has passed, or the cluster could not have issued it. */
+  noteIssued(notBeforeMs: number): void {
+    this.#issuedMs = notBeforeMs;
   }
 
   /** Takes the Date header of a reply. `validity` is of the server's certificates, if they were verified. */
@@ -96,7 +99,8 @@ export class TrustedTime {
     }
     if (!this.#streak) return;
     const confirmed = uptimeMs - this.#streak.sinceUptimeMs >= CONFIRM_AFTER_MS;
-    if (confirmed) this.confirmedMs = dateMs;
+    // Of two dates that are both believed, only the earlier has certainly passed.
+    if (confirmed) this.#confirmedMs = Math.min(dateMs, this.believedClockMs() ?? dateMs);
     this.heard.publish({ confirmed });
   }
 
@@ -104,7 +108,7 @@ export class TrustedTime {
   problem(credentialEndMs = Number.POSITIVE_INFINITY): Problem | undefined {
     const [wallMs, skewMs] = [this.clock.wallMs(), this.skewMs() ?? 0];
     const validity = this.#serverValidity;
-    const failsServer = validity !== undefined && this.ignoresClock && !isWithin(validity, wallMs);
+    const failsServer = validity !== undefined && this.believedClockMs() === undefined && !isWithin(validity, wallMs);
     if (Math.abs(skewMs) >= SKEW_WARNING_MS) {
       const isWrong = failsServer || wallMs >= credentialEndMs || Math.abs(skewMs) > SKEW_WRONG_MS;
       return problem(isWrong ? "clock-wrong" : "clock-skew", describeSkew(wallMs, skewMs));

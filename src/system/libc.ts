@@ -1,5 +1,6 @@
 /** The system calls that Bun has no API for. FFI can be unavailable, so every caller has a way to do without. */
 import { dlopen } from "bun:ffi";
+import { showsSynchronisedClock, TIMEX_BYTES } from "./timex.ts";
 
 export interface TcpCounters {
   sentBytes: number;
@@ -62,9 +63,6 @@ const INFO = {
   outOfOrder: 224,
   size: 228,
 };
-/** Linux's `struct timex`. An unsynchronised clock has the greatest error there is, which is timedatectl's test too. */
-const TIMEX = { maxErrorUs: 24, size: 208 };
-const UNSYNCHRONISED_US = 16_000_000n;
 const CLOCK_REALTIME = 0;
 const MADV_DONTNEED = 4;
 const MADV_COLD = 20;
@@ -137,8 +135,8 @@ function bind(): Libc {
     },
     isClockSynchronised(): boolean {
       // With its modes zero, the call only reads.
-      const timex = Buffer.alloc(TIMEX.size);
-      return symbols.adjtimex(timex) >= 0 && timex.readBigInt64LE(TIMEX.maxErrorUs) < UNSYNCHRONISED_US;
+      const timex = Buffer.alloc(TIMEX_BYTES);
+      return symbols.adjtimex(timex) >= 0 && showsSynchronisedClock(timex);
     },
     setClock(wallMs: number): boolean {
       const ms = BigInt(Math.round(wallMs));

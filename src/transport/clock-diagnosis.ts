@@ -49,7 +49,7 @@ function explain(error: OutsideValidity, host: string, wallMs: number, skewMs: n
   );
 }
 
-/** Dials. If a clock that is not synchronised fails the handshake, dials again without it. */
+/** Dials. If the server's dates are refused, finds out whose fault that is. */
 export async function connectDespiteClock(
   network: Network,
   clock: Clock,
@@ -57,11 +57,9 @@ export async function connectDespiteClock(
   options: DialOptions,
   signal: AbortSignal,
 ): Promise<Connection> {
-  const ignoredClock = options.time?.ignoresClock;
   try {
     return await network.connect(access, options, signal);
   } catch (error) {
-    if (!ignoredClock && options.time?.ignoresClock) return network.connect(access, options, signal);
     if (!(error instanceof OutsideValidity)) throw error;
     const skewMs = await unverifiedSkewMs(network, clock, access.endpoint, signal);
     throw explain(error, access.endpoint.server.host, clock.wallMs(), skewMs);

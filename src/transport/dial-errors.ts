@@ -1,7 +1,5 @@
-import { DATE_FAULTS, type Validity, WRONG_SIGNER } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
-import { formatTime } from "../values/time.ts";
 
 /** The server's certificate is outside its dates by the device's clock. Which of the two is wrong is not yet known. */
 export class OutsideValidity extends ProblemError {
@@ -34,12 +32,9 @@ export function tcpError(target: string, error: unknown): ProblemError {
   return new ProblemError(codeOf(error) === "ETIMEDOUT" ? "connection-timeout" : "network-unreachable", message);
 }
 
-/** A trusted CA has the name of the certificate's issuer, and did not sign it. */
-export class WrongSigner extends ProblemError {}
-
 export function untrustedError(target: string, error: unknown): ProblemError {
   const message = `the certificate of ${target} is not signed by the trusted CA: ${reasonOf(error)}`;
-  return new ((codeOf(error) ?? error) === WRONG_SIGNER ? WrongSigner : ProblemError)("server-untrusted", message);
+  return new ProblemError("server-untrusted", message);
 }
 
 export function expiredError(target: string, detail = ""): ProblemError {
@@ -50,22 +45,11 @@ export function expiredError(target: string, detail = ""): ProblemError {
   );
 }
 
-/** Refuses a chain that ended before a date that has certainly passed. */
-export function checkFloor(target: string, { untilMs }: Validity, floorMs: number | undefined): void {
-  if (floorMs === undefined || untilMs >= floorMs) return;
-  throw expiredError(target, `: it ended at ${formatTime(untilMs)}, and the date is at least ${formatTime(floorMs)}`);
-}
-
 export function tlsError(target: string, error: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   const code = codeOf(error) ?? "";
-  const side = DATE_FAULTS[code];
-  if (side) return new OutsideValidity(target, side);
   if (code === "ECONNRESET" || code === "EPIPE") {
     return new ProblemError("connection-lost", `${target} closed the connection during the TLS handshake`);
-  }
-  if (!code.startsWith("ERR_") && /CERT|UNABLE_TO_|INVALID_(CA|PURPOSE)|PATH_LENGTH/.test(code)) {
-    return untrustedError(target, error);
   }
   return new ProblemError("tls-failed", `the TLS handshake with ${target} failed: ${reasonOf(error)}`);
 }

@@ -1,5 +1,4 @@
 import { isIP, type Socket } from "node:net";
-import { namesakesIn } from "../pki/pem.ts";
 import type { Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { scoped, settlesWithin, withDeadline } from "../system/async.ts";
@@ -8,14 +7,14 @@ import { codeOf, reasonOf } from "../system/errors.ts";
 import { formatDuration } from "../values/duration.ts";
 import { hostOf, joinHostPort, portOf } from "../values/url.ts";
 import type { ConnectionConfig } from "./access.ts";
-import { HandshakeStalled, tcpError, tlsError, WrongSigner } from "./dial-errors.ts";
+import { HandshakeStalled, tcpError, tlsError } from "./dial-errors.ts";
 import type { DialOptions } from "./network.ts";
 import { openTunnel } from "./proxy.ts";
 import { FIRST_WINDOW_BYTES } from "./receive-window.ts";
 import { SMALL_SEGMENT_BYTES } from "./segment-size.ts";
 import { isLoopback, type Sockets, socketEvent } from "./sockets.ts";
 import { firstToSucceed } from "./staggered.ts";
-import { secureProxy, secureServer } from "./tls.ts";
+import { HandshakeAgain, secureProxy, secureServer } from "./tls.ts";
 
 /** A tracked socket that has reached the API server. */
 export interface Wire {
@@ -48,7 +47,6 @@ export async function resolveHost(host: string): Promise<string[]> {
 
 /** A step of a dial goes on while bytes arrive, for at most this many times its limit. */
 const MAX_STEP_PERIODS = 4;
-const MAX_NAMESAKES = 4;
 
 /** The one way that a byte gets to the API server: name, TCP, proxy, TLS. */
 export class Dialer {
@@ -60,19 +58,12 @@ export class Dialer {
     private readonly resolve: Resolve,
   ) {}
 
-  /** Where the TLS library has picked the wrong one of several CAs with one name, each is tried alone. */
   async dial(access: ConnectionConfig, offer: string[], options: DialOptions, signal: AbortSignal): Promise<Wire> {
-    const { endpoint } = access;
-    let untried: string[] | undefined;
-    for (let next = access; ; ) {
+    for (let tries = 1; ; tries++) {
       try {
-        return await this.#dialOnce(next, offer, options, signal);
+        return await this.#dialOnce(access, offer, options, signal);
       } catch (error) {
-        if (!(error instanceof WrongSigner) || !endpoint.ca) throw error;
-        untried ??= namesakesIn(endpoint.ca).slice(0, MAX_NAMESAKES);
-        const ca = untried.shift();
-        if (!ca) throw error;
-        next = { ...access, endpoint: { ...endpoint, ca } };
+        if (!(error instanceof HandshakeAgain) || tries === 3) throw error;
       }
     }
   }

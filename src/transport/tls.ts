@@ -1,13 +1,16 @@
 /** The TLS handshake, and the decision to trust the peer. */
 import { isIP, type Socket } from "node:net";
 import * as tls from "node:tls";
+import { presentedChain, verifyChain } from "../pki/chain.ts";
+import { isFor } from "../pki/names.ts";
 import type { TrustedTime } from "../pki/trusted-time.ts";
-import { DATE_FAULTS, hasDateFault, presentedChain, type Validity, validityOf, WRONG_SIGNER } from "../pki/validity.ts";
+import { isWithin, type Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
+import { formatTime } from "../values/time.ts";
 import { hostOf } from "../values/url.ts";
-import type { ConnectionConfig } from "./access.ts";
-import { blockedByClock, checkFloor, untrustedError } from "./dial-errors.ts";
+import type { ConnectionConfig, Endpoint } from "./access.ts";
+import { expiredError, OutsideValidity, untrustedError } from "./dial-errors.ts";
 import { socketEvent } from "./sockets.ts";
 
 export interface Secured {
@@ -24,42 +27,81 @@ interface Peer {
   ca: string | undefined;
 }
 
-type VerifyChain = typeof import("../pki/chain.ts").verifyChain;
+/** The handshake only showed how to make the next one. The caller dials again at once. */
+export class HandshakeAgain extends ProblemError {
+  constructor(host: string) {
+    super("tls-failed", `${host} does not offer TLS 1.3`);
+  }
+}
+
+/**
+ * TLS 1.3 sends the client's certificate after the server has been judged, and TLS 1.2 before, unencrypted. So TLS 1.2
+ * carries a certificate only to a server that has proved, in a handshake without one, that it has nothing newer.
+ */
+const tls12Only = new WeakMap<Endpoint, "claimed" | "proved">();
 
 const contexts = new WeakMap<ConnectionConfig, { context: tls.SecureContext; onlyTls13: boolean }>();
 
-function contextOf(access: ConnectionConfig, onlyTls13: boolean): tls.SecureContext {
-  const cached = contexts.get(access);
+function contextOf(config: ConnectionConfig, onlyTls13: boolean): tls.SecureContext {
+  const cached = contexts.get(config);
   if (cached?.onlyTls13 === onlyTls13) return cached.context;
   const context = tls.createSecureContext({
-    ...{ ca: access.endpoint.ca, cert: access.pair?.certificatePem, key: access.pair?.keyPem },
-    ...(access.ecdhCurve && { ecdhCurve: access.ecdhCurve }),
-    ...(onlyTls13 && { minVersion: "TLSv1.3" }),
-    // A cluster's CA is often an intermediate, and its file then has no root.
-    allowPartialTrustChain: true,
+    // Without a CA, the library would load all the public ones.
+    ca: config.endpoint.ca,
+    cert: config.pair?.certificatePem,
+    key: config.pair?.keyPem,
+    minVersion: onlyTls13 ? "TLSv1.3" : "TLSv1.2",
+    ...(config.ecdhCurve && { ecdhCurve: config.ecdhCurve }),
   });
-  contexts.set(access, { context, onlyTls13 });
+  contexts.set(config, { context, onlyTls13 });
   return context;
 }
 
-function checkName(name: string, certificate: tls.PeerCertificate): Error | undefined {
-  if (!tls.checkServerIdentity(name, certificate)) return undefined;
-  const names = certificate.subjectaltname?.replace(/(DNS|IP Address):/g, "") || "no name";
-  return new ProblemError("server-name-mismatch", `the server's certificate is not for ${name}, but for ${names}`);
+/** Of the paths to a trusted CA, the dates of one that is valid now. Without `time`, the device's clock says when that is. */
+export function checkDates(host: string, paths: Validity[], time: TrustedTime | undefined): Validity {
+  const latest = paths.reduce((best, path) => (path.untilMs > best.untilMs ? path : best));
+  const clockMs = time ? time.believedClockMs() : Date.now();
+  if (clockMs !== undefined) {
+    const valid = paths.find((path) => isWithin(path, clockMs));
+    if (valid) return valid;
+    throw new OutsideValidity(host, latest.untilMs < clockMs ? "expired" : "not yet valid");
+  }
+  const floorMs = time?.floorMs() ?? 0;
+  if (latest.untilMs >= floorMs) return latest;
+  throw expiredError(
+    host,
+    `: it ended at ${formatTime(latest.untilMs)}, and the date is at least ${formatTime(floorMs)}`,
+  );
 }
 
-/** `judge` runs before the client's last message of a TLS 1.3 handshake is sent, and that carries its certificate. */
+function verify(stream: tls.TLSSocket, { host, name, ca }: Peer, time: TrustedTime | undefined): Validity {
+  const chain = presentedChain(stream);
+  let paths: Validity[];
+  try {
+    paths = verifyChain(chain, ca, "server");
+  } catch (error) {
+    throw untrustedError(host, error);
+  }
+  if (!chain[0] || !isFor(chain[0], name)) {
+    const names = chain[0]?.subjectAltName?.replace(/(DNS|IP Address):/g, "") || "no name";
+    throw new ProblemError("server-name-mismatch", `the server's certificate is not for ${name}, but for ${names}`);
+  }
+  return checkDates(host, paths, time);
+}
+
+/** `judge` alone decides. It runs before the client's last message of a TLS 1.3 handshake, which has its certificate. */
 function handshake(
   socket: Socket,
   name: string,
-  options: tls.ConnectionOptions & { rejectUnauthorized: boolean },
+  options: tls.ConnectionOptions,
   judge: (stream: tls.TLSSocket) => Validity | undefined,
 ): Promise<Secured> {
   const stream = tls.connect({
     socket,
     host: name,
     ...(isIP(name) ? {} : { servername: name }),
-    checkServerIdentity: (_, certificate) => checkName(name, certificate),
+    rejectUnauthorized: false,
+    checkServerIdentity: () => undefined,
     ...options,
   });
   return new Promise((resolve, reject) => {
@@ -75,85 +117,36 @@ function handshake(
   });
 }
 
-/** The TLS library has verified the peer by the device's clock, which may be years behind. */
-function judgeByClock(stream: tls.TLSSocket, { host }: Peer, time: TrustedTime | undefined): Validity {
-  const validity = validityOf(presentedChain(stream));
-  const floorMs = time?.floorMs();
-  // What ended may be a certificate that the chain can do without, which only the other way of judging can tell.
-  if (floorMs !== undefined && validity.untilMs < floorMs) time?.doubtClock();
-  checkFloor(host, validity, floorMs);
-  return validity;
-}
-
-/** The TLS library has let the handshake through, whatever it found. */
-function judgeByFloor(stream: tls.TLSSocket, peer: Peer, floorMs: number, verifyChain: VerifyChain): Validity {
-  const chain = presentedChain(stream);
-  let validity = validityOf(chain);
-  if (!stream.authorized || validity.untilMs < floorMs) {
-    try {
-      validity = verifyChain(chain, peer.ca, "server", peer.name);
-    } catch (error) {
-      // A wrong signer keeps its kind, so that the dialer goes on to the next CA of that name.
-      throw untrustedError(peer.host, String(stream.authorizationError) === WRONG_SIGNER ? WRONG_SIGNER : error);
-    }
-  }
-  const mismatch = checkName(peer.name, stream.getPeerCertificate());
-  if (mismatch) throw mismatch;
-  if (!stream.authorized && !hasDateFault(stream)) throw untrustedError(peer.host, stream.authorizationError);
-  checkFloor(peer.host, validity, floorMs);
-  return validity;
-}
-
-async function verified(
-  socket: Socket,
-  peer: Peer,
-  time: TrustedTime | undefined,
-  optionsFor: (ignoresClock: boolean) => tls.ConnectionOptions,
-): Promise<Secured> {
-  const floorMs = time?.ignoresClock ? time.floorMs() : undefined;
-  if (floorMs !== undefined) {
-    const { verifyChain } = await import("../pki/chain.ts");
-    const options = { ...optionsFor(true), rejectUnauthorized: false };
-    try {
-      return await handshake(socket, peer.name, options, (stream) => judgeByFloor(stream, peer, floorMs, verifyChain));
-    } catch (error) {
-      if (!/PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL/.test(codeOf(error) ?? "")) throw error;
-      time?.retryClock();
-      throw blockedByClock(
-        `the certificate of ${peer.host} is outside its dates by this device's clock, and it does not offer TLS 1.3`,
-        "Turn on TLS 1.3 there, check its certificate's dates, or set the clock: timedatectl set-ntp true",
-      );
-    }
-  }
-  // Always explicit, or NODE_TLS_REJECT_UNAUTHORIZED could turn verification off.
-  const options = { ...optionsFor(false), rejectUnauthorized: true };
-  try {
-    return await handshake(socket, peer.name, options, (stream) => judgeByClock(stream, peer, time));
-  } catch (error) {
-    if (DATE_FAULTS[codeOf(error) ?? ""]) time?.doubtClock();
-    throw error;
-  }
-}
-
 /** `offer` lists the protocols for ALPN. */
-export function secureServer(
+export async function secureServer(
   socket: Socket,
-  access: ConnectionConfig,
+  config: ConnectionConfig,
   offer: string[],
   time: TrustedTime | undefined,
 ): Promise<Secured> {
-  const { server, serverName, ca, insecure } = access.endpoint;
-  const name = serverName ?? hostOf(server);
-  // In TLS 1.2 the client's certificate would leave before limpet could judge the server.
-  const optionsFor = (ignoresClock: boolean): tls.ConnectionOptions => ({
-    secureContext: contextOf(access, ignoresClock && access.pair !== undefined),
-    ALPNProtocols: offer,
+  const { endpoint } = config;
+  const peer = { host: endpoint.server.host, name: endpoint.serverName ?? hostOf(endpoint.server), ca: endpoint.ca };
+  const connect = (secureContext: tls.SecureContext): Promise<Secured> =>
+    handshake(socket, peer.name, { secureContext, ALPNProtocols: offer }, (stream) =>
+      endpoint.insecure ? undefined : verify(stream, peer, time),
+    );
+  if (!config.pair || endpoint.insecure || tls12Only.get(endpoint) === "proved")
+    return connect(contextOf(config, false));
+  if (tls12Only.delete(endpoint)) {
+    const { stream } = await connect(contextOf({ ...config, pair: undefined }, false));
+    if (stream.getProtocol() === "TLSv1.2") tls12Only.set(endpoint, "proved");
+    stream.destroy();
+    throw new HandshakeAgain(peer.host);
+  }
+  return connect(contextOf(config, true)).catch((error: unknown) => {
+    if (!/PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL|HANDSHAKE_FAILURE/.test(codeOf(error) ?? "")) throw error;
+    tls12Only.set(endpoint, "claimed");
+    throw new HandshakeAgain(peer.host);
   });
-  if (insecure) return handshake(socket, name, { ...optionsFor(false), rejectUnauthorized: false }, () => undefined);
-  return verified(socket, { host: server.host, name, ca }, time, optionsFor);
 }
 
 /** An https:// proxy is verified against the system's roots. */
 export async function secureProxy(socket: Socket, proxy: URL, time: TrustedTime | undefined): Promise<tls.TLSSocket> {
-  return (await verified(socket, { host: proxy.host, name: hostOf(proxy), ca: undefined }, time, () => ({}))).stream;
+  const peer = { host: proxy.host, name: hostOf(proxy), ca: undefined };
+  return (await handshake(socket, peer.name, {}, (stream) => verify(stream, peer, time))).stream;
 }

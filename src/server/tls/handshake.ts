@@ -3,8 +3,8 @@ import { Socket } from "node:net";
 import type { Duplex } from "node:stream";
 import { createSecureContext, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
 import type { InboundConnection } from "../../http/listener.ts";
-import { namesakesIn } from "../../pki/pem.ts";
-import { hasDateFault, isWithin, presentedChain, WRONG_SIGNER } from "../../pki/validity.ts";
+import { presentedChain, verifyChain } from "../../pki/chain.ts";
+import { isWithin } from "../../pki/validity.ts";
 import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { socketEvent } from "../../transport/sockets.ts";
@@ -47,15 +47,17 @@ export class Handshaker {
     const { clientCa } = material;
     connection.signal.throwIfAborted();
     const socket = new TLSSocket(connection.socket, {
-      ...{ isServer: true, secureContext: this.#secureContext(material), ALPNProtocols: ["http/1.1"] },
-      // Without a CA of ours, Bun would verify callers against the public CAs.
-      ...{ requestCert: clientCa !== undefined, rejectUnauthorized: false },
+      isServer: true,
+      secureContext: this.#secureContext(material),
+      ALPNProtocols: ["http/1.1"],
+      requestCert: clientCa !== undefined,
+      rejectUnauthorized: false,
     });
     if (!(connection.socket instanceof Socket)) writeAtPaceOf(connection.socket, socket);
     socket.on("error", () => connection.drop());
     onAbort(connection.signal, () => socket.destroy());
     await socketEvent(socket, "secure");
-    const isVerified = clientCa !== undefined && (socket.authorized || (await this.#verifyAgain(socket, clientCa)));
+    const isVerified = clientCa !== undefined && this.#isTrusted(socket, clientCa);
     const certificate = isVerified ? socket.getPeerCertificate() : undefined;
     return {
       socket,
@@ -70,29 +72,22 @@ export class Handshaker {
     if (!pair) throw new Error("there is no usable serving certificate");
     const { tlsMinVersion, tlsCipherSuites } = this.context.settings;
     const secureContext = createSecureContext({
-      ...{ cert: pair.certificatePem, key: pair.keyPem, ca: clientCa },
+      cert: pair.certificatePem,
+      key: pair.keyPem,
+      ca: clientCa,
       minVersion: tlsMinVersion === "VersionTLS13" ? "TLSv1.3" : "TLSv1.2",
       ciphers: openSslCiphers(tlsCipherSuites).join(":") || undefined,
       sessionIdContext: "limpet",
-      // As in Go, an intermediate CA in the file is trusted without its root.
-      allowPartialTrustChain: true,
     });
     this.#latest = { material, secureContext };
     return secureContext;
   }
 
-  /**
-   * The TLS library goes by the device's clock, and may try the wrong one of two CAs with one name. Here the API
-   * server's date decides, and every CA is tried.
-   */
-  async #verifyAgain(socket: TLSSocket, clientCa: string): Promise<boolean> {
-    const { nowMs, system, log } = this.context;
-    const isClockWrong = Math.abs(nowMs() - system.clock.wallMs()) > 1000 && !system.clock.isSynchronised();
-    const mayBeNamesake = String(socket.authorizationError) === WRONG_SIGNER && namesakesIn(clientCa).length > 0;
-    if (!(isClockWrong && hasDateFault(socket)) && !mayBeNamesake) return false;
+  /** The API server's date decides, since the device's clock may be wrong. */
+  #isTrusted(socket: TLSSocket, clientCa: string): boolean {
+    const { nowMs, log } = this.context;
     try {
-      const { verifyChain } = await import("../../pki/chain.ts");
-      return isWithin(verifyChain(presentedChain(socket), clientCa, "client"), nowMs());
+      return verifyChain(presentedChain(socket), clientCa, "client").some((path) => isWithin(path, nowMs()));
     } catch (error) {
       log.debug("a caller's certificate is not trusted", { cause: messageOf(error) });
       return false;

@@ -1,13 +1,14 @@
 /** Dials, TLS and both HTTP versions over the simulated wire. It stands where src/transport/real-network.ts does. */
-import { isWithin } from "../../../src/pki/validity.ts";
+
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
 import type { Access } from "../../../src/transport/access.ts";
 import { ConnectionReplaced, isWatch, type Request, type Response } from "../../../src/transport/channel.ts";
-import { checkFloor, lostError, tcpError, tlsError } from "../../../src/transport/dial-errors.ts";
+import { lostError, tcpError, untrustedError } from "../../../src/transport/dial-errors.ts";
 import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
 import { StreamLimits } from "../../../src/transport/stream-limits.ts";
+import { checkDates } from "../../../src/transport/tls.ts";
 import type { ApiServer } from "./api-server.ts";
 import type { Authority } from "./authority.ts";
 import { systemError } from "./disk.ts";
@@ -54,13 +55,8 @@ export class SimNetwork implements Network {
   /** The verdicts of src/transport/tls.ts. */
   #verify({ endpoint }: Access, { time }: DialOptions): void {
     const { roles, serving } = this.path.authority;
-    const wallMs = this.clock.wallMs();
-    if (!time?.ignoresClock && !isWithin(serving, wallMs)) {
-      time?.doubtClock();
-      throw tlsError(HOST, systemError(wallMs < serving.fromMs ? "CERT_NOT_YET_VALID" : "CERT_HAS_EXPIRED"));
-    }
-    if (!endpoint.ca?.includes(roles.server.pem)) throw tlsError(HOST, systemError("UNABLE_TO_VERIFY_LEAF_SIGNATURE"));
-    checkFloor(HOST, serving, time?.floorMs());
+    if (!endpoint.ca?.includes(roles.server.pem)) throw untrustedError(HOST, "it leads to no trusted CA");
+    checkDates(HOST, [serving], time);
   }
 
   async #dial(access: Access, options: DialOptions, signal: AbortSignal): Promise<Flow> {

@@ -148,8 +148,6 @@ describe("the node API's authentication and authorization", () => {
     expect(await statusWith(ours, { ...days(-1, 1), hosts: ["a.server"] })).toBe(401);
     const served = await servedCertificate(rig.port);
     expect(nowMs()).toBeWithin(served.validFromDate.getTime(), served.validToDate.getTime());
-    rig.clock.isSynchronised = () => true;
-    expect(await statusWith(ours, days(-1, 1))).toBe(401);
   });
 
   test("forgets the oldest answer when its cache is full", () => {

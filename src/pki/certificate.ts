@@ -1,0 +1,107 @@
+/** The parts of a certificate that `X509Certificate` does not show, and that a chain is judged by. */
+import type { X509Certificate } from "node:crypto";
+import { type Element, elementsIn, objectId } from "./der.ts";
+
+/** The tags of the kinds of name that Go knows. A name is an `Element` with one of them. */
+export const NAME = { email: 0x81, dns: 0x82, uri: 0x86, ip: 0x87 };
+
+export interface Certificate {
+  x509: X509Certificate;
+  /** The encoded names, which must match to the byte. */
+  subject: Buffer;
+  issuer: Buffer;
+  /** `undefined` for a certificate of version 1, which cannot say. */
+  isCa: boolean | undefined;
+  maxCasBelow: number;
+  maySign: boolean;
+  /** The extended key usages. None allows any. */
+  purposes: string[];
+  names: Element[];
+  permittedNames: Element[];
+  excludedNames: Element[];
+  policies: string[];
+  policyMappings: { from: string; to: string }[];
+  /** After how many further certificates each rule on policies begins to hold. */
+  requirePolicyAfter: number;
+  inhibitMappingAfter: number;
+  inhibitAnyPolicyAfter: number;
+}
+
+/** An object identifier as this file gives them. */
+export const oid = (dotted: string): string => objectId(dotted).subarray(2).toString("hex");
+
+const EXTENSION = {
+  keyUsage: oid("2.5.29.15"),
+  names: oid("2.5.29.17"),
+  basicConstraints: oid("2.5.29.19"),
+  nameConstraints: oid("2.5.29.30"),
+  revocationLists: oid("2.5.29.31"),
+  policies: oid("2.5.29.32"),
+  policyMappings: oid("2.5.29.33"),
+  policyConstraints: oid("2.5.29.36"),
+  purposes: oid("2.5.29.37"),
+  inhibitAnyPolicy: oid("2.5.29.54"),
+};
+const TAG = { boolean: 0x01, integer: 0x02, version: 0xa0, extensions: 0xa3 };
+const KEY_CERT_SIGN = 0x04;
+const NOTHING = Buffer.alloc(0);
+
+const inside = (parent: Element | undefined): Element[] => elementsIn(parent?.content ?? NOTHING);
+const tagged = (elements: Element[], wanted: number): Element | undefined => elements.find(({ tag }) => tag === wanted);
+const hexOf = (element: Element | undefined): string => element?.content.toString("hex") ?? "";
+const countOf = (element: Element | undefined): number => (element ? Number.parseInt(hexOf(element), 16) : Infinity);
+const isTrue = (elements: Element[]): boolean => Boolean(tagged(elements, TAG.boolean)?.content[0]);
+const isKnownName = ({ tag }: Element): boolean => Object.values(NAME).includes(tag);
+
+function extensionsIn(fields: Element[]): Map<string, { isCritical: boolean; value: Element | undefined }> {
+  const extensions = new Map<string, { isCritical: boolean; value: Element | undefined }>();
+  for (const parts of inside(inside(tagged(fields, TAG.extensions))[0]).map(inside)) {
+    const [id, isCritical] = [hexOf(parts[0]), isTrue(parts)];
+    if (extensions.has(id)) throw new Error("has an extension twice");
+    if (isCritical && !Object.values(EXTENSION).includes(id)) throw new Error("has an unknown critical extension");
+    extensions.set(id, { isCritical, value: inside(parts.at(-1))[0] });
+  }
+  return extensions;
+}
+
+/** Throws for a certificate that Go uses for nothing. The message goes after the certificate's name. */
+export function readCertificate(x509: X509Certificate): Certificate {
+  const fields = inside(inside(elementsIn(x509.raw)[0])[0]);
+  const version = tagged(fields, TAG.version);
+  const [serial, , issuer, , subject] = fields.slice(version ? 1 : 0);
+  if ((serial?.content[0] ?? 0) >= 128) throw new Error("has a negative serial number");
+  const extensions = extensionsIn(fields);
+  const extension = (id: string): Element | undefined => extensions.get(id)?.value;
+
+  const basic = inside(extension(EXTENSION.basicConstraints));
+  const usageBits = extension(EXTENSION.keyUsage)?.content.subarray(1) ?? NOTHING;
+  const names = inside(extension(EXTENSION.names)).filter(isKnownName);
+  if (extensions.get(EXTENSION.names)?.isCritical && names.length === 0) throw new Error("has no name of a known kind");
+  const [permittedNames = [], excludedNames = []] = [0xa0, 0xa1].map((tag) =>
+    inside(tagged(inside(extension(EXTENSION.nameConstraints)), tag)).flatMap((subtree) => inside(subtree).slice(0, 1)),
+  );
+  const mustKnowConstraints = extensions.get(EXTENSION.nameConstraints)?.isCritical;
+  if (mustKnowConstraints && ![...permittedNames, ...excludedNames].every(isKnownName)) {
+    throw new Error("constrains a kind of name that Kubernetes cannot check");
+  }
+  const policyConstraints = inside(extension(EXTENSION.policyConstraints));
+  return {
+    x509,
+    subject: subject?.content ?? NOTHING,
+    issuer: issuer?.content ?? NOTHING,
+    isCa: hexOf(inside(version)[0]) === "02" ? isTrue(basic) : undefined,
+    maxCasBelow: countOf(tagged(basic, TAG.integer)),
+    maySign: !usageBits.some(Boolean) || ((usageBits[0] ?? 0) & KEY_CERT_SIGN) !== 0,
+    purposes: inside(extension(EXTENSION.purposes)).map(hexOf),
+    names,
+    permittedNames,
+    excludedNames,
+    policies: inside(extension(EXTENSION.policies)).map((policy) => hexOf(inside(policy)[0])),
+    policyMappings: inside(extension(EXTENSION.policyMappings))
+      .map(inside)
+      .map(([from, to]) => ({ from: hexOf(from), to: hexOf(to) })),
+    requirePolicyAfter: countOf(tagged(policyConstraints, 0x80)),
+    inhibitMappingAfter: countOf(tagged(policyConstraints, 0x81)),
+    inhibitAnyPolicyAfter: countOf(extension(EXTENSION.inhibitAnyPolicy)),
+  };
+}
