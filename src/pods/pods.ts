@@ -16,10 +16,10 @@ import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
 import { Rejections } from "./admission/rejections.ts";
 import { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import { CheckpointStore } from "./checkpoint/store.ts";
+import { repeatChore } from "./chore.ts";
 import { Devices } from "./devices/devices.ts";
-import { EvictionManager } from "./eviction/eviction-manager.ts";
 import { cgroupPath, type Host } from "./host/host.ts";
-import { ImageGarbageCollector } from "./images/garbage-collector.ts";
+import { housekeeping } from "./housekeeping.ts";
 import { NodeImages } from "./images/node-images.ts";
 import { NodeLogins } from "./images/node-logins.ts";
 import { PullQueue } from "./images/pull-queue.ts";
@@ -28,7 +28,6 @@ import type { ManagerParts } from "./manager.ts";
 import { PodManager } from "./manager.ts";
 import { ClusterObjects } from "./objects/cluster-objects.ts";
 import { ObjectCache } from "./objects/object-cache.ts";
-import { OrphanSweeper } from "./orphans.ts";
 import { rotateLogs } from "./runtime/log-rotation.ts";
 import { Pleg } from "./runtime/pleg.ts";
 import { sendPodCidr } from "./runtime/pod-cidr.ts";
@@ -123,12 +122,6 @@ export class Pods implements PodLookup {
     const parts = this.#parts;
     const manager = this.#manager;
     const workers = (): PodWorker[] => [...manager.workers.values()];
-    const images = new ImageGarbageCollector(parts, () => manager.wantedPods());
-    const orphans = new OrphanSweeper(parts, (uid) => manager.isUnknown(uid));
-    const eviction = new EvictionManager(parts, workers, async (signal) => {
-      await orWarn(parts.log, "clear what pods left behind", orphans.sweep(signal), signal);
-      await orWarn(parts.log, "remove unused images", images.collect(signal), signal);
-    });
     const restored = this.#restore();
     this.#restored = restored;
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
@@ -145,7 +138,8 @@ export class Pods implements PodLookup {
     afterRestore("devices", (signal) => parts.devices.run(signal));
     afterRestore("device-plugins", (signal) => parts.devices.listen(signal));
     afterRestore("mirrors", (signal) => keepMirrors(parts, manager, signal));
-    afterRestore("resources", (signal) => eviction.run(signal));
+    for (const [name, chore] of Object.entries(housekeeping(parts, manager)))
+      afterRestore(name, (signal) => repeatChore(parts, chore, signal));
     afterRestore("log-rotation", (signal) =>
       rotateLogs(parts, () => workers().flatMap(({ handle }) => handle.observed.runs), signal),
     );

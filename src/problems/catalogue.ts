@@ -305,6 +305,10 @@ export const CATALOGUE = {
     "Part of a pod cannot be removed.",
     "limpet keeps trying. Look at the container runtime's log, and reboot if this lasts.",
   ),
+  "housekeeping-failing": warning(
+    "Eviction, or the removal of unused images or of what pods left behind, keeps failing.",
+    "limpet keeps trying. Mend the cause that the message names, or the disk or the memory may run out.",
+  ),
   "checkpoint-damaged": warning(
     "A stored pod is unreadable.",
     "Connect the device: that pod starts, and is stored again, once the API server answers.",

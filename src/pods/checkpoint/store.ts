@@ -114,6 +114,11 @@ export class CheckpointStore {
     this.#mended(uid);
   }
 
+  /** Removes the damaged entries of pods that nothing knows of. */
+  async sweep(isUnknown: (uid: string) => boolean, signal: AbortSignal): Promise<void> {
+    for (const uid of this.damaged) if (isUnknown(uid)) await this.remove(uid, signal);
+  }
+
   /** Gives a record the stored objects that its spec names. */
   async #addObjects(record: PodRecord): Promise<void> {
     const { pod, objects } = record;

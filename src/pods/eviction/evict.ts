@@ -6,6 +6,7 @@ import type { Runtime } from "../../cri/runtime.ts";
 import type { Scarce } from "../../node/pressure.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import type { CgroupManager } from "../cgroups/cgroup-manager.ts";
+import { forEachDespiteFailures } from "../chore.ts";
 import type { Host } from "../host/host.ts";
 import { amountOf, limitOf, podLimit, podRequest } from "../spec/resources.ts";
 import { hasCriticalPriority, POD_UID_LABEL, plannedContainers } from "../spec/traits.ts";
@@ -46,8 +47,19 @@ function evictable(workers: PodWorker[]): PodWorker[] {
   );
 }
 
-function evict(worker: PodWorker, message: string, disruption?: true): void {
+export function evict(worker: PodWorker, message: string, disruption?: true): void {
   worker.request({ type: "terminate", failure: { reason: "Evicted", message, disruption }, graceSeconds: 0 });
+}
+
+type AskStats = () => Promise<ContainerStats[]>;
+
+/** The runtime may measure every container's files for this, so it is asked at most once, and only at need. */
+function statsAtNeed(runtime: Runtime, signal: AbortSignal): AskStats {
+  let asked: Promise<ContainerStats[]> | undefined;
+  return () => {
+    asked ??= runtime.call("ListContainerStats", {}, signal).then((reply) => reply.stats);
+    return asked;
+  };
 }
 
 function statsOf({ handle }: PodWorker, all: ContainerStats[]): ContainerStats[] {
@@ -71,62 +83,57 @@ async function diskBytes(
 async function usageOf(
   parts: EvictParts,
   worker: PodWorker,
-  all: ContainerStats[],
+  all: AskStats,
   scarce: Scarce,
   signal: AbortSignal,
 ): Promise<number> {
   const { host, cgroups } = parts;
   const { pod, layout } = worker.handle;
-  const stats = statsOf(worker, all);
   switch (scarce) {
     case "memory":
       // The pod's cgroup also holds what a container that has exited left in a volume in memory.
       return (
         (await host.cgroups.workingSetBytes(cgroups.cgroupOf(pod))) ??
-        sum(stats.map(({ memory }) => memory?.workingSetBytes))
+        sum(statsOf(worker, await all()).map(({ memory }) => memory?.workingSetBytes))
       );
     case "ephemeral-storage":
-      return diskBytes(parts, worker, all, signal);
+      return diskBytes(parts, worker, await all(), signal);
     case "inodes":
       return sum([
         await host.files.usedInodes(layout.ownFiles, signal),
-        ...stats.map(({ writableLayer }) => writableLayer.usedInodes),
+        ...statsOf(worker, await all()).map(({ writableLayer }) => writableLayer.usedInodes),
       ]);
     case "pids":
       return host.cgroups.countProcesses(cgroups.cgroupOf(pod));
   }
 }
 
-/** Evicts one pod, if there is one whose going would help. Says whether there was. */
-export async function evictOne(
+/** The pod to evict, if there is one whose going would help. */
+export async function chooseVictim(
   parts: EvictParts,
   workers: PodWorker[],
   scarce: Scarce,
   signal: AbortSignal,
-): Promise<boolean> {
-  const { runtime } = parts;
-  const eligible = evictable(workers);
-  if (eligible.length === 0) return false;
-  const { stats } = await runtime.call("ListContainerStats", {}, signal);
+): Promise<{ worker: PodWorker; message: string } | undefined> {
+  const stats = statsAtNeed(parts.runtime, signal);
   const candidates: (Candidate & { worker: PodWorker })[] = [];
-  for (const worker of eligible) {
+  for (const worker of evictable(workers)) {
     const { pod } = worker.handle;
     const used = await usageOf(parts, worker, stats, scarce, signal);
     const requested = scarce === "pids" || scarce === "inodes" ? 0 : podRequest(pod, scarce);
     candidates.push({ worker, priority: pod.spec.priority ?? 0, used, requested });
   }
   const victim = firstToEvict(candidates, scarce);
-  if (!victim) return false;
+  if (!victim) return undefined;
   const unit = scarce === "pids" ? "processes" : scarce === "inodes" && "inodes";
   const amount = unit ? `${victim.used} ${unit}` : formatBytes(victim.used);
-  evict(victim.worker, `The node was low on resource: ${scarce}. The pod was using ${amount}.`, true);
-  return true;
+  return { worker: victim.worker, message: `The node was low on resource: ${scarce}. The pod was using ${amount}.` };
 }
 
 async function excessOf(
   parts: EvictParts,
   worker: PodWorker,
-  stats: () => Promise<ContainerStats[]>,
+  stats: AskStats,
   signal: AbortSignal,
 ): Promise<string | undefined> {
   const { host } = parts;
@@ -160,13 +167,9 @@ async function excessOf(
 
 /** Evicts each pod that has passed one of its own limits on disk space. A pod without any costs nothing here. */
 export async function enforceDiskLimits(parts: EvictParts, workers: PodWorker[], signal: AbortSignal): Promise<void> {
-  let asked: Promise<ContainerStats[]> | undefined;
-  const stats = (): Promise<ContainerStats[]> => {
-    asked ??= parts.runtime.call("ListContainerStats", {}, signal).then((reply) => reply.stats);
-    return asked;
-  };
-  for (const worker of evictable(workers)) {
+  const stats = statsAtNeed(parts.runtime, signal);
+  await forEachDespiteFailures(evictable(workers), async (worker) => {
     const message = await excessOf(parts, worker, stats, signal);
     if (message) evict(worker, message);
-  }
+  });
 }

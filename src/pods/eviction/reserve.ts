@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { join } from "node:path";
-import type { Host } from "../host/host.ts";
+import type { Files } from "../host/host.ts";
 
 const RESERVE_BYTES = 256 << 10;
 
@@ -13,7 +13,7 @@ export class Reserve {
   #held = false;
 
   constructor(
-    private readonly host: Pick<Host, "files">,
+    private readonly files: Files,
     rootDir: string,
   ) {
     this.#file = join(rootDir, "reserve");
@@ -21,15 +21,14 @@ export class Reserve {
 
   async hold(): Promise<void> {
     if (this.#held) return;
-    const { host } = this;
     // Random, since a file system may compress it.
-    if ((await host.files.sizeOf(this.#file)) !== RESERVE_BYTES)
-      await host.files.writeFile(this.#file, randomBytes(RESERVE_BYTES), 0o600);
+    if ((await this.files.sizeOf(this.#file)) !== RESERVE_BYTES)
+      await this.files.writeFile(this.#file, randomBytes(RESERVE_BYTES), 0o600);
     this.#held = true;
   }
 
   release(): Promise<void> {
     this.#held = false;
-    return this.host.files.remove(this.#file);
+    return this.files.remove(this.#file);
   }
 }

@@ -3,6 +3,7 @@ import * as fs from "node:fs/promises";
 import { basename, join } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { CPU_PERIOD_US } from "../spec/resources.ts";
+import { CGROUP_ROOT, isUnified } from "./cgroup-version.ts";
 import { type Cgroup, type CgroupLimits, type Cgroups, cgroupPath } from "./host.ts";
 import type { Tool } from "./programs.ts";
 
@@ -10,25 +11,31 @@ function weightOf(shares: number): number {
   return 1 + Math.floor(((shares - 2) * 9999) / (2 ** 18 - 2));
 }
 
+async function childrenOf(folder: string): Promise<string[]> {
+  const entries = await fs.readdir(folder, { withFileTypes: true }).catch(() => []);
+  return entries.filter((entry) => entry.isDirectory()).map(({ name }) => join(folder, name));
+}
+
 /** A runtime that is killed leaves its containers' cgroups behind. One that holds a process stays. */
 async function removeEmpty(folder: string): Promise<void> {
-  for (const entry of await fs.readdir(folder, { withFileTypes: true }).catch(() => []))
-    if (entry.isDirectory()) await removeEmpty(join(folder, entry.name));
+  for (const child of await childrenOf(folder)) await removeEmpty(child);
   await fs.rmdir(folder).catch(() => {});
+}
+
+async function collectPids(folder: string, pids: Set<string>): Promise<void> {
+  const listed = await fs.readFile(join(folder, "cgroup.procs"), "utf8").catch(() => "");
+  for (const pid of listed.match(/\d+/g) ?? []) pids.add(pid);
+  for (const child of await childrenOf(folder)) await collectPids(child, pids);
 }
 
 export class RealCgroups implements Cgroups {
   constructor(
     private readonly tool: Tool,
-    private readonly root = "/sys/fs/cgroup",
+    private readonly root = CGROUP_ROOT,
   ) {}
 
-  isUnified(): Promise<boolean> {
-    return fs.exists(join(this.root, "cgroup.controllers"));
-  }
-
   async limit(cgroup: Cgroup, { cpuShares, cpuQuotaUs, memoryBytes, pids }: CgroupLimits): Promise<void> {
-    const unified = await this.isUnified();
+    const unified = await isUnified(this.root);
     if (cgroup.driver === "systemd") {
       // systemd would undo a write to the files of a slice.
       await this.tool([
@@ -64,7 +71,7 @@ export class RealCgroups implements Cgroups {
   async #memoryWithout(cgroup: Cgroup, fields: string[]): Promise<number | undefined> {
     const read = async (name: string): Promise<string | undefined> =>
       orMissing(fs.readFile(await this.#file(cgroup, name), "utf8"));
-    const unified = await this.isUnified();
+    const unified = await isUnified(this.root);
     const used = await read(unified ? "memory.current" : "memory.usage_in_bytes");
     if (used === undefined) return undefined;
     const stat = (await read("memory.stat")) ?? "";
@@ -77,17 +84,20 @@ export class RealCgroups implements Cgroups {
   }
 
   async countProcesses(cgroup: Cgroup): Promise<number> {
-    return Number((await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"))) ?? 0);
+    const counted = await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"));
+    if (counted !== undefined) return Number(counted);
+    // A kernel without that controller must not make a cgroup in use look empty.
+    const pids = new Set<string>();
+    for (const name of await this.#hierarchies()) await collectPids(join(this.root, name, cgroupPath(cgroup)), pids);
+    return pids.size;
   }
 
   /** Each name as `Cgroup.names` has it. On version 1, a cgroup may be left in only some of the hierarchies. */
   async list(cgroup: Cgroup): Promise<string[]> {
     const names = new Set<string>();
     for (const hierarchy of await this.#hierarchies()) {
-      const entries = await fs
-        .readdir(join(this.root, hierarchy, cgroupPath(cgroup)), { withFileTypes: true })
-        .catch(() => []);
-      for (const { name } of entries.filter((entry) => entry.isDirectory()))
+      const children = await childrenOf(join(this.root, hierarchy, cgroupPath(cgroup)));
+      for (const name of children.map((child) => basename(child)))
         names.add(cgroup.driver === "systemd" ? name.replace(/^.*-|\.slice$/g, "").replaceAll("_", "-") : name);
     }
     return [...names];
@@ -100,15 +110,18 @@ export class RealCgroups implements Cgroups {
       await this.tool(["systemctl", "stop", "--", basename(path)]).catch(() => {});
       await fs.rm(`/run/systemd/system.control/${basename(path)}.d`, { recursive: true, force: true });
     }
-    await Promise.all(hierarchies.map((name) => removeEmpty(join(this.root, name, path))));
+    const folders = hierarchies.map((name) => join(this.root, name, path));
+    await Promise.all(folders.map(removeEmpty));
+    for (const folder of folders)
+      if (await fs.exists(folder)) throw new Error(`the cgroup ${folder} is still in use, or cannot be removed`);
   }
 
   async #hierarchies(): Promise<string[]> {
-    return (await this.isUnified()) ? [""] : fs.readdir(this.root);
+    return (await isUnified(this.root)) ? [""] : fs.readdir(this.root);
   }
 
   async #file(cgroup: Cgroup, name: string): Promise<string> {
-    const hierarchy = (await this.isUnified()) ? "" : name.slice(0, name.indexOf("."));
+    const hierarchy = (await isUnified(this.root)) ? "" : name.slice(0, name.indexOf("."));
     return join(this.root, hierarchy, cgroupPath(cgroup), name);
   }
 }

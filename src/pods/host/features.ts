@@ -1,6 +1,7 @@
 /** What the device's kernel and programs can do for pods. Reading it changes nothing. */
 import * as fs from "node:fs/promises";
 import { join } from "node:path";
+import { CGROUP_ROOT, isUnified } from "./cgroup-version.ts";
 
 const CONTROLLERS = ["cpu", "memory", "pids"] as const;
 const CPUS = "/sys/devices/system/cpu";
@@ -42,8 +43,9 @@ export async function readHostFeatures(path: string, root = "/"): Promise<HostFe
   const has = (...parts: string[]): Promise<boolean> => fs.exists(join(root, ...parts));
   const text = (...parts: string[]): Promise<string | undefined> =>
     fs.readFile(join(root, ...parts), "utf8").catch(() => undefined);
-  const cgroups = "sys/fs/cgroup";
-  const offered = (await text(cgroups, "cgroup.controllers"))?.split(/\s+/);
+  const cgroups = CGROUP_ROOT;
+  const unified = await isUnified(join(root, cgroups));
+  const offered = unified ? ((await text(cgroups, "cgroup.controllers")) ?? "").split(/\s+/) : undefined;
   const controllers = await filter(CONTROLLERS, async (name) => offered?.includes(name) ?? has(cgroups, name, "tasks"));
   // Version 2's root has no limits of its own. Its statistics show the quota's counters, and its children the swap limit.
   const cfsQuota = offered
@@ -53,7 +55,7 @@ export async function readHostFeatures(path: string, root = "/"): Promise<HostFe
   const limited = await filter(children, async (it) => it.isDirectory() && has(cgroups, it.name, "memory.swap.max"));
   const cpus = (await fs.readdir(join(root, CPUS)).catch(() => [])).filter((name) => /^cpu\d+$/.test(name));
   return {
-    unified: offered !== undefined,
+    unified,
     controllers,
     cfsQuota: controllers.includes("cpu") && cfsQuota,
     swapLimit: limited.length > 0,

@@ -5,8 +5,8 @@ import type { Cancel, Clock } from "../../system/clock.ts";
 import { orMissing } from "../../system/disk.ts";
 import type { FileSystems } from "./file-systems.ts";
 import type { DeviceFile, Files, FsCounts } from "./host.ts";
-import { removeTree } from "./mounts.ts";
 import type { Programs } from "./programs.ts";
+import { removeTree } from "./removal.ts";
 
 async function readTail(path: string, maxBytes: number): Promise<string> {
   const file = await orMissing(fs.open(path, "r"));

@@ -74,7 +74,7 @@ export interface Files {
   /** Empty if there is no such folder. */
   list(folder: string): Promise<string[]>;
   rename(from: string, to: string): Promise<void>;
-  /** Unmounts whatever is under the path, then removes it. It never removes through a mount. */
+  /** Unmounts whatever is under the path, then removes it. Neither reaches beyond the path. */
   remove(path: string): Promise<void>;
   /** Calls `action` when something in a folder may have changed. It can miss changes, so poll as well. */
   watch(path: string, action: () => void): Cancel;
@@ -95,6 +95,8 @@ export interface Mounts {
   checkHostPath(path: string, type: string): Promise<void>;
   /** Where the file system that holds a path is mounted. */
   mountPointOf(path: string): Promise<string>;
+  /** The mount point above a path that /etc/fstab lists and that is not mounted, if there is one. */
+  missingMount(path: string): Promise<string | undefined>;
   /** Lets a group read and write all that is in a folder. With `trustTop`, a folder that is right itself is left. */
   giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
   /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */

@@ -4,12 +4,13 @@ import { basename, dirname, join, relative } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { codeOf } from "../../system/errors.ts";
 import { checkRelative, type VolumeOptions } from "./host.ts";
+import { resolveExisting } from "./host-paths.ts";
 import type { Tool } from "./programs.ts";
+import { removeTree } from "./removal.ts";
 
 /** The same on x64 and arm64. It opens a thing without reading it, so a pipe or a device cannot block the open. */
 export const O_PATH = 0o10000000;
 const { O_DIRECTORY, O_NOFOLLOW, O_RDONLY } = fs.constants;
-const MAX_TABLE_READS = 10;
 
 export async function makeVolume(tool: Tool, path: string, { memoryBytes, group }: VolumeOptions): Promise<void> {
   const mode = group === undefined ? 0o777 : 0o2777;
@@ -29,64 +30,6 @@ export async function makeVolume(tool: Tool, path: string, { memoryBytes, group 
   const mount = (given: string): Promise<string> => tool(["mount", "-t", "tmpfs", "-o", given, "tmpfs", path]);
   // Swap is a disk too. Kernels before 6.4 refuse the option.
   await mount(`${options},noswap`).catch(() => mount(options));
-}
-
-/**
- * Before Linux 5.8, a read skips lines if anything is unmounted meanwhile. So it is read until two reads agree, and on a
- * device that is too busy for that, a line counts if any read had it.
- */
-async function mountLines(): Promise<string[]> {
-  const reads: string[] = [];
-  while (reads.length < MAX_TABLE_READS) {
-    const table = await fs.readFile("/proc/self/mountinfo", "utf8");
-    if (table === reads.at(-1)) return table.split("\n");
-    reads.push(table);
-  }
-  return [...new Set(reads.flatMap((table) => table.split("\n")))];
-}
-
-/** In the order that they were mounted. */
-export async function mountTable(): Promise<{ point: string; shared: boolean }[]> {
-  return (await mountLines())
-    .filter(Boolean)
-    .map((line) => line.split(" "))
-    .map(([, , , , point = "", , ...rest]) => ({
-      point: point.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8))),
-      shared: rest.slice(0, rest.indexOf("-")).some((field) => field.startsWith("shared:")),
-    }));
-}
-
-/** Whether `path` is `folder`, or lies in it. */
-export function isUnder(folder: string, path: string): boolean {
-  return folder === "/" || path === folder || path.startsWith(`${folder}/`);
-}
-
-async function mountsUnder(path: string): Promise<string[]> {
-  return (await mountTable()).map(({ point }) => point).filter((point) => isUnder(path, point));
-}
-
-export async function removeTree(tool: Tool, given: string): Promise<void> {
-  const found = await orMissing(fs.lstat(given));
-  if (!found) return;
-  // Unlinking a file that is a mount point fails, so the table is needed only then, or for a folder.
-  const unlinked = !found.isDirectory() && (await Promise.allSettled([fs.unlink(given)]))[0].status === "fulfilled";
-  if (unlinked) return;
-  const path = join(await fs.realpath(dirname(given)), basename(given));
-  for (const point of (await mountsUnder(path)).reverse()) await tool(["umount", "-l", point]).catch(() => {});
-  const [left] = await mountsUnder(path);
-  if (left) throw new Error(`cannot unmount ${left}, so ${path} is left in place`);
-  await fs.rm(path, { recursive: true, force: true });
-}
-
-/** The path with its links followed as far as it exists. */
-export async function resolveExisting(path: string): Promise<string> {
-  return (await orMissing(fs.realpath(path))) ?? join(await resolveExisting(dirname(path)), basename(path));
-}
-
-export async function mountPointOf(path: string): Promise<string> {
-  const real = await resolveExisting(path);
-  const holders = (await mountTable()).map(({ point }) => point).filter((point) => isUnder(point, real));
-  return holders.reduce((deepest, point) => (point.length > deepest.length ? point : deepest), "/");
 }
 
 /**
@@ -141,31 +84,4 @@ export async function bindSubPath(
   } finally {
     await source.close();
   }
-}
-
-const HOST_PATH_TYPES = {
-  Directory: ["isDirectory", "directory"],
-  File: ["isFile", "file"],
-  Socket: ["isSocket", "socket file"],
-  CharDevice: ["isCharacterDevice", "character device"],
-  BlockDevice: ["isBlockDevice", "block device"],
-} as const;
-
-export async function checkHostPath(path: string, type: string): Promise<void> {
-  if (!path.startsWith("/") || path.split("/").includes("..")) {
-    throw new Error(`the hostPath ${path} must be absolute, and must not contain ".."`);
-  }
-  if (type === "") return;
-  const found = await orMissing(fs.stat(path));
-  if (!found && type.endsWith("OrCreate")) {
-    const isFolder = type === "DirectoryOrCreate";
-    const first = await (isFolder ? fs.mkdir(path, { recursive: true }) : fs.writeFile(path, "", { flag: "a" }));
-    // The agent's own umask is stricter than what containers expect.
-    await fs.chmod(path, isFolder ? 0o755 : 0o644);
-    for (let at = dirname(path); first && at.length >= first.length; at = dirname(at)) await fs.chmod(at, 0o755);
-    return;
-  }
-  const rule = Object.entries(HOST_PATH_TYPES).find(([name]) => name === type.replace("OrCreate", ""))?.[1];
-  if (!rule || !found?.[rule[0]]())
-    throw new Error(`hostPath type check failed: ${path} is not a ${rule?.[1] ?? type}`);
 }

@@ -2,7 +2,8 @@
 import { mkdir } from "node:fs/promises";
 import { type Problem, problem } from "../../problems/problem.ts";
 import { messageOf } from "../../system/errors.ts";
-import { isUnder, mountTable, resolveExisting } from "./mounts.ts";
+import { isUnder, mountTable } from "../../system/mount-table.ts";
+import { resolveExisting } from "./host-paths.ts";
 import type { Tool } from "./programs.ts";
 
 /** `in-use` is private too, and has volumes mounted in it, which a new mount on top would hide. */

@@ -5,7 +5,8 @@ import { RealCgroups } from "./cgroups.ts";
 import { readHostFeatures } from "./features.ts";
 import { realFiles } from "./files.ts";
 import type { Host, Mounts } from "./host.ts";
-import { bindSubPath, checkHostPath, makeVolume, mountPointOf } from "./mounts.ts";
+import { checkHostPath, missingMount, mountPointOf } from "./host-paths.ts";
+import { bindSubPath, makeVolume } from "./mounts.ts";
 import { servePlugins } from "./plugin-sockets.ts";
 import { realPrograms, type Tool, toolPath } from "./programs.ts";
 import { isProjected, makeMountPoint, project } from "./projection.ts";
@@ -24,6 +25,7 @@ function realMounts(tool: Tool, stopping: AbortSignal): Mounts {
     makeMountPoint,
     checkHostPath,
     mountPointOf,
+    missingMount: (path) => missingMount(path),
     giveToGroup: async (...args) => (await import("./ownership.ts")).giveToGroup(...args),
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     share: (folder) => share(tool, folder),

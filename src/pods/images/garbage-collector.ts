@@ -9,12 +9,13 @@ import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
+import { forEachDespiteFailures } from "../chore.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
 
-interface CollectorParts {
+export interface CollectorParts {
   settings: Settings;
   clock: Clock;
   machine: Machine;
@@ -22,6 +23,12 @@ interface CollectorParts {
   resources: ResourceMonitor;
   runtime: Runtime;
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
+}
+
+/** By its id, its digest, or its name under any registry. */
+function mayBeMeantBy(reference: string, { id, repoTags, repoDigests }: Image): boolean {
+  const end = `/${reference}`.replace(/.*(?=[/@])/, "");
+  return [id, ...repoTags, ...repoDigests].some((name) => `/${name}`.endsWith(end));
 }
 
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
@@ -61,16 +68,17 @@ export class ImageGarbageCollector {
       if (!unused.some((image) => image.id === id)) this.#unusedSinceMs.delete(id);
     for (const { id } of unused) if (!this.#unusedSinceMs.has(id)) this.#unusedSinceMs.set(id, nowMs);
     const since = ({ id }: Image): number => this.#unusedSinceMs.get(id) ?? nowMs;
-    for (const image of unused.sort((a, b) => since(a) - since(b) || b.sizeBytes - a.sizeBytes)) {
+    const oldestFirst = unused.sort((a, b) => since(a) - since(b) || b.sizeBytes - a.sizeBytes);
+    await forEachDespiteFailures(oldestFirst, async (image) => {
       if ((!urgent && nowMs - since(image) < settings.imageMinimumGCAge) || (await enough())) return;
       // A pod that has arrived meanwhile may need this very image.
       if (!this.#named().isSubsetOf(named)) return;
-      const fields = { image: image.repoTags[0] ?? image.id, size: formatBytes(image.sizeBytes) };
-      await runtime.call("RemoveImage", { image: { image: image.id } }, signal).then(
-        () => log.info("removed an unused image", fields),
-        (error) => log.warn("cannot remove an unused image", { ...fields, cause: messageOf(error) }),
-      );
-    }
+      const name = image.repoTags[0] ?? image.id;
+      await runtime.call("RemoveImage", { image: { image: image.id } }, signal).catch((error) => {
+        throw new Error(`${name}: ${messageOf(error)}`);
+      });
+      log.info("removed an unused image", { image: name, size: formatBytes(image.sizeBytes) });
+    });
   }
 
   #named(): Set<string> {
@@ -90,8 +98,15 @@ export class ImageGarbageCollector {
       if (status) references.add(status.imageRef || status.image.image);
     }
     const needed = new Set<string | undefined>();
-    for (const image of references)
-      needed.add((await runtime.call("ImageStatus", { image: { image } }, signal)).image?.id);
+    for (const image of references) {
+      try {
+        needed.add((await runtime.call("ImageStatus", { image: { image } }, signal)).image?.id);
+      } catch {
+        signal.throwIfAborted();
+        // CRI-O gives an error for a short name that it cannot resolve.
+        for (const each of images) if (mayBeMeantBy(image, each)) needed.add(each.id);
+      }
+    }
     // Not every runtime pins or names its sandbox image, and without it no pod starts.
     return images.filter(
       ({ id, pinned, repoTags }) => !needed.has(id) && !pinned && !repoTags.some((tag) => /[/-]pause:/.test(tag)),

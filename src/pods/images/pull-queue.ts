@@ -1,6 +1,7 @@
 /** Lets a few image pulls run at once, one by default, so that on a slow link the first pod need not wait for all. */
 import type { Settings } from "../../config/settings.ts";
 import { Slots, scoped, sleep } from "../../system/async.ts";
+import { parseNetDev } from "../../system/interfaces.ts";
 import type { System } from "../../system/system.ts";
 
 /** A pull counts as stuck if the whole device receives less than this, as the runtime tells nothing of its progress. */
@@ -46,8 +47,8 @@ export class PullQueue {
   /** On every interface but loopback and those that lead to pods. */
   async #receivedBytes(): Promise<number> {
     const table = await this.system.disk.read("/proc/net/dev", 1 << 20).catch(() => "");
-    return [...table.toString().matchAll(/^\s*(\S+):\s*(\d+)/gm)]
-      .filter(([, name = ""]) => !/^(lo$|veth|cali|lxc|cni)/.test(name))
-      .reduce((sum, [, , bytes]) => sum + Number(bytes), 0);
+    return parseNetDev(table.toString())
+      .filter(({ name }) => !/^(lo$|veth|cali|lxc|cni)/.test(name))
+      .reduce((sum, { rxBytes }) => sum + rxBytes, 0);
   }
 }

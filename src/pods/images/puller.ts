@@ -26,8 +26,8 @@ export interface PullerParts {
   nodeLogins: NodeLogins;
 }
 
-/** Long, for a large image on a slow link. The runtime keeps the layers that it has finished. */
-const PULL_TIMEOUT_MS = 3_600_000;
+/** On a slow link a pull may take days, and one that is cancelled starts again from nothing. */
+const NO_DEADLINE = 0;
 
 export const PULL_FAILED = "ErrImagePull";
 
@@ -125,7 +125,7 @@ export class ImagePuller {
     for (const auth of logins.length > 0 ? logins : [undefined]) {
       try {
         const request = { image: { image: name.reference }, auth, sandboxConfig };
-        return (await this.parts.runtime.call("PullImage", request, signal, PULL_TIMEOUT_MS)).imageRef;
+        return (await this.parts.runtime.call("PullImage", request, signal, NO_DEADLINE)).imageRef;
       } catch (error) {
         signal.throwIfAborted();
         failure ??= error;

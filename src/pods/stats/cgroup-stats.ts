@@ -1,6 +1,7 @@
 /** What the kernel has counted for a cgroup, on either version, by cAdvisor's definitions. */
 import * as fs from "node:fs/promises";
 import { basename, join } from "node:path";
+import { CGROUP_ROOT, isUnified } from "../host/cgroup-version.ts";
 
 /** A figure that the kernel does not keep, or a limit that is not set, is undefined. */
 type Figures<Name extends string> = Record<Name, number | undefined>;
@@ -51,8 +52,8 @@ export class CgroupStats {
     private readonly isUnified: boolean,
   ) {}
 
-  static async open(root = "/sys/fs/cgroup"): Promise<CgroupStats> {
-    return new CgroupStats(root, await fs.exists(join(root, "cgroup.controllers")));
+  static async open(root = CGROUP_ROOT): Promise<CgroupStats> {
+    return new CgroupStats(root, await isUnified(root));
   }
 
   /** The paths of the cgroups directly under one. */

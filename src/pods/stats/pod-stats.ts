@@ -1,9 +1,10 @@
 /** Finds the cgroups of the pods that run, and reads them. */
 import { basename } from "node:path";
+import type { InterfaceStats } from "../../system/interfaces.ts";
 import { currentSandbox, type Run } from "../plan/runtime-state.ts";
 import type { CgroupStats, Usage } from "./cgroup-stats.ts";
 import { type FsStats, fsStats } from "./disk-stats.ts";
-import { type InterfaceStats, interfacesOf } from "./proc-stats.ts";
+import { interfacesOf } from "./proc-stats.ts";
 import type { StatsSource } from "./source.ts";
 
 export interface Reading extends Usage {

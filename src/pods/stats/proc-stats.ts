@@ -1,31 +1,13 @@
 /** What /proc says of the whole device, and of a network namespace. */
+import { type InterfaceStats, parseNetDev } from "../../system/interfaces.ts";
 import { field, TICKS_PER_SECOND, textOf, type Usage } from "./cgroup-stats.ts";
 
-/** The counters of /proc/net/dev, in the order of their columns. */
-const COLUMNS = {
-  rxBytes: 0,
-  rxPackets: 1,
-  rxErrors: 2,
-  rxDropped: 3,
-  txBytes: 8,
-  txPackets: 9,
-  txErrors: 10,
-  txDropped: 11,
-};
 /** cAdvisor leaves these out, since they only repeat what pods' own interfaces count. */
 const PASSED_OVER = /^(lo|veth|docker|nerdctl)/;
 
-export type InterfaceCounter = keyof typeof COLUMNS;
-export type InterfaceStats = { name: string } & Record<InterfaceCounter, number>;
-
 /** Those that a process sees. */
 export async function interfacesOf(pid: string): Promise<InterfaceStats[]> {
-  const lines = [...(await textOf(`/proc/${pid}/net/dev`)).matchAll(/^ *([^\s:]+): *(\d.*)$/gm)];
-  return lines.flatMap(([, name = "", figures = ""]) => {
-    const columns = figures.split(/ +/);
-    const counters = Object.entries(COLUMNS).map(([counter, at]) => [counter, Number(columns[at])]);
-    return PASSED_OVER.test(name) ? [] : [{ name, ...Object.fromEntries(counters) }];
-  });
+  return parseNetDev(await textOf(`/proc/${pid}/net/dev`)).filter(({ name }) => !PASSED_OVER.test(name));
 }
 
 export async function defaultInterface(): Promise<string | undefined> {

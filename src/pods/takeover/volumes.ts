@@ -3,9 +3,10 @@ import * as fs from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { codeOf } from "../../system/errors.ts";
+import { mountTable } from "../../system/mount-table.ts";
 import type { AdoptedVolume } from "../host/host.ts";
-import { mountTable, removeTree } from "../host/mounts.ts";
 import type { Tool } from "../host/programs.ts";
+import { removeTree } from "../host/removal.ts";
 
 const list = async (folder: string): Promise<string[]> => (await orMissing(fs.readdir(folder))) ?? [];
 

@@ -1,7 +1,8 @@
 /** `/metrics/cadvisor`: the series that dashboards and alerts read, with cAdvisor's names and labels. */
 import type { DeviceIo, Throttling } from "../../pods/stats/cgroup-stats.ts";
 import { podInterfaces, type Reading } from "../../pods/stats/pod-stats.ts";
-import { type InterfaceCounter, type InterfaceStats, interfacesOf } from "../../pods/stats/proc-stats.ts";
+import { interfacesOf } from "../../pods/stats/proc-stats.ts";
+import type { InterfaceCounter, InterfaceStats } from "../../system/interfaces.ts";
 import { family, type Sample } from "../../values/prometheus.ts";
 import type { Context } from "../context.ts";
 import { gather } from "./gather.ts";

@@ -71,6 +71,7 @@ export class ModelHost {
       if (this.missingPaths.has(path)) throw new Error(`${path} is missing`);
     },
     mountPointOf: async (path) => [...this.mountPoints].find((point) => isUnder(point, path)) ?? "/",
+    missingMount: async () => undefined,
     giveToGroup: async (path, group) => void this.groupChanges.push(`${path} ${group}`),
     project: async (path, files) => {
       const held = this.volumes.get(path);

@@ -4,10 +4,12 @@ import { mkdir, readdir, readFile, readlink, rm, symlink, writeFile } from "node
 import { join } from "node:path";
 import { RealCgroups } from "../../../../src/pods/host/cgroups.ts";
 import { cgroupPath, type ProjectedFile } from "../../../../src/pods/host/host.ts";
-import { bindSubPath, checkHostPath, removeTree } from "../../../../src/pods/host/mounts.ts";
+import { checkHostPath } from "../../../../src/pods/host/host-paths.ts";
+import { bindSubPath } from "../../../../src/pods/host/mounts.ts";
 import { giveToGroup } from "../../../../src/pods/host/ownership.ts";
 import { project } from "../../../../src/pods/host/projection.ts";
 import { realHost } from "../../../../src/pods/host/real-host.ts";
+import { removeTree } from "../../../../src/pods/host/removal.ts";
 import { realSystem } from "../../../../src/system/system.ts";
 import { tempDir } from "../../../support/cleanup.ts";
 
@@ -206,9 +208,17 @@ test("a pod's cgroup goes with the empty ones that a killed runtime left in it, 
     await mkdir(join(root, path), { recursive: true });
   // A plain folder that holds a file refuses to go, as a cgroup that holds a process does.
   await writeFile(join(root, "pids/kubepods/pod1/used/process"), "");
-  await new RealCgroups(async () => "", root).remove({ driver: "cgroupfs", names: ["kubepods", "pod1"] });
+  const removing = new RealCgroups(async () => "", root).remove({ driver: "cgroupfs", names: ["kubepods", "pod1"] });
+  await expect(removing).rejects.toThrow("pids/kubepods/pod1 is still in use");
   expect([await readdir(join(root, "cpu/kubepods")), await readdir(join(root, "pids/kubepods/pod1"))]).toEqual([
     [],
     ["used"],
   ]);
+});
+
+test("a cgroup's processes are counted on a kernel that has no pids controller", async () => {
+  const root = tempDir("cgroups");
+  for (const name of ["cpu", "memory"]) await Bun.write(join(root, name, "kubepods/pod1/main/cgroup.procs"), "7\n8\n");
+  const pod = { driver: "cgroupfs", names: ["kubepods", "pod1"] };
+  expect(await new RealCgroups(async () => "", root).countProcesses(pod)).toBe(2);
 });
