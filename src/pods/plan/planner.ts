@@ -69,7 +69,8 @@ function freeOverdue({ observed }: SyncInput, ending: Ending): Timed[] {
   return steps.map((step) => ({ ...step, atMs: ending.sinceMs + EVICTION_OVERDUE_MS }));
 }
 
-const RELEASE: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-cgroup" }];
+const TEAR_DOWN: Step = { kind: "tear-down-volumes" };
+const REMOVE_CGROUP: Step = { kind: "remove-cgroup" };
 
 /** Sandboxes are stopped, then containers go, then sandboxes, then files. What is stuck holds back no later stage. */
 function clear(input: SyncInput, { keep }: Ending): Step[] {
@@ -80,7 +81,7 @@ function clear(input: SyncInput, { keep }: Ending): Step[] {
     stages.push(
       observed.runs.map((run) => ({ kind: "remove", run })),
       observed.sandboxes.map(({ id }) => ({ kind: "remove-sandbox", id })),
-      [{ kind: "remove-logs" }],
+      [{ kind: "remove-logs" }, REMOVE_CGROUP],
     );
   }
   if (keep === "nothing") stages.push([{ kind: "remove-files" }]);
@@ -114,8 +115,10 @@ function advance(input: SyncInput, nowMs: number): Lifecycle {
         ? lifecycle
         : { ...lifecycle, state: "stopped" };
     }
-    case "stopped":
-      return notDone(progress, RELEASE).length === 0 ? { ...lifecycle, state: "terminated" } : lifecycle;
+    case "stopped": {
+      const left = [...notDone(progress, [TEAR_DOWN]), ...awaited(progress, [REMOVE_CGROUP])];
+      return left.length === 0 ? { ...lifecycle, state: "terminated" } : lifecycle;
+    }
     case "terminated": {
       const isGone = lifecycle.keep === "nothing" && clear(input, lifecycle).length === 0 && busy.length === 0;
       return isGone ? { state: "removed" } : lifecycle;
@@ -141,7 +144,7 @@ function wanted(input: SyncInput): Timed[] {
     case "terminating":
       return [...windDown(input, lifecycle), ...freeOverdue(input, lifecycle)];
     case "stopped":
-      return RELEASE;
+      return [TEAR_DOWN, REMOVE_CGROUP];
     case "terminated":
       return clear(input, lifecycle);
     default:
