@@ -4,6 +4,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { description } from "../package.json";
 import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT } from "../src/install/files.ts";
+import { PURGED } from "../src/install/purge.ts";
 
 export async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
   const root = await mkdtemp(join(tmpdir(), "limpet-deb-"));
@@ -41,10 +42,13 @@ Priority: optional
 Description: Kubernetes node agent for small edge devices
  ${description}.
 `;
-  const scripts = ["preinst", "postinst", "prerm", "postrm"].map((name) => [
-    name,
-    [Bun.file(join(import.meta.dir, "debian", name)), 0o755],
-  ]);
+  const table = PURGED.map((row) => row.join(" ")).join("\n");
+  const scripts = await Promise.all(
+    ["preinst", "postinst", "prerm", "postrm"].map(async (name) => {
+      const text = await Bun.file(join(import.meta.dir, "debian", name)).text();
+      return [name, [text.replace("@PURGED@", table), 0o755]];
+    }),
+  );
   const unit = await Bun.file(join(import.meta.dir, "limpet.service")).text();
   const data = await tarball({
     [PACKAGED_BINARY]: [Bun.file(binary), 0o755],

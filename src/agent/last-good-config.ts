@@ -1,81 +1,180 @@
 /**
- * Keeps a service alive through a bad config file. The unit names a file in LIMPET_LAST_GOOD_CONFIG, in which the agent
- * stores each config with which it has been Ready. Run by hand it has no such file, and a bad config ends it.
+ * Keeps a service alive through a bad change of its settings. The agent stores each set of files, flags and proxy
+ * variables with which it has been Ready, and goes back to that set. Run by hand it stores none, and a bad config ends it.
  */
+import { join } from "node:path";
+import * as v from "valibot";
 import type { Arguments } from "../config/arguments.ts";
-import { ConfigError } from "../config/config-error.ts";
-import { configPath, readConfig, type Settings, settingsWith } from "../config/settings.ts";
-import { hasCode, type Problem, problem } from "../problems/problem.ts";
+import { damageIn, refuseToDropPods } from "../config/damage.ts";
+import { KUBELETS_ROOT } from "../config/options.ts";
+import type { Written } from "../config/resolve.ts";
+import { StoredFlags } from "../config/running-agent.ts";
+import { configPath, readWritten, type Settings, settingsOf } from "../config/settings.ts";
+import { hasCode, type Problem, ProblemError, problem } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
 import { writeDurably } from "../system/durable.ts";
+import { StateFile } from "../system/state-file.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 
 const RECHECK_MS = 10_000;
+const PROXY_VARIABLE = /^(https?|no)_proxy$/i;
+
+/** What stands beside the config file. The file itself is kept as it is, for `limpet install` to put back. */
+const Surrounding = v.object({
+  version: v.literal(1),
+  flags: StoredFlags,
+  proxies: v.record(v.string(), v.string()),
+  dropIns: v.array(v.object({ path: v.string(), base64: v.string() })),
+});
+type Surrounding = v.InferOutput<typeof Surrounding>;
+
+/** All that an operator can change. No config file counts as an empty one. */
+interface Snapshot {
+  config: Buffer;
+  surrounding: Surrounding;
+}
+
+/** What an agent is started with. */
+export interface Setup {
+  settings: Settings;
+  env: System["env"];
+  /** Why the present config is not in use, if it is not. */
+  refusal?: Problem;
+}
+
+/** The unit names the file. In the kubelet's place it goes where `kubeadm reset` removes it. */
+function fileOf({ env, invokedAs }: System): string | undefined {
+  const isKubeletService = invokedAs === "kubelet" && env.INVOCATION_ID;
+  return env.LIMPET_LAST_GOOD_CONFIG ?? (isKubeletService ? join(KUBELETS_ROOT, "last-good-config.yaml") : undefined);
+}
+
+function surroundingOf(args: Arguments, dropIns: Written["dropIns"], env: System["env"]): Surrounding {
+  const proxies = Object.entries(env).flatMap(([name, value]) =>
+    value && PROXY_VARIABLE.test(name) ? [[name, value]] : [],
+  );
+  return {
+    version: 1,
+    flags: [...args.flags],
+    proxies: Object.fromEntries(proxies),
+    dropIns: dropIns.map(({ path, bytes }) => ({ path, base64: bytes.toString("base64") })),
+  };
+}
 
 export class LastGoodConfig {
   readonly #file: string | undefined;
-  /** The config file as last read: empty if there is none, and undefined if it could not be read. */
-  #tried: Buffer | undefined;
+  readonly #surroundingFile: StateFile<Surrounding> | undefined;
+  #good: Snapshot | undefined;
+  /** As last read. Undefined if a file could not be read. */
+  #present: Snapshot | undefined;
+  #failedTrial: ProblemError | undefined;
 
   constructor(
     private readonly args: Arguments,
     private readonly system: System,
   ) {
-    this.#file = system.env.LIMPET_LAST_GOOD_CONFIG;
+    this.#file = fileOf(system);
+    if (this.#file)
+      this.#surroundingFile = new StateFile(system.disk, `${this.#file}.json`, Surrounding, {
+        maxBytes: 4 * MAX_FILE_BYTES,
+      });
   }
 
   /**
-   * Calls `start` with the config file's settings or, if those cannot be used, with the last good ones. `refusal` then
-   * says why. The caller owes that a `start` which throws leaves nothing behind.
+   * Calls `start` with the present settings or, if those cannot be used, with the last good ones. The caller owes that
+   * a `start` which throws leaves nothing behind.
    */
-  async start<T>(start: (settings: Settings, refusal?: Problem) => Promise<T>): Promise<T> {
-    const { args, system } = this;
-    const good = await this.#good();
+  async start<T>(start: (setup: Setup) => Promise<T>): Promise<T> {
     try {
-      return await start(await this.#load(good));
+      if (this.#failedTrial) throw this.#failedTrial;
+      return await start({ settings: await this.#loadPresent(), env: this.system.env });
     } catch (error) {
-      if (!good || this.#tried?.equals(good) || !hasCode(error, "config-invalid", "state-unwritable")) throw error;
+      const fallback = await this.fallback();
+      if (!fallback || !hasCode(error, "config-invalid", "state-unwritable")) throw error;
       const { message, remedy } = error.problem;
       const refusal = problem(
         "config-invalid",
         `${message}. limpet runs on the last config with which it was Ready`,
         remedy,
       );
-      try {
-        return await start(await settingsWith(args, system, { path: configPath(args), bytes: good }), refusal);
-      } catch {
-        throw error;
-      }
+      return start({ ...fallback, refusal }).catch(() => Promise.reject(error));
     }
   }
 
-  /** For an agent that is Ready on the config file's own settings. No file is stored as an empty one. */
-  async store(): Promise<void> {
-    if (this.#file) await writeDurably(this.system.disk, this.#file, this.#tried ?? "");
+  /** The last good settings, if the present ones differ from them and are therefore on trial. */
+  async fallback(): Promise<Setup | undefined> {
+    if (!this.#good || Bun.deepEquals(this.#good, this.#present)) return undefined;
+    const settings = await settingsOf(this.#written(this.#good), this.system).catch(() => undefined);
+    const others = Object.entries(this.system.env).filter(([name]) => !PROXY_VARIABLE.test(name));
+    return settings && { settings, env: { ...Object.fromEntries(others), ...this.#good.surrounding.proxies } };
   }
 
-  /** Resolves once the config file has been changed, and its settings are valid. */
+  /** Makes the next `start` use the last good settings. */
+  failTrial(why: string): void {
+    const remedy = "Correct the change. To try it again as it is, restart the service.";
+    this.#failedTrial = new ProblemError(
+      "config-invalid",
+      `the node did not return with its changed settings: ${why}`,
+      remedy,
+    );
+  }
+
+  /** For an agent that is Ready on the present settings. */
+  async store(): Promise<void> {
+    if (!this.#file || !this.#present) return;
+    await this.#surroundingFile?.write(this.#present.surrounding);
+    await writeDurably(this.system.disk, this.#file, this.#present.config);
+  }
+
+  /** Resolves once a file has been changed, and the settings are valid. */
   async untilCorrected(signal: AbortSignal): Promise<void> {
-    const refused = this.#tried;
+    const refused = this.#present;
     for (;;) {
       await sleep(this.system.clock, RECHECK_MS, signal);
-      const settings = await this.#load(await this.#good()).catch(() => undefined);
-      if (settings && !Bun.deepEquals(this.#tried, refused)) return;
+      const settings = await this.#loadPresent().catch(() => undefined);
+      if (settings && !Bun.deepEquals(this.#present, refused)) return;
     }
   }
 
-  async #good(): Promise<Buffer | undefined> {
-    return this.#file ? this.system.disk.read(this.#file, MAX_FILE_BYTES).catch(() => undefined) : undefined;
+  async #readGood(): Promise<Snapshot | undefined> {
+    const { disk, env } = this.system;
+    const config = this.#file && (await disk.read(this.#file, MAX_FILE_BYTES).catch(() => undefined));
+    if (!config) return undefined;
+    // Version 0.2.0 stored only the config file.
+    const surrounding = await this.#surroundingFile?.read().catch(() => undefined);
+    return { config, surrounding: surrounding ?? surroundingOf(this.args, [], env) };
   }
 
-  async #load(good: Buffer | undefined): Promise<Settings> {
-    const text = await readConfig(this.args, this.system);
-    // A file that was saved just before a power cut comes back empty, which must not pass for "run no pods".
-    if (text?.bytes.length === 0 && good?.length) {
-      throw new ConfigError(text.path, "it is empty", "Write it again, or remove it to use the defaults.");
+  #written({ config, surrounding }: Snapshot): Written {
+    const args = { flags: new Map(surrounding.flags), positionals: [] };
+    return {
+      args,
+      config: { path: configPath(args, this.system.env), bytes: config },
+      dropIns: surrounding.dropIns.map(({ path, base64 }) => ({
+        path,
+        isDropIn: true,
+        bytes: Buffer.from(base64, "base64"),
+      })),
+    };
+  }
+
+  async #loadPresent(): Promise<Settings> {
+    const { args, system } = this;
+    this.#good = await this.#readGood();
+    this.#present = undefined;
+    const written = await readWritten(args, system);
+    const config = written.config?.bytes ?? Buffer.alloc(0);
+    this.#present = { config, surrounding: surroundingOf(args, written.dropIns, system.env) };
+    const settings = await settingsOf(written, system);
+    if (Bun.deepEquals(this.#good, this.#present)) return settings;
+
+    const good = this.#good && this.#written(this.#good);
+    for (const file of [written.config ?? [], written.dropIns].flat()) {
+      const before = [good?.config ?? [], good?.dropIns ?? []].flat().find(({ path }) => path === file.path);
+      const damage = before && damageIn(file, before.bytes);
+      if (damage) throw damage;
     }
-    this.#tried = text?.bytes ?? Buffer.alloc(0);
-    return settingsWith(this.args, this.system, text);
+    if (good) await refuseToDropPods(settings, system.disk);
+    return settings;
   }
 }

@@ -2,14 +2,14 @@
 import { mkdir } from "node:fs/promises";
 import * as v from "valibot";
 import type { Disk } from "../system/disk.ts";
-import { writeDurably } from "../system/durable.ts";
+import { StateFile } from "../system/state-file.ts";
 
 /** Root's alone, unlike the state folder: a program that root runs is put together here. */
 export const UPGRADE_FOLDER = "/usr/local/lib/limpet/upgrade";
 export const HISTORY_FILE = `${UPGRADE_FOLDER}/history.json`;
 
 /** The timer gives a release this many trials, if each is lost to a power cut or an outage. */
-export const MAX_TRIALS = 3;
+const MAX_TRIALS = 3;
 /** After this many bad downloads of one release, only every seventh check tries again. */
 const MAX_BAD_FILES = 3;
 /** After this many, the cause is more likely a wrong address or a firewall than an outage. */
@@ -37,20 +37,24 @@ const History = v.object({
 });
 
 export type Attempts = v.InferOutput<typeof Attempts>;
-export type History = v.InferOutput<typeof History>;
+type History = v.InferOutput<typeof History>;
+
+function historyFile(disk: Disk): StateFile<History> {
+  return new StateFile(disk, HISTORY_FILE, History, { mode: 0o644 });
+}
 
 /** A file that is missing or damaged costs at most some more trials. */
 export function readHistory(disk: Disk): Promise<History> {
-  return disk
-    .read(HISTORY_FILE, 64 << 10)
-    .then((bytes) => v.parse(History, JSON.parse(bytes.toString())))
-    .catch((): History => ({ version: 1 }));
+  return historyFile(disk)
+    .read()
+    .catch(() => undefined)
+    .then((history) => history ?? { version: 1 });
 }
 
 export async function updateHistory(disk: Disk, change: Partial<History>): Promise<void> {
   // The unprivileged agent must be able to read it.
   await mkdir(UPGRADE_FOLDER, { recursive: true, mode: 0o755 });
-  await writeDurably(disk, HISTORY_FILE, `${JSON.stringify({ ...(await readHistory(disk)), ...change })}\n`, 0o644);
+  await historyFile(disk).write({ ...(await readHistory(disk)), ...change });
 }
 
 /** Why the timer has given a release up, if it has. */

@@ -1,22 +1,11 @@
-import { type Arguments, isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
+import { type Arguments, isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
 import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import { minorOf, versionBeside } from "../system/version.ts";
 import { closest, quote } from "../values/invalid.ts";
-
-type Command = (argv: string[], system: System) => Promise<number>;
-
-/** Each is loaded when it is asked for, so the agent pays no memory for the others. */
-const COMMANDS: Record<string, () => Promise<Command>> = {
-  join: async () => (await import("./join.ts")).runJoin,
-  wait: async () => (await import("./wait.ts")).runWait,
-  status: async () => (await import("./status.ts")).runStatus,
-  install: async () => (await import("./install.ts")).runInstall,
-  gateway: async () => (await import("./gateway.ts")).runGateway,
-  upgrade: async () => (await import("./upgrade.ts")).runUpgrade,
-  uninstall: async () => (await import("./uninstall.ts")).runUninstall,
-};
+import { COMMANDS } from "./commands.ts";
+import { untilStopped } from "./stop-signal.ts";
 
 const AGENT_FLAGS = { ...SETTING_FLAGS, once: "switch", write: "switch", output: "value", version: "switch" } as const;
 
@@ -51,22 +40,40 @@ function commandAt(argv: string[]): number {
   return argv.findIndex((word, at) => Object.hasOwn(COMMANDS, word) && !takesValue(argv[at - 1]));
 }
 
+async function help(argv: string[], name: string | undefined): Promise<string> {
+  const command = await COMMANDS[name ?? ""]?.load();
+  if (command) return command.HELP;
+  const texts = await import("./help.ts");
+  if (argv.includes("--once")) return (await import("./once.ts")).HELP;
+  return argv.includes("settings") ? texts.settingsHelp() : texts.mainHelp();
+}
+
+async function runAgent(args: Arguments, system: System): Promise<number> {
+  const stop = untilStopped();
+  return (await import("../agent/run.ts")).runAgent({
+    args,
+    system,
+    stop,
+    wouldWork: async ({ settings, env }, signal) =>
+      (await import("../doctor/once.ts")).wouldWork(settings, { ...system, env }, signal),
+  });
+}
+
 export async function dispatch(argv: string[], system: System): Promise<number> {
   const at = commandAt(argv);
-  const command = COMMANDS[argv[at] ?? ""];
-  const hasOwnHelp = ["install", "uninstall", "upgrade", "gateway"].includes(argv[at] ?? "");
-  if (argv[0] === "help" || (!hasOwnHelp && argv.some((word) => word === "--help" || word === "-h"))) {
-    system.stdout((await import("./help.ts")).helpText());
+  if (argv[0] === "help" || argv.includes("--help") || argv.includes("-h")) {
+    system.stdout(await help(argv, argv[at]));
     return 0;
   }
-  if (command) return (await command())(argv.toSpliced(at, 1), system);
+  const command = await COMMANDS[argv[at] ?? ""]?.load();
+  if (command) return command.run(argv.toSpliced(at, 1), system);
   if (/^[a-z-]+$/i.test(argv[0] ?? "") && !argv[0]?.startsWith("-")) throw unknownCommand(argv[0] ?? "");
 
   const args = parseArguments(argv, AGENT_FLAGS);
   refusePositionals(args);
-  if (args.flags.has("version")) return version(args, system);
+  if ((lastUse(args, "version") ?? "false") !== "false") return version(args, system);
   if (isOn(args, "once")) return (await import("./once.ts")).runOnce(args, system);
   const stray = ["write", "output"].find((flag) => args.flags.has(flag));
   if (stray) throw new ConfigError(`--${stray}`, "it belongs to --once", "Add --once, or leave it out.");
-  return (await import("./run.ts")).runAgent(args, system);
+  return runAgent(args, system);
 }

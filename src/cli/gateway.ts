@@ -16,7 +16,7 @@ const RUN_FLAGS: FlagSpec = { ...SHARED, kubeconfig: "value", "logging-format": 
 const MANIFEST_FLAGS: FlagSpec = { ...SHARED, image: "value", node: "value" };
 const COLLECT_EVERY_MS = 60_000;
 
-const HELP = `limpet gateway carries kubectl logs and exec to devices behind NAT. It runs in the cluster.
+export const HELP = `limpet gateway carries kubectl logs and exec to devices behind NAT. It runs in the cluster.
 
 Usage:
   limpet gateway --advertise-address ADDRESS [--kubeconfig PATH]    Run the gateway
@@ -108,11 +108,7 @@ async function serve(args: Arguments, system: System): Promise<number> {
 }
 
 /** `limpet gateway` and `limpet gateway manifest`. */
-export async function runGateway(argv: string[], system: System): Promise<number> {
-  if (argv.includes("--help") || argv.includes("-h")) {
-    system.stdout(HELP);
-    return 0;
-  }
+export async function run(argv: string[], system: System): Promise<number> {
   const isManifest = parseArguments(argv, { ...RUN_FLAGS, ...MANIFEST_FLAGS }).positionals[0] === "manifest";
   const args = parseArguments(argv, isManifest ? MANIFEST_FLAGS : RUN_FLAGS);
   refusePositionals(args, isManifest ? 1 : 0);

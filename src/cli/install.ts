@@ -3,52 +3,49 @@ import { isOn, lastUse, parseArguments, refusePositionals } from "../config/argu
 import { ConfigError, checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
 import { DEFAULT_ROOT } from "../config/options.ts";
-import { DEFAULT_CONFIG_FILE, loadSettings, SETTING_FLAGS, type Settings, settingsWith } from "../config/settings.ts";
-import { LocalAgent } from "../health/local-agent.ts";
-import type { StatusReport } from "../health/status-report.ts";
-import { BINARY, exists, PACKAGED_UNIT, PODS_DROP_IN, PREVIOUS_BINARY, UNIT } from "../install/files.ts";
+import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
+import { SETTING_FLAGS } from "../config/settings.ts";
+import { planChange } from "../config/settings-change.ts";
+import { BINARY, exists, installedBinary, PODS_DROP_IN, PREVIOUS_BINARY } from "../install/files.ts";
 import { install } from "../install/installer.ts";
 import type { Outcome, Progress } from "../install/job.ts";
+import { askAgent, existingNodeAdvice, taintAdvice } from "../install/node-advice.ts";
+import { serviceSettings } from "../install/previous-config.ts";
 import { UNDONE_CONFIG } from "../install/rollback.ts";
 import { causeOf } from "../install/service.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { formatDuration } from "../values/duration.ts";
-import { existingNodeAdvice, untaintAdvice } from "./node-advice.ts";
-import { planChange } from "./settings-change.ts";
 
-const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start] [settings]
+export const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start] [settings]
 
 Copies this binary to ${BINARY}, writes its systemd unit, and enables and starts it.
-The service takes its settings from ${DEFAULT_CONFIG_FILE}, where any of the flags
-in limpet --help that you give here are stored. It is safe to repeat.
+The settings given (limpet help settings) are stored in ${DEFAULT_CONFIG_FILE}. It is safe to repeat.
 
-Run from a new binary, it upgrades. The old one is kept as ${PREVIOUS_BINARY},
-and is put back, with its config, if the node was Ready and does not return.
+On a Ready node, a new binary or new settings are on trial: if the node does not return, the old ones are put back.
 
-  --timeout DURATION  How long an upgraded node may take to be Ready again (2m)
+  --timeout DURATION  How long the node may take to be Ready again (2m)
   --only-on-trial     Change nothing unless the node is Ready, so that a failure can be undone
   --no-start          Only put the files in place, as when making a disk image
 
 Examples:
   sudo ./limpet-linux-arm64 install --container-runtime-endpoint unix:///run/containerd/containerd.sock
-  sudo ${PREVIOUS_BINARY} install    # go back by hand
+  sudo ${PREVIOUS_BINARY} install    # go back to the version before
 `;
 
-const NODE_WAIT_MS = 5000;
 const JOIN = "sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX";
 
 const SUCCESSES: Partial<Record<Outcome, string>> = {
   "not-started": "It will run after a reboot, or after: sudo systemctl restart limpet",
-  "left-running": "It is running. To apply changed settings: sudo systemctl restart limpet",
+  "left-running": "It is running, and nothing has changed.",
   started: "It is running. Next: limpet wait --ready",
   "started-unjoined": `It is running. Next: ${JOIN}`,
-  upgraded: "The node is Ready.",
+  "passed-trial": "The node is Ready.",
 };
 
 const FAILURES: Partial<Record<Outcome, string>> = {
-  undone: "The node is Ready again. The upgrade was undone.",
-  "undone-not-ready": "The node is still not Ready, so the cause may not be the upgrade. Run: sudo limpet --once",
+  undone: "The node is Ready again. The change was undone.",
+  "undone-not-ready": "The node is still not Ready, so the cause may not be the change. Run: sudo limpet --once",
 };
 
 const SANDBOXED = `With no runtime the service can write only in ${DEFAULT_ROOT}. To use that, run: sudo limpet install --root-dir ${DEFAULT_ROOT}
@@ -84,53 +81,20 @@ function show(progress: Progress, { stdout, stderr }: System): void {
       stderr(`limpet install: ${progress.why}\n${progress.log}`);
       break;
     case "going-back":
-      stderr("Going back to the previous binary.\n");
+      stderr("Going back to what ran before.\n");
       break;
     case "config-restored":
       stderr(`Put back the previous config. The one that was on trial is ${UNDONE_CONFIG}.\n`);
-      break;
-    case "previous-installed":
-      stderr(`${progress.itsWords}\n`);
   }
 }
 
-async function askAgent(settings: Settings): Promise<StatusReport | undefined> {
-  if (settings.healthzPort === 0) return undefined;
-  return (await new LocalAgent(settings).status(2000).catch(() => undefined))?.report;
-}
-
-/** The agent knows for certain once it has seen its Node. Offline, that it has just gained a runtime must do. */
-async function adviseOnTaint(
-  settings: Settings,
-  system: System,
-  hadNoRuntime: boolean,
-  isStarted: boolean,
-): Promise<void> {
-  if (!settings.containerRuntimeEndpoint || !(await exists(settings.kubeconfig))) return;
-  const { clock } = system;
-  const endMs = clock.monotonicMs() + (isStarted ? NODE_WAIT_MS : 0);
-  let report = await askAgent(settings);
-  while (!report?.node.registered && clock.monotonicMs() < endMs) {
-    await Bun.sleep(200);
-    report = await askAgent(settings);
-  }
-  const isCertain = isStarted && report?.node.registered === true;
-  if (isCertain ? report?.problems.some(({ code }) => code === "no-runtime-taint") : hadNoRuntime)
-    system.stdout(untaintAdvice(settings.nodeName, isCertain));
-}
-
-export async function runInstall(argv: string[], system: System): Promise<number> {
+export async function run(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, {
     ...SETTING_FLAGS,
-    help: "switch",
     timeout: "value",
     "no-start": "switch",
     "only-on-trial": "switch",
   });
-  if (args.flags.has("help")) {
-    system.stdout(HELP);
-    return 0;
-  }
   refusePositionals(args);
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
   const start = !isOn(args, "no-start");
@@ -140,12 +104,9 @@ export async function runInstall(argv: string[], system: System): Promise<number
   if (other)
     throw new ConfigError(`--${other}`, `the service reads only ${DEFAULT_CONFIG_FILE}`, "Put the settings there.");
   const change = await planChange(args, system, DEFAULT_CONFIG_FILE);
-  const noFlags = parseArguments([], {});
-  const settings = await (change.keys.length > 0
-    ? settingsWith(noFlags, system, change)
-    : loadSettings(noFlags, system));
+  const settings = await serviceSettings(system, change.bytes);
   try {
-    const hadNoRuntime = ((await exists(UNIT)) || (await exists(PACKAGED_UNIT))) && !(await exists(PODS_DROP_IN));
+    const hadNoRuntime = (await installedBinary()) !== undefined && !(await exists(PODS_DROP_IN));
     const wasRegistered = (await askAgent(settings))?.node.registered;
     const report = (progress: Progress): void => show(progress, system);
     const outcome = await install({
@@ -155,11 +116,11 @@ export async function runInstall(argv: string[], system: System): Promise<number
       start,
       onlyOnTrial,
       report,
-      storeSettings: change.store,
+      change,
     });
     if (SUCCESSES[outcome]) system.stdout(change.summary);
     for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
-    if (outcome === "start-failed" && !settings.containerRuntimeEndpoint && settings.rootDir !== DEFAULT_ROOT)
+    if (!SUCCESSES[outcome] && !settings.containerRuntimeEndpoint && settings.rootDir !== DEFAULT_ROOT)
       system.stderr(SANDBOXED);
     if (SUCCESSES[outcome] && wasRegistered) {
       const { nodeName, nodeLabels, registerWithTaints } = settings;
@@ -168,11 +129,12 @@ export async function runInstall(argv: string[], system: System): Promise<number
         existingNodeAdvice(nodeName, labels, args.flags.has("register-with-taints") ? registerWithTaints : []),
       );
     }
-    if (SUCCESSES[outcome]) await adviseOnTaint(settings, system, hadNoRuntime, start);
+    if (SUCCESSES[outcome]) system.stdout(await taintAdvice(settings, system, hadNoRuntime, start));
     if (FAILURES[outcome]) system.stderr(`${FAILURES[outcome]}\n`);
     if (SUCCESSES[outcome]) system.stdout(`${SUCCESSES[outcome]}\n`);
     return SUCCESSES[outcome] ? 0 : 1;
   } catch (error) {
+    if (error instanceof ConfigError) throw error;
     system.stderr(`limpet install: ${causeOf(error)}\n`);
     return 1;
   }

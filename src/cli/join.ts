@@ -1,182 +1,99 @@
-import { parseArguments } from "../config/arguments.ts";
-import { loadSettings, SETTING_FLAGS, type Settings } from "../config/settings.ts";
-import { CLIENT_SIGNER, RequestEnded, requestCertificate } from "../identity/certificate-request.ts";
-import { type Credential, credentialOf } from "../identity/credential.ts";
-import { discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
-import { Identity } from "../identity/identity.ts";
-import { unwritable } from "../identity/store.ts";
-import { Api } from "../kube/api.ts";
-import { hasStatus, retryAfterMs } from "../kube/status-error.ts";
-import { whoAmI } from "../kube/who-am-i.ts";
-import { parseCertificates } from "../pki/pem.ts";
-import { describe, hasCode, type Problem, ProblemError, problemOf } from "../problems/problem.ts";
-import { sleep, withDeadline } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
-import { loadLibc } from "../system/libc.ts";
+import { type Arguments, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
+import { at, ConfigError, checked, readConfigFile } from "../config/config-error.ts";
+import { duration } from "../config/kinds.ts";
+import { proxyFromEnvironment } from "../config/proxy-settings.ts";
+import { loadSettings, SETTING_FLAGS } from "../config/settings.ts";
+import { BOOTSTRAP_TOKEN, type BootstrapToken, parseBootstrapToken, parsePin } from "../identity/discovery.ts";
+import { type JoinRequest, join } from "../join/join.ts";
 import type { System } from "../system/system.ts";
-import { anonymous, type ConnectionConfig, fixedCredential } from "../transport/access.ts";
-import { Link } from "../transport/link.ts";
-import type { Network } from "../transport/network.ts";
-import { realNetwork } from "../transport/real-network.ts";
-import { formatDuration } from "../values/duration.ts";
-import { formatTime } from "../values/time.ts";
-import { JOIN_FLAGS, type JoinRequest, readJoinRequest } from "./join-arguments.ts";
-import { JoinSettings } from "./join-settings.ts";
-import { fileForJoin, planChange } from "./settings-change.ts";
+import { decodeText } from "../values/yaml.ts";
 import { untilStopped } from "./stop-signal.ts";
 
-/** A person is waiting, so a failure that may pass is retried for this long, not until `--timeout`. */
-const RETRY_FOR_MS = 20_000;
+const JOIN_FLAGS = {
+  token: "value",
+  "token-file": "value",
+  "discovery-token-ca-cert-hash": "value",
+  "node-name": "value",
+  timeout: "value",
+} as const;
 
-/** One run of `limpet join`. */
-class Joining {
-  /** What it last said that it was waiting for. */
-  waitingFor: Problem | undefined;
+export const HELP = `Usage: sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX [settings]
 
-  constructor(
-    private readonly request: JoinRequest,
-    private readonly setUp: JoinSettings,
-    private readonly identity: Identity,
-    private readonly system: System,
-    private readonly network: Network,
-    private readonly signal: AbortSignal,
-  ) {}
+Gets a node certificate, writes the kubeconfig, and stores the settings given (limpet help settings).
+The arguments are those that \`kubeadm token create --print-join-command\` prints. It is safe to repeat.
 
-  /** The credential from an earlier join, if that was to this cluster and still works. */
-  async existing(): Promise<Credential | undefined> {
-    const { credentialManager, link, kubeconfig } = this.identity;
-    const endpoint = (await kubeconfig.profile().catch(() => undefined))?.endpoint;
-    if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
-    if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
-    const accepted = await whoAmI(new Api(link, this.system.clock), this.signal).catch(() => undefined);
-    const credential = credentialManager.held?.credential;
-    if (!accepted || !credential || credential.source === "previous") return undefined;
-    await this.#retrying(() => this.setUp.apply(new Api(link, this.system.clock), false, this.signal));
-    return credential;
+  --token TOKEN, --token-file PATH           The bootstrap token; "-" reads it from standard input
+  --discovery-token-ca-cert-hash sha256:HEX  The CA to trust; may be repeated
+  --node-name NAME                           The Node's name (that of an earlier join, else the host name)
+  --timeout DURATION                         How long to wait for approval (15m)
+`;
+
+const MAX_STDIN_BYTES = 4096;
+const HOW = "`kubeadm token create --print-join-command` prints it.";
+
+/** One line, so that a token typed at a terminal needs no end-of-file. */
+async function readStdinLine(): Promise<string> {
+  let bytes = Buffer.alloc(0);
+  for await (const chunk of Bun.stdin.stream()) {
+    bytes = Buffer.concat([bytes, chunk]);
+    if (bytes.length > MAX_STDIN_BYTES || /\S\s*\n/.test(bytes.toString())) break;
   }
+  return decodeText(bytes);
+}
 
-  async join(): Promise<Credential> {
-    const { store, kubeconfig, nodeName, time } = this.identity;
-    const { token, pins } = this.request;
-    const stored = <T>(work: Promise<T>): Promise<T> =>
-      work.catch((error: unknown) => Promise.reject(unwritable(store.folder, error)));
-    const endpoint = await this.#retrying(() =>
-      discover((to) => this.#api(anonymous(to)), this.request.endpoint, token, pins, this.signal),
+async function readToken(args: Arguments, system: System): Promise<BootstrapToken> {
+  const [inline, file] = [lastUse(args, "token"), lastUse(args, "token-file")];
+  if (inline && file) throw new ConfigError("--token", "--token-file is given too", "Keep one of them.");
+  if (inline === "-" || file === "-")
+    return at("standard input", parseBootstrapToken.bind(null, await readStdinLine()));
+  if (inline) return at("--token", () => parseBootstrapToken(inline));
+  if (!file)
+    throw new ConfigError(
+      "--token",
+      "it is missing",
+      `Give it, or --token-file, or --token - for standard input. ${HOW}`,
     );
-    this.system.stdout(`Verified ${endpoint.server.host} by the token's signature and the CA's hash.\n`);
-
-    const key = (await store.pendingKey()) ?? this.system.generateKey();
-    await stored(store.setPendingKey(key));
-    const api = this.#api({
-      endpoint,
-      pair: undefined,
-      headers: { authorization: `Bearer ${token.id}.${token.secret}` },
-    });
-    const certificateRequest = { key, nodeName, via: "bootstrap", signer: CLIENT_SIGNER };
-    try {
-      const pair = await this.#retrying(() =>
-        requestCertificate(api, this.system, certificateRequest, (why) => this.#tell(why), this.signal),
-      );
-      const credential = credentialOf("store", store.currentPath, pair);
-      const asNode = this.#api({ endpoint, pair: credential.pair, headers: {} });
-      await this.#prove(asNode);
-      await this.#retrying(() => this.setUp.apply(asNode, true, this.signal));
-      await stored(store.save(credential, time.nowMs()));
-      await kubeconfig.write(endpoint, endpoint.proxy, store.currentPath).catch((error: unknown) => {
-        throw unwritable(kubeconfig.path, error);
-      });
-      await stored(store.setPendingKey(undefined));
-      return credential;
-    } catch (error) {
-      if (!(error instanceof RequestEnded)) throw error;
-      await stored(store.setPendingKey(undefined));
-      throw new ProblemError("csr-denied", error.message, "Find out why, then run `limpet join` again.");
-    }
-  }
-
-  async #prove(asNode: Api): Promise<void> {
-    await this.#retrying(() => whoAmI(asNode, this.signal)).catch((error: unknown) => {
-      if (hasStatus(error, 401))
-        throw new RequestEnded("the API server rejects the certificate that the cluster issued");
-      if (!hasStatus(error, 403, 404)) throw error;
-    });
-  }
-
-  #api(access: ConnectionConfig): Api {
-    const { system, network, signal } = this;
-    const link = new Link({
-      system,
-      network,
-      signal,
-      time: this.identity.time,
-      credentials: fixedCredential(access),
-      maxRedialMs: 2000,
-    });
-    return new Api(link, system.clock, link.connected);
-  }
-
-  #tell(why: Problem): void {
-    if (why.message !== this.waitingFor?.message) this.system.stdout(`Waiting: ${describe(why)}\n`);
-    this.waitingFor = why;
-  }
-
-  async #retrying<T>(work: () => Promise<T>): Promise<T> {
-    const { clock, random } = this.system;
-    const backoff = new Backoff(random, 500, 4000);
-    for (const endMs = clock.monotonicMs() + RETRY_FOR_MS; ; ) {
-      try {
-        return await work();
-      } catch (error) {
-        const mayPass = hasCode(error, "connection-timeout", "connection-lost", "server-error", "server-throttling");
-        if (!(mayPass || error instanceof NotSignedYet) || clock.monotonicMs() >= endMs) throw error;
-        this.#tell(problemOf(error));
-        await sleep(clock, retryAfterMs(error) + backoff.nextMs(), this.signal);
-      }
-    }
-  }
+  // A token in the wrong place must not be repeated in an error.
+  if (BOOTSTRAP_TOKEN.test(file))
+    throw new ConfigError("--token-file", "it was given a token", "Use --token for that.");
+  const text = decodeText(await readConfigFile(system.disk, "--token-file", file));
+  return at(`--token-file ${file}`, () => parseBootstrapToken(text));
 }
 
-function nextSteps(settings: Settings, start: string, { expiresMs, source }: Credential, nowMs: number): string {
-  const stayOff =
-    expiresMs && source !== "exec"
-      ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
-      : "";
-  return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
+function parseServer(address: string | undefined): URL {
+  const url = URL.parse(address?.includes("://") ? address : `https://${address ?? ""}`);
+  if (url?.protocol === "https:" && !url.username && !BOOTSTRAP_TOKEN.test(address ?? "")) return url;
+  throw new ConfigError("join", "it needs the API server's address as HOST:PORT", HOW);
 }
 
-/** `limpet join`: gets a node certificate with a bootstrap token, stores the settings, and writes the kubeconfig. */
-export async function runJoin(argv: string[], system: System): Promise<number> {
+/** Takes what `kubeadm token create --print-join-command` prints after `kubeadm join`. */
+async function readJoinRequest(args: Arguments, system: System): Promise<JoinRequest> {
+  refusePositionals(args, 1);
+  const server = parseServer(args.positionals[0]);
+  const flag = "--discovery-token-ca-cert-hash";
+  const hashes = args.flags.get(flag.slice(2))?.flatMap((use) => use.split(",")) ?? [];
+  if (hashes.length === 0)
+    throw new ConfigError(flag, "it is missing, and without it any server could pose as the cluster", HOW);
+  return {
+    endpoint: {
+      server,
+      ca: undefined,
+      serverName: undefined,
+      insecure: false,
+      proxy: proxyFromEnvironment(server, system.env),
+    },
+    pins: hashes.map((hash) => at(flag, () => parsePin(hash))),
+    timeoutMs: checked("--timeout", duration(1000, 7 * 86_400_000).schema, lastUse(args, "timeout") ?? "15m"),
+    token: await readToken(args, system),
+  };
+}
+
+export async function run(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, { ...SETTING_FLAGS, ...JOIN_FLAGS });
   const kubeadmName = args.flags.get("node-name");
   if (kubeadmName) args.flags.set("hostname-override", kubeadmName);
   const settings = await loadSettings(args, system);
   const request = await readJoinRequest(args, system);
-  const setUp = new JoinSettings(
-    args,
-    settings,
-    await planChange(args, system, await fileForJoin(args, system)),
-    system,
-  );
-  await setUp.suggestRuntime();
-  const { signal: stopSignal } = untilStopped(1);
-  let joining: Joining | undefined;
-  const late = (): Error => {
-    const why = joining?.waitingFor;
-    const message = `gave up after ${formatDuration(request.timeoutMs)}${why ? `: ${why.message}` : ""}`;
-    return new ProblemError(
-      why?.code ?? "connection-timeout",
-      message,
-      why ? `Running the same join again resumes it. ${why.remedy}` : "Run the same join again to resume it.",
-    );
-  };
-  await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {
-    const network = realNetwork(system.clock, loadLibc());
-    const identity = await Identity.open({ settings, system, network, signal });
-    joining = new Joining(request, setUp, identity, system, network, signal);
-    const existing = await joining.existing();
-    const credential = existing ?? (await joining.join());
-    system.stdout(`This device has ${existing ? "already " : ""}joined as ${settings.nodeName}.\n`);
-    system.stdout(nextSteps(settings, setUp.startCommands, credential, identity.time.nowMs()));
-  });
+  await join(request, args, settings, system, untilStopped(1).signal);
   return 0;
 }

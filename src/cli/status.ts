@@ -1,5 +1,5 @@
 import { parseArguments, refusePositionals } from "../config/arguments.ts";
-import { loadAgentSettings } from "../config/running-agent.ts";
+import { healthAddressOf } from "../config/running-agent.ts";
 import { SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { awaited, type StatusReport } from "../health/status-report.ts";
@@ -8,6 +8,12 @@ import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatBytes } from "../values/quantity.ts";
 import { aligned, type Paint, painter, wantsJson } from "./output.ts";
+
+export const HELP = `Usage: limpet status [--output json]
+
+Shows what the running agent knows: its Node, connection, credential, data use, pods and problems.
+It fails only if no agent answers. If several agents run, choose one with its --healthz-port.
+`;
 
 const REQUEST_MS = 5000;
 
@@ -115,11 +121,11 @@ function renderStatus(report: StatusReport, paint: Paint): string {
 }
 
 /** `limpet status`: what the running agent knows. It fails only if no agent answers. */
-export async function runStatus(argv: string[], system: System): Promise<number> {
+export async function run(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, { ...SETTING_FLAGS, output: "value" });
   refusePositionals(args);
   const json = wantsJson(args);
-  const agent = new LocalAgent((await loadAgentSettings(args, system)).settings);
+  const agent = new LocalAgent(await healthAddressOf(args, system));
   try {
     const { report, raw } = await agent.status(REQUEST_MS);
     system.stdout(json ? `${JSON.stringify(raw, null, 2)}\n` : renderStatus(report, painter(system)));

@@ -1,14 +1,15 @@
 /** `limpet uninstall`. */
 import { dirname } from "node:path";
-import { isOn, parseArguments, refusePositionals } from "../config/arguments.ts";
-import { DEFAULT_CONFIG_FILE, loadSettings } from "../config/settings.ts";
+import { isOn, NO_ARGUMENTS, parseArguments, refusePositionals } from "../config/arguments.ts";
+import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
+import { loadSettings } from "../config/settings.ts";
 import { exists, STATE } from "../install/files.ts";
 import { causeOf } from "../install/service.ts";
 import { uninstall } from "../install/uninstaller.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 
-const HELP = `Usage: sudo limpet uninstall [--purge]
+export const HELP = `Usage: sudo limpet uninstall [--purge]
 
 Stops the service, and removes its unit and binaries. The node's identity and settings stay.
 Containers go on running, and the Node stays in the cluster: drain and delete it with kubectl.
@@ -16,18 +17,15 @@ Containers go on running, and the Node stays in the cluster: drain and delete it
   --purge  Also remove ${STATE}, with the node's key, and ${dirname(DEFAULT_CONFIG_FILE)}
 `;
 
-export async function runUninstall(argv: string[], system: System): Promise<number> {
-  const args = parseArguments(argv, { help: "switch", purge: "switch" });
-  if (args.flags.has("help")) {
-    system.stdout(HELP);
-    return 0;
-  }
+export async function run(argv: string[], system: System): Promise<number> {
+  const args = parseArguments(argv, { purge: "switch" });
   refusePositionals(args);
   const purge = isOn(args, "purge");
   // Broken settings must not stand in the way of removal.
-  const settings = await loadSettings(parseArguments([], {}), system).catch(() => undefined);
+  const settings = await loadSettings(NO_ARGUMENTS, system).catch(() => undefined);
   try {
-    await uninstall(system, purge);
+    for (const folder of await uninstall(system, purge))
+      system.stdout(`${oneLine(folder)} stays, since it holds files that are not limpet's.\n`);
   } catch (error) {
     system.stderr(`limpet uninstall: ${causeOf(error)}\n`);
     return 1;

@@ -1,7 +1,7 @@
 import { isOn, lastUse, parseArguments, refusePositionals } from "../config/arguments.ts";
 import { checked } from "../config/config-error.ts";
 import { duration } from "../config/kinds.ts";
-import { loadAgentSettings } from "../config/running-agent.ts";
+import { healthAddressOf } from "../config/running-agent.ts";
 import { SETTING_FLAGS } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { awaited } from "../health/status-report.ts";
@@ -10,6 +10,14 @@ import { Backoff } from "../system/backoff.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
+
+export const HELP = `Usage: limpet wait [--ready] [--timeout DURATION]
+
+Returns as soon as the agent on this device is healthy. If the time runs out, it says why and exits with 1.
+
+  --ready             Wait until the node is Ready too
+  --timeout DURATION  How long to wait (155s; 30m for a healthy agent to be Ready)
+`;
 
 const HEALTHY_TIMEOUT_MS = 155_000;
 const READY_TIMEOUT_MS = 1_800_000;
@@ -71,13 +79,13 @@ function advice(goal: Goal, why: string, waitedMs: number): string {
 }
 
 /** `limpet wait`: returns as soon as the local agent is healthy, or Ready. */
-export async function runWait(argv: string[], system: System): Promise<number> {
+export async function run(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, { ...SETTING_FLAGS, ready: "switch", timeout: "value" });
   refusePositionals(args);
   const ready = isOn(args, "ready");
   const given = lastUse(args, "timeout");
   const timeoutMs = given === undefined ? undefined : checked("--timeout", duration(0, 365 * 86_400_000).schema, given);
-  const agent = new LocalAgent((await loadAgentSettings(args, system)).settings);
+  const agent = new LocalAgent(await healthAddressOf(args, system));
   const { clock } = system;
   const startedMs = clock.monotonicMs();
   const backoff = new Backoff(system.random, 40, 500);

@@ -43,6 +43,8 @@ export function parseArguments(argv: string[], spec: FlagSpec): Arguments {
   return result;
 }
 
+export const NO_ARGUMENTS: Arguments = { flags: new Map(), positionals: [] };
+
 export function lastUse(args: Arguments, name: string): string | undefined {
   return args.flags.get(name)?.at(-1);
 }

@@ -3,7 +3,7 @@ import { closest, quote } from "../values/invalid.ts";
 import { isRecord } from "../values/json.ts";
 import { parseYamlDocuments } from "../values/yaml.ts";
 import { at, ConfigError, checked } from "./config-error.ts";
-import { hasKubeletFieldsUnder, ONCE_IGNORED } from "./kubelet-fields.ts";
+import { hasKubeletFieldsUnder } from "./kubelet-fields.ts";
 import { OPTIONS, type Option } from "./options.ts";
 import { Mapping } from "./scalars.ts";
 
@@ -26,7 +26,7 @@ export interface ConfigFiles {
   values: Map<string, Field>;
   /** The fields of a KubeletConfiguration that limpet has no setting for. */
   others: Map<string, Field>;
-  /** A sentence for each field that is passed over for its value. */
+  /** A sentence for each part of a file that is passed over. */
   unusable: string[];
 }
 
@@ -121,16 +121,11 @@ export function parseConfigFiles(texts: ConfigText[]): ConfigFiles {
   const result: ConfigFiles = { values: new Map(), others: new Map(), unusable: [] };
   for (const text of texts) addFile(all, result.unusable, text);
   for (const [key, field] of all) {
-    const { file, value, isKubelets } = field;
+    const { file, value } = field;
     const option = OPTIONS.get(key);
-    try {
-      if (option)
-        result.values.set(key, { ...field, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
-      else result.others.set(key, field);
-    } catch (error) {
-      if (!(error instanceof ConfigError && isKubelets && ONCE_IGNORED.test(key))) throw error;
-      result.unusable.push(`${error.problem.message}, so it has no effect`);
-    }
+    if (option)
+      result.values.set(key, { ...field, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
+    else result.others.set(key, field);
   }
   return result;
 }

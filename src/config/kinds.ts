@@ -35,6 +35,11 @@ function commaList(uses: string[]): string[] {
     .filter((item) => item !== "");
 }
 
+/** Some of the kubelet's lists grow with each use of their flag, and others are replaced by it. */
+function lastCommaList(uses: string[]): string[] {
+  return commaList(uses.slice(-1));
+}
+
 function pairs(separator: string): (uses: string[]) => Record<string, string> {
   return (uses) =>
     Object.fromEntries(
@@ -66,11 +71,9 @@ export const filePath: Kind<string> = { placeholder: "PATH", schema: Text, isPat
 export const address: Kind<string> = single("IP", textAs(parseAddress));
 /** A template's unset variable leaves an empty entry, which the kubelet passes over. */
 const withoutEmpty = v.transform((list: unknown): unknown => (Array.isArray(list) ? list.filter(Boolean) : list));
-export const addresses: Kind<string[]> = orFlagText(
-  "IP,...",
-  commaList,
-  v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseAddress))),
-);
+const Addresses = v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseAddress)));
+export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, Addresses);
+export const nodeAddresses: Kind<string[]> = orFlagText("IP,...", lastCommaList, Addresses);
 export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
 
 export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", commaList, listOf(textAs(checkCipherSuite)));
@@ -124,7 +127,8 @@ function checkLabels(mapping: Record<string, unknown>): Record<string, string> {
 
 export const labels: Kind<Record<string, string>> = orFlagText(
   "KEY=VALUE,...",
-  pairs("="),
+  // As for the kubelet, a key alone has an empty value.
+  (uses) => pairs("=")(commaList(uses).map((item) => (item.includes("=") ? item : `${item}=`))),
   v.pipe(Mapping, parsedBy(checkLabels)),
 );
 
@@ -168,7 +172,7 @@ function checkDistinct(list: Taint[]): Taint[] {
 
 export const taints: Kind<Taint[]> = orFlagText(
   "KEY=VALUE:EFFECT,...",
-  commaList,
+  lastCommaList,
   v.pipe(
     listOf(v.lazy((item) => (typeof item === "string" ? textAs(parseTaint) : TaintObject))),
     parsedBy(checkDistinct),

@@ -90,6 +90,7 @@ const User = section({
   as: text,
   "as-uid": text,
   "as-groups": list(Text),
+  "as-user-extra": v.pipe(v.nullish(Mapping, {}), v.record(v.string(), list(Text))),
   "auth-provider": v.optional(v.unknown()),
   exec: v.nullish(v.unknown()),
 });
@@ -143,7 +144,21 @@ function parseUser(file: string, where: string, value: unknown): UserEntry {
   }
   if (user["as-groups"].length > 1)
     throw new ConfigError(`${where}.as-groups`, "it has several groups", "Keep system:nodes.");
-  const impersonation = { user: user.as, uid: user["as-uid"], group: user["as-groups"][0] ?? "" };
+  const impersonation: Record<string, string | undefined> = {
+    user: user.as,
+    uid: user["as-uid"],
+    group: user["as-groups"][0],
+  };
+  for (const [name, values] of Object.entries(user["as-user-extra"])) {
+    if (values.length > 1)
+      throw new ConfigError(`${where}.as-user-extra`, `${quote(name)} has several values`, "Keep one.");
+    const escaped = Buffer.from(name)
+      .toString("latin1")
+      .replace(/[^\w.-]/g, (byte) => `%${Buffer.from(byte, "latin1").toString("hex")}`);
+    impersonation[`extra-${escaped.toLowerCase()}`] = values[0];
+  }
+  if (!user.as && Object.values(impersonation).some(Boolean))
+    throw new ConfigError(`${where}.as`, "it is missing, and the other as-* fields need it", "Name the user.");
   return {
     where,
     pair: certificate && key && { certificate, key },

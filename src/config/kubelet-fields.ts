@@ -8,7 +8,7 @@ import { ConfigError } from "./config-error.ts";
 type Test = (value: unknown) => boolean;
 
 export interface KubeletRule {
-  /** A value that is not harmless stops the agent, or is a warning. Only what was never accepted may be refused. */
+  /** A value that is not harmless stops the agent, or is a warning. */
   treatment: "ignored" | "warned" | "refused";
   /** Fields, `--flag=` for a flag with a value, and `--flag` for a switch. */
   names: string[];
@@ -44,7 +44,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   refused("memoryManagerPolicy --memory-manager-policy=", "limpet does not pin memory", none),
   refused("topologyManagerPolicy --topology-manager-policy=", "limpet does not align resources", none),
   refused("cgroupRoot --cgroup-root=", "limpet puts pods under the root cgroup", only(/^\/$/)),
-  refused("--runonce", "limpet keeps running", off),
+  refused("runOnce --runonce", "limpet keeps running", off),
   refused("--exit-on-lock-contention --lock-file=", "limpet locks only its own state folder", off),
 
   warned("staticPodURL --manifest-url=", "limpet reads static pods from files only"),
@@ -68,7 +68,6 @@ export const KUBELET_RULES: KubeletRule[] = [
   warned("--keep-terminated-pod-volumes", "limpet removes the volumes of a pod that has ended", off),
   warned("--register-schedulable", "limpet registers a schedulable Node. Set registerWithTaints", on),
   warned("--cloud-config= --azure-container-registry-config=", "limpet has no cloud provider built in"),
-  warned("runOnce", "limpet keeps running", off),
 
   ignored("syncFrequency --sync-frequency= fileCheckFrequency --file-check-frequency= configMapAndSecretChangeDetectionStrategy runtimeRequestTimeout --runtime-request-timeout= volumeStatsAggPeriod --volume-stats-agg-period= containerLogMaxWorkers containerLogMonitorInterval kernelMemcgNotification --kernel-memcg-notification", "limpet has its own timing"),
   ignored("registryPullQPS --registry-qps= registryBurst --registry-burst= eventRecordQPS --event-qps= eventBurst --event-burst= kubeAPIQPS --kube-api-qps= kubeAPIBurst --kube-api-burst= contentType --kube-api-content-type= maxOpenFiles --max-open-files=", "limpet has its own limits on traffic"),
@@ -82,10 +81,6 @@ export const KUBELET_RULES: KubeletRule[] = [
   ignored("logging.flushFrequency --log-flush-frequency= logging.vmodule --vmodule= logging.options --log-json-info-buffer-size= --log-json-split-stream --log-text-info-buffer-size= --log-text-split-stream --log-dir= --log-file= --logtostderr --alsologtostderr", "limpet writes each log line at once, to standard error"),
   ignored("--containerd= --containerd-namespace= --application-metrics-count-limit= --boot-id-file= --machine-id-file= --container-hints= --enable-load-reader --event-storage-age-limit= --event-storage-event-limit= --global-housekeeping-interval= --housekeeping-interval= --log-cadvisor-usage --storage-driver-buffer-duration= --storage-driver-db= --storage-driver-host= --storage-driver-password= --storage-driver-secure --storage-driver-table= --storage-driver-user=", "they belong to cAdvisor, which limpet does not have"),
 ];
-
-/** Settings that version 0.1.0 passed over in a KubeletConfiguration. A bad value of one is only a warning there. */
-export const ONCE_IGNORED =
-  /^(allowedUnsafeSysctls|cpuCFSQuota|makeIPTablesUtilChains|maxParallelImagePulls|memorySwap\.swapBehavior|mergeDefaultEvictionSettings|nodeStatusMaxImages|oomScoreAdj|podsPerCore|serializeImagePulls|shutdownGracePeriod(CriticalPods)?|singleProcessOOMKill)$/;
 
 /** By field, or by `--flag`. */
 const RULE_OF = new Map(KUBELET_RULES.flatMap((it) => it.names.map((name) => [name.replace(/=$/, ""), it] as const)));

@@ -58,7 +58,7 @@ export const OPTION_GROUPS = {
   },
   Node: {
     hostnameOverride: optional("hostname-override", single("NAME", textAs(parseNodeName)), "The Node's name (the host name)"),
-    nodeIP: option("node-ip", addresses, [], "The Node's address (that of the route to the API server)"),
+    nodeIP: option("node-ip", kinds.nodeAddresses, [], "The Node's address (that of the route to the API server)"),
     nodeLabels: option("node-labels", kinds.labels, {}, "Labels to register with"),
     registerWithTaints: option("register-with-taints", kinds.taints, [], "Taints to register with"),
     registerNode: option("register-node", toggle, true, "Create the Node if it does not exist (on)"),

@@ -40,10 +40,16 @@ export function parseBoolean(text: string): boolean {
   throw new InvalidValue(`${quote(text)} is not a boolean`, "Write true or false.");
 }
 
-/** Templates may write a whole number as 50.0 or 1e+06. */
+/** As Go's flags and YAML 1.1 spell one: also with a sign, in another base, or from a template as 50.0 or 1e+06. */
+export function parseWholeNumber(text: string): number {
+  const digits = text.replace(/^[+-]|(?<=\w)_(?=\w)/g, "").replace(/^0(?=[0-7]+$)/, "0o");
+  if (!/^(\d{1,15}(\.0{1,2}|(\.\d{1,15})?e\+\d\d?)?|0[box][\da-f]{1,50})$/i.test(digits)) return Number.NaN;
+  return text.startsWith("-") ? 0 - Number(digits) : Number(digits);
+}
+
 export function integer(min: number, max: number): Schema<number> {
   return textAs((text) => {
-    const number = /^-?\d{1,15}(\.0{1,2}|(\.\d{1,15})?e\+\d\d?)?$/.test(text) ? Number(text) : Number.NaN;
+    const number = parseWholeNumber(text);
     if (Number.isInteger(number) && number >= min && number <= max) return number;
     throw new InvalidValue(`${quote(text)} is not allowed`, `Give a whole number from ${min} to ${max}.`);
   });

@@ -1,7 +1,7 @@
 import { get } from "node:http";
 import * as v from "valibot";
 import { ConfigError } from "../config/config-error.ts";
-import type { Settings } from "../config/settings.ts";
+import type { HealthAddress } from "../config/running-agent.ts";
 import { reasonOf } from "../system/errors.ts";
 import { parseJson } from "../values/json.ts";
 import { joinHostPort } from "../values/url.ts";
@@ -13,7 +13,7 @@ const MAX_REPLY_BYTES = 4 << 20;
 export class LocalAgent {
   readonly url: string;
 
-  constructor({ healthzBindAddress, healthzPort }: Settings) {
+  constructor({ healthzBindAddress, healthzPort }: HealthAddress) {
     if (healthzPort === 0) {
       throw new ConfigError("--healthz-port", "it is 0, so the agent cannot be asked", "Give the agent a health port.");
     }

@@ -10,9 +10,8 @@ export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
 export const UNIT = "/etc/systemd/system/limpet.service";
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
 /** A name that ends in a dash stands for every unit that starts with it. */
-export const CONTAINER_DROP_INS = ["cri-containerd-", "crio-"].map(
-  (prefix) => `/etc/systemd/system/${prefix}.scope.d/10-limpet.conf`,
-);
+export const CONTAINERD_DROP_IN = "/etc/systemd/system/cri-containerd-.scope.d/10-limpet.conf";
+export const CRIO_DROP_IN = "/etc/systemd/system/crio-.scope.d/10-limpet.conf";
 export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
 export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
@@ -26,6 +25,8 @@ export const PRIVATE_STATE = "/var/lib/private/limpet";
 /** The .deb's binary. That package has a unit of its own, and dpkg looks after both. */
 export const PACKAGED_BINARY = "/usr/bin/limpet";
 export const PACKAGED_UNIT = "/usr/lib/systemd/system/limpet.service";
+/** The package's preinst leaves this script, which puts back the binary and unit that an upgrade replaces. */
+export const RESTORE_PACKAGE = "/usr/local/lib/limpet/restore-package";
 /** This process's executable, even after its name has been given to another file. */
 export const SELF = "/proc/self/exe";
 
@@ -78,12 +79,27 @@ export async function placeText(disk: Disk, path: string, text: string | undefin
   return true;
 }
 
+/** The binary that the service runs, if there is a service. */
+export async function installedBinary(): Promise<string | undefined> {
+  if (await exists(PACKAGED_UNIT)) return PACKAGED_BINARY;
+  return (await exists(UNIT)) && (await exists(BINARY)) ? BINARY : undefined;
+}
+
+export async function mountPoints(): Promise<string[]> {
+  const unescaped = (text = ""): string =>
+    text.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8)));
+  return (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => unescaped(line.split(" ")[1]));
+}
+
 /** A pod's volume may be a bind mount of the host's own data, which a recursive removal or chown would harm. */
-export async function refuseMounts(paths: string[]): Promise<void> {
-  const folders = await Promise.all(paths.map((path) => orMissing(realpath(path))));
-  const points = (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => line.split(" ")[1] ?? "");
-  const mounted = points.find((point) => folders.some((folder) => folder && `${point}/`.startsWith(`${folder}/`)));
+export async function refuseMounts(isInTheWay: (point: string) => boolean): Promise<void> {
+  const mounted = (await mountPoints()).find(isInTheWay);
   if (mounted) {
     throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
   }
+}
+
+export async function refuseMountsBelow(folder: string): Promise<void> {
+  const real = await orMissing(realpath(folder));
+  if (real) await refuseMounts((point) => point.startsWith(`${real}/`));
 }

@@ -1,6 +1,10 @@
-/** Puts this binary in place as the service. An upgrade of a Ready node is on trial, and is undone if it fails. */
-import { DEFAULT_CONFIG_FILE, type Settings } from "../config/settings.ts";
+/** Puts this binary and its settings in place as the service. Any change to a Ready node is on trial, and is undone if it fails. */
+import { NO_ARGUMENTS } from "../config/arguments.ts";
+import { refuseToDropPods } from "../config/damage.ts";
+import { findAgent, type HealthAddress } from "../config/running-agent.ts";
+import { readConfig } from "../config/settings.ts";
 import type { Cancel } from "../system/clock.ts";
+import { orMissing } from "../system/disk.ts";
 import { removeDurably } from "../system/durable.ts";
 import { VERSION } from "../system/version.ts";
 import {
@@ -14,68 +18,88 @@ import {
   PODS_DROP_IN,
   PREVIOUS_BINARY,
   placeText,
-  refuseMounts,
+  RESTORE_PACKAGE,
+  refuseMountsBelow,
   SELF,
   STATE,
 } from "./files.ts";
 import type { Job, Outcome } from "./job.ts";
-import { isConfigProven, type PreviousConfig, previousConfig } from "./previous-config.ts";
+import { damageInConfig, readLastGood, refuseConfigUnknownTo, serviceSettings } from "./previous-config.ts";
 import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
 import { addTimer, faultInSettings, removeTimer } from "./timer.ts";
-import { becomesReady, isReady } from "./trial.ts";
+import { becomesReady, isUp } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
 
-/** What is to be put in place. */
-interface Files {
+/** What is to be put in place, and what is there now. */
+interface Plan {
   /** The .deb owns the binary and the unit, which leaves only the drop-ins and the start. */
   packaged: boolean;
-  newBinary: boolean;
   units: Units;
+  /** This binary has to be copied into place. */
+  newBinary: boolean;
+  /** The service's process, or 0. */
+  pid: number;
+  runsOtherBinary: boolean;
+  /** The config with which the node was last Ready, unless the file is to stay just that. */
+  previousConfig: Buffer | undefined;
+  /** Whether the service has to be restarted for any of this. */
+  isChange: boolean;
 }
 
-/** Throws, with nothing changed, if this device cannot take them. */
-async function planFiles({ system, settings }: Job): Promise<Files> {
+async function differs({ system }: Job, units: Units): Promise<boolean> {
+  for (const [path, text] of Object.entries(units)) {
+    if ((await orMissing(system.disk.read(path, 1 << 20)))?.toString() !== text) return true;
+  }
+  return false;
+}
+
+/** Throws, with nothing changed, if this device cannot take it. */
+async function makePlan(job: Job): Promise<Plan> {
+  const { system, settings, change } = job;
   if (!Bun.main.startsWith("/$bunfs/")) throw new Error("this is not the compiled binary. Run npm run build first.");
   const packaged = await exists(PACKAGED_UNIT);
   if (packaged && !(await isSameFile(SELF, PACKAGED_BINARY))) {
     throw new Error("limpet is installed from a package. Upgrade that, or first run: sudo dpkg --remove limpet");
   }
   // Without the drop-in, systemd gives all that is in the state folder to the unprivileged user.
-  if (settings.containerRuntimeEndpoint === undefined && (await exists(PODS_DROP_IN))) await refuseMounts([STATE]);
+  if (!settings.containerRuntimeEndpoint && (await exists(PODS_DROP_IN))) {
+    await refuseMountsBelow(STATE);
+    await refuseToDropPods(settings, system.disk);
+  }
   const units = await unitsFor(system, settings, packaged);
-  return { packaged, units, newBinary: !packaged && !(await isSameFile(SELF, BINARY)) };
+  const newBinary = !packaged && !(await isSameFile(SELF, BINARY));
+  const pid = await mainPid(system);
+  const runsOtherBinary = pid !== 0 && !(await isSameFile(SELF, `/proc/${pid}/exe`));
+  // Only a bare `limpet install` says that a shortened config is meant. An upgrade or a flag would carry the damage on.
+  const isUpgrade = job.onlyOnTrial || runsOtherBinary;
+  const damage = job.start && (isUpgrade || change.keys.length > 0) && (await damageInConfig(system));
+  if (damage) throw damage;
+  const proven = (await readLastGood()) ?? (await readConfig(NO_ARGUMENTS, system))?.bytes ?? Buffer.alloc(0);
+  const previousConfig = proven.equals(change.bytes) ? undefined : proven;
+  const isChange = newBinary || runsOtherBinary || previousConfig !== undefined || (await differs(job, units));
+  return { packaged, units, newBinary, pid, runsOtherBinary, previousConfig, isChange };
 }
 
-/** Returns whether anything changed. */
-async function placeFiles({ system, settings, report }: Job, { packaged, newBinary, units }: Files): Promise<boolean> {
-  let changed = newBinary;
-  if (newBinary) await copyProgram(system.disk, SELF, BINARY);
-  for (const [path, text] of Object.entries(units)) changed = (await placeText(system.disk, path, text)) || changed;
-  // The service takes an empty config file for a damaged one, unless it has been installed with it.
-  if (settings.configFile && Bun.file(DEFAULT_CONFIG_FILE).size === 0)
-    await removeDurably(system.disk, LAST_GOOD_CONFIG);
-  await enable(system, SERVICE);
-  await reload(system);
-  report({
-    step: "installed",
-    already: !changed && !packaged,
-    runsPods: settings.containerRuntimeEndpoint !== undefined,
-  });
-  return changed;
-}
-
-/**
- * Returns whether there is a timer. It comes after a trial, not before it: the version that a rollback brings back may
- * know nothing of it.
- */
-async function placeTimer({ system, settings, start, report }: Job, { packaged }: Files): Promise<boolean> {
+async function placeTimer({ system, settings, start, report }: Job, { packaged }: Plan): Promise<void> {
   const isWanted = settings["upgrade.from"] !== undefined && settings["upgrade.key"] !== undefined;
   await (isWanted && !packaged ? addTimer(system, start) : removeTimer(system));
   if (isWanted) report({ step: packaged ? "timer-refused" : "timer-added" });
   const why = packaged ? undefined : await faultInSettings(system, settings);
   if (why) report({ step: "timer-faulty", why });
-  return isWanted && !packaged;
+}
+
+async function placeFiles(job: Job, plan: Plan): Promise<void> {
+  const { system, settings, change, report } = job;
+  await change.store();
+  // The service goes by the last good config to tell damage, so this is what makes it accept a shorter file.
+  if (job.start && (await damageInConfig(system))) await removeDurably(system.disk, LAST_GOOD_CONFIG);
+  for (const [path, text] of Object.entries(plan.units)) await placeText(system.disk, path, text);
+  await enable(system, SERVICE);
+  await reload(system);
+  const runsPods = settings.containerRuntimeEndpoint !== undefined;
+  report({ step: "installed", already: !plan.isChange && !plan.packaged, runsPods });
+  await placeTimer(job, plan);
 }
 
 async function restart({ system, settings, report }: Job): Promise<Outcome> {
@@ -95,40 +119,33 @@ async function restart({ system, settings, report }: Job): Promise<Outcome> {
 }
 
 /** Whether the node is Ready with the new files. If it is not, the rollback is left armed. */
-async function passesTrial(job: Job, files: Files, previous: PreviousConfig): Promise<boolean> {
+async function passesTrial(job: Job, plan: Plan): Promise<boolean> {
   const { system, settings, timeoutMs, report } = job;
   const interruption = new AbortController();
-  const interrupt = (): void => interruption.abort();
-  for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, interrupt);
+  for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => interruption.abort());
   try {
-    await armRollback(system, previous.bytes);
-    await placeFiles(job, files);
+    await placeFiles(job, plan);
     report({ step: "on-trial", timeoutMs });
-    // The old process must be gone before /readyz is believed, and a start that hangs must not outlast the timeout.
+    // The old process must be gone before an answer is believed, and a start that hangs must not outlast the timeout.
     await systemctl(system, "stop", SERVICE);
     await systemctl(system, "start", "--no-block", SERVICE);
     if (await becomesReady(system, settings, timeoutMs, interruption.signal)) {
-      await placeTimer(job, files);
       await disarmRollback(system);
       return true;
     }
+    const tried = plan.runsOtherBinary ? VERSION : "the new settings";
     if (interruption.signal.aborted) report({ step: "failed", why: "interrupted before the node was Ready.", log: "" });
-    else report({ step: "failed", why: `the node is not Ready with ${VERSION}:`, log: await recentLog(system) });
+    else report({ step: "failed", why: `the node is not Ready with ${tried}:`, log: await recentLog(system) });
   } catch (error) {
-    if (await isSameFile(BINARY, PREVIOUS_BINARY)) {
-      // The binary was never replaced, as on a full disk, so there is nothing to undo.
-      await disarmRollback(system);
-      throw error;
-    }
     report({ step: "failed", why: causeOf(error), log: "" });
   }
   return false;
 }
 
-async function undo(job: Job, previous: Settings, unlock: Cancel): Promise<Outcome> {
-  const { system, timeoutMs } = job;
+async function undo({ system, timeoutMs, report }: Job, previous: HealthAddress, unlock: Cancel): Promise<Outcome> {
   unlock();
-  await rollBack(job);
+  report({ step: "going-back" });
+  if ((await rollBack(system)).hasRestoredConfig) report({ step: "config-restored" });
   // Nothing is left to protect from Ctrl-C.
   for (const signal of ["SIGINT", "SIGTERM"] as const) process.removeAllListeners(signal);
   await systemctl(system, "restart", SERVICE);
@@ -137,33 +154,49 @@ async function undo(job: Job, previous: Settings, unlock: Cancel): Promise<Outco
     : "undone-not-ready";
 }
 
-export async function install(job: Job): Promise<Outcome> {
-  const { system, settings, report } = job;
-  const unlock = await administer(system, "install");
-  const files = await planFiles(job);
-  const start = job.start && (await isBooted());
-  const pid = await mainPid(system);
-  const hasNewSettings = await job.storeSettings?.();
-  // After an interrupted upgrade the installed binary is unproven, and the previous one is still the one to keep.
-  const interrupted = await isRollbackArmed();
-  const replacesProven = files.newBinary && !interrupted && (await exists(BINARY));
-  const mayBeReady = start && replacesProven && pid !== 0;
-  const previous = mayBeReady ? await previousConfig(system, BINARY, settings) : { bytes: undefined, settings };
-  const onTrial = (start && interrupted) || (mayBeReady && (await isReady(previous.settings)));
-  if (job.onlyOnTrial && !onTrial) throw new Error("the node is not known to be Ready, so nothing was changed.");
+async function runningAddress({ system, settings }: Job, { previousConfig }: Plan): Promise<HealthAddress> {
+  const announced = (await findAgent(NO_ARGUMENTS, system))?.health;
+  return announced ?? (previousConfig ? serviceSettings(system, previousConfig).catch(() => settings) : settings);
+}
 
-  if (replacesProven) {
+/** The program whose `install` undoes the change. */
+async function wayBack({ packaged, newBinary, runsOtherBinary }: Plan): Promise<string> {
+  if (!packaged) return newBinary && (await exists(BINARY)) ? PREVIOUS_BINARY : BINARY;
+  return runsOtherBinary && (await exists(RESTORE_PACKAGE)) ? RESTORE_PACKAGE : PACKAGED_BINARY;
+}
+
+export async function install(job: Job): Promise<Outcome> {
+  const { system, report } = job;
+  const unlock = await administer(system, "install");
+  const plan = await makePlan(job);
+  const start = job.start && (await isBooted());
+  const address = await runningAddress(job, plan);
+  // After an interrupted trial what is installed is unproven, and the way back that is laid out is still the one to keep.
+  const interrupted = await isRollbackArmed();
+  const wasReady = start && !interrupted && plan.isChange && plan.pid !== 0 && (await isUp(system, address));
+  const onTrial = wasReady || (start && interrupted);
+  if (job.onlyOnTrial && !onTrial && (plan.isChange || plan.pid === 0))
+    throw new Error("the node is not known to be Ready, so nothing was changed.");
+  if (wasReady && plan.runsOtherBinary && !(await readLastGood()))
+    await refuseConfigUnknownTo(system, `/proc/${plan.pid}/exe`);
+
+  if (plan.newBinary && !interrupted && (await exists(BINARY))) {
     await copyProgram(system.disk, BINARY, PREVIOUS_BINARY);
     report({ step: "kept-previous" });
     if (start && !onTrial) report({ step: "no-trial" });
   }
-  if (onTrial) return (await passesTrial(job, files, previous)) ? "upgraded" : undo(job, previous.settings, unlock);
+  if (wasReady) await armRollback(system, await wayBack(plan), plan.previousConfig);
+  if (plan.newBinary) {
+    await copyProgram(system.disk, SELF, BINARY).catch(async (error: unknown) => {
+      // Nothing has been replaced, as on a full disk, so there is nothing to undo.
+      if (wasReady) await disarmRollback(system);
+      throw error;
+    });
+  }
+  if (onTrial) return (await passesTrial(job, plan)) ? "passed-trial" : undo(job, address, unlock);
 
-  const changed = (await placeFiles(job, files)) || hasNewSettings;
-  const hasTimer = await placeTimer(job, files);
+  await placeFiles(job, plan);
   await disarmRollback(system);
   if (!start) return "not-started";
-  // A rollback brings back the config with which the agent was last Ready. One from before the timer would remove it.
-  if (hasTimer && !(await isConfigProven(system))) return restart(job);
-  return !changed && pid !== 0 && (await isSameFile(SELF, `/proc/${pid}/exe`)) ? "left-running" : restart(job);
+  return plan.isChange || plan.pid === 0 ? restart(job) : "left-running";
 }

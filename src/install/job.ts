@@ -1,5 +1,6 @@
 /** What an installation is given, and what it tells of itself. */
 import type { Settings } from "../config/settings.ts";
+import type { SettingsChange } from "../config/settings-change.ts";
 import type { System } from "../system/system.ts";
 
 export type Progress =
@@ -8,8 +9,7 @@ export type Progress =
   | { step: "timer-faulty"; why: string }
   | { step: "on-trial"; timeoutMs: number }
   /** `log` is the service's last lines, if they bear on it. */
-  | { step: "failed"; why: string; log: string }
-  | { step: "previous-installed"; itsWords: string };
+  | { step: "failed"; why: string; log: string };
 
 export type Outcome =
   | "not-started"
@@ -17,7 +17,7 @@ export type Outcome =
   | "started"
   | "started-unjoined"
   | "start-failed"
-  | "upgraded"
+  | "passed-trial"
   | "undone"
   | "undone-not-ready";
 
@@ -29,9 +29,9 @@ export interface Job {
   start: boolean;
   /** Changes nothing unless a failure could be undone. */
   onlyOnTrial: boolean;
-  /** How long an upgraded node may take to be Ready. */
+  /** How long a node on trial may take to be Ready. */
   timeoutMs: number;
-  /** Writes the settings that were given as flags to the config file, and says whether it changed. */
-  storeSettings?(): Promise<boolean>;
+  /** The config file, with the settings that were given as flags. */
+  change: SettingsChange;
   report(progress: Progress): void;
 }

@@ -1,14 +1,13 @@
-/** The way back from an upgrade. It is laid out on disk beforehand, so that it also works after a power cut. */
-import { link, mkdir, stat } from "node:fs/promises";
+/** The way back from a failed trial. It is laid out on disk beforehand, so that it also works after a power cut. */
+import { mkdir, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
-import { DEFAULT_CONFIG_FILE } from "../config/settings.ts";
-import { type Disk, orMissing } from "../system/disk.ts";
+import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
+import { orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import type { System } from "../system/system.ts";
 import { exists, PREVIOUS_BINARY, placeText, ROLLBACK_UNIT } from "./files.ts";
-import type { Job } from "./job.ts";
-import { ENABLED_UNITS, enable, execute, reload, systemctl } from "./service.ts";
+import { ENABLED_UNITS, enable, reload, systemctl } from "./service.ts";
 
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
 /** The rollback unit names these two as well. */
@@ -20,15 +19,18 @@ export function isRollbackArmed(): Promise<boolean> {
   return exists(join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
 }
 
-/** From now until `disarmRollback`, a restart of the device brings back the previous binary, and `config` if it is given. */
-export async function armRollback(system: System, config: Buffer | undefined): Promise<void> {
+/**
+ * From now until `disarmRollback`, a restart of the device brings back `config`, if it is given, and has `program`
+ * install itself. Each binary carries its own unit.
+ */
+export async function armRollback(system: System, program: string, config: Buffer | undefined): Promise<void> {
   const { disk } = system;
   if (config) {
     const mode = (await orMissing(stat(DEFAULT_CONFIG_FILE)))?.mode ?? 0o644;
     await mkdir(CONFIG_FOLDER, { recursive: true });
     await writeDurably(disk, PREVIOUS_CONFIG, config, mode & 0o777);
-  } else if (!(await isRollbackArmed())) await removeDurably(disk, PREVIOUS_CONFIG);
-  await placeText(disk, ROLLBACK_UNIT, rollbackUnit);
+  } else await removeDurably(disk, PREVIOUS_CONFIG);
+  await placeText(disk, ROLLBACK_UNIT, rollbackUnit.replace(PREVIOUS_BINARY, program));
   await enable(system, basename(ROLLBACK_UNIT));
 }
 
@@ -40,20 +42,10 @@ export async function disarmRollback(system: System): Promise<void> {
   await reload(system);
 }
 
-/** Says whether there was a config to put back. */
-async function restoreConfig(disk: Disk): Promise<boolean> {
-  if (!(await exists(PREVIOUS_CONFIG))) return false;
-  await disk.remove(UNDONE_CONFIG);
-  await orMissing(link(DEFAULT_CONFIG_FILE, UNDONE_CONFIG));
-  await disk.rename(PREVIOUS_CONFIG, DEFAULT_CONFIG_FILE);
-  await disk.sync(CONFIG_FOLDER);
-  return true;
-}
-
-/** Each binary carries its own unit, so the previous one puts itself back. The caller owes that the lock is free for it. */
-export async function rollBack({ system, report }: Job): Promise<void> {
-  report({ step: "going-back" });
-  if (await restoreConfig(system.disk)) report({ step: "config-restored" });
-  const [itsWords = ""] = (await execute(system, [PREVIOUS_BINARY, "install", "--no-start"])).split("\n");
-  report({ step: "previous-installed", itsWords });
+/** Does now what the next boot would do. The caller owes that the installer's lock is free. */
+export async function rollBack(system: System): Promise<{ hasRestoredConfig: boolean }> {
+  const hasRestoredConfig = await exists(PREVIOUS_CONFIG);
+  await reload(system);
+  await systemctl(system, "restart", basename(ROLLBACK_UNIT));
+  return { hasRestoredConfig };
 }

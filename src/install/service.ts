@@ -16,14 +16,18 @@ const NEVER = new AbortController().signal;
 
 /** Longer than systemd's own 90 s for a start. */
 const COMMAND_TIMEOUT_MS = 120_000;
-export const LOCK_FOLDER = "/run/limpet-install";
+const LOCK_FOLDER = "/run/limpet-install";
 export const ENABLED_UNITS = "/etc/systemd/system/multi-user.target.wants";
 
 /** Runs a program to its end, whatever its exit code. */
-export async function attempt(system: System, argv: string[]): Promise<Outcome & { stderr: string }> {
+export async function attempt(
+  system: System,
+  argv: string[],
+  timeoutMs = COMMAND_TIMEOUT_MS,
+): Promise<Outcome & { stderr: string }> {
   let stderr = "";
-  const late = (): Error => new Error(`${argv.join(" ")} did not end within ${COMMAND_TIMEOUT_MS / 1000} s`);
-  const outcome = await withDeadline(system.clock, COMMAND_TIMEOUT_MS, NEVER, late, (signal) =>
+  const late = (): Error => new Error(`${argv.join(" ")} did not end within ${timeoutMs / 1000} s`);
+  const outcome = await withDeadline(system.clock, timeoutMs, NEVER, late, (signal) =>
     system.run({ argv, env: system.env, maxOutputBytes: 1 << 20 }, signal, (text) => {
       stderr += text;
     }),

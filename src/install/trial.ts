@@ -1,29 +1,44 @@
-/** Judges an upgrade by the agent's own /readyz. */
-import type { Settings } from "../config/settings.ts";
+/** Judges a change by what the agent itself reports. */
+import { hasReturned } from "../agent/config-trial.ts";
+import type { HealthAddress } from "../config/running-agent.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { sleep } from "../system/async.ts";
 import type { System } from "../system/system.ts";
-import { mainPid } from "./service.ts";
+import { mainPid, SERVICE, systemctl } from "./service.ts";
 
 /** A version that is Ready for a moment and then crashes must not pass. */
 const STEADY_MS = 5000;
 const POLL_MS = 250;
 
-export async function isReady(settings: Settings): Promise<boolean> {
-  if (settings.healthzPort === 0) return false;
-  return new LocalAgent(settings).passes("/readyz", 5000).catch(() => false);
+/** An agent that has fallen back on an older config is Ready, and proves nothing about the present one. */
+type Standing = "ready" | "not-ready" | "fallen-back";
+
+async function standingOf(system: System, address: HealthAddress): Promise<Standing> {
+  if (address.healthzPort === 0) {
+    const line = await systemctl(system, "show", "--value", "--property=StatusText", SERVICE);
+    if (line.includes("; config-invalid:")) return "fallen-back";
+    return /^Node \S+ is Ready/.test(line) ? "ready" : "not-ready";
+  }
+  const report = (await new LocalAgent(address).status(5000).catch(() => undefined))?.report;
+  if (report?.problems.some(({ code }) => code === "config-invalid")) return "fallen-back";
+  return report && hasReturned(report) ? "ready" : "not-ready";
 }
 
-/** An agent that has fallen back on an older config is Ready, and proves nothing about the one on trial. */
-async function usesItsConfig(settings: Settings): Promise<boolean> {
-  const status = await new LocalAgent(settings).status(5000).catch(() => undefined);
-  return status?.report.problems.every(({ code }) => code !== "config-invalid") ?? false;
+/** Whether the node is Ready on its config file. */
+export async function isReady(system: System, address: HealthAddress): Promise<boolean> {
+  return (await standingOf(system, address)) === "ready";
+}
+
+/** Whether the node is Ready, if only on its last good config. */
+export async function isUp(system: System, address: HealthAddress): Promise<boolean> {
+  if ((await standingOf(system, address)) !== "fallen-back") return isReady(system, address);
+  return / is Ready/.test(await systemctl(system, "show", "--value", "--property=StatusText", SERVICE));
 }
 
 /** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */
 export async function becomesReady(
   system: System,
-  settings: Settings,
+  address: HealthAddress,
   timeoutMs: number,
   signal: AbortSignal,
 ): Promise<boolean> {
@@ -31,7 +46,9 @@ export async function becomesReady(
   const deadline = clock.monotonicMs() + timeoutMs;
   let streak: { pid: number; since: number } | undefined;
   while (!signal.aborted && (streak?.since ?? clock.monotonicMs()) < deadline) {
-    const pid = (await isReady(settings)) && (await usesItsConfig(settings)) ? await mainPid(system) : 0;
+    const standing = await standingOf(system, address);
+    if (standing === "fallen-back") return false;
+    const pid = standing === "ready" ? await mainPid(system) : 0;
     if (pid !== streak?.pid) streak = pid === 0 ? undefined : { pid, since: clock.monotonicMs() };
     if (streak && clock.monotonicMs() - streak.since >= STEADY_MS) return true;
     await sleep(clock, POLL_MS, signal).catch(() => {});

@@ -1,12 +1,13 @@
 /** Which of systemd's files a device gets. */
 import unit from "../../build/limpet.service" with { type: "text" };
 import containersDropIn from "../../build/limpet-containers.conf" with { type: "text" };
+import crioDropIn from "../../build/limpet-crio-containers.conf" with { type: "text" };
 import oldSystemdDropIn from "../../build/limpet-old-systemd.conf" with { type: "text" };
 import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
 import clockDropIn from "../../build/limpet-set-clock.conf" with { type: "text" };
 import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
-import { CLOCK_DROP_IN, CONTAINER_DROP_INS, OLD_SYSTEMD_DROP_IN, PODS_DROP_IN, UNIT } from "./files.ts";
+import { CLOCK_DROP_IN, CONTAINERD_DROP_IN, CRIO_DROP_IN, OLD_SYSTEMD_DROP_IN, PODS_DROP_IN, UNIT } from "./files.ts";
 import { systemctl } from "./service.ts";
 
 /** It brought StateDirectory and UnsetEnvironment. */
@@ -28,7 +29,8 @@ export async function unitsFor(system: System, settings: Settings, packaged: boo
   return {
     ...(!packaged && { [UNIT]: unit }),
     [PODS_DROP_IN]: runsPods ? podsDropIn : undefined,
-    ...Object.fromEntries(CONTAINER_DROP_INS.map((path) => [path, runsPods ? containersDropIn : undefined])),
+    [CONTAINERD_DROP_IN]: runsPods ? containersDropIn : undefined,
+    [CRIO_DROP_IN]: runsPods ? crioDropIn : undefined,
     [CLOCK_DROP_IN]: settings.setClock ? clockDropIn : undefined,
     [OLD_SYSTEMD_DROP_IN]: version < SYSTEM_SERVICE_GROUP_SINCE ? oldSystemdDropIn : undefined,
   };

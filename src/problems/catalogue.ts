@@ -139,6 +139,10 @@ export const CATALOGUE = {
     "A program that pods need is missing.",
     "Install util-linux and coreutils, or BusyBox: apt install mount coreutils",
   ),
+  "service-failing": error(
+    "The service keeps exiting. Only `--once` reports this.",
+    "Find the cause with: journalctl -u limpet -n 50",
+  ),
   "loop-stuck": error(
     "One of the agent's loops hangs.",
     "Restart the agent (systemctl restart limpet), and look for a hung disk or mount.",

@@ -3,19 +3,11 @@ import { writeFileSync } from "node:fs";
 import { open } from "node:fs/promises";
 import { digest } from "../install/files.ts";
 import { hasCode, ProblemError } from "../problems/problem.ts";
-import { sleep } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import { Backoff, retry } from "../system/backoff.ts";
 import { noteGarbage } from "../system/garbage.ts";
 import type { System } from "../system/system.ts";
 import type { Download } from "./manifest.ts";
-import { HttpRefusal, type ReleaseServer } from "./release-server.ts";
-
-/** A file that is not what the signed manifest says. */
-export class BadFile extends Error {
-  constructor(url: string, why: string) {
-    super(`${url} ${why}. Upload the release again.`);
-  }
-}
+import { BadFile, HttpRefusal, type ReleaseServer } from "./release-server.ts";
 
 /** Tries in a row that bring nothing new. Their pauses come to about two minutes. */
 const MAX_TRIES = { small: 3, large: 10 };
@@ -47,7 +39,7 @@ export class Downloader {
           }
           chunks.push(chunk);
         };
-        await this.server.read(file, 0, keep, this.signal);
+        await this.server.read(file, { from: 0, maxBytes }, keep, this.signal);
         return Buffer.concat(chunks);
       },
       (failures) => failures < MAX_TRIES.small,
@@ -90,7 +82,7 @@ export class Downloader {
     const attempt = async (): Promise<void> => {
       if (held >= size) return;
       const from = held;
-      await this.server.read(file, from, append, this.signal).catch((error: unknown) => {
+      await this.server.read(file, { from, maxBytes: size }, append, this.signal).catch((error: unknown) => {
         if (!(error instanceof HttpRefusal && error.status === 416)) throw error;
       });
       if (held >= size) return;
@@ -105,15 +97,10 @@ export class Downloader {
     });
   }
 
-  async #retrying<T>(work: () => Promise<T>, goesOn: (failures: number, backoff: Backoff) => boolean): Promise<T> {
+  #retrying<T>(work: () => Promise<T>, goesOn: (failures: number, backoff: Backoff) => boolean): Promise<T> {
     const backoff = new Backoff(this.system.random, 500, 30_000);
-    for (;;) {
-      try {
-        return await work();
-      } catch (error) {
-        if (!isOutage(error) || !goesOn(backoff.failures + 1, backoff)) throw error;
-        await sleep(this.system.clock, backoff.nextMs(), this.signal);
-      }
-    }
+    return retry(this.system.clock, backoff, this.signal, work, (error) => {
+      if (!isOutage(error) || !goesOn(backoff.failures + 1, backoff)) throw error;
+    });
   }
 }

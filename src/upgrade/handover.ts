@@ -1,9 +1,8 @@
 /** Runs a verified binary's own `install`, and tells a version that failed from a trial that was unlucky. */
-import { basename } from "node:path";
 import type { Settings } from "../config/settings.ts";
 import type { Identity } from "../identity/identity.ts";
-import { BINARY, isSameFile, ROLLBACK_UNIT } from "../install/files.ts";
-import { isRollbackArmed } from "../install/rollback.ts";
+import { BINARY, isSameFile } from "../install/files.ts";
+import { isRollbackArmed, rollBack } from "../install/rollback.ts";
 import { attempt, mainPid, SERVICE, systemctl } from "../install/service.ts";
 import { becomesReady } from "../install/trial.ts";
 import { CALL_TIMEOUT_MS } from "../kube/api.ts";
@@ -84,8 +83,8 @@ export async function handOver(handover: Handover): Promise<Verdict> {
     return runInstall(handover);
   });
   if (await isRollbackArmed()) {
-    // It died in the middle of its trial. This is what the next boot would do.
-    await systemctl(system, "restart", basename(ROLLBACK_UNIT));
+    // It died in the middle of its trial.
+    await rollBack(system);
     await systemctl(system, "restart", SERVICE);
   }
   if (await isSameFile(path, BINARY)) {

@@ -1,17 +1,17 @@
 /** The timer has none of the operator's environment, so an upgrade also finds the proxy where the agent does. */
-import { readFile } from "node:fs/promises";
+import { NO_ARGUMENTS } from "../config/arguments.ts";
+import { environmentOf, findAgent } from "../config/running-agent.ts";
 import type { Identity } from "../identity/identity.ts";
-import { mainPid, SERVICE, systemctl } from "../install/service.ts";
+import { SERVICE, systemctl } from "../install/service.ts";
 import type { System } from "../system/system.ts";
 
 /** The running agent's include those of an `EnvironmentFile=`, but only root can read them. */
 async function serviceVariables(system: System): Promise<string[]> {
-  try {
-    return (await readFile(`/proc/${await mainPid(system)}/environ`, "utf8")).split("\0");
-  } catch {
-    const line = await systemctl(system, "show", "--value", "--property=Environment", SERVICE).catch(() => "");
-    return [...line.matchAll(/"([^"]*)"|\S+/g)].map(([word, quoted]) => quoted ?? word);
-  }
+  const agent = await findAgent(NO_ARGUMENTS, system);
+  const running = agent?.isRunning ? Object.entries(await environmentOf(system, agent.pid)) : [];
+  if (running.length > 0 || system.env.LIMPET_PREFIX) return running.map((entry) => entry.join("="));
+  const line = await systemctl(system, "show", "--value", "--property=Environment", SERVICE).catch(() => "");
+  return [...line.matchAll(/"([^"]*)"|\S+/g)].map(([word, quoted]) => quoted ?? word);
 }
 
 /** Adds the service's proxy variables. They are in lower case, so this process's own win in either. */

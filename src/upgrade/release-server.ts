@@ -31,14 +31,26 @@ export class HttpRefusal extends Error {
   }
 }
 
+/** A file that is not what the signed manifest says. */
+export class BadFile extends Error {
+  constructor(url: string, why: string) {
+    super(`${url} ${why}. Upload the release again.`);
+  }
+}
+
 /** A reply is given up once a period brings less than this. */
 const LEAST_BYTES = 1024;
 const PERIOD_MS = 30_000;
 const STEP_TIMEOUT_MS = 20_000;
 const MAX_REDIRECTS = 5;
+const METER_EVERY_MS = 20;
+/** What may have arrived and not been handed on yet: headers, and the contents of the socket's buffers. */
+const SLACK_BYTES = { least: 64 << 10, most: 8 << 20 };
 
 export class ReleaseServer {
   #open: { origin: string; connection: Connection } | undefined;
+  /** What connections that are now closed have received. */
+  #closedBytes = 0;
 
   constructor(private readonly parts: ReleaseServerParts) {}
 
@@ -54,7 +66,7 @@ export class ReleaseServer {
    */
   read(
     file: string,
-    from: number,
+    { from, maxBytes }: { from: number; maxBytes: number },
     onChunk: (chunk: Uint8Array, position: number) => void,
     parent: AbortSignal,
   ): Promise<void> {
@@ -69,6 +81,17 @@ export class ReleaseServer {
       // The first period includes the dial.
       let cancel = this.parts.clock.after(2 * PERIOD_MS, watch);
       onAbort(signal, () => cancel());
+      let delivered = 0;
+      const slackBytes = SLACK_BYTES.least + Math.min(maxBytes, SLACK_BYTES.most);
+      const startBytes = this.#receivedBytes();
+      // Interim replies, chunk extensions and trailers never reach the body, so the socket's own count decides.
+      const meter = (): void => {
+        if (this.#receivedBytes() - startBytes <= 2 * delivered + slackBytes)
+          stopMeter = this.parts.clock.after(METER_EVERY_MS, meter);
+        else abort(new BadFile(url, "comes with far more than the file itself"));
+      };
+      let stopMeter = this.parts.clock.after(METER_EVERY_MS, meter);
+      onAbort(signal, () => stopMeter());
       const response = await this.#follow(new URL(url), from > 0 ? { range: `bytes=${from}-` } : {}, signal);
       if (response.status !== 200 && response.status !== 206) throw new HttpRefusal(url, response.status);
       const start = response.status === 206 ? /^bytes (\d+)-/.exec(response.header("content-range") ?? "")?.[1] : 0;
@@ -78,6 +101,7 @@ export class ReleaseServer {
         onChunk(chunk, position);
         position += chunk.length;
         arrived += chunk.length;
+        delivered += chunk.length;
       }
     }).catch((error: unknown) => {
       this.close();
@@ -85,7 +109,12 @@ export class ReleaseServer {
     });
   }
 
+  #receivedBytes(): number {
+    return this.#closedBytes + (this.#open?.connection.receivedBytes() ?? 0);
+  }
+
   close(): void {
+    this.#closedBytes = this.#receivedBytes();
     this.#open?.connection.forceClose(new Error("finished"));
     this.#open = undefined;
   }
@@ -125,7 +154,8 @@ export class ReleaseServer {
       this.#open = { origin: server.origin, connection };
     }
     const headers = {
-      ...{ "accept-encoding": "identity", ...own },
+      "accept-encoding": "identity",
+      ...own,
       // A cache could pair a new manifest with an old signature. The other files have the version in their names.
       ...(url.pathname.includes(".json") && { "cache-control": "no-cache" }),
       ...(folder.username && url.origin === folder.origin && { authorization: basicLogin(folder) }),

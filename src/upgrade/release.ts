@@ -10,7 +10,7 @@ import { loadLibc } from "../system/libc.ts";
 import { PLATFORM } from "../system/version.ts";
 import { formatBytes } from "../values/quantity.ts";
 import { unpack } from "./delta.ts";
-import { BadFile, type Downloader } from "./downloader.ts";
+import type { Downloader } from "./downloader.ts";
 import {
   type Build,
   type Download,
@@ -20,7 +20,7 @@ import {
   readManifest,
   SIGNATURE,
 } from "./manifest.ts";
-import { HttpRefusal } from "./release-server.ts";
+import { BadFile, HttpRefusal } from "./release-server.ts";
 
 export interface Destination {
   /** Where the verified binary goes. */
@@ -86,14 +86,13 @@ export class Release {
       try {
         progress.begin(download);
         await this.downloader.large(download, part, progress.advance).finally(progress.end);
+        await this.#unpack(download, part, held.get(download.base) ?? SELF, path);
+        return part;
       } catch (error) {
-        const isMissing = error instanceof HttpRefusal && [403, 404].includes(error.status);
+        const isMissing = error instanceof HttpRefusal && [403, 404, 410].includes(error.status);
         if (isMissing || Bun.file(part).size === 0) await this.disk.remove(part);
-        if (isMissing && download !== usable.at(-1)) continue;
-        throw error;
+        if (!(isMissing || error instanceof BadFile) || download === usable.at(-1)) throw error;
       }
-      await this.#unpack(download, part, held.get(download.base) ?? SELF, path);
-      return part;
     }
     throw new Error(`limpet ${this.manifest.version} has no download for this binary. Make the release again.`);
   }

@@ -17,10 +17,10 @@ import { isReady } from "../install/trial.ts";
 import { loadLibc } from "../system/libc.ts";
 import { lockFolder } from "../system/lock.ts";
 import type { System } from "../system/system.ts";
-import { BadFile } from "./downloader.ts";
 import { type Handover, handOver, type Verdict } from "./handover.ts";
 import { isInRollout } from "./manifest.ts";
 import type { Progress, Release } from "./release.ts";
+import { BadFile } from "./release-server.ts";
 
 export type Upgrade = Omit<Handover, "path" | "onlyOnTrial"> & { unattended: boolean; progress: Progress };
 export type Outcome = Verdict | { state: "held-back"; why: string };
@@ -64,8 +64,10 @@ async function whyHeldBack(
   if (!isInRollout(release.manifest, settings.nodeName)) {
     return `it is for ${release.manifest.rolloutPercent}% of the fleet, and this device is not among them yet`;
   }
-  const canTry = (await mainPid(system)) !== 0 && !(await isRollbackArmed()) && (await isReady(settings));
-  return canTry ? undefined : "the node is not known to be Ready, so a bad version could not be undone";
+  const canTry = (await mainPid(system)) !== 0 && !(await isRollbackArmed()) && (await isReady(system, settings));
+  return canTry
+    ? undefined
+    : "the node is not known to be Ready on its config file, so a bad version could not be undone";
 }
 
 /** The caller owes that the release is newer than what is installed. */

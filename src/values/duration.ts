@@ -5,8 +5,8 @@ const PART = /(\d+(?:\.\d*)?|\.\d+)(ns|us|µs|μs|ms|s|m|h)/gu;
 
 /** Reads a duration in Go's spelling, such as `1h30m`, as milliseconds. */
 export function parseDuration(text: string): number {
-  if (text === "0") return 0;
-  if (text === "" || text.length > 64 || text.replace(PART, "") !== "") {
+  if (/^[+-]?0$/.test(text)) return 0;
+  if (!/\d/.test(text) || text.length > 64 || text.replace(/^\+/, "").replace(PART, "") !== "") {
     throw new InvalidValue(`${quote(text)} is not a duration`, "Give a number with a unit, such as 30s, 5m or 1h30m.");
   }
   return [...text.matchAll(PART)].reduce((sum, [, count, unit]) => sum + Number(count) * (UNIT_MS[unit ?? ""] ?? 0), 0);

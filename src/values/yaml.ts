@@ -1,3 +1,4 @@
+import { legacyHookDecode } from "@exodus/bytes/encoding-lite.js";
 import { type Document, isScalar, Lexer, LineCounter, Parser, parseAllDocuments, visit, type YAMLError } from "yaml";
 import { InvalidValue, quote } from "./invalid.ts";
 import { isRecord, MAX_NESTING } from "./json.ts";
@@ -26,19 +27,11 @@ const MISTAKES: Partial<Record<YAMLError["code"], Mistake>> = {
   BAD_DQ_ESCAPE: ["a backslash stands in double quotes", "Use single quotes."],
 };
 
-/** What comes along when a file is copied from a web page or a chat. */
-const PASTED: [sign: RegExp, mistake: Mistake][] = [
-  [/\u00a0/, ["it has a no-break space", "Type an ordinary space in its place."]],
-  [/^\s*```/, ["it is a Markdown fence", "Remove the lines with ```."]],
-  [/^\s*\/[/*]/, ["a comment starts with a slash", "Start it with #."]],
-];
+const OTHER_MISTAKE: Mistake = ["this is not valid YAML or JSON", "Check its indentation, quotes and commas."];
 
-/** Text as editors save it: UTF-16 with a byte order mark, or else in `encoding`. */
-export function decodeText(bytes: Buffer, encoding: "utf-8" | "x-user-defined" = "utf-8"): string {
-  const mark = bytes.length >= 2 && bytes.length % 2 === 0 ? bytes.readUInt16BE(0) : 0;
-  if (mark === 0xfffe) return bytes.toString("utf16le", 2);
-  if (mark === 0xfeff) return Buffer.from(bytes).swap16().toString("utf16le", 2);
-  return new TextDecoder(encoding).decode(bytes);
+/** Text as editors save it: in the encoding that its byte order mark names, or else in UTF-8. */
+export function decodeText(bytes: Uint8Array): string {
+  return legacyHookDecode(bytes);
 }
 
 function tooDeep(): InvalidValue {
@@ -77,18 +70,11 @@ function checkExpansion(root: unknown): void {
   walk(root, 0);
 }
 
-function mistakeIn(line: string, error: YAMLError): Mistake {
-  const pasted = PASTED.find(([sign]) => sign.test(line))?.[1];
-  return (
-    pasted ?? MISTAKES[error.code] ?? ["this is not valid YAML or JSON", "Check its indentation, quotes and commas."]
-  );
-}
-
-function toValue(document: Document, text: string, options: YamlOptions, lineOf: (offset: number) => number): unknown {
+function toValue(document: Document, options: YamlOptions, lineOf: (offset: number) => number): unknown {
   const [error] = document.errors;
   if (error) {
     const line = lineOf(error.pos[0]);
-    const [fault, remedy] = mistakeIn(text.split("\n")[line - 1] ?? "", error);
+    const [fault, remedy] = MISTAKES[error.code] ?? OTHER_MISTAKE;
     throw new InvalidValue(`line ${line}: ${fault}`, remedy);
   }
   let aliases = 0;
@@ -135,7 +121,7 @@ export function parseYamlDocuments(bytes: Buffer, options: YamlOptions): unknown
   const lineCounter = new LineCounter();
   const settings = { lineCounter, prettyErrors: false, uniqueKeys: false, merge: true, logLevel: "silent" } as const;
   const values = parseAllDocuments(text, settings)
-    .map((document) => toValue(document, text, options, (offset) => lineCounter.linePos(offset).line))
+    .map((document) => toValue(document, options, (offset) => lineCounter.linePos(offset).line))
     .filter((value) => value !== null && value !== undefined);
   checkExpansion(values);
   return values;

@@ -22,7 +22,7 @@ mount --bind "$dir/lib" /var/lib
 mount --bind "$dir/log" /var/log
 mount -t overlay -o "lowerdir=/etc,upperdir=$dir/etc/upper,workdir=$dir/etc/work" overlay /etc
 if [[ ! -e $dir/etc/upper/machine-id ]]; then
-  rm -f /etc/{machine-id,resolv.conf,hosts}
+  rm -rf /etc/{machine-id,resolv.conf,hosts,limpet}
   tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
   echo "nameserver 127.0.0.1" >/etc/resolv.conf
   printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts

@@ -1,5 +1,11 @@
 /** Child processes that cannot outlive the run. */
-import { atExit } from "./cleanup.ts";
+import { chmodSync } from "node:fs";
+import { atExit, tempDir } from "./cleanup.ts";
+
+// This machine may be a node itself. Below this folder, limpet finds no config, state or running agent of the machine's.
+const PREFIX = tempDir("prefix");
+chmodSync(PREFIX, 0o755);
+process.env.LIMPET_PREFIX = PREFIX;
 
 export interface SpawnOptions {
   cwd?: string;
@@ -97,9 +103,9 @@ export async function must(command: string[], options: RunOptions = {}): Promise
   throw new Error(`${shown.join(" ")} exited with ${exitCode}:\n${stderr}${stdout}`);
 }
 
-/** An environment without the developer's proxies, kubeconfig or Bun settings. */
+/** An environment without the developer's proxies, kubeconfig, Bun settings or limpet. */
 export function plainEnv(extra: Record<string, string | undefined> = {}): Record<string, string | undefined> {
-  return { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: process.env.HOME, ...extra };
+  return { PATH: `${process.env.PATH}:/usr/sbin:/sbin`, HOME: process.env.HOME, LIMPET_PREFIX: PREFIX, ...extra };
 }
 
 export function lastLines(text: string, count = 30): string {

@@ -146,6 +146,8 @@ export abstract class Sandbox {
   /** Prefixes a command so that it runs on this machine. */
   wrap(command: string[], cwd = "/"): string[] {
     const enter = ["nsenter", "-t", String(this.#up.pid), "-n", "-m", "-p", "-C", "-u", "-i", "env", "-C", cwd];
+    // This machine has files of its own, so limpet may use its usual places.
+    enter.push("-u", "LIMPET_PREFIX");
     return this.#inCgroups([...enter, ...command], "guests");
   }
 

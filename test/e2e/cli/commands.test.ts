@@ -171,6 +171,21 @@ describe.concurrent("bad usage exits 2 and says what to do", () => {
     expect([exitCode, stderr]).toEqual([2, expect.stringContaining(`port ${agent.healthPort}: the address is in use`)]);
   });
 
+  test.each(["join", "install", "wait", "status", "upgrade", "uninstall", "gateway", "--once"])(
+    "%s --help is its own, and fits a screen",
+    async (command) => {
+      const { exitCode, stdout } = await limpet([command, "--help"]);
+      expect([exitCode, stdout.split("\n")[0]]).toEqual([0, expect.stringContaining(`limpet ${command}`)]);
+      expect(stdout.split("\n").length).toBeLessThan(25);
+    },
+  );
+
+  test("the main help fits a screen, and points to the list of settings", async () => {
+    const { stdout } = await limpet(["--help"]);
+    expect(stdout.split("\n").length).toBeLessThan(25);
+    expect((await limpet(/limpet (help settings)/.exec(stdout)[1].split(" "))).stdout).toContain("--node-ip");
+  });
+
   test("but --help and --version exit 0", async () => {
     expect(await limpet(["--help"])).toMatchObject({ exitCode: 0, stdout: expect.stringContaining("Examples:") });
     expect((await limpet(["--version"])).stdout).toMatch(/^Kubernetes v1\.34\.0\+limpet\.[\d.]+\n$/);

@@ -10,7 +10,6 @@ import { BUSYBOX } from "../../support/images.ts";
 import { certificateUser } from "../../support/kubeconfig.ts";
 import { Network } from "../../support/network.ts";
 import { must } from "../../support/process.ts";
-import { releasedBinary } from "../../support/released.ts";
 import { SystemdBox } from "../../support/systemd-box.ts";
 import { lacksRoot } from "../../support/tools.ts";
 import { until } from "../../support/wait.ts";
@@ -43,7 +42,6 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     network = await Network.create();
     cluster = await Cluster.start({ network });
     await binary();
-    await releasedBinary();
     next = await compile({ outfile: join(tempDir("next"), "limpet"), version: NEXT_VERSION });
   }, 600_000);
 
@@ -54,7 +52,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
 
   async function device(options = {}) {
     const box = await SystemdBox.start({ network, ...options });
-    await box.copy(options.binary ?? (await binary()), "/root/limpet");
+    await box.copy(await binary(), "/root/limpet");
     return box;
   }
 
@@ -207,6 +205,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
     for (const [text, cause] of [
       ["", "it is empty"],
+      ["nodeLeaseDurationSeconds: 4", "cut short"],
       ["healthzBindAddress: 192.0.2.1\n", "cannot listen"],
       ["rootDir: /usr/limpet\n", "cannot write"],
       ["meterd: true\n", "meterd: unknown key"],
@@ -231,9 +230,9 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
   const NEW_CONFIG = `${OLD_CONFIG}  allocatableMemory.available: 1Mi\noomScoreAdj: -900\n`;
 
   test.each(["its trial ends", "the power is cut"])(
-    "the released version and a config that it accepts return when %s",
+    "the previous version and its config return when %s",
     async (how) => {
-      await using box = await readyDevice({ binary: await releasedBinary(), config: OLD_CONFIG });
+      await using box = await readyDevice({ config: OLD_CONFIG });
       await offerBadUpgrade(box, "--crash");
       await box.write(CONFIG, NEW_CONFIG);
       const cut = how === "the power is cut";
@@ -256,6 +255,125 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect([await runs(box, "/root/limpet"), await box.must(["cat", CONFIG])]).toEqual([true, OLD_CONFIG]);
     expect(await problems(box)).toEqual([]);
   }, 240_000);
+
+  test.each([
+    ["install", ["install", "--timeout=15s", "--hostname-override=typo"], false],
+    ["install after an edit", ["install", "--timeout=15s"], true],
+  ])(
+    "a mistyped setting is undone by %s",
+    async (_, command, isEdited) => {
+      await using box = await readyDevice({ config: OLD_CONFIG });
+      if (isEdited) await box.write(CONFIG, `${OLD_CONFIG}hostnameOverride: typo\n`);
+      expect(await box.run(["limpet", ...command])).toMatchObject({
+        exitCode: 1,
+        stderr: expect.stringContaining("was undone"),
+      });
+      expect([await box.must(["cat", CONFIG]), await problems(box), await exists(box, PREVIOUS)]).toEqual([
+        OLD_CONFIG,
+        [],
+        false,
+      ]);
+    },
+    240_000,
+  );
+
+  test("a setting that cuts the node off after a plain restart gives way to the last good config", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await box.write(CONFIG, `${OLD_CONFIG}hostnameOverride: typo\n`);
+    await box.systemctl("restart", "limpet");
+    const line = new RegExp(`Node ${box.name} is Ready; config-invalid: the node did not return`);
+    await until("the node to return", async () => line.test(await box.show("limpet", "StatusText")), {
+      timeoutMs: 180_000,
+      intervalMs: 1000,
+      explain: () => box.journal("limpet"),
+    });
+    expect(await box.must(["cat", "/var/lib/limpet/last-good-config.yaml"])).toBe(OLD_CONFIG);
+  }, 300_000);
+
+  test("a shortened config stops an upgrade, and a bare install accepts it", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await box.copy(next, "/root/next");
+    await box.write(CONFIG, "# Mine.\n");
+    expect(await box.run(["/root/next", "install"])).toMatchObject({
+      exitCode: 2,
+      stderr: expect.stringContaining("empty"),
+    });
+    expect(await succeeds(box, "limpet", "install")).toContain("The node is Ready");
+    expect(await problems(box)).toEqual([]);
+  }, 240_000);
+
+  test("settings are on trial with no health port too", async () => {
+    await using box = await readyDevice();
+    expect(await succeeds(box, "limpet", "install", "--healthz-port=0")).toContain("The node is Ready");
+    const { stderr } = await box.run(["limpet", "install", "--timeout=10s", "--hostname-override=typo"]);
+    expect(stderr).toContain("was undone");
+  }, 240_000);
+
+  test("the node keeps its name when the host name changes", async () => {
+    await using box = await readyDevice();
+    await box.sh("hostname from-dhcp; systemctl restart limpet");
+    await untilReady(box);
+    expect(await box.show("limpet", "StatusText")).toStartWith(`Node ${box.name} `);
+  });
+
+  test("--once fails on a token file that only root can read, as the service does", async () => {
+    await using box = await device();
+    const { name, tokens } = cluster.takeTokenNode();
+    await box.write("/etc/token", tokens[0]);
+    await box.write("/var/lib/limpet/kubeconfig", cluster.kubeconfig({ tokenFile: "/etc/token" }));
+    await box.sh("chmod 600 /etc/token");
+    await box.run(["/root/limpet", "install", `--hostname-override=${name}`]);
+    expect(await box.run(["limpet", "--once"])).toMatchObject({
+      exitCode: 2,
+      stdout: expect.stringContaining("/etc/token: permission denied"),
+    });
+    await box.sh("chmod 644 /etc/token; systemctl restart limpet; limpet wait --ready");
+    expect(await succeeds(box, "limpet", "--once")).toContain("All checks passed");
+    expect(await box.sh("find /run -name 'limpet-once*'")).toBe("");
+  });
+
+  test("--once has the flags and environment of the service's drop-ins", async () => {
+    await using box = await readyDevice();
+    await box.systemctl("stop", "limpet");
+    const dropIn =
+      "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:1\nExecStart=\nExecStart=/usr/local/bin/limpet \\\n  --hostname-override=flagged\n";
+    await box.write("/etc/systemd/system/limpet.service.d/own.conf", dropIn);
+    await box.systemctl("daemon-reload");
+    expect(await box.run(["limpet", "--once"])).toMatchObject({
+      exitCode: 1,
+      stdout: expect.stringMatching(/node flagged.*proxy-failed/s),
+    });
+  });
+
+  test("--once fails while the agent has an error that its own checks do not meet", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await box.write(CONFIG, "healthzBindAddress: 192.0.2.1\n");
+    await box.systemctl("restart", "limpet");
+    expect(await box.run(["limpet", "--once"])).toMatchObject({
+      exitCode: 2,
+      stdout: expect.stringMatching(/fail +agent .*cannot listen/),
+    });
+  });
+
+  test("--purge removes the key behind a linked state folder, and nothing of others", async () => {
+    await using box = await device();
+    await box.sh("mkdir '/my data'; touch '/my data/precious'; ln -s '/my data' /var/lib/limpet");
+    await succeeds(box, "/root/limpet", ...cluster.joinArgs());
+    await box.sh("mkdir -p /kept '/my data/pods/volume'; mount --bind /kept '/my data/pods/volume'");
+    expect((await box.run(["/root/limpet", "uninstall", "--purge"])).stderr).toContain(
+      "/my data/pods/volume is still mounted",
+    );
+    await box.sh("umount '/my data/pods/volume'");
+    expect(await succeeds(box, "/root/limpet", "uninstall", "--purge")).toContain("/my data stays");
+    expect([await box.sh("ls -A '/my data'"), await box.sh("find /var/lib -name limpet")]).toEqual(["precious", ""]);
+  });
+
+  test("the scopes of CRI-O are not ordered before the service that CRI-O orders them after", async () => {
+    await using box = await device();
+    await succeeds(box, "/root/limpet", "install", "--no-start", "--container-runtime-endpoint=/run/crio/crio.sock");
+    expect(await box.show("crio-1.scope", "Before")).toContain("limpet.service");
+    expect(await box.show("crio-1.scope", "Before")).not.toContain("crio.service");
+  });
 
   test("an old systemd gets a unit without the system call filter, and one that is too old is refused", async () => {
     await using box = await device();
@@ -452,8 +570,8 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       });
       await cluster.api.delete(`${pods}/${name}`, { gracePeriodSeconds: 1 });
       await until(
-        "the volumes to be unmounted",
-        async () => !(await box.sh("cat /proc/1/mounts")).includes("/var/lib/limpet/"),
+        "the pod's files to go",
+        async () => !(await box.sh("find /var/lib/limpet/pods /var/lib/limpet/checkpoint -mindepth 1")),
       );
       expect(await succeeds(box, "limpet", "install")).toContain("unprivileged");
       await untilReady(box);

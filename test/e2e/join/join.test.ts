@@ -97,12 +97,33 @@ describe.concurrent("limpet join", () => {
     expect([(await device.run(cluster.joinArgs())).exitCode, await stored().exists()]).toEqual([0, false]);
   });
 
-  test("keeps a comment in Latin-1 in the file that it edits", async () => {
+  test("keeps the original of a file with a comment in Latin-1", async () => {
     const device = await bare({ flags: [] });
     const file = join(device.rootDir, "own.yaml");
     await Bun.write(file, Buffer.from("maxPods: 5 # Küche\n", "latin1"));
     expect((await device.run([...cluster.joinArgs(), `--config=${file}`, "--max-pods=7"])).exitCode).toBe(0);
-    expect(await readFile(file, "latin1")).toStartWith("maxPods: 7 # Küche\n");
+    expect(await readFile(file, "utf8")).toStartWith("maxPods: 7 # K");
+    expect(await readFile(`${file}.original`, "latin1")).toBe("maxPods: 5 # Küche\n");
+  });
+
+  test("refuses the name of a node that is alive, with a line that joins under another", async () => {
+    await using alive = await Agent.start(cluster, { flags: [...FAST, "--node-labels=site=first"] });
+    await alive.untilReady();
+    const twin = await bare({ name: alive.name });
+    const { exitCode, stderr } = await twin.run([...cluster.joinArgs(), "--node-labels=site=second"]);
+    expect([exitCode, stderr.includes(secret)]).toEqual([1, false]);
+    expect((await cluster.api.get(nodePath(alive.name))).metadata.labels.site).toBe("first");
+    expect((await storedText(twin)).trim()).toBe("");
+    const line = /sudo limpet (join .*)/.exec(stderr)[1];
+    const pasted = await must(["sh", "-c", `${await binary()} ${line}`], { stdin: `${cluster.bootstrapToken}\n` });
+    expect(pasted).toContain(`joined as ${alive.name}-`);
+  });
+
+  test("lets a re-imaged device take the name of its Node, which is still Ready", async () => {
+    await using before = await Agent.start(cluster, { flags: FAST });
+    await before.untilReady();
+    await before.stop("SIGKILL");
+    expect((await (await bare({ name: before.name })).run(cluster.joinArgs())).exitCode).toBe(0);
   });
 
   test("leaves a kubelet's file alone if a key stands twice in it", async () => {

@@ -98,7 +98,7 @@ describe.skipIf(lacksRoot("limpet in the kubelet's place")).concurrent("in the k
   test("limpet install and join keep their settings and the user's file, and pods get the cluster's DNS", async () => {
     await using box = await SystemdBox.start({ network, runtime: true });
     await box.copy(await binary(), "/root/limpet");
-    const mine = "# Mine\nevictionHard:\n    memory.available: 1Mi   # tiny\nimageGCHighThresholdPercent: 100\n";
+    const mine = "# Mine\nevictionHard:\n  memory.available: 1Mi # tiny\nimageGCHighThresholdPercent: 100\n";
     await box.write("/etc/limpet/config.yaml", mine);
     await box.sh("umask 077; /root/limpet install --metered --node-labels=row=2");
     const runtime = `--container-runtime-endpoint=${box.containerd.endpoint}`;
@@ -127,10 +127,16 @@ describe.skipIf(lacksRoot("limpet in the kubelet's place")).concurrent("in the k
     await until("the problem to go", async () => !(await box.sh("limpet status")).includes("no-runtime-taint"));
     expect(await box.sh("stat -c %a /etc/limpet /etc/limpet/config.yaml")).toBe("755\n644");
     expect(await box.sh("limpet install")).not.toContain("kubectl");
+  }, 240_000);
 
-    await box.write("/etc/systemd/system/limpet.service.d/broken.conf", "[Service]\nExecStartPre=/bin/false\n");
-    await box.systemctl("daemon-reload");
-    expect(await box.must(["limpet", ...cluster.joinArgs(), "--metered"])).toMatch(/did not start.*joined as/s);
+  test("join on a Ready node puts its settings on trial", async () => {
+    await using box = await SystemdBox.start({ network });
+    await box.copy(await binary(), "/root/limpet");
+    await box.must(["/root/limpet", ...cluster.joinArgs(), "--metered"]);
+    await box.sh("/root/limpet install; limpet wait --ready --timeout 90s");
+    const joined = await box.run(["limpet", ...cluster.joinArgs(), "--healthz-bind-address=192.0.2.1"]);
+    expect(joined).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("was undone") });
+    expect(await box.sh("cat /etc/limpet/config.yaml")).toBe("metered: true");
   }, 240_000);
 
   test("it takes over from a real kubelet, with the same Node, kubeconfig and certificate folder, and hands back", async () => {

@@ -1,6 +1,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { generateKeyPairSync, sign } from "node:crypto";
 import { readdir, readFile, writeFile } from "node:fs/promises";
+import { createServer } from "node:net";
 import { join } from "node:path";
 import { version } from "../../../package.json";
 import { binary, limpet } from "../../support/agent.ts";
@@ -10,7 +11,7 @@ import { Cluster } from "../../support/cluster.ts";
 import { WrongClock } from "../../support/device.ts";
 import { Network } from "../../support/network.ts";
 import { Authority } from "../../support/pki.ts";
-import { freePort } from "../../support/ports.ts";
+import { freePort, listen } from "../../support/ports.ts";
 import { Child, plainEnv, run } from "../../support/process.ts";
 import { Relay } from "../../support/relay.ts";
 import {
@@ -35,6 +36,7 @@ const keyFile = join(tempDir("key"), "release.pub");
 await writeFile(keyFile, RELEASE_PUBLIC_KEY);
 
 const flipped = (bytes, at) => Buffer.from(bytes).fill(bytes[at] ^ 1, at, at + 1);
+const both = (harm) => ({ [DELTA]: harm(release[DELTA]), [WHOLE]: harm(release[WHOLE]) });
 const withoutDelta = amended(release, ({ platforms }) => {
   platforms[OWN_PLATFORM].downloads[1].base = "0".repeat(64);
 });
@@ -61,6 +63,8 @@ describe("upgrade --download-only", () => {
   test.each([
     ["is from another binary", withoutDelta],
     ["is not on the server", { ...release, [DELTA]: undefined }],
+    ["is damaged", { ...release, [DELTA]: flipped(release[DELTA], 5000) }],
+    ["is cut short", { ...release, [DELTA]: release[DELTA].subarray(0, 5000) }],
   ])("takes the whole file if the delta %s", async (_, files) => {
     using server = await WebServer.start(files);
     expect(await download(`${server.url}/release.json`)).toMatchObject(FETCHED);
@@ -105,9 +109,9 @@ describe("upgrade --download-only", () => {
   });
 
   test.each([
-    ["changed", { [DELTA]: flipped(release[DELTA], 5000) }, /not the file that was signed/],
-    ["shorter", { [DELTA]: release[DELTA].subarray(0, 5000) }, /shorter than/],
-    ["longer", { [DELTA]: Buffer.concat([release[DELTA], Buffer.alloc(9)]) }, /longer than/],
+    ["changed", both((bytes) => flipped(bytes, 5000)), /not the file that was signed/],
+    ["shorter", both((bytes) => bytes.subarray(0, 5000)), /shorter than/],
+    ["longer", both((bytes) => Buffer.concat([bytes, Buffer.alloc(9)])), /longer than/],
     [
       "signed, but gives another binary",
       amended(release, (it) => Object.assign(it.platforms[OWN_PLATFORM], { sha256: "0".repeat(64) })),
@@ -116,6 +120,25 @@ describe("upgrade --download-only", () => {
   ])("leaves nothing of a download that is %s", async (_, files, why) => {
     using server = await WebServer.start({ ...release, ...files });
     expect(await download(server.url)).toMatchObject(refused(why));
+  });
+
+  test.each([
+    ["interim replies", "", "HTTP/1.1 102 Processing\r\n\r\n".repeat(1000)],
+    ["chunk extensions", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", `1;${"x".repeat(8000)}\r\na\r\n`],
+  ])("gives up a server that sends endless %s", async (_, head, filler) => {
+    let sentBytes = 0;
+    const server = createServer((socket) => {
+      const pour = () => {
+        do sentBytes += filler.length;
+        while (socket.write(filler));
+      };
+      socket.on("error", () => {}).on("drain", pour);
+      socket.once("data", () => socket.write(head, pour));
+    });
+    const result = await download(`http://127.0.0.1:${await listen(server)}/`).finally(() => server.close());
+    expect(result).toMatchObject(refused(/far more than the file/));
+    // Most of that is what the two sockets' buffers hold.
+    expect(sentBytes).toBeLessThan(40e6);
   });
 
   test("refuses another machine's binary that was released under this platform's name", async () => {
@@ -438,7 +461,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
   }, 300_000);
 
   test("a full disk and a bad file leave the agent alone, show as a problem, and cost few downloads", async () => {
-    await using device = await fleetDevice({ ...release, [DELTA]: flipped(release[DELTA], 5000) });
+    await using device = await fleetDevice({ ...release, ...both((bytes) => bytes.subarray(0, 5000)) });
     const { box, server } = device;
     const pid = await box.show("limpet", "MainPID");
     await box.must([
@@ -453,7 +476,7 @@ describe.skipIf(lacksRoot("upgrades under systemd")).concurrent("under systemd",
     expect(server.downloads).toEqual([]);
     await box.must(["umount", join(HISTORY, "..")]);
     for (let day = 0; day < 8; day++) expect((await device.check()).exitCode).toBe(1);
-    expect(server.downloads.length).toBe(4);
+    expect(server.downloads.filter(({ file, headers }) => file === WHOLE && !headers.range).length).toBe(4);
     await until("the problem", async () => /upgrade-check-failed/.test((await box.run([INSTALLED, "status"])).stdout));
 
     // As a binary for a newer C library does, this one ends with 1 before it has done anything.

@@ -133,6 +133,7 @@ test("any value of any flag is taken, or refused by the flag's name", () => {
   const parts = fc.constantFrom(..."=,:<%/.-01e", "a", "cpu", "memory.available", "Mi", "s", "NoSchedule", "__proto__");
   const system = {
     disk: { list: async () => [], read: () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" })) },
+    env: {},
     machine: { hostname: () => "edge" },
   };
   return forAll(fc.tuple(flags, fc.oneof(fc.string(), fc.string({ unit: parts }))), async ([flag, value]) => {

@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { parseArguments } from "../../../src/config/arguments.ts";
-import { SETTING_FLAGS, settingsWith } from "../../../src/config/settings.ts";
+import { loadSettings, SETTING_FLAGS, settingsOf } from "../../../src/config/settings.ts";
 import { settingWarnings } from "../../../src/config/warnings.ts";
 import { capacityOf } from "../../../src/node/resources.ts";
 import { openSslCiphers } from "../../../src/values/tls.ts";
@@ -11,7 +11,8 @@ function load(config, flags = "", { invokedAs = "limpet", sockets = [], folders 
   const bytes = Buffer.from(JSON.stringify({ kind: "KubeletConfiguration", ...config }));
   const disk = { read: missing, list: async (folder) => ({ "/run/containerd": sockets, ...folders })[folder] ?? [] };
   const args = parseArguments(flags.split(" ").filter(Boolean), SETTING_FLAGS);
-  return settingsWith(args, { disk, invokedAs, machine: { hostname: () => "edge" } }, { path: "/k.yaml", bytes });
+  const system = { disk, invokedAs, env: {}, machine: { hostname: () => "edge" } };
+  return settingsOf({ args, config: { path: "/k.yaml", bytes }, dropIns: [] }, system);
 }
 
 const SUITES = [
@@ -50,12 +51,23 @@ test.each([
   ]);
 });
 
-test("a value that the first release passed over, and that cannot be used, is only a warning", async () => {
-  const settings = await load({ memorySwap: { swapBehavior: "UnlimitedSwap" }, allowedUnsafeSysctls: ["vm.*"] });
-  expect(settings).toMatchObject({
-    "memorySwap.swapBehavior": "NoSwap",
-    notHonoured: [expect.stringContaining("swapBehavior"), expect.stringContaining("allowedUnsafeSysctls")],
-  });
+test.each([{ memorySwap: { swapBehavior: "UnlimitedSwap" } }, { allowedUnsafeSysctls: ["vm.*"] }, { runOnce: true }])(
+  "%j is refused by name",
+  (config) => expect(load(config)).rejects.toThrow(`/k.yaml: ${Object.keys(config)[0]}`),
+);
+
+// biome-ignore format: a case a line
+test.each([
+  ["--node-ip=192.0.2.1 --node-ip=192.0.2.2", { nodeIP: ["192.0.2.2"] }],
+  ["--node-ip=192.0.2.1 --node-ip=", { nodeIP: [] }],
+  ["--cluster-dns=10.0.0.1 --cluster-dns=10.0.0.2", { clusterDNS: ["10.0.0.1", "10.0.0.2"] }],
+  ["--register-with-taints=a:NoSchedule --register-with-taints=b:NoExecute", { registerWithTaints: [{ key: "b", effect: "NoExecute" }] }],
+  ["--register-with-taints=a:NoSchedule --register-with-taints=a:NoSchedule", { registerWithTaints: [{ key: "a", effect: "NoSchedule" }] }],
+  ["--node-labels=edge,a=b --node-labels=a=c", { nodeLabels: { edge: "", a: "c" } }],
+  ["--max-pods=0x10 --pods-per-core=010 --oom-score-adj=+5 --pod-max-pids=1_000", { maxPods: 16, podsPerCore: 8, oomScoreAdj: 5, podPidsLimit: 1000 }],
+  ["--node-status-update-frequency=+20s", { nodeStatusUpdateFrequency: 20_000 }],
+])("%s means what it does to the kubelet", async (flags, expected) => {
+  expect(await load({}, flags)).toMatchObject(expected);
 });
 
 test.each(["--anonymous-auth", "--authorization-mode=AlwaysAllow", "--cpu-manager-policy=static"])(
@@ -83,9 +95,9 @@ function loadText(main, dropIn = "", flags = []) {
   const bytes = (text) => Buffer.from(`kind: KubeletConfiguration\n${text}`);
   const notFolder = Object.assign(new Error("a file"), { code: "ENOTDIR" });
   const list = async (path) => (path === "/d" ? ["a.conf"] : Promise.reject(notFolder));
-  const disk = { list, readlink: missing, read: async () => bytes(dropIn) };
+  const disk = { list, readlink: missing, read: async (path) => bytes(path === "/k.yaml" ? main : dropIn) };
   const args = parseArguments(["--config=/k.yaml", "--config-dir=/d", ...flags], SETTING_FLAGS);
-  return settingsWith(args, { disk, machine: { hostname: () => "edge" } }, { path: "/k.yaml", bytes: bytes(main) });
+  return loadSettings(args, { disk, env: {}, machine: { hostname: () => "edge" } });
 }
 
 // biome-ignore format: a case a line

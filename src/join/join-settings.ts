@@ -1,26 +1,27 @@
 /** The part of `limpet join` that sets the agent up. It comes before the credential is stored, so before any Node. */
-import * as v from "valibot";
+
 import type { Arguments } from "../config/arguments.ts";
-import { DEFAULT_CONFIG_FILE, KUBELETS_RUNTIME, SETTING_FLAGS, type Settings } from "../config/settings.ts";
-import { type ClusterDns, ClusterDnsSchema, clusterFile, USUAL_DOMAIN } from "../config/stored-settings.ts";
+import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
+import { KUBELETS_RUNTIME } from "../config/resolve.ts";
+import { SETTING_FLAGS, type Settings } from "../config/settings.ts";
+import type { SettingsChange } from "../config/settings-change.ts";
+import { clusterFile, USUAL_DOMAIN } from "../config/stored-settings.ts";
 import { unwritable } from "../identity/store.ts";
-import { BINARY, exists, PACKAGED_BINARY, PACKAGED_UNIT, UNIT } from "../install/files.ts";
-import { execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
+import { exists, installedBinary } from "../install/files.ts";
+import { existingNodeAdvice, untaintAdvice } from "../install/node-advice.ts";
+import { damageInConfig } from "../install/previous-config.ts";
+import { attempt, execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
 import type { Api } from "../kube/api.ts";
 import { NodeSchema } from "../kube/objects.ts";
-import type { Query } from "../kube/paths.ts";
-import { hasStatus } from "../kube/status-error.ts";
 import { nodePath } from "../node/node-view.ts";
+import { ProblemError } from "../problems/problem.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
-import { isRecord } from "../values/json.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
-import { parseYamlDocuments } from "../values/yaml.ts";
-import { existingNodeAdvice, untaintAdvice } from "./node-advice.ts";
-import type { SettingsChange } from "./settings-change.ts";
+import { clusterDns, orRefused } from "./cluster-dns.ts";
+import { isNameInUse } from "./name-check.ts";
 
-const KUBE_SYSTEM = "/api/v1/namespaces/kube-system";
 const RUNTIMES = [
   KUBELETS_RUNTIME,
   "/run/crio/crio.sock",
@@ -28,47 +29,14 @@ const RUNTIMES = [
   "/run/cri-dockerd.sock",
 ];
 
-function orRefused(error: unknown): undefined {
-  if (!hasStatus(error, 401, 403, 404)) throw error;
-}
+/** For a trial and the wait after it has been undone. */
+const INSTALL_TIMEOUT_MS = 600_000;
 
-const KubeletConfigMap = v.object({ data: v.object({ kubelet: v.string() }) });
-const Services = v.object({
-  items: v.array(v.object({ spec: v.object({ clusterIPs: v.optional(v.unknown()) }) })),
-});
-
-function publishedSettings(configMap: unknown): Record<string, unknown> {
-  try {
-    const bytes = Buffer.from(v.parse(KubeletConfigMap, configMap).data.kubelet);
-    const [config] = parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "last-wins" });
-    return isRecord(config) ? config : {};
-  } catch {
-    return {};
-  }
-}
-
-/** What kubeadm gives its kubelets. Other clusters have only the DNS Service, which does not tell its domain. */
-async function clusterDns(api: Api, signal: AbortSignal): Promise<ClusterDns | undefined> {
-  const get = (path: string, query: Query = {}): Promise<unknown> =>
-    api.call({ method: "GET", path: KUBE_SYSTEM + path, query }, v.unknown(), signal).catch(orRefused);
-  const published = publishedSettings(await get("/configmaps/kubelet-config"));
-  const whole = v.safeParse(ClusterDnsSchema, { ...published, clusterDomain: published.clusterDomain ?? "" });
-  if (whole.success) return whole.output;
-  const clusterDomain = published.clusterDomain || undefined;
-  // kubespray and RKE2 name the Service otherwise, and keep its label.
-  for (const query of [{ fieldSelector: "metadata.name=kube-dns" }, { labelSelector: "k8s-app=kube-dns" }]) {
-    const services = v.safeParse(Services, await get("/services", query));
-    for (const { spec } of services.success ? services.output.items : []) {
-      const found = v.safeParse(ClusterDnsSchema, { clusterDNS: spec.clusterIPs, clusterDomain });
-      if (found.success) return found.output;
-    }
-  }
-  return undefined;
+function quoted(value: string): string {
+  return /^[\w./:=,-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`;
 }
 
 function asFlags(args: Arguments, flags: string[]): string {
-  const quoted = (value: string): string =>
-    /^[\w./:=,-]+$/.test(value) ? value : `'${value.replaceAll("'", "'\\''")}'`;
   return flags.flatMap((flag) => (args.flags.get(flag) ?? []).map((value) => ` --${flag}=${quoted(value)}`)).join("");
 }
 
@@ -104,10 +72,38 @@ export class JoinSettings {
     if (this.#isStored) system.stdout(change.summary);
     // A join that was cut short may have stored the settings and got no further.
     const isOutdated = fileChanged || (isNewJoin && change.keys.length > 0);
-    if (installed && isOutdated) await execute(system, [installed, "install", "--no-start"]);
-    if (installed && (isOutdated || dnsChanged) && (await isBooted())) await this.#restartService();
+    if (installed && fileChanged && !isNewJoin) await this.#installOnTrial(installed);
+    else if (installed && (isOutdated || dnsChanged)) await this.#restartService(installed);
     else if (!isNewJoin && (fileChanged || dnsChanged)) system.stdout("Restart the agent, if it is running.\n");
     await this.#updateNode(api, signal);
+  }
+
+  async refuseDamagedConfig(): Promise<void> {
+    const damage = (await this.#installedBinary()) && (await damageInConfig(this.system));
+    if (damage) throw damage;
+  }
+
+  /** `api` has the new credential, of which nothing is stored yet. */
+  async refuseNameInUse(api: Api, nowMs: () => number, signal: AbortSignal): Promise<void> {
+    const { args, settings, system } = this;
+    if (!(await isNameInUse(api, settings, system, nowMs(), signal))) return;
+    const kept = [...args.flags.keys()].filter((flag) => !["token", "node-name", "hostname-override"].includes(flag));
+    const token = args.flags.has("token") ? " --token=-" : "";
+    const name = `${settings.nodeName.slice(0, 240)}-${system.random().toString(36).slice(2, 6)}`;
+    const line = `sudo limpet join ${quoted(args.positionals[0] ?? "")}${token}${asFlags(args, kept)} --node-name=${name}`;
+    throw new ProblemError(
+      "node-name-in-use",
+      `another device is alive as the Node ${settings.nodeName}, so nothing was changed`,
+      `Switch that device off to replace it, or join under another name${token && ", and type the token"}: ${line}`,
+    );
+  }
+
+  /** The node may be Ready with its old settings, and `install` puts those back if it does not return. */
+  async #installOnTrial(binary: string): Promise<void> {
+    const { exit, stdout, stderr } = await attempt(this.system, [binary, "install"], INSTALL_TIMEOUT_MS);
+    this.system.stdout(stdout);
+    this.system.stderr(stderr);
+    if (exit !== 0) throw new Error("the service does not work with the new settings.");
   }
 
   /** Comes before the join, since a Node that registers without a runtime keeps a taint. */
@@ -123,7 +119,9 @@ export class JoinSettings {
   }
 
   /** A service that cannot start must not cost the certificate, which is stored after this. */
-  async #restartService(): Promise<void> {
+  async #restartService(binary: string): Promise<void> {
+    await execute(this.system, [binary, "install", "--no-start"]);
+    if (!(await isBooted())) return;
     await systemctl(this.system, "try-restart", SERVICE).catch(() =>
       this.system.stdout("The service did not start again. For the cause, run: journalctl -u limpet -n 50\n"),
     );
@@ -131,8 +129,7 @@ export class JoinSettings {
 
   async #installedBinary(): Promise<string | undefined> {
     if (this.change.path !== DEFAULT_CONFIG_FILE || process.geteuid?.() !== 0) return undefined;
-    if (await exists(PACKAGED_UNIT)) return PACKAGED_BINARY;
-    return (await exists(UNIT)) && (await exists(BINARY)) ? BINARY : undefined;
+    return installedBinary();
   }
 
   /** Resolves to whether that changed anything. */

@@ -1,16 +1,18 @@
 /** Stores the settings that `join` or `install` was given, where the agent will read them. */
 import { chown, mkdir, realpath, stat } from "node:fs/promises";
 import { dirname } from "node:path";
-import type { Arguments } from "../config/arguments.ts";
-import { editsFor, withEdits } from "../config/config-edit.ts";
-import { ConfigError, readConfigFile } from "../config/config-error.ts";
-import { type ConfigText, checkUnambiguous, parseConfigFiles } from "../config/config-file.ts";
-import { configPath, DEFAULT_CONFIG_FILE, loadSettings, readConfig } from "../config/settings.ts";
-import { ownSettingsFile } from "../config/stored-settings.ts";
 import { orMissing } from "../system/disk.ts";
 import { writeDurably } from "../system/durable.ts";
 import { codeOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
+import { decodeText } from "../values/yaml.ts";
+import type { Arguments } from "./arguments.ts";
+import { editsFor, withEdits } from "./config-edit.ts";
+import { ConfigError, readConfigFile } from "./config-error.ts";
+import { type ConfigText, checkUnambiguous, parseConfigFiles } from "./config-file.ts";
+import { DEFAULT_CONFIG_FILE } from "./places.ts";
+import { configPath, loadSettings, readConfig } from "./settings.ts";
+import { ownSettingsFile } from "./stored-settings.ts";
 
 export interface SettingsChange extends ConfigText {
   /** The keys of the settings that were given. */
@@ -42,11 +44,11 @@ async function replace({ disk }: System, { path, bytes }: ConfigText): Promise<v
 
 /** The config file, unless `--root-dir` alone names another agent than the one which that file describes. */
 export async function fileForJoin(args: Arguments, system: System): Promise<string> {
-  if (args.flags.has("config") || !args.flags.has("root-dir")) return configPath(args);
+  if (args.flags.has("config") || !args.flags.has("root-dir")) return configPath(args, system.env);
   const { rootDir } = await loadSettings(args, system);
   const text = await readConfig(args, system);
   const isDescribed = text && parseConfigFiles([text]).values.get("rootDir")?.value === rootDir;
-  return (!isDescribed && ownSettingsFile(rootDir)) || configPath(args);
+  return (!isDescribed && ownSettingsFile(rootDir)) || configPath(args, system.env);
 }
 
 /** Writes nothing yet. Throws if the flags are wrong, or would make the file so. */
@@ -60,7 +62,7 @@ export async function planChange(args: Arguments, system: System, path: string):
     ([[key]]) => key !== "rootDir" || path !== ownSettingsFile(given.rootDir),
   );
   if (edits.length > 0) checkUnambiguous({ path, bytes: old });
-  const bytes = withEdits(old, edits);
+  const bytes = edits.length > 0 ? withEdits(old, edits) : old;
   const keys = edits.map(([parts]) => parts.join("."));
   const now = parseConfigFiles([{ path, bytes }]).values;
   const aliased = [...values.keys()].find(
@@ -69,13 +71,16 @@ export async function planChange(args: Arguments, system: System, path: string):
   if (aliased)
     throw new ConfigError(`${path}: ${aliased}`, "it is an alias, and would change too", "Write its value out.");
   const store = async (): Promise<boolean> => {
-    if (bytes !== old) await replace(system, { path, bytes });
-    return bytes !== old;
+    if (bytes === old) return false;
+    // The edit cannot keep bytes that are not UTF-8, as in a comment in Latin-1.
+    if (decodeText(old).includes("\ufffd")) await writeDurably(system.disk, `${path}.original`, old);
+    await replace(system, { path, bytes });
+    return true;
   };
   const dropped = given.notHonoured.filter((message) => message.startsWith("--"));
   const line = (verb: string, names: string[]): string =>
     names.length > 0 ? `${path} ${verb} ${names.join(", ")}.\n` : "";
-  const held = keys.filter((key) => now.has(key));
-  const unset = keys.filter((key) => !now.has(key));
+  const held = keys.filter((key) => now.get(key)?.value !== undefined);
+  const unset = keys.filter((key) => !held.includes(key));
   return { path, bytes, keys, summary: line("has", held) + line("has no", unset), dropped, store };
 }

@@ -1,17 +1,17 @@
-import { type Agent, createAgent } from "../agent/agent.ts";
-import { LastGoodConfig } from "../agent/last-good-config.ts";
-import { claimRootFolder } from "../agent/root-folder.ts";
-import { startWorkloads } from "../agent/start-workloads.ts";
-import { feedWatchdog, statusPublisher } from "../agent/systemd-status.ts";
-import type { AgentParts, Workloads } from "../agent/workloads.ts";
 import type { Arguments } from "../config/arguments.ts";
+import { nameFile } from "../config/joined-name.ts";
+import { announceAgent } from "../config/running-agent.ts";
 import { loadSettings, type Settings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
+import { awaited } from "../health/status-report.ts";
+import { unwritable } from "../identity/store.ts";
+import type { ProblemBoard } from "../problems/board.ts";
 import { describe, type Problem } from "../problems/problem.ts";
-import { onAbort, settlesWithin } from "../system/async.ts";
+import { onAbort, scoped, settlesWithin } from "../system/async.ts";
+import { Backoff, retry } from "../system/backoff.ts";
 import type { Cancel } from "../system/clock.ts";
 import { releaseCodePages } from "../system/code-pages.ts";
-import { messageOf, reasonOf } from "../system/errors.ts";
+import { messageOf } from "../system/errors.ts";
 import { type Libc, loadLibc } from "../system/libc.ts";
 import { createLog, type Log } from "../system/log.ts";
 import { systemdNotifier } from "../system/notify.ts";
@@ -19,7 +19,13 @@ import { adjustOomScore } from "../system/oom-score.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { realNetwork } from "../transport/real-network.ts";
-import { untilStopped } from "./stop-signal.ts";
+import { type Agent, createAgent } from "./agent.ts";
+import { hasReturned, untilTrialFails } from "./config-trial.ts";
+import { LastGoodConfig, type Setup } from "./last-good-config.ts";
+import { claimRootFolder } from "./root-folder.ts";
+import { startWorkloads } from "./start-workloads.ts";
+import { feedWatchdog, statusPublisher } from "./systemd-status.ts";
+import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
@@ -42,10 +48,20 @@ function logStrayErrors(log: Log): void {
   });
 }
 
+export interface RunOptions {
+  args: Arguments;
+  system: System;
+  stop: { signal: AbortSignal; stopped: Promise<string>; beforeStop(work: () => Promise<void>): void };
+  /** Whether an agent with that setup would keep the node Ready. It changes nothing. */
+  wouldWork(setup: Setup, signal: AbortSignal): Promise<boolean>;
+}
+
 interface Opened {
   agent: Agent;
   settings: Settings;
   log: Log;
+  /** Adds to the agent's problems, once it has started. */
+  report: ProblemBoard["report"];
   /** Why the config file is not in use, if it is not. */
   refusal: Problem | undefined;
   /** Aborts when the process is to stop, or `end` is called. */
@@ -57,11 +73,9 @@ interface Opened {
 
 /** Does all that a bad setting can make fail, and undoes it if one does. */
 async function open(
-  { settings, refusal }: Pick<Opened, "settings" | "refusal">,
-  args: Arguments,
-  system: System,
+  { settings, env, refusal }: Setup,
+  { args, system, stop }: RunOptions,
   libc: Libc | undefined,
-  stopping: AbortSignal,
 ): Promise<Opened> {
   const log = createLog(system.clock, system.stderr, {
     format: settings["logging.format"],
@@ -70,9 +84,11 @@ async function open(
   });
   const attempt = new AbortController();
   let release: Cancel = () => {};
-  const signal = AbortSignal.any([stopping, attempt.signal]);
+  const signal = AbortSignal.any([stop.signal, attempt.signal]);
+  let problems: ProblemBoard | undefined;
   const startReporting = (parts: AgentParts): Promise<Workloads | undefined> => {
-    parts.problems.report("config", refusal);
+    problems = parts.problems;
+    problems.report("config", refusal);
     const node = { kind: "Node", name: settings.nodeName, uid: settings.nodeName } as const;
     if (refusal) parts.events.record(node, "Warning", "InvalidConfig", describe(refusal));
     return startWorkloads(parts);
@@ -88,11 +104,13 @@ async function open(
   };
   try {
     const network = realNetwork(system.clock, libc);
-    const world = { settings, system, log, signal, network, beforeRegistering };
+    const world = { settings, system: { ...system, env }, log, signal, network, beforeRegistering };
     const agent = await createAgent({ ...world, startWorkloads: startReporting });
     release = await claimRootFolder(settings.rootDir, system, libc, signal);
     await serveHealth(settings, agent.health, system.clock, signal);
-    return { agent, settings, log, refusal, signal, end, release };
+    await announceAgent(args, system, settings);
+    const report: Opened["report"] = (source, found) => problems?.report(source, found);
+    return { agent, settings, log, report, refusal, signal, end, release };
   } catch (error) {
     attempt.abort(error);
     release();
@@ -100,22 +118,47 @@ async function open(
   }
 }
 
-/** Stores the config once the node is Ready with it. Just after a start, Ready may be left from the run before. */
-function storeWhenReady({ agent, log }: Opened, config: LastGoodConfig): void {
-  const unsubscribe = agent.changed.subscribe(() => {
-    const { ready, problems } = agent.health.report();
-    if (!ready || problems.some(({ code }) => code === "runtime-unreachable")) return;
-    unsubscribe();
-    config.store().catch((error) => log.warn("cannot store the last good config", { cause: reasonOf(error) }));
+/** Resolves to true once the node is Ready, and to false if only the last good settings would make it so. */
+function passesTrial({ agent, signal }: Opened, config: LastGoodConfig, options: RunOptions): Promise<boolean> {
+  const { clock } = options.system;
+  const returns = async (own: AbortSignal): Promise<true> => {
+    while (!hasReturned(agent.health.report())) await agent.changed.next(clock, 10_000, own);
+    return true;
+  };
+  return scoped(signal, async (own) => {
+    const fallback = await config.fallback();
+    if (!fallback) return returns(own);
+    const fails = untilTrialFails((probe) => options.wouldWork(fallback, probe), clock, own).then(() => {
+      const report = agent.health.report();
+      config.failTrial(report.problems[0]?.message ?? awaited(report));
+      return false;
+    });
+    return Promise.race([returns(own), fails]);
   });
 }
 
+async function rememberAsGood(opened: Opened, config: LastGoodConfig, { clock, disk, random }: System): Promise<void> {
+  const { settings, report, signal } = opened;
+  const store = async (): Promise<void> => {
+    await config.store();
+    await nameFile(disk, settings.rootDir).write({ version: 1, name: settings.nodeName });
+  };
+  const failed = (error: unknown): void => report("last good config", unwritable(settings.rootDir, error).problem);
+  await retry(clock, new Backoff(random, 1000, 60_000), signal, store, failed);
+  report("last good config", undefined);
+}
+
 /** Starts the agent, and resolves when it is to stop. */
-async function serve(opened: Opened, config: LastGoodConfig, system: System, libc: Libc | undefined): Promise<void> {
+async function serve(
+  opened: Opened,
+  config: LastGoodConfig,
+  options: RunOptions,
+  libc: Libc | undefined,
+): Promise<void> {
+  const { system } = options;
   const { agent, settings, log, refusal, signal } = opened;
   logStrayErrors(log);
   await adjustOomScore(settings.oomScoreAdj);
-  if (!refusal) storeWhenReady(opened, config);
   log.info("limpet started", { version: VERSION, node: settings.nodeName, config: settings.configFile });
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
@@ -130,29 +173,35 @@ async function serve(opened: Opened, config: LastGoodConfig, system: System, lib
     agent.loops.start("watchdog", (own) => feedWatchdog(notify, agent.health, system, publishStatus, own));
   }
   if (refusal) await config.untilCorrected(signal).catch(() => {});
-  else await new Promise<void>((resolve) => onAbort(signal, resolve));
+  else if (await passesTrial(opened, config, options).catch(() => false)) {
+    await rememberAsGood(opened, config, system).catch(() => {});
+    await new Promise<void>((resolve) => onAbort(signal, resolve));
+  }
 }
 
 async function stopPodsIfGoingDown(opened: Opened, system: System, libc: Libc | undefined): Promise<void> {
   const { settings, signal } = opened;
   // systemd sets that variable for every service.
   if (!system.env.INVOCATION_ID || !settings.containerRuntimeEndpoint || settings.shutdownGracePeriod === 0) return;
-  const { shutDownIfGoingDown } = await import("../agent/shutdown.ts");
+  const { shutDownIfGoingDown } = await import("./shutdown.ts");
   await shutDownIfGoingDown(opened, system, systemdNotifier(system, libc, signal), signal);
 }
 
 /** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
-export async function runAgent(args: Arguments, system: System): Promise<number> {
-  const { signal, stopped, beforeStop } = untilStopped();
+export async function runAgent(options: RunOptions): Promise<number> {
+  const { args, system } = options;
+  const { signal, stopped, beforeStop } = options.stop;
+  // Only its unit knows the flags of a kubelet whose config is bad, and `--once` needs them.
+  if (system.invokedAs === "kubelet") await announceAgent(args, system);
   const libc = loadLibc();
   const config = new LastGoodConfig(args, system);
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
   for (;;) {
-    const opened = await config.start((settings, refusal) => open({ settings, refusal }, args, system, libc, signal));
+    const opened = await config.start((setup) => open(setup, options, libc));
     const { agent, log, refusal } = opened;
     beforeStop(() => stopPodsIfGoingDown(opened, system, libc));
-    await serve(opened, config, system, libc);
-    const cause = refusal ? "the config file is corrected" : "to start again with the settings that join has stored";
+    await serve(opened, config, options, libc);
+    const cause = refusal ? "the config file is corrected" : "to start again with other settings";
     log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });
     opened.end();
     await Promise.all([

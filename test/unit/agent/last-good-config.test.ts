@@ -1,0 +1,100 @@
+import { expect, test } from "bun:test";
+import { mkdir, rm } from "node:fs/promises";
+import { LastGoodConfig } from "../../../src/agent/last-good-config.ts";
+import { parseArguments } from "../../../src/config/arguments.ts";
+import { SETTING_FLAGS } from "../../../src/config/settings.ts";
+import { realSystem } from "../../../src/system/system.ts";
+import { tempDir } from "../../support/cleanup.ts";
+
+const GOOD = `# The harbour's sensors
+metered: true
+nodeLabels: {site: harbour}
+staticPodPath: /etc/manifests
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+maxPods: 25
+logging: {format: json}
+`;
+
+/** A device with a pod, which has been Ready with `GOOD` and one drop-in. */
+async function device() {
+  const dir = tempDir();
+  const [config, dropIn] = [`${dir}/config.yaml`, `${dir}/conf.d/10.conf`];
+  await Bun.write(config, GOOD);
+  await Bun.write(dropIn, "podsPerCore: 12\n");
+  await mkdir(`${dir}/checkpoint/pod`, { recursive: true });
+  const open = (flags = [], env = {}) =>
+    new LastGoodConfig(
+      parseArguments(
+        [`--config=${config}`, `--config-dir=${dir}/conf.d`, `--root-dir=${dir}`, ...flags],
+        SETTING_FLAGS,
+      ),
+      {
+        ...realSystem(),
+        env: { LIMPET_LAST_GOOD_CONFIG: `${dir}/good.yaml`, ...env },
+      },
+    );
+  const first = open([], { HTTPS_PROXY: "http://old" });
+  await first.start(async () => {});
+  await first.store();
+  return { dir, config, dropIn, open, start: () => open().start(async (setup) => setup) };
+}
+
+test("wherever the file is cut, the settings of the pods stay", async () => {
+  const { config, start } = await device();
+  const accepted = [];
+  for (let length = 0; length < GOOD.length; length++) {
+    await Bun.write(config, GOOD.slice(0, length));
+    const { settings, refusal } = await start();
+    expect(settings).toMatchObject({
+      staticPodPath: "/etc/manifests",
+      maxPods: 25,
+      containerRuntimeEndpoint: "/run/containerd/containerd.sock",
+    });
+    if (!refusal) accepted.push(GOOD.slice(length));
+  }
+  expect(accepted).toEqual(["logging: {format: json}\n", "\n"]);
+});
+
+test.each([
+  ["one newline", "\n", "empty"],
+  ["another comment", "# later\n", "empty"],
+  ["other settings and no runtime", "maxPods: 3\n", "holds pods"],
+])("a file of %s is refused", async (_, text, why) => {
+  const { config, start } = await device();
+  await Bun.write(config, text);
+  expect(await start()).toMatchObject({
+    settings: { maxPods: 25 },
+    refusal: { message: expect.stringContaining(why) },
+  });
+});
+
+test("a runtime that is set to nothing is meant", async () => {
+  const { config, start } = await device();
+  await Bun.write(config, 'containerRuntimeEndpoint: ""\n');
+  const { settings, refusal } = await start();
+  expect([settings.containerRuntimeEndpoint, refusal]).toEqual([undefined, undefined]);
+});
+
+test.each(["podsPerCore: 1", "podsPerCoer: 3\n", ""])(
+  "a drop-in that becomes %j gives way to the last good one",
+  async (text) => {
+    const { dropIn, start } = await device();
+    await Bun.write(dropIn, text);
+    expect(await start()).toMatchObject({ settings: { podsPerCore: 12 }, refusal: { code: "config-invalid" } });
+  },
+);
+
+test("a drop-in may be removed", async () => {
+  const { dropIn, start } = await device();
+  await rm(dropIn);
+  expect((await start()).settings.podsPerCore).toBe(0);
+});
+
+test("a failed trial brings back the last good flags and proxy", async () => {
+  const config = (await device()).open(["--hostname-override=typo"], { https_proxy: "http://new" });
+  expect((await config.start(async (setup) => setup)).settings.nodeName).toBe("typo");
+  config.failTrial("no answer");
+  const { settings, env, refusal } = await config.start(async (setup) => setup);
+  expect([settings.hostnameOverride, env.HTTPS_PROXY, env.https_proxy]).toEqual([undefined, "http://old", undefined]);
+  expect(refusal.message).toContain("no answer");
+});
