@@ -35,13 +35,13 @@ function hasSpaceToReclaim({ lifecycle, handle, admission, isCheckpointed }: Pod
 
 /** By the name of their loop. */
 export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<string, Chore> {
-  const { settings, host, resources, cgroups, runtimeMonitor, statics } = parts;
+  const { settings, host, checkpoints, resources, cgroups, runtimeMonitor, statics } = parts;
   const workers = (): PodWorker[] => [...pods.workers.values()];
   const eviction = new EvictionManager(parts, workers);
   const images = new ImageGarbageCollector(parts, () => pods.wantedPods());
   const orphans = new OrphanSweeper(parts, (uid) => pods.isUnknown(uid));
   const collectImages = shared((signal) => images.collect(signal));
-  const sweepOrphans = shared((signal) => orphans.sweep(signal));
+  const sweepOrphans = shared(() => orphans.sweep());
   const reserve = new Reserve(host.files, settings.rootDir);
   // Until the manifests have been read, nothing can be said to be unused.
   const arePodsKnown = (): boolean => runtimeMonitor.state.kind === "up" && statics.pods !== undefined;
@@ -71,6 +71,7 @@ export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<
   return {
     resources: { what: "watch the device's memory", everyMs: CHECK_MS, work: guardMemory },
     "disk-reserve": { what: "keep a little disk space in reserve", everyMs: CHECK_MS, work: keepReserve },
+    "stored-objects": { what: "store objects", everyMs: CHECK_MS, work: () => checkpoints.objects.flush() },
     "disk-pressure": { what: "relieve the disk", everyMs: CHECK_MS, canBegin: arePodsKnown, work: guardDisk },
     "disk-limits": { what: "check pods' limits on disk", everyMs: CHECK_MS, canBegin: arePodsKnown, work: limitDisk },
     "image-gc": { what: "remove unused images", everyMs: COLLECT_MS, canBegin: arePodsKnown, work: collectImages },

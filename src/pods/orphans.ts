@@ -33,12 +33,12 @@ export class OrphanSweeper {
     private readonly isUnknown: (uid: string) => boolean,
   ) {}
 
-  sweep(signal: AbortSignal): Promise<void> {
+  sweep(): Promise<void> {
     const { settings, checkpoints } = this.parts;
     // A kubelet mounts a pod's Secrets before the runtime hears of the pod, so only its folder may be left.
     const folders = new Set([podsFolder(settings), join(settings.kubeletDir, "pods")]);
     const sweeps = [
-      (): Promise<void> => checkpoints.sweep(this.isUnknown, signal),
+      (): Promise<void> => checkpoints.sweep(this.isUnknown),
       (): Promise<void> => this.#sweepCgroups(),
       ...[...folders].map((folder) => (): Promise<void> => this.#sweepFolder(folder)),
       (): Promise<void> => this.#unmountKubelets(),

@@ -161,10 +161,9 @@ export class Pods implements PodLookup {
       ({ metadata }) => !this.#manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
-    return [
-      ...this.#workers().map((worker) => summaryOf(worker, this.#parts.settings)),
-      ...waiting.map(waitingSummary),
-    ].sort((a, b) => (key(a) < key(b) ? -1 : 1));
+    return [...this.#workers().map((worker) => summaryOf(worker, this.#parts)), ...waiting.map(waitingSummary)].sort(
+      (a, b) => (key(a) < key(b) ? -1 : 1),
+    );
   }
 
   podList(): unknown {

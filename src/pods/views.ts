@@ -1,27 +1,15 @@
 /** What others are shown of the pods: the health routes, `limpet status` and the node API. */
 
-import type { Settings } from "../config/settings.ts";
 import { isRecord } from "../values/json.ts";
 import type { PodView, RunView } from "./lookup.ts";
-import { keyOfReference } from "./objects/inputs.ts";
+import { type Forecast, type ForecastParts, forecast } from "./offline-forecast.ts";
 import { endingOf } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { currentSandbox, runsOf } from "./plan/runtime-state.ts";
-import { isTerminal } from "./pod-api.ts";
-import { own } from "./spec/fields.ts";
 import { outageToleranceSeconds } from "./spec/placement.ts";
 import type { Container, Pod } from "./spec/pod.ts";
 import { allStatuses, type PodStatus } from "./spec/pod-status.ts";
-import { extendedResources } from "./spec/resources.ts";
-import {
-  allContainers,
-  environmentReferences,
-  isClaim,
-  mountedVolumes,
-  plannedContainers,
-  projectionOf,
-  volumeReferences,
-} from "./spec/traits.ts";
+import { allContainers } from "./spec/traits.ts";
 import { waitingOf } from "./status/generate.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
@@ -31,66 +19,23 @@ export interface Summary {
   phase: string;
   ready: boolean;
   restarts: number;
-  /** After a reboot with no network: whether it would be started, and whether it then has all that it may need. */
-  offline: { starts: true; survives: true } | { starts: boolean; survives: false; reason: string };
+  /** After a reboot with no network. */
+  offline: Forecast;
   /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
   toleratesOutageSeconds: number | null;
 }
 
-/** Why the pod would not start again after a reboot with no network. */
-function offlineObstacle(worker: PodWorker, checkpointSecrets: boolean): string | undefined {
-  const record = worker.record();
-  const { pod } = record;
-  if (endingOf(worker.lifecycle)) return isTerminal(pod.status) ? "it has finished" : "it is being stopped";
-  if (pod.spec.restartPolicy === "Never") return "its restartPolicy is Never";
-  for (const reference of [...volumeReferences(pod), ...environmentReferences(pod)]) {
-    const content = record.objects[keyOfReference(reference)];
-    if (reference.kind === "Secret" && content !== null && !checkpointSecrets) {
-      return `it needs the Secret ${reference.name}, and checkpointSecrets is off`;
-    }
-    if (!content && !(content === null && reference.optional))
-      return `the ${reference.kind} ${reference.name} has not been read`;
-  }
-  const unread = mountedVolumes(pod).find((volume) => isClaim(volume) && !own(record.claims, volume.name));
-  if (unread) return `the claim of its volume ${unread.name} has not been read`;
-  for (const container of plannedContainers(pod)) {
-    const given = (record.devices ?? []).filter((held) => held.container === container.name);
-    const lacking = extendedResources([container]).find((name) => !given.some(({ resource }) => resource === name));
-    if (lacking) return `it has not yet been given ${lacking}`;
-  }
-  const absent = plannedContainers(pod).find(({ image }) => !record.images.includes(image));
-  if (absent) return `it has not yet run the image ${absent.image}`;
-  if (!record.manifest && !record.services) return "the Services have not been read";
-  return record.manifest || worker.isCheckpointed ? undefined : "its checkpoint has not been written";
-}
-
-/** Why a pod that would be started may not work. Only its program knows whether it uses the token that it mounts. */
-function offlineDoubt(worker: PodWorker, deviceFiles: Settings["devices"]): string | undefined {
-  const { pod, tokens = {}, devices = [] } = worker.record();
-  const mounted = mountedVolumes(pod).flatMap((volume) =>
-    (projectionOf(volume)?.sources ?? []).flatMap(({ serviceAccountToken: token }) =>
-      token ? [{ ...token, isStored: own(tokens, `${volume.name}/${token.path}`) !== undefined }] : [],
-    ),
-  );
-  if (mounted.some(({ isStored }) => !isStored)) return "it may need its token, which is not stored, or the API server";
-  if (mounted.some(({ audience }) => !audience)) return "it mounts a token, so it may need the API server";
-  if (mounted.length > 0) return "its stored token may have expired by then";
-  const fromPlugin = devices.find(({ resource, ids }) => ids.length > 0 && !own(deviceFiles, resource));
-  return fromPlugin && `it needs the device plugin of ${fromPlugin.resource}, which must return too`;
-}
-
-export function summaryOf(worker: PodWorker, settings: Pick<Settings, "checkpointSecrets" | "devices">): Summary {
+export function summaryOf(worker: PodWorker, parts: ForecastParts): Summary {
   const { pod, manifest } = worker.handle;
   const status = worker.status() ?? {};
-  const obstacle = offlineObstacle(worker, settings.checkpointSecrets);
-  const reason = obstacle ?? offlineDoubt(worker, settings.devices);
+  const isEnding = endingOf(worker.lifecycle) !== undefined;
   return {
     namespace: pod.metadata.namespace,
     name: pod.metadata.name,
     phase: status.phase ?? "Unknown",
     ready: status.conditions?.some((it) => it.type === "Ready" && it.status === "True") ?? false,
     restarts: allStatuses(status).reduce((sum, { restartCount }) => sum + restartCount, 0),
-    offline: reason ? { starts: !obstacle, survives: false, reason } : { starts: true, survives: true },
+    offline: forecast(parts, { record: worker.record(), isEnding, isCheckpointed: worker.isCheckpointed }),
     toleratesOutageSeconds: manifest ? null : outageToleranceSeconds(pod),
   };
 }

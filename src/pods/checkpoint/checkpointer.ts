@@ -43,7 +43,7 @@ export class Checkpointer {
   async remove(signal: AbortSignal): Promise<void> {
     this.#wanted = undefined;
     const endTurn = await this.#turns.take(signal);
-    await this.parts.checkpoints.remove(this.uid, signal).finally(endTurn);
+    await this.parts.checkpoints.remove(this.uid).finally(endTurn);
   }
 
   async run(signal: AbortSignal): Promise<never> {

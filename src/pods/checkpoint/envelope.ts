@@ -4,17 +4,19 @@ import { createHash } from "node:crypto";
 import * as v from "valibot";
 import { parseJson } from "../../values/json.ts";
 
-/** Format 2 is the same as 1, but limpet 0.1.0 refuses it. */
-type Format = 1 | 2;
+/** Format 1 has the same envelope. migrate.ts reads what differs inside. */
+const FORMAT = 2;
+export const MAX_FILE_BYTES = 32 << 20;
 const Envelope = v.object({ format: v.number(), sha256: v.string(), record: v.unknown() });
 
 function digest(json: string): string {
   return createHash("sha256").update(json).digest("hex");
 }
 
-export function seal(record: unknown, format: Format = 1): string {
+export function seal(record: unknown): string {
   const json = JSON.stringify(record);
-  return `{"format":${format},"sha256":"${digest(json)}","record":${json}}\n`;
+  if (Buffer.byteLength(json) > MAX_FILE_BYTES - 1024) throw new Error(`it is over ${MAX_FILE_BYTES >> 20} MiB`);
+  return `{"format":${FORMAT},"sha256":"${digest(json)}","record":${json}}\n`;
 }
 
 /** Throws unless the text is whole. An error never repeats the text, which may hold a Secret. */
@@ -22,7 +24,8 @@ export function unseal<T>(stored: string, schema: v.GenericSchema<unknown, T>): 
   const envelope = v.safeParse(Envelope, parseJson(stored));
   if (!envelope.success) throw new Error("it is not a checkpoint entry");
   const { format, sha256, record } = envelope.output;
-  if (format !== 1 && format !== 2) throw new Error(`it has format ${format}, and this limpet reads formats 1 and 2`);
+  if (format !== 1 && format !== FORMAT)
+    throw new Error(`it has format ${format}, and this limpet reads up to ${FORMAT}`);
   if (digest(JSON.stringify(record ?? null)) !== sha256) throw new Error("its checksum does not match");
   const parsed = v.safeParse(schema, record);
   if (!parsed.success) throw new Error(`${v.getDotPath(parsed.issues[0])} is not valid`);

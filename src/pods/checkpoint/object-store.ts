@@ -1,94 +1,165 @@
 import { createHash } from "node:crypto";
 import { join } from "node:path";
 import * as v from "valibot";
-import { Slots } from "../../system/async.ts";
-import type { Disk } from "../../system/disk.ts";
-import { orMissing } from "../../system/disk.ts";
+import type { Settings } from "../../config/settings.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { diskRemedy } from "../../problems/disk-remedy.ts";
+import { problem } from "../../problems/problem.ts";
+import { type Disk, orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
+import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { Content } from "../spec/environment.ts";
-import { seal, unseal } from "./envelope.ts";
+import { MAX_FILE_BYTES, seal, unseal } from "./envelope.ts";
 import { ContentSchema } from "./record.ts";
 
-/** An object holds at most 1 MiB, which JSON's escapes can make six. */
-const MAX_FILE_BYTES = 8 << 20;
+export interface ObjectStoreParts {
+  settings: Pick<Settings, "rootDir" | "checkpointSecrets">;
+  disk: Disk;
+  problems: ProblemBoard;
+}
+
 const StoredObject = v.object({ key: v.string(), content: ContentSchema });
+/** With the scratch files that a power cut may leave. */
+const OWN_FILE = /^\.?[\da-f]{32}\.json(\.tmp)?$/;
 
 interface Entry {
-  /** The newest copy that any pod has read. */
   content: Content;
-  isStored: boolean;
+  /** What its file holds, if that is known. */
+  stored: Content | undefined;
   /** The UIDs of the pods that need it. */
   users: Set<string>;
 }
 
-/** One file for each ConfigMap or Secret, however many pods use it. Keys are "namespace/Kind/name". */
+/**
+ * The newest copy of each ConfigMap, Secret and set of Services' variables that pods use: one in memory and one in a
+ * file, however many pods there are. Keys are "namespace/Kind/name".
+ */
 export class ObjectStore {
+  readonly #folder: string;
   readonly #entries = new Map<string, Entry>();
-  /** A pod may still hold a copy that another has since replaced, and that must not come back. */
-  readonly #seen = new WeakSet<Content>();
-  readonly #turns = new Slots(1);
+  readonly #unusedFiles = new Set<string>();
+  #lastFlush: Promise<void> = Promise.resolve();
 
-  constructor(
-    private readonly disk: Disk,
-    private readonly folder: string,
-  ) {}
+  constructor(private readonly parts: ObjectStoreParts) {
+    this.#folder = join(parts.settings.rootDir, "objects");
+  }
 
   fileOf(key: string): string {
-    return join(this.folder, `${createHash("sha256").update(key).digest("hex").slice(0, 32)}.json`);
+    return join(this.#folder, `${createHash("sha256").update(key).digest("hex").slice(0, 32)}.json`);
   }
 
-  /** Undefined if there is none. Throws if its file is damaged. */
-  async get(key: string): Promise<Content | undefined> {
-    const held = this.#entries.get(key);
-    const bytes = held ? undefined : await orMissing(this.disk.read(this.fileOf(key), MAX_FILE_BYTES));
-    if (!bytes) return held?.content;
-    const { key: found, content } = unseal(bytes.toString(), StoredObject);
-    if (found !== key) throw new Error("it is another object's");
-    this.#seen.add(content);
-    this.#entries.set(key, { content, isStored: true, users: new Set() });
-    noteGarbage(3 * bytes.length);
-    return content;
+  latest(key: string): Content | undefined {
+    return this.#entries.get(key)?.content;
   }
 
-  /** Sets all the objects that a pod needs. Nothing is written until `flush`. */
-  use(uid: string, objects: Map<string, Content>): void {
-    for (const [key, { users }] of this.#entries) if (!objects.has(key)) users.delete(uid);
-    for (const [key, content] of objects) {
-      const held = this.#entries.get(key);
-      const isNews = !held || (!this.#seen.has(content) && !Bun.deepEquals(content, held.content));
-      const entry = isNews ? { content, isStored: false, users: held?.users ?? new Set<string>() } : held;
-      this.#seen.add(content);
-      this.#entries.set(key, entry);
-      entry.users.add(uid);
+  isStored(key: string): boolean {
+    const entry = this.#entries.get(key);
+    return entry !== undefined && entry.stored === entry.content;
+  }
+
+  /** Whether an object of a pod's is still to be written. */
+  lacksAnyOf(uid: string): boolean {
+    return [...this.#entries].some(([key, { users }]) => users.has(uid) && this.#mayStore(key) && !this.isStored(key));
+  }
+
+  /** Takes up an object for a pod, from `given` or else from its file, if there is one. Throws if that is damaged. */
+  async load(uid: string, key: string, given: Content | undefined): Promise<void> {
+    if (!this.#entries.has(key) && this.#mayStore(key)) {
+      const stored = given ? undefined : await this.#read(key);
+      const content = given ?? stored;
+      if (content) this.#entries.set(key, { content, stored, users: new Set() });
     }
+    this.#entries.get(key)?.users.add(uid);
   }
 
-  /** Removes the objects that no pod needs, and writes those of this pod's that have changed. */
-  async flush(uid: string, signal: AbortSignal): Promise<void> {
-    const endTurn = await this.#turns.take(signal);
-    try {
-      for (const [key, { users }] of this.#entries) {
-        if (users.size > 0) continue;
-        this.#entries.delete(key);
-        await removeDurably(this.disk, this.fileOf(key));
-      }
-      for (const [key, entry] of this.#entries) {
-        if (entry.isStored || !entry.users.has(uid)) continue;
-        const text = seal({ key, content: entry.content });
-        await writeDurably(this.disk, this.fileOf(key), text);
-        entry.isStored = true;
-        noteGarbage(4 * text.length);
-      }
-    } finally {
-      endTurn();
-    }
-  }
-
-  /** For once every entry has been loaded: removes the files that none of them needs. */
-  async removeUnused(): Promise<void> {
+  /** For once every pod's objects have been loaded. The next flush removes the files that none of them needs. */
+  async findUnused(): Promise<void> {
     const needed = new Set([...this.#entries.keys()].map((key) => this.fileOf(key)));
-    for (const name of (await orMissing(this.disk.list(this.folder))) ?? [])
-      if (!needed.has(join(this.folder, name))) await removeDurably(this.disk, join(this.folder, name));
+    const names = (await orMissing(this.parts.disk.list(this.#folder))) ?? [];
+    for (const file of names.filter((name) => OWN_FILE.test(name)).map((name) => join(this.#folder, name)))
+      if (!needed.has(file)) this.#unusedFiles.add(file);
+  }
+
+  /**
+   * Takes what a pod has just read from the cluster. Once it resolves the pod may use that, since no reboot will bring
+   * an older copy back. The caller owes that copies come in the order in which the cluster had them.
+   */
+  async update(uid: string, key: string, content: Content): Promise<Content> {
+    const known = this.#entries.get(key);
+    const entry = known ?? { content, stored: undefined, users: new Set<string>() };
+    const isNews = !known || !Bun.deepEquals(content, known.content);
+    if (isNews) entry.content = content;
+    entry.users.add(uid);
+    this.#entries.set(key, entry);
+    this.#unusedFiles.delete(this.fileOf(key));
+    const latest = entry.content;
+    if (this.#mayStore(key) && entry.stored !== latest) await (isNews ? this.flush() : this.#lastFlush);
+    return latest;
+  }
+
+  /** Ends a pod's need of one object, or of all. */
+  release(uid: string, only?: string): void {
+    for (const [key, { users }] of this.#entries) {
+      if ((only ?? key) !== key || !users.delete(uid) || users.size > 0) continue;
+      this.#entries.delete(key);
+      if (this.#mayStore(key)) this.#unusedFiles.add(this.fileOf(key));
+    }
+  }
+
+  /** Brings the files up to date. If it cannot, that is a problem until a later flush works. */
+  flush(): Promise<void> {
+    this.#lastFlush = this.#lastFlush.then(() => this.#writeChanges());
+    return this.#lastFlush;
+  }
+
+  async #writeChanges(): Promise<void> {
+    const { disk, problems } = this.parts;
+    const failures: { file: string; error: unknown }[] = [];
+    for (const file of this.#unusedFiles) {
+      await removeDurably(disk, file).then(
+        () => this.#unusedFiles.delete(file),
+        (error) => failures.push({ file, error }),
+      );
+    }
+    for (const [key, entry] of this.#entries) {
+      if (entry.stored === entry.content || !this.#mayStore(key)) continue;
+      await this.#write(key, entry).catch((error) => failures.push({ file: this.fileOf(key), error }));
+    }
+    const [first] = failures;
+    const message = first && `cannot store the checkpoint ${first.file}: ${reasonOf(first.error)}`;
+    problems.report(
+      "objects",
+      message ? problem("checkpoint-unwritable", message, diskRemedy(first.error)) : undefined,
+    );
+  }
+
+  async #write(key: string, entry: Entry): Promise<void> {
+    const { disk } = this.parts;
+    const { content } = entry;
+    try {
+      const text = seal({ key, content });
+      noteGarbage(4 * text.length);
+      await writeDurably(disk, this.fileOf(key), text);
+      entry.stored = content;
+    } catch (error) {
+      // A full disk still lets the older copy be removed. Better that a pod waits than that it goes back in time.
+      entry.stored = undefined;
+      await removeDurably(disk, this.fileOf(key)).catch(() => {});
+      throw error;
+    }
+  }
+
+  async #read(key: string): Promise<Content | undefined> {
+    const bytes = await orMissing(this.parts.disk.read(this.fileOf(key), MAX_FILE_BYTES));
+    if (!bytes) return undefined;
+    noteGarbage(3 * bytes.length);
+    const found = unseal(bytes.toString(), StoredObject);
+    if (found.key !== key) throw new Error("it is another object's");
+    return found.content;
+  }
+
+  #mayStore(key: string): boolean {
+    return this.parts.settings.checkpointSecrets || !key.includes("/Secret/");
   }
 }

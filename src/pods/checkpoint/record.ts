@@ -6,12 +6,10 @@ import { byName, flag, Strings, text } from "../spec/fields.ts";
 import type { Pod } from "../spec/pod.ts";
 import { PodSchema } from "../spec/pod.ts";
 import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
-import { extendedResources } from "../spec/resources.ts";
-import { isClaim, plannedContainers } from "../spec/traits.ts";
-import { seal, unseal } from "./envelope.ts";
+import type { Reference } from "../spec/traits.ts";
 
 const strings = v.optional(v.array(v.string()), []);
-export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text });
+export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text, type: text });
 const ClaimedVolumeSchema = v.object({
   /** The PersistentVolume's. */
   name: v.string(),
@@ -23,7 +21,7 @@ const ClaimedVolumeSchema = v.object({
 });
 /** A container's devices of one resource. It has none of a resource that an administrator put on the Node. */
 export const AssignmentSchema = v.object({ container: v.string(), resource: v.string(), ids: v.array(v.string()) });
-const RecordSchema = v.object({
+export const RecordSchema = v.object({
   /** Its status holds only what must not be forgotten: when it started, and what has run for the last time. */
   pod: PodSchema,
   /** The file of a static pod. */
@@ -40,14 +38,15 @@ const RecordSchema = v.object({
   hostIps: strings,
   /** The device's resolv.conf, as it was when it last named a server. */
   resolver: v.optional(v.object({ servers: strings, searches: strings, options: strings })),
-  /** By "Kind/name". Null for an optional one that does not exist. The others are stored apart, once for all pods. */
-  objects: v.optional(v.record(v.string(), v.nullable(ContentSchema)), {}),
-  services: v.optional(Strings),
+  /** By "Kind/name", the objects that it has read, and whether each existed. They are stored apart, once for all pods. */
+  read: v.record(v.string(), v.boolean()),
   runtimeHandler: text,
   /** With `checkpointSecrets`, its service-account tokens, by "volume/path". */
   tokens: v.optional(Strings),
   /** By the pod's name for the volume. */
   claims: v.optional(byName(ClaimedVolumeSchema)),
+  /** The hostPath volumes with no type that were found to be no folder, such as a device's file. */
+  hostFiles: v.optional(v.array(v.string())),
   devices: v.optional(v.array(AssignmentSchema)),
 });
 
@@ -56,7 +55,7 @@ export type ClaimedVolume = v.InferOutput<typeof ClaimedVolumeSchema>;
 export type PodRecord = v.InferOutput<typeof RecordSchema>;
 
 export function newRecord(pod: PodRecord["pod"], manifest?: string): PodRecord {
-  return { pod, manifest, images: [], started: [], killed: [], hostIps: [], objects: {} };
+  return { pod, manifest, images: [], started: [], killed: [], hostIps: [], read: {} };
 }
 
 /** The pod with only what must not be forgotten of its status, so that a change that does not matter costs no write. */
@@ -75,15 +74,16 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string | undef
   };
 }
 
-/** limpet 0.1.0 starts any entry that it can read, and would give a claim an empty folder and a container no device. */
-export function encodeRecord(record: PodRecord): string {
-  const { pod } = record;
-  return seal(record, pod.spec.volumes?.some(isClaim) || extendedResources(plannedContainers(pod)).length > 0 ? 2 : 1);
+export function keyOfReference({ kind, name }: Reference): string {
+  return `${kind}/${name}`;
 }
 
-export function decodeRecord(stored: string): PodRecord {
-  const record = unseal(stored, RecordSchema);
-  // limpet 0.1.0 stored this only in the wording.
-  if (record.failure?.message.startsWith("The node was low on resource: ")) record.failure.disruption = true;
-  return record;
+/** Without links, a pod gets the variables of only the API server's own Service. */
+export function keyOfServices({ spec }: Pod): string {
+  return spec.enableServiceLinks === false ? "Services/kubernetes" : "Services/all";
+}
+
+/** The key in the object store, which holds the objects of all namespaces. */
+export function sharedKey({ metadata }: Pod, key: string): string {
+  return `${metadata.namespace}/${key}`;
 }

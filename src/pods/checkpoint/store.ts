@@ -1,138 +1,107 @@
 import { join } from "node:path";
-import type { Settings } from "../../config/settings.ts";
-import type { ProblemBoard } from "../../problems/board.ts";
 import { diskRemedy } from "../../problems/disk-remedy.ts";
 import { problem } from "../../problems/problem.ts";
-import type { Disk } from "../../system/disk.ts";
 import { orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
-import { keyOfReference } from "../objects/inputs.ts";
+import { forEachDespiteFailures } from "../chore.ts";
 import { isTerminal } from "../pod-api.ts";
-import type { Content } from "../spec/environment.ts";
-import { environmentReferences, volumeReferences } from "../spec/traits.ts";
-import { ObjectStore } from "./object-store.ts";
-import type { PodRecord } from "./record.ts";
-import { decodeRecord, encodeRecord } from "./record.ts";
+import { MAX_FILE_BYTES, seal, unseal } from "./envelope.ts";
+import { EntrySchema, Migration } from "./migrate.ts";
+import { ObjectStore, type ObjectStoreParts } from "./object-store.ts";
+import { type PodRecord, sharedKey } from "./record.ts";
 
-interface StoreParts {
-  settings: Pick<Settings, "rootDir" | "checkpointSecrets">;
-  disk: Disk;
-  problems: ProblemBoard;
-}
-
-const MAX_ENTRY_BYTES = 32 << 20;
-
-/** Nearly every pod mounts this small object beside its token. After a rollback, none could start offline without it. */
-const KEPT_IN_ENTRY = "ConfigMap/kube-root-ca.crt";
-
-/** Those that have a file of their own, by their key there. */
-function objectsOf({ pod, objects }: PodRecord): Map<string, Content> {
-  const shared = new Map<string, Content>();
-  for (const [key, content] of Object.entries(objects))
-    if (content && key !== KEPT_IN_ENTRY) shared.set(`${pod.metadata.namespace}/${key}`, content);
-  return shared;
-}
-
-/**
- * One file for each pod, and one for each object that pods use. limpet 0.1.0 kept a copy of the objects in each entry.
- * Such an entry is read as it is, and to that version an entry without them is one whose objects are still to be read.
- */
+/** One file for each pod, and one for each object that pods use. */
 export class CheckpointStore {
-  readonly #folder: string;
-  readonly #objects: ObjectStore;
+  readonly objects: ObjectStore;
   /** The UIDs of the entries that could not be read. */
   readonly damaged = new Set<string>();
+  readonly #folder: string;
+  /** A write that a power cut interrupted may hold a token, and its pod may never be written again. */
+  readonly #scratchFiles = new Set<string>();
 
-  constructor(private readonly parts: StoreParts) {
+  constructor(private readonly parts: ObjectStoreParts) {
     this.#folder = join(parts.settings.rootDir, "checkpoint");
-    this.#objects = new ObjectStore(parts.disk, join(parts.settings.rootDir, "objects"));
+    this.objects = new ObjectStore(parts);
   }
 
   async load(): Promise<PodRecord[]> {
-    const { disk } = this.parts;
-    const records: PodRecord[] = [];
-    const names = await orMissing(disk.list(this.#folder)).then(
+    const migration = new Migration();
+    const current: PodRecord[] = [];
+    const migrated: PodRecord[] = [];
+    const names = await orMissing(this.parts.disk.list(this.#folder)).then(
       (found) => found ?? [],
       (error) => this.#reportDamage("", this.#folder, error),
     );
     for (const name of names ?? []) {
       const file = join(this.#folder, name);
-      // A write that a power cut interrupted may hold a Secret, and its pod may never be written again.
-      if (name.endsWith(".tmp")) await disk.remove(file).catch(() => {});
+      if (name.endsWith(".json.tmp")) await this.parts.disk.remove(file).catch(() => this.#scratchFiles.add(file));
       if (!name.endsWith(".json")) continue;
       const uid = name.slice(0, -".json".length);
       try {
-        const text = (await disk.read(file, MAX_ENTRY_BYTES)).toString();
+        const text = (await this.parts.disk.read(file, MAX_FILE_BYTES)).toString();
         noteGarbage(3 * text.length);
-        const record = decodeRecord(text);
-        if (record.pod.metadata.uid !== uid) throw new Error("it is another pod's");
-        records.push(record);
+        const entry = unseal(text, EntrySchema);
+        if (entry.pod.metadata.uid !== uid) throw new Error("it is another pod's");
+        (entry.read ? current : migrated).push(migration.recordOf(entry));
       } catch (error) {
         this.damaged.add(uid);
         this.#reportDamage(uid, file, error);
       }
     }
-    // A copy in an entry is newer than the object's own file, and that of a pod which mounts it is the newest.
-    const mounts = ({ pod, objects }: PodRecord): number =>
-      volumeReferences(pod).filter((it) => objects[keyOfReference(it)]).length;
-    for (const record of records.toSorted((a, b) => mounts(a) - mounts(b)))
-      this.#objects.use(record.pod.metadata.uid, objectsOf(record));
-    for (const record of records) await this.#addObjects(record);
-    if (names) await this.#objects.removeUnused().catch(() => {});
-    return records;
+    // An object's file is newer than a copy in an older entry only if an entry of today's kind uses it.
+    for (const record of current) await this.#loadObjects(record);
+    for (const record of migrated) await this.#loadObjects(record, migration);
+    if (names) await this.objects.findUnused().catch((error) => this.#reportDamage("", "of objects", error));
+    return [...current, ...migrated];
   }
 
   /** Says whether it could. The caller owes that calls for one pod do not overlap. */
   async save(record: PodRecord, signal: AbortSignal): Promise<boolean> {
-    const { uid } = record.pod.metadata;
-    const own = Object.entries(record.objects).filter(([key, content]) => !content || key === KEPT_IN_ENTRY);
-    const stored = encodeRecord({ ...record, objects: Object.fromEntries(own) });
+    const { pod } = record;
+    const { uid } = pod.metadata;
+    if (isTerminal(pod.status)) this.objects.release(uid);
     try {
-      if (Buffer.byteLength(stored) > MAX_ENTRY_BYTES) throw new Error(`it is over ${MAX_ENTRY_BYTES >> 20} MiB`);
-      // The objects go first, since the entry that is replaced may hold the only copy of one.
-      this.#objects.use(uid, objectsOf(record));
-      await this.#objects.flush(uid, signal);
-      await writeDurably(this.parts.disk, this.#file(uid), stored);
+      // The objects go first, since an older entry may hold the only copy of one.
+      await this.objects.flush();
+      if (this.objects.lacksAnyOf(uid) && !pod.metadata.deletionTimestamp) return false;
+      await writeDurably(this.parts.disk, this.#file(uid), seal(record));
     } catch (error) {
       const message = `cannot store the checkpoint ${this.#file(uid)}: ${reasonOf(error)}`;
       if (!signal.aborted)
         this.parts.problems.report(`checkpoint ${uid}`, problem("checkpoint-unwritable", message, diskRemedy(error)));
       // The old entry would start a pod that has been deleted, and a full disk still lets it be removed.
-      if (record.pod.metadata.deletionTimestamp) await removeDurably(this.parts.disk, this.#file(uid)).catch(() => {});
+      if (pod.metadata.deletionTimestamp) await removeDurably(this.parts.disk, this.#file(uid)).catch(() => {});
       return false;
     }
     this.#mended(uid);
     return true;
   }
 
-  async remove(uid: string, signal: AbortSignal): Promise<void> {
+  async remove(uid: string): Promise<void> {
     await removeDurably(this.parts.disk, this.#file(uid));
-    this.#objects.use(uid, new Map());
-    await this.#objects.flush(uid, signal);
+    this.objects.release(uid);
+    await this.objects.flush();
     this.#mended(uid);
   }
 
-  /** Removes the damaged entries of pods that nothing knows of. */
-  async sweep(isUnknown: (uid: string) => boolean, signal: AbortSignal): Promise<void> {
-    for (const uid of this.damaged) if (isUnknown(uid)) await this.remove(uid, signal);
+  /** Removes what interrupted writes left, and the damaged entries of pods that nothing knows of. */
+  async sweep(isUnknown: (uid: string) => boolean): Promise<void> {
+    await forEachDespiteFailures([...this.damaged].filter(isUnknown), (uid) => this.remove(uid));
+    await forEachDespiteFailures(this.#scratchFiles, async (file) => {
+      await this.parts.disk.remove(file);
+      this.#scratchFiles.delete(file);
+    });
   }
 
-  /** Gives a record the stored objects that its spec names. */
-  async #addObjects(record: PodRecord): Promise<void> {
-    const { pod, objects } = record;
-    const { namespace, uid } = pod.metadata;
-    for (const reference of isTerminal(pod.status) ? [] : [...volumeReferences(pod), ...environmentReferences(pod)]) {
-      const key = keyOfReference(reference);
-      if (objects[key] !== undefined || (reference.kind === "Secret" && !this.parts.settings.checkpointSecrets))
-        continue;
-      const content = await this.#objects
-        .get(`${namespace}/${key}`)
-        .catch((error) => this.#reportDamage(uid, this.#objects.fileOf(`${namespace}/${key}`), error));
-      if (content) objects[key] = content;
+  async #loadObjects({ pod, read }: PodRecord, migration?: Migration): Promise<void> {
+    const { uid } = pod.metadata;
+    for (const key of Object.keys(read).flatMap((own) => (read[own] ? sharedKey(pod, own) : []))) {
+      await this.objects
+        .load(uid, key, migration?.copyOf(key))
+        .catch((error) => this.#reportDamage(uid, this.objects.fileOf(key), error));
     }
-    this.#objects.use(uid, objectsOf(record));
   }
 
   #file(uid: string): string {

@@ -8,6 +8,7 @@ import * as fs from "node:fs/promises";
 import { dirname, join, normalize } from "node:path";
 import { orMissing } from "../../system/disk.ts";
 import { noteGarbage } from "../../system/garbage.ts";
+import { isUnder, mountTable } from "../../system/mount-table.ts";
 import { checkRelative, type ProjectedFile } from "./host.ts";
 
 const CURRENT = "..data";
@@ -71,6 +72,30 @@ async function writeVersion(folder: string, files: Whole[], group: number | unde
     if (owner !== undefined || group !== undefined) await fs.chown(path, owner ?? -1, group ?? -1);
     await fs.chmod(path, group === undefined ? mode : mode | 0o440);
   }
+  // A pod may start on these files after a power cut, so they must be whole before the link leads to them.
+  for (const path of [...files.map((file) => join(folder, file.path)), ...made]) {
+    await using file = await fs.open(path);
+    await file.sync();
+  }
+}
+
+/** Removes all of `path` but what `kept` names. */
+async function prune(path: string, kept: string[]): Promise<void> {
+  if (kept.includes(path)) return;
+  if (!kept.some((each) => isUnder(path, each))) return fs.rm(path, { recursive: true });
+  for (const name of await fs.readdir(path)) await prune(join(path, name), kept);
+}
+
+/** What a subPath is bound to stays. A container cannot be started on a file that is gone, and a folder would be emptied. */
+async function removeOld(volume: string, names: string[]): Promise<void> {
+  const roots = names.length > 0 ? (await mountTable()).map(({ root }) => root) : [];
+  for (const name of names) {
+    const bound = name.startsWith("..") ? roots.filter((root) => `${root}/`.includes(`/${name}/`)) : [];
+    await prune(
+      join(volume, name),
+      bound.map((root) => volume + root.slice(root.indexOf(`/${name}`))),
+    );
+  }
 }
 
 export async function project(volume: string, wanted: ProjectedFile[], group: number | undefined): Promise<void> {
@@ -105,12 +130,14 @@ export async function project(volume: string, wanted: ProjectedFile[], group: nu
   }
   // Done even when nothing changed, to finish what a crash cut short.
   const unlinked = new Set([...files.keys()].map((path) => path.split("/")[0] ?? path));
+  const old: string[] = [];
   for (const entry of await fs.readdir(volume, { withFileTypes: true })) {
     // Removing a mount point would take the mount from the container.
     const isMountPoint = !entry.isSymbolicLink() && !entry.name.startsWith("..") && !unlinked.has(entry.name);
     const isLive = entry.name === CURRENT || entry.name === version;
     const kept = isLive || isMountPoint || (entry.isSymbolicLink() && unlinked.delete(entry.name));
-    if (!kept) await fs.rm(join(volume, entry.name), { recursive: true });
+    if (!kept) old.push(entry.name);
   }
+  await removeOld(volume, old);
   for (const name of unlinked) await fs.symlink(join(CURRENT, name), join(volume, name));
 }

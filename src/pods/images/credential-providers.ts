@@ -10,8 +10,8 @@ import type { System } from "../../system/system.ts";
 import { parseDuration } from "../../values/duration.ts";
 import { parseJson } from "../../values/json.ts";
 import { MAX_FILE_BYTES, parseYamlDocuments } from "../../values/yaml.ts";
-import { covers, type ImageName } from "../spec/image-name.ts";
-import { type Logins, LoginsSchema } from "./docker-config.ts";
+import type { ImageName } from "../spec/image-name.ts";
+import { covers, type Logins } from "./keyring.ts";
 
 export interface NodeLoginParts extends Pick<System, "clock" | "disk" | "run" | "env"> {
   settings: Settings;
@@ -21,6 +21,7 @@ export interface NodeLoginParts extends Pick<System, "clock" | "disk" | "run" | 
 
 const RUN_TIMEOUT_MS = 60_000;
 
+const Text = v.nullish(v.string(), "");
 const Duration = v.pipe(v.string(), v.transform(parseDuration));
 const ProviderSchema = v.object({
   name: v.pipe(v.string(), v.regex(/^(?!\.\.?$)[^/\s]+$/)),
@@ -28,15 +29,16 @@ const ProviderSchema = v.object({
   matchImages: v.pipe(v.array(v.string()), v.minLength(1)),
   defaultCacheDuration: Duration,
   args: v.nullish(v.array(v.string()), []),
-  env: v.nullish(v.array(v.object({ name: v.string(), value: v.nullish(v.string(), "") })), []),
+  env: v.nullish(v.array(v.object({ name: v.string(), value: Text })), []),
   tokenAttributes: v.nullish(v.object({ requireServiceAccount: v.nullish(v.string()) })),
 });
 const ConfigSchema = v.object({ kind: v.literal("CredentialProviderConfig"), providers: v.array(ProviderSchema) });
 const ResponseSchema = v.object({
   kind: v.literal("CredentialProviderResponse"),
+  apiVersion: v.string(),
   cacheKeyType: v.picklist(["Image", "Registry", "Global"]),
   cacheDuration: v.nullish(Duration),
-  auth: v.nullish(LoginsSchema, {}),
+  auth: v.nullish(v.record(v.string(), v.nullish(v.object({ username: Text, password: Text }), {})), {}),
 });
 type Provider = v.InferOutput<typeof ProviderSchema>;
 
@@ -83,7 +85,10 @@ export class CredentialProviders {
       for (file of files.sort()) {
         const bytes = await disk.read(file, MAX_FILE_BYTES);
         const [document] = parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "refuse" });
-        providers.push(...parse(ConfigSchema, document).providers);
+        for (const provider of parse(ConfigSchema, document).providers) {
+          if (providers.some(({ name }) => name === provider.name)) throw new Error(`${provider.name} is named twice`);
+          providers.push(provider);
+        }
       }
       const needy = providers.find(({ tokenAttributes }) => tokenAttributes);
       const message = `the credential provider ${needy?.name} gets no service account's token: limpet lacks tokenAttributes`;
@@ -103,7 +108,9 @@ export class CredentialProviders {
     const [held] = Object.values(keys).flatMap((key) => this.#cache.get(key) ?? []);
     if (held) return [held.logins];
     try {
-      const { cacheKeyType, cacheDuration, auth } = parse(ResponseSchema, parseJson(await this.#run(provider, image)));
+      const response = parse(ResponseSchema, parseJson(await this.#run(provider, image)));
+      if (response.apiVersion !== provider.apiVersion) throw new Error(`its apiVersion is not ${provider.apiVersion}`);
+      const { cacheKeyType, cacheDuration, auth } = response;
       const untilMs = clock.monotonicMs() + (cacheDuration ?? provider.defaultCacheDuration);
       this.#cache.set(keys[cacheKeyType], { logins: auth, untilMs });
       problems.report(`provider ${name}`, undefined);

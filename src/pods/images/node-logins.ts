@@ -6,7 +6,8 @@ import { codeOf, reasonOf } from "../../system/errors.ts";
 import { decodeText, MAX_FILE_BYTES } from "../../values/yaml.ts";
 import type { ImageName } from "../spec/image-name.ts";
 import type { CredentialProviders, NodeLoginParts } from "./credential-providers.ts";
-import { type Logins, loginsFor, parseDockerConfig } from "./docker-config.ts";
+import { parseDockerConfig } from "./docker-config.ts";
+import { type Logins, loginsFor } from "./keyring.ts";
 
 export class NodeLogins {
   readonly #providers: Promise<CredentialProviders> | undefined;

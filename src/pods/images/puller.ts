@@ -14,7 +14,7 @@ import type { ImageName } from "../spec/image-name.ts";
 import { parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
-import { loginsFor } from "./docker-config.ts";
+import { loginsFor } from "./keyring.ts";
 import type { NodeLogins } from "./node-logins.ts";
 import type { PullQueue } from "./pull-queue.ts";
 

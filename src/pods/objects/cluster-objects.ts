@@ -5,7 +5,7 @@ import type { Api } from "../../kube/api.ts";
 import { path } from "../../kube/paths.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { PodId } from "../pod-api.ts";
-import { type Service, serviceVariables } from "../spec/environment.ts";
+import { type Content, type Service, serviceVariables } from "../spec/environment.ts";
 import { int, list, text } from "../spec/fields.ts";
 
 const ServiceSchema = v.object({
@@ -34,16 +34,21 @@ export class ClusterObjects {
   ) {}
 
   /** Read when a container starts, since a watch on Services would cost data all day. */
-  async serviceVariables(namespace: string, links: boolean, sinceMs: number): Promise<Record<string, string>> {
+  serviceVariables(namespace: string, links: boolean, sinceMs: number): Promise<Content> {
+    return this.#shared(`${namespace} ${links}`, sinceMs, async () => ({
+      text: serviceVariables(await this.#services(namespace, links)),
+      binary: {},
+    }));
+  }
+
+  async #services(namespace: string, links: boolean): Promise<Service[]> {
     const listed = async (within: string, fieldSelector?: string): Promise<Service[]> => {
       const call = {
         method: "GET",
         path: path`/api/v1/namespaces/${within}/services`,
         query: { fieldSelector },
       } as const;
-      const { items } = await this.#shared(`${call.path}?${fieldSelector}`, sinceMs, () =>
-        this.api.call(call, ServiceList, this.stopping),
-      );
+      const { items } = await this.api.call(call, ServiceList, this.stopping);
       return items.flatMap(({ metadata: { name }, spec: { clusterIP: clusterIp, ports = [] } }) =>
         clusterIp && clusterIp !== "None" ? [{ name, clusterIp, ports }] : [],
       );
@@ -52,7 +57,7 @@ export class ClusterObjects {
       links && namespace === "default" ? [] : listed("default", "metadata.name=kubernetes"),
       links ? listed(namespace) : [],
     ]);
-    return serviceVariables([...master.filter(({ name }) => !own.some((each) => each.name === name)), ...own]);
+    return [...master.filter(({ name }) => !own.some((each) => each.name === name)), ...own];
   }
 
   /** Undefined if there is no such object. */

@@ -5,37 +5,37 @@ import type { Cancel, Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
-import type { PodRecord } from "../checkpoint/record.ts";
-import { type Logins, loginsInSecret } from "../images/docker-config.ts";
+import type { ObjectStore } from "../checkpoint/object-store.ts";
+import { keyOfReference, keyOfServices, type PodRecord, sharedKey } from "../checkpoint/record.ts";
+import { loginsInSecret } from "../images/docker-config.ts";
+import type { Logins } from "../images/keyring.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Resolver } from "../spec/naming.ts";
 import { parseResolvConf } from "../spec/naming.ts";
 import { environmentReferences, type Reference } from "../spec/traits.ts";
 import type { ClusterObjects } from "./cluster-objects.ts";
-import type { ObjectCache } from "./object-cache.ts";
+import type { Copy, ObjectCache } from "./object-cache.ts";
 
 export interface InputsParts {
-  settings: Pick<Settings, "checkpointSecrets" | "resolvConf" | "given">;
+  settings: Pick<Settings, "resolvConf" | "given">;
   clock: Clock;
   disk: Disk;
   log: Log;
   reachability: Reachability;
   objects: ClusterObjects;
   objectCache: ObjectCache;
+  checkpoints: { objects: ObjectStore };
 }
 
-type Stored = Pick<PodRecord, "objects" | "services" | "runtimeHandler" | "resolver">;
+type Stored = Pick<PodRecord, "read" | "runtimeHandler" | "resolver">;
 
 /** How long a pod waits for a fresh copy of something that it has an older copy of. */
 const PATIENCE_MS = 5000;
 const MAX_AGE_MS = 5000;
+const NO_SERVICES: Content = { text: {}, binary: {} };
 /** The servers behind systemd-resolved's stub, whose own address is a pod's loopback. */
 const RESOLVED_UPSTREAM = "/run/systemd/resolve/resolv.conf";
-
-export function keyOfReference({ kind, name }: Reference): string {
-  return `${kind}/${name}`;
-}
 
 /** What one pod takes from the cluster and the device: fresh while that can be had, and else as it was last seen. */
 export class Inputs {
@@ -44,22 +44,20 @@ export class Inputs {
   constructor(
     private readonly parts: InputsParts,
     private readonly handle: PodHandle,
-    { objects, services, runtimeHandler, resolver }: Stored,
+    { read, runtimeHandler, resolver }: Stored,
   ) {
-    this.#held = { objects, services, runtimeHandler, resolver };
+    this.#held = { read: { ...read }, runtimeHandler, resolver };
   }
 
   /** For the checkpoint. */
   stored(hasFinished: boolean): Stored {
-    const mayStore = ([key, content]: [string, Content | null]): boolean =>
-      !hasFinished && (this.parts.settings.checkpointSecrets || !content || !key.startsWith("Secret/"));
-    const kept = Object.entries(this.#held.objects).filter(mayStore);
-    return { ...this.#held, objects: Object.fromEntries(kept.sort(([a], [b]) => (a < b ? -1 : 1))) };
+    const read = hasFinished ? [] : Object.entries(this.#held.read);
+    return { ...this.#held, read: Object.fromEntries(read.sort(([a], [b]) => (a < b ? -1 : 1))) };
   }
 
   /** Calls `listener` when the object changes. Undefined if there is no watch to spare. */
   follow(reference: Reference, listener: () => void): Cancel | undefined {
-    const held = this.#held.objects[keyOfReference(reference)];
+    const held = this.#copyOf(keyOfReference(reference));
     return this.parts.objectCache.follow(this.handle.pod.metadata.namespace, reference, held, listener);
   }
 
@@ -87,33 +85,32 @@ export class Inputs {
 
   /** Null for an optional object that does not exist. */
   async read(reference: Reference, signal: AbortSignal): Promise<Content | null> {
-    const { pod } = this.handle;
     const key = keyOfReference(reference);
     const what = `${reference.kind.toLowerCase()} "${reference.name}"`;
-    const content = await this.#freshOr(this.#held.objects[key], what, signal, (scope) =>
-      this.parts.objectCache.read(pod.metadata.namespace, reference, this.#held.objects[key], this.#sinceMs(), scope),
+    const fresh = await this.#ask(this.#copyOf(key) !== undefined, what, signal, (it) =>
+      this.#readCached(reference, it),
     );
     // The last copy of a required object is kept, since the pod is still running with it.
+    const content = fresh === null && !reference.optional ? null : await this.#keep(key, fresh, signal);
     if (!content && !reference.optional) throw new Error(`${what} not found`);
-    this.#held.objects[key] = content;
-    return content;
+    return content ?? null;
   }
 
   async services(signal: AbortSignal): Promise<Record<string, string>> {
-    const { pod } = this.handle;
+    const { pod, manifest } = this.handle;
+    const key = keyOfServices(pod);
     // A static pod must start whatever becomes of the API server.
-    const held = this.#held.services ?? (this.handle.manifest ? {} : undefined);
-    this.#held.services = await this.#freshOr(held, "the Services", signal, () =>
+    const fresh = await this.#ask(Boolean(manifest ?? this.#copyOf(key)), "the Services", signal, () =>
       this.parts.objects.serviceVariables(pod.metadata.namespace, pod.spec.enableServiceLinks ?? true, this.#sinceMs()),
     );
-    return this.#held.services;
+    return ((await this.#keep(key, fresh, signal)) ?? NO_SERVICES).text;
   }
 
   async runtimeHandler(signal: AbortSignal): Promise<string | undefined> {
     const { pod } = this.handle;
     const name = pod.spec.runtimeClassName;
     if (!name) return undefined;
-    this.#held.runtimeHandler ??= await this.#freshOr(undefined, `RuntimeClass "${name}"`, signal, (scope) =>
+    this.#held.runtimeHandler ??= await this.#ask(false, `RuntimeClass "${name}"`, signal, (scope) =>
       this.parts.objects.runtimeHandler(name, scope),
     );
     return this.#held.runtimeHandler;
@@ -126,10 +123,9 @@ export class Inputs {
     for (const { name } of pod.spec.imagePullSecrets ?? []) {
       if (!name) continue;
       const reference = { kind: "Secret", name } as const;
-      const held = this.#held.objects[keyOfReference(reference)];
-      const content = await this.#freshOr(held, name, signal, (scope) =>
-        this.parts.objectCache.read(pod.metadata.namespace, reference, held, this.#sinceMs(), scope),
-      ).catch(() => signal.throwIfAborted());
+      const content = await this.#ask(false, name, signal, (scope) => this.#readCached(reference, scope)).catch(() =>
+        signal.throwIfAborted(),
+      );
       const warn = (message: string): void =>
         this.handle.recordEvent("Warning", "FailedToRetrieveImagePullSecret", message);
       try {
@@ -143,14 +139,40 @@ export class Inputs {
   }
 
   /** Gets what is still lacking for starting containers, so that the checkpoint is whole before it is needed. */
-  async stockUp(signal: AbortSignal): Promise<void> {
+  async prefetch(signal: AbortSignal): Promise<void> {
     const { pod } = this.handle;
-    const missing = environmentReferences(pod).filter((each) => this.#held.objects[keyOfReference(each)] === undefined);
+    const missing = environmentReferences(pod).filter((each) => this.#copyOf(keyOfReference(each)) === undefined);
     await Promise.allSettled([
-      this.#held.services ?? this.services(signal),
+      this.#copyOf(keyOfServices(pod)) ?? this.services(signal),
       this.runtimeHandler(signal),
       ...missing.map((reference) => this.read(reference, signal)),
     ]);
+  }
+
+  /** A copy that only other pods have read does not count, since it may be older than this pod. */
+  #copyOf(key: string): Copy {
+    const existed = this.#held.read[key];
+    if (existed === undefined) return undefined;
+    return existed ? this.parts.checkpoints.objects.latest(sharedKey(this.handle.pod, key)) : null;
+  }
+
+  #readCached(reference: Reference, signal: AbortSignal): Promise<Content | null> {
+    const { pod, createdAtMs } = this.handle;
+    const held = this.parts.checkpoints.objects.latest(sharedKey(pod, keyOfReference(reference)));
+    const since = { watchedMs: createdAtMs, unwatchedMs: this.#sinceMs() };
+    return this.parts.objectCache.read(pod.metadata.namespace, reference, held, since, signal);
+  }
+
+  /** Stores a fresh copy before the pod may use it. Without one, gives the last. */
+  async #keep(key: string, fresh: Copy, signal: AbortSignal): Promise<Copy> {
+    if (fresh === undefined) return this.#copyOf(key);
+    signal.throwIfAborted();
+    const { objects } = this.parts.checkpoints;
+    const { pod } = this.handle;
+    this.#held.read[key] = fresh !== null;
+    if (fresh) return abortable(objects.update(pod.metadata.uid, sharedKey(pod, key), fresh), signal);
+    objects.release(pod.metadata.uid, sharedKey(pod, key));
+    return null;
   }
 
   /** An answer from before the pod arrived could lack what was created just ahead of it. */
@@ -158,21 +180,22 @@ export class Inputs {
     return Math.max(this.handle.createdAtMs, this.parts.clock.monotonicMs() - MAX_AGE_MS);
   }
 
-  async #freshOr<T>(
-    held: T | undefined,
+  /** Undefined if there is no answer in time, and the pod can do without one. */
+  async #ask<T>(
+    canDoWithout: boolean,
     what: string,
     signal: AbortSignal,
     ask: (signal: AbortSignal) => Promise<T>,
-  ): Promise<T> {
+  ): Promise<T | undefined> {
     const unreachable = (): Error => new Error(`cannot get ${what}: the API server does not answer`);
     try {
       if (!this.parts.reachability.isReachable) throw unreachable();
       // With no older copy, it waits for as long as the answer keeps arriving.
-      if (held === undefined) return await abortable(ask(signal), signal);
+      if (!canDoWithout) return await abortable(ask(signal), signal);
       return await withDeadline(this.parts.clock, PATIENCE_MS, signal, unreachable, ask);
     } catch (error) {
-      if (held === undefined || signal.aborted) throw error;
-      return held;
+      if (!canDoWithout || signal.aborted) throw error;
+      return undefined;
     }
   }
 }

@@ -26,6 +26,10 @@ interface Entry {
   copy: Copy;
   /** The latest look at the API server, unless it failed. It resolves to the version to watch from. */
   refresh: { askedAtMs: number; done: Promise<string> } | undefined;
+  /** When the last look that succeeded was asked for. */
+  confirmedAtMs: number;
+  /** How many looks are under way or waiting. */
+  looks: number;
   /** A look has failed, so a pod may be waiting for news. */
   failed: boolean;
   /** Its list was too slow, so its next download is by a watch. */
@@ -70,18 +74,20 @@ export class ObjectCache {
   }
 
   /**
-   * Null if the object does not exist. The answer is no older than `sinceMs`, or is kept up to date by a watch.
+   * Null if the object does not exist. The API server was asked no earlier than `since` says. A watch alone does not
+   * do, since the event of a change, or its download, may be overtaken by a pod that was created after it.
    * `held` is the caller's own copy, from before a restart say, which is not downloaded again if it is still right.
    */
   async read(
     namespace: string,
     reference: Reference,
     held: Copy,
-    sinceMs: number,
+    since: { watchedMs: number; unwatchedMs: number },
     signal: AbortSignal,
   ): Promise<Content | null> {
     const entry = this.#entry(namespace, reference, held);
-    if (!entry.watch?.isCurrent) await abortable(this.#refresh(entry, sinceMs), signal);
+    if (!entry.watch?.isCurrent) await abortable(this.#refresh(entry, since.unwatchedMs), signal);
+    else if (entry.confirmedAtMs < since.watchedMs) await abortable(this.#refresh(entry, since.watchedMs), signal);
     this.#trim();
     return entry.copy ?? null;
   }
@@ -90,8 +96,14 @@ export class ObjectCache {
     const collection = path`/api/v1/namespaces/${namespace}/${kind === "Secret" ? "secrets" : "configmaps"}`;
     const key = `${collection}/${name}`;
     const entry: Entry = this.#entries.get(key) ?? {
-      ...{ id: { collection, kind, name }, copy: undefined },
-      ...{ refresh: undefined, failed: false, slow: false, watch: undefined },
+      id: { collection, kind, name },
+      copy: undefined,
+      refresh: undefined,
+      confirmedAtMs: -Infinity,
+      looks: 0,
+      failed: false,
+      slow: false,
+      watch: undefined,
     };
     if (entry.copy === undefined) entry.copy = held;
     this.#entries.delete(key);
@@ -101,11 +113,11 @@ export class ObjectCache {
 
   #trim(): void {
     const kept = { objects: 0, bytes: 0 };
-    for (const [key, { watch, copy }] of [...this.#entries].reverse()) {
-      if (watch) continue;
+    for (const [key, { watch, copy, looks }] of [...this.#entries].reverse()) {
+      // A second entry for the object could overtake the first one's look, and give its versions out of order.
+      if (watch || looks > 0) continue;
       kept.bytes += sizeOf(copy);
-      const isDownloading = copy === undefined;
-      if (++kept.objects > MAX_UNFOLLOWED.objects || (kept.bytes > MAX_UNFOLLOWED.bytes && !isDownloading)) {
+      if (++kept.objects > MAX_UNFOLLOWED.objects || kept.bytes > MAX_UNFOLLOWED.bytes) {
         this.#entries.delete(key);
       }
     }
@@ -121,10 +133,16 @@ export class ObjectCache {
       if (entry.refresh === refresh) entry.refresh = undefined;
     };
     entry.refresh = refresh;
+    entry.looks++;
     refresh.done.then(
-      // One that is missing may be made at any moment.
-      () => entry.copy || forget(),
       () => {
+        entry.looks--;
+        entry.confirmedAtMs = refresh.askedAtMs;
+        // One that is missing may be made at any moment.
+        if (!entry.copy) forget();
+      },
+      () => {
+        entry.looks--;
         entry.failed = true;
         forget();
       },

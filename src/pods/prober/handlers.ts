@@ -79,8 +79,8 @@ export async function runHandler(
   const named = (httpGet ?? tcpSocket)?.host;
   const [own = ""] = handle.surroundings().podIps;
   // A modem that drops takes the device's address with it, and that must not pass for a container's failure.
-  const adrift = network && !named && handle.pod.spec.hostNetwork && !machine.addresses().includes(own);
-  const host = named || (adrift ? (isIPv6(own) ? "::1" : "127.0.0.1") : own);
+  const hasLostHostIp = network && !named && handle.pod.spec.hostNetwork && !machine.addresses().includes(own);
+  const host = named || (hasLostHostIp ? (isIPv6(own) ? "::1" : "127.0.0.1") : own);
   const port =
     container.ports?.find(({ name }) => name && name === network?.port)?.containerPort ?? Number(network?.port);
   if (network && !host) return { kind: "unknown", message: "the pod has no address" };
@@ -94,14 +94,15 @@ export async function runHandler(
       if (!httpGet) return sleep(clock, 1000 * (handler.sleep?.seconds ?? 0), scope);
       const origin = `${httpGet.scheme === "HTTPS" ? "https" : "http"}://${joinHostPort(host, port)}`;
       const url = new URL(origin + (httpGet.path ?? "").replace(/^\/?/, "/"));
-      const status = await probeHttp(url, httpGet.httpHeaders ?? [], scope);
+      const { status, body } = await probeHttp(url, httpGet.httpHeaders ?? [], scope);
       if (status >= 400 && !action.isHook) throw new Error(`HTTP probe failed with statuscode: ${status}`);
-      if (status >= 300) result = { kind: "passed", warning: `Probe terminated redirects, with statuscode: ${status}` };
+      if (status >= 300) result = { kind: "passed", warning: `Probe terminated redirects, Response body: ${body}` };
     });
     return result;
   } catch (error) {
     signal.throwIfAborted();
-    if (adrift) return { kind: "unknown", message: `the device no longer has the address ${own}: ${messageOf(error)}` };
+    if (hasLostHostIp)
+      return { kind: "unknown", message: `the device no longer has the address ${own}: ${messageOf(error)}` };
     return { kind: "failed", message: messageOf(error) };
   }
 }

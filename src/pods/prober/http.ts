@@ -1,6 +1,5 @@
 /** The request of an HTTP probe or hook. No proxy is ever used. */
 
-import type { IncomingMessage } from "node:http";
 import { isIP } from "node:net";
 import { abortable } from "../../system/async.ts";
 import { reasonOf } from "../../system/errors.ts";
@@ -16,6 +15,13 @@ const MAX_REDIRECTS = 10;
 export interface Header {
   name: string;
   value?: string | undefined;
+}
+
+export interface Reply {
+  status: number;
+  location: string | undefined;
+  /** Its beginning. */
+  body: Buffer;
 }
 
 /** Names and values in turn. An empty Accept or User-Agent leaves that header out. */
@@ -34,18 +40,24 @@ function headerList(url: URL, given: Header[]): string[] {
 }
 
 /** The body is read too, since closing on unread data would reset the connection and fill the server's log. */
-async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<IncomingMessage> {
+async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<Reply> {
   const { request } = url.protocol === "https:" ? await import("node:https") : await import("node:http");
-  const { promise, resolve, reject } = Promise.withResolvers<IncomingMessage>();
+  const { promise, resolve, reject } = Promise.withResolvers<Reply>();
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
   const tls = { rejectUnauthorized: false, servername: isIP(hostOf(url)) ? "" : hostOf(url) };
   const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls, ...LENIENT }, (reply) => {
     let size = 0;
-    const done = (): void => resolve(reply);
+    const chunks: Buffer[] = [];
+    const {
+      statusCode: status = 0,
+      headers: { location },
+    } = reply;
+    const done = (): void => resolve({ status, location, body: Buffer.concat(chunks).subarray(0, MAX_BODY_BYTES) });
     // The status has come, and nothing that follows can change it.
     asking.prependListener("error", done);
     reply.on("error", done).on("close", done);
     reply.on("data", (chunk: Buffer) => {
+      chunks.push(chunk);
       size += chunk.length;
       if (size >= MAX_BODY_BYTES) done();
     });
@@ -54,14 +66,14 @@ async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<In
   return abortable(promise, signal).finally(() => asking.destroy());
 }
 
-/** Gives the status. It follows redirects on the same host only, and takes any other as the answer. */
-export async function probeHttp(first: URL, given: Header[], signal: AbortSignal): Promise<number> {
+/** It follows redirects on the same host only, and takes any other as the answer. */
+export async function probeHttp(first: URL, given: Header[], signal: AbortSignal): Promise<Reply> {
   let url = first;
   for (let redirects = 0; redirects < MAX_REDIRECTS; redirects++) {
-    const { statusCode = 0, headers } = await get(url, given, signal);
-    const location = [301, 302, 303, 307, 308].includes(statusCode) && headers.location;
+    const reply = await get(url, given, signal);
+    const location = [301, 302, 303, 307, 308].includes(reply.status) && reply.location;
     const next = location ? URL.parse(location, url.href) : undefined;
-    if (next?.hostname !== first.hostname || !/^https?:$/.test(next.protocol)) return statusCode;
+    if (next?.hostname !== first.hostname || !/^https?:$/.test(next.protocol)) return reply;
     url = next;
   }
   throw new Error(`stopped after ${MAX_REDIRECTS} redirects`);

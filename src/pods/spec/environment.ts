@@ -20,6 +20,8 @@ export interface Content {
   binary: Record<string, string>;
   /** The object's resourceVersion, by which a stored copy is known to be still right. */
   version?: string | undefined;
+  /** A Secret's. */
+  type?: string | undefined;
 }
 
 export type Environment = Map<string, string>;

@@ -1,4 +1,4 @@
-/** Image references, and the patterns that match them. */
+/** Image references, by the grammar of the registries' own library, which the kubelet uses. */
 import type { Container } from "./pod.ts";
 
 export interface ImageName {
@@ -9,34 +9,29 @@ export interface ImageName {
   reference: string;
 }
 
-const REFERENCE =
-  /^(?:([\w-]+(?:\.[\w-]+)+(?::\d+)?|[\w-]+:\d+|localhost|\[[\da-f:]+\](?::\d+)?)\/)?([a-z\d][a-z\d._/-]*)(:\w[\w.-]{0,127})?(@[\w+.-]+:[\da-fA-F]{32,})?$/;
-const DOCKER_HUB = /^(index\.|registry-1\.)?docker\.io$/;
+const LABEL = /[a-zA-Z\d]+(?:-+[a-zA-Z\d]+)*/.source;
+const HOST = new RegExp(`^(?:${LABEL}(?:\\.${LABEL})*|\\[[\\da-fA-F:]+\\])(?::\\d+)?$`);
+const PATH_PART = /^[a-z\d]+(?:(?:[._]|__|-+)[a-z\d]+)*$/;
+const NAME_TAG_DIGEST = /^([^:@]+)(:\w[\w.-]{0,127})?(@sha256:[\da-f]{64}|@sha384:[\da-f]{96}|@sha512:[\da-f]{128})?$/;
+const IMAGE_ID = /^[\da-f]{64}$/;
+const MAX_PATH_LENGTH = 255;
+const MAX_LENGTH = 1024;
 
 export function parseImageName(image: string): ImageName | undefined {
-  const [, host = "docker.io", path, tag, digest] = (image.length <= 512 && REFERENCE.exec(image)) || [];
+  if (image.length > MAX_LENGTH || IMAGE_ID.test(image)) return undefined;
+  const first = image.slice(0, Math.max(0, image.indexOf("/")));
+  const hasHost = first === "localhost" || /[.:A-Z]/.test(first);
+  const registry = hasHost && first !== "index.docker.io" ? first : "docker.io";
+  const [, path, tag, digest] = NAME_TAG_DIGEST.exec(hasHost ? image.slice(first.length + 1) : image) ?? [];
   if (!path) return undefined;
-  const registry = host.replace(DOCKER_HUB, "docker.io");
   const repository = registry === "docker.io" && !path.includes("/") ? `library/${path}` : path;
-  return { registry, repository, reference: tag || digest ? image : `${image}:latest` };
+  const isValid =
+    (HOST.test(registry) || PATH_PART.test(registry)) &&
+    repository.length <= MAX_PATH_LENGTH &&
+    repository.split("/").every((part) => PATH_PART.test(part));
+  return isValid ? { registry, repository, reference: tag || digest ? image : `${image}:latest` } : undefined;
 }
 
 export function pullPolicyOf({ image, imagePullPolicy }: Container): NonNullable<Container["imagePullPolicy"]> {
   return imagePullPolicy ?? (/:latest(@|$)/.test(parseImageName(image)?.reference ?? "") ? "Always" : "IfNotPresent");
-}
-
-/** A `*` stands for part of one label of the host. The port must be the same, and the path a prefix. */
-export function covers(key: string, { registry, repository }: ImageName): boolean {
-  const [host = "", ...rest] = key.replace(/^https?:\/\//, "").split("/");
-  const path = rest
-    .join("/")
-    .replace(/^v[12](\/|$)/, "")
-    .replace(/\/$/, "");
-  const patterns = host.replace(DOCKER_HUB, "docker.io").split(/[.:]/);
-  const labels = registry.split(/[.:]/);
-  const matches = (pattern: string, at: number): boolean =>
-    pattern === labels[at] || (pattern.includes("*") && new Bun.Glob(pattern).match(labels[at] ?? ""));
-  return (
-    patterns.length === labels.length && patterns.every(matches) && `${repository}/`.startsWith(path && `${path}/`)
-  );
 }

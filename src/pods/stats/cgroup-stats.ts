@@ -19,6 +19,10 @@ export interface Usage {
   memory: MemoryStats;
 }
 
+export type Resource = "cpu" | "memory" | "io";
+/** For how long all of a cgroup's tasks, or some, have waited: as a share of the last seconds, and in microseconds. */
+export type Stalls = Record<"full" | "some", Record<"avg10" | "avg60" | "avg300" | "total", number>>;
+
 /** Version 1 shows "no limit" as a number near 2^63. */
 const UNLIMITED = 2 ** 62;
 /** The unit of /proc/stat and cpuacct.stat, on every architecture that limpet runs on. */
@@ -38,6 +42,15 @@ export function field(text: string, name: string, per = 1): number | undefined {
 function amount(text = "", per = 1): number | undefined {
   const value = Number.parseInt(text, 10);
   return value >= 0 && value < UNLIMITED ? value / per : undefined;
+}
+
+function parseStalls(text: string): Stalls | undefined {
+  const of = (kind: string): Stalls["full"] => {
+    const pattern = new RegExp(`^${kind} avg10=(\\S+) avg60=(\\S+) avg300=(\\S+) total=(\\d+)`, "m");
+    const [avg10 = 0, avg60 = 0, avg300 = 0, total = 0] = pattern.exec(text)?.slice(1).map(Number) ?? [];
+    return { total, avg10, avg60, avg300 };
+  };
+  return text ? { full: of("full"), some: of("some") } : undefined;
 }
 
 async function deviceName(numbers: string): Promise<string> {
@@ -66,6 +79,19 @@ export class CgroupStats {
   async usage(path: string): Promise<Usage | undefined> {
     const [cpu, memory] = await Promise.all([this.#cpu(path), this.#memory(path)]);
     return cpu.usageSeconds === undefined ? undefined : { cpu, memory };
+  }
+
+  /** Undefined on version 1, and on a kernel that does not keep them. */
+  async stalls(path: string, resource: Resource): Promise<Stalls | undefined> {
+    if (!this.isUnified) return undefined;
+    return parseStalls(
+      await (path === "/" ? textOf(`/proc/pressure/${resource}`) : this.#read(path, `${resource}.pressure`)),
+    );
+  }
+
+  /** A process's cgroup, from the text of its /proc/PID/cgroup. */
+  pathIn(text: string): string | undefined {
+    return (this.isUnified ? /^0::(.*)$/m : /^\d+:[^:]*\bcpuacct\b[^:]*:(.*)$/m).exec(text)?.[1];
   }
 
   async throttling(path: string): Promise<Throttling> {

@@ -68,12 +68,15 @@ export async function podInterfaces(
   cgroups: CgroupStats,
   { sandbox, containers }: PodReading,
 ): Promise<InterfaceStats[]> {
-  const path = (sandbox ?? containers[0])?.path;
-  const [pid] = path ? await cgroups.pids(path) : [];
-  return pid ? interfacesOf(pid) : [];
+  // CRI-O makes a cgroup for a sandbox that has no process.
+  for (const { path } of [...(sandbox ? [sandbox] : []), ...containers]) {
+    const [pid] = await cgroups.pids(path);
+    if (pid) return interfacesOf(pid);
+  }
+  return [];
 }
 
-export interface ClaimedVolume {
+export interface ClaimStats {
   name: string;
   claim: string;
   /** Those of its whole file system. */
@@ -81,8 +84,8 @@ export interface ClaimedVolume {
 }
 
 /** One whose file system does not answer is left out. */
-export async function claimedVolumes({ handle: { pod }, host, claimedPath }: StatsSource): Promise<ClaimedVolume[]> {
-  const volumes: ClaimedVolume[] = [];
+export async function claimedVolumes({ handle: { pod }, host, claimedPath }: StatsSource): Promise<ClaimStats[]> {
+  const volumes: ClaimStats[] = [];
   for (const { name, persistentVolumeClaim } of pod.spec.volumes ?? []) {
     const path = claimedPath(name);
     const stats = path && (await fsStats(path, host.files.fsCounts));

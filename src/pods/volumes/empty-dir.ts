@@ -6,7 +6,7 @@ import type { VolumeEnvironment, VolumeKind } from "./kind.ts";
 export function makeFolder(
   { name, emptyDir }: Volume,
   inMemory: boolean,
-  { handle, host }: VolumeEnvironment,
+  { handle, mounts }: VolumeEnvironment,
 ): Promise<void> {
   const { pod, layout } = handle;
   const limits = [
@@ -15,11 +15,11 @@ export function makeFolder(
     handle.surroundings().allocatable.memory,
   ];
   const memoryBytes = inMemory ? Math.min(...limits.filter((limit) => limit > 0), 2 ** 40) : undefined;
-  return host.mounts.makeVolume(layout.volume(name), { memoryBytes, group: pod.spec.securityContext?.fsGroup });
+  return mounts.makeVolume(layout.volume(name), { memoryBytes, group: pod.spec.securityContext?.fsGroup });
 }
 
 export const emptyDir: VolumeKind = {
   setUp: (volume, environment) => makeFolder(volume, volume.emptyDir?.medium === "Memory", environment),
-  tearDown: ({ name }, { handle, host }) => host.files.remove(handle.layout.volume(name)),
+  tearDown: ({ name }, { handle, files }) => files.remove(handle.layout.volume(name)),
   locate: async ({ name }, { handle }) => ({ path: handle.layout.volume(name), relabel: true }),
 };

@@ -1,4 +1,5 @@
-import type { Host, ProjectedFile } from "../host/host.ts";
+import type { Slots } from "../../system/async.ts";
+import type { Files, Mounts, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Inputs } from "../objects/inputs.ts";
 import type { Tokens } from "../objects/tokens.ts";
@@ -8,7 +9,10 @@ import type { Claims } from "./claims.ts";
 /** What a kind of volume may use at any time. */
 export interface VolumeBasics {
   handle: PodHandle;
-  host: Host;
+  files: Files;
+  mounts: Mounts;
+  /** The pod's volumes with no type whose path has been found to be no folder. */
+  hostFiles: Set<string>;
   claims: Claims;
   /** The paths of the claims that are set up, for all pods. The key is `layout.volume(name)`. */
   claimedPaths: Map<string, string>;
@@ -20,6 +24,8 @@ export interface VolumeEnvironment extends VolumeBasics {
   tokens: Pick<Tokens, "get">;
   /** By volume, the files that were last written, so that a change to one volume costs the others nothing. */
   written: Map<string, ProjectedFile[]>;
+  /** Held while files are swapped, and while a container's subPaths are bound, so that those are all of one version. */
+  swapping: Slots;
   /** All of the pod's volumes have been set up before. */
   wasReady: boolean;
   /** Tells of a failure that need not keep the pod from starting. The set-up is tried again. */

@@ -9,7 +9,6 @@ import { kindOf } from "./kinds.ts";
 
 /** The mounts that the runtime is to give a container, with each subPath bound and each mount point made. */
 export async function mountsOf(basics: VolumeBasics, container: Container, env: Environment): Promise<Mount[]> {
-  const { host } = basics;
   const { pod, layout } = basics.handle;
   const mounts: (Mount & { containerPath: string; hostPath: string })[] = [];
   const projected = new Set<string>();
@@ -26,7 +25,7 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
     const hostPath = subPath ? layout.subPath(container.name, index) : whole;
     if (subPath) {
       const twoWay = mount.mountPropagation === "Bidirectional";
-      await host.mounts.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
+      await basics.mounts.bindSubPath(whole, subPath, hostPath, twoWay).catch((error) => {
         // An expanded path may hold the value of a Secret.
         const why = mount.subPathExpr ? "" : `: ${messageOf(error)}`;
         throw new Error(
@@ -53,7 +52,7 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
       .filter(({ path }) => path !== "" && !path.startsWith(".."))
       .sort((a, b) => a.path.length - b.path.length);
     if (outer && projected.has(outer.hostPath))
-      await host.mounts.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
+      await basics.mounts.makeMountPoint(outer.hostPath, outer.path, inner.hostPath);
   }
   return mounts;
 }

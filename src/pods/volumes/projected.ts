@@ -54,7 +54,7 @@ export const projected: VolumeKind = {
   ...emptyDir,
   locate: async (...args) => ({ ...(await emptyDir.locate(...args)), readOnly: true, isProjected: true }),
   async setUp(volume, environment, signal): Promise<void> {
-    const { handle, host, written, warn } = environment;
+    const { handle, mounts, written, swapping, warn } = environment;
     const path = handle.layout.volume(volume.name);
     const { sources = [], defaultMode = 0 } = projectionOf(volume) ?? {};
     const [made, files] = await Promise.allSettled([
@@ -66,11 +66,12 @@ export const projected: VolumeKind = {
       const wanted = files.value.flat();
       if (Bun.deepEquals(wanted, written.get(volume.name))) return;
       written.delete(volume.name);
-      await host.mounts.project(path, wanted, handle.pod.spec.securityContext?.fsGroup);
+      const endTurn = await swapping.take(signal);
+      await mounts.project(path, wanted, handle.pod.spec.securityContext?.fsGroup).finally(endTurn);
       return void written.set(volume.name, wanted);
     }
     // What an earlier run of the agent wrote is still there, and still good.
-    if (!(await host.mounts.isProjected(path))) throw files.reason;
+    if (!(await mounts.isProjected(path))) throw files.reason;
     warn(files.reason);
   },
 };

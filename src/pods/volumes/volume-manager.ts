@@ -1,11 +1,11 @@
 import type { Mount } from "../../cri/messages.ts";
+import { Slots } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
-import type { PodRecord } from "../checkpoint/record.ts";
-import type { ProjectedFile } from "../host/host.ts";
+import { keyOfReference, type PodRecord } from "../checkpoint/record.ts";
+import type { Host, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Inputs } from "../objects/inputs.ts";
-import { keyOfReference } from "../objects/inputs.ts";
 import type { TokenParts } from "../objects/tokens.ts";
 import { Tokens } from "../objects/tokens.ts";
 import { StepError } from "../plan/steps.ts";
@@ -17,7 +17,9 @@ import type { VolumeBasics } from "./kind.ts";
 import { isKnown, kindOf } from "./kinds.ts";
 import { mountsOf } from "./mounts.ts";
 
-export type VolumeParts = TokenParts & ClaimParts & Pick<VolumeBasics, "host" | "claimedPaths">;
+export type VolumeParts = TokenParts &
+  ClaimParts &
+  Pick<VolumeBasics, "claimedPaths"> & { host: Pick<Host, "files" | "mounts"> };
 
 const UNWATCHED_REFRESH_MS = 300_000;
 
@@ -33,23 +35,36 @@ export class VolumeManager {
   readonly #basics: VolumeBasics;
   readonly #tokens: Tokens;
   readonly #written = new Map<string, ProjectedFile[]>();
+  readonly #swapping = new Slots(1);
   readonly #following = new Map<string, Cancel>();
 
   constructor(
     private readonly parts: VolumeParts,
     private readonly handle: PodHandle,
     private readonly inputs: Pick<Inputs, "read" | "follow">,
-    record: Pick<PodRecord, "claims" | "tokens">,
+    record: Pick<PodRecord, "claims" | "tokens" | "hostFiles">,
     hasRun: () => boolean,
     private readonly onOutdated: () => void,
   ) {
     this.#tokens = new Tokens(parts, handle, record.tokens, hasRun);
     this.claims = new Claims(parts, handle, record.claims);
-    this.#basics = { handle, host: parts.host, claims: this.claims, claimedPaths: parts.claimedPaths };
+    this.#basics = {
+      handle,
+      files: parts.host.files,
+      mounts: parts.host.mounts,
+      hostFiles: new Set(record.hostFiles),
+      claims: this.claims,
+      claimedPaths: parts.claimedPaths,
+    };
   }
 
   get storedTokens(): PodRecord["tokens"] {
     return this.#tokens.stored;
+  }
+
+  get storedHostFiles(): PodRecord["hostFiles"] {
+    const { hostFiles } = this.#basics;
+    return hostFiles.size > 0 ? [...hostFiles].sort() : undefined;
   }
 
   readonly invalidate = (): void => {
@@ -72,7 +87,15 @@ export class VolumeManager {
       try {
         await kindOf(volume).setUp(
           volume,
-          { ...this.#basics, inputs, tokens: this.#tokens, written: this.#written, wasReady: this.ready, warn },
+          {
+            ...this.#basics,
+            inputs,
+            tokens: this.#tokens,
+            written: this.#written,
+            swapping: this.#swapping,
+            wasReady: this.ready,
+            warn,
+          },
           signal,
         );
       } catch (error) {
@@ -88,8 +111,9 @@ export class VolumeManager {
     if (first) throw new StepError("FailedMount", first);
   }
 
-  mountsOf(container: Container, env: Environment): Promise<Mount[]> {
-    return mountsOf(this.#basics, container, env);
+  async mountsOf(container: Container, env: Environment): Promise<Mount[]> {
+    const endTurn = await this.#swapping.take(new AbortController().signal);
+    return mountsOf(this.#basics, container, env).finally(endTurn);
   }
 
   async tearDown(): Promise<void> {

@@ -140,7 +140,7 @@ export class PodComponents {
         if (this.#takeover.isDue && (await this.#takeover.adoptVolumes())) this.volumes.unfollow();
         return void (await Promise.all([
           this.volumes.setUp(signal).finally(this.worker.wake),
-          this.inputs.stockUp(signal),
+          this.inputs.prefetch(signal),
         ]));
       case "tear-down-volumes":
         await this.volumes.tearDown();

@@ -210,6 +210,7 @@ export class PodWorker {
       mayHaveRun: this.#mayHaveRun || undefined,
       hostIps: lastHostIps,
       claims: this.#own.volumes.claims.stored,
+      hostFiles: this.#own.volumes.storedHostFiles,
       devices: this.#own.devices?.assignments,
       tokens: isTerminal(this.#status) ? undefined : this.#own.volumes.storedTokens,
       ...this.#own.inputs.stored(isTerminal(this.#status)),

@@ -1,27 +1,41 @@
 /** `/metrics/resource`, as metrics-server reads it. Nothing is gathered between requests. */
-import type { ContainerStats } from "../../cri/messages.ts";
 import type { Reading } from "../../pods/stats/pod-stats.ts";
 import { family, type Sample } from "../../values/prometheus.ts";
 import type { Context } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { gather } from "./gather.ts";
 
+interface ContainerUsage {
+  seconds: number | undefined;
+  bytes: number | undefined;
+  atMs: number;
+}
+
+/** For a container that has no cgroup of its own, as in a virtual machine. CRI-O measures its files too, which is slow. */
+async function askRuntime({ runtime, system }: Context, id: string, signal: AbortSignal): Promise<ContainerUsage> {
+  const { stats } = await runtime.call("ListContainerStats", { filter: { id } }, signal, LIMITS.runtimeMs);
+  const { cpu, memory } = stats[0] ?? {};
+  const nanoSeconds = cpu?.usageCoreNanoSeconds;
+  const atMs = (cpu?.timestamp ?? 0) / 1e6 || system.clock.wallMs();
+  return { seconds: nanoSeconds && nanoSeconds / 1e9, bytes: memory?.workingSetBytes, atMs };
+}
+
 export async function resourceMetrics(context: Context, signal: AbortSignal): Promise<string> {
-  const { runtime, pods, system } = context;
-  const reply = await runtime.call("ListContainerStats", {}, signal, LIMITS.runtimeMs).catch(() => undefined);
   const { node, pods: running } = await gather(context);
-  // The runtime stamps its figures by the device's clock, so the node's are too.
-  const nowMs = system.clock.wallMs();
-  const statsById = new Map<string, ContainerStats>(reply?.stats.map((stats) => [stats.attributes.id, stats]));
+  const readings = new Map(running.flatMap(({ containers }) => containers).map((it) => [it.run.id, it]));
   const [cpu, memory, starts]: [Sample[], Sample[], Sample[]] = [[], [], []];
-  for (const pod of pods.all()) {
+  let hasRuntimeFailed = false;
+  for (const pod of context.pods.all()) {
     for (const { name, current } of pod.containers) {
-      const stats = current?.state === "running" && statsById.get(current.id);
-      if (!stats || stats.cpu?.usageCoreNanoSeconds === undefined || stats.memory?.workingSetBytes === undefined)
-        continue;
+      if (current?.state !== "running") continue;
+      const read = readings.get(current.id);
+      let usage = read && { seconds: read.cpu.usageSeconds, bytes: read.memory.workingSet, atMs: read.atMs };
+      if (!usage && !hasRuntimeFailed) usage = await askRuntime(context, current.id, signal).catch(() => undefined);
+      hasRuntimeFailed ||= !usage;
+      if (usage?.seconds === undefined || usage.bytes === undefined) continue;
       const labels = { container: name, namespace: pod.namespace, pod: pod.name };
-      cpu.push([labels, stats.cpu.usageCoreNanoSeconds / 1e9, stats.cpu.timestamp / 1e6 || nowMs]);
-      memory.push([labels, stats.memory.workingSetBytes, stats.memory.timestamp / 1e6 || nowMs]);
+      cpu.push([labels, usage.seconds, usage.atMs]);
+      memory.push([labels, usage.bytes, usage.atMs]);
       starts.push([labels, current.startedAtMs / 1000]);
     }
   }
@@ -34,7 +48,7 @@ export async function resourceMetrics(context: Context, signal: AbortSignal): Pr
       const { namespace, name } = pod.source.handle.pod.metadata;
       return [{ namespace, pod: name }, figure(pod) ?? null, pod.atMs];
     });
-  const failed = !reply || seconds(node) === undefined || bytes(node) === undefined;
+  const failed = hasRuntimeFailed || seconds(node) === undefined || bytes(node) === undefined;
   return [
     family("container_cpu_usage_seconds_total", "CPU time that the container has used.", cpu),
     family("container_memory_working_set_bytes", "The container's working set.", memory),

@@ -2,10 +2,18 @@
 import { join } from "node:path";
 import type { ContainerStats } from "../../cri/messages.ts";
 import { isClaim } from "../../pods/spec/traits.ts";
+import type { CgroupStats } from "../../pods/stats/cgroup-stats.ts";
 import { CpuRates, RATE_WINDOW } from "../../pods/stats/cpu-rates.ts";
 import { FolderSizes, type FsStats, fsStats, type Used } from "../../pods/stats/disk-stats.ts";
-import { claimedVolumes, type PodReading, podInterfaces, type Reading } from "../../pods/stats/pod-stats.ts";
+import {
+  claimedVolumes,
+  type PodReading,
+  podInterfaces,
+  type Reading,
+  readCgroup,
+} from "../../pods/stats/pod-stats.ts";
 import { defaultInterface, interfacesOf } from "../../pods/stats/proc-stats.ts";
+import { SystemCgroups } from "../../pods/stats/system-cgroups.ts";
 import { sleep } from "../../system/async.ts";
 import type { InterfaceStats } from "../../system/interfaces.ts";
 import { formatTime } from "../../values/time.ts";
@@ -22,6 +30,12 @@ interface Disks {
   /** By container id. */
   layers: Map<string, ContainerStats["writableLayer"]>;
   folders: Map<string, Used | undefined>;
+}
+
+/** A system container. */
+interface SystemReading extends Reading {
+  name: string;
+  startedAtUptimeMs: number;
 }
 
 function network(time: string, all: InterfaceStats[], main: string | undefined): object | undefined {
@@ -58,6 +72,7 @@ function logsOf({ source }: PodReading, container: string): string {
 
 export class Summarizer {
   readonly #rates = new CpuRates();
+  readonly #systemCgroups = new SystemCgroups();
   readonly #folders: FolderSizes;
 
   constructor(private readonly context: Context) {
@@ -68,31 +83,49 @@ export class Summarizer {
     const { settings, system } = this.context;
     const readings = await this.#readWithRates(signal);
     const disks = onlyCpuAndMemory ? undefined : await this.#disks(readings, signal);
-    const startTime = formatTime(system.clock.wallMs() - system.clock.uptimeMs());
+    const { cgroups } = readings;
+    const bootMs = system.clock.wallMs() - system.clock.uptimeMs();
+    const systemContainers: object[] = [];
+    for (const reading of readings.system) {
+      const startTime = formatTime(bootMs + reading.startedAtUptimeMs);
+      systemContainers.push({ name: reading.name, startTime, ...(await this.#usage(cgroups, reading, disks)) });
+    }
     const pods: object[] = [];
     for (const pod of readings.pods) pods.push(await this.#pod(readings, pod, disks));
     const node = {
       nodeName: settings.nodeName,
-      systemContainers: readings.allPods && [{ name: "pods", startTime, ...this.#usage(readings.allPods) }],
-      startTime,
-      ...this.#usage(readings.node),
+      systemContainers,
+      startTime: formatTime(bootMs),
+      ...(await this.#usage(cgroups, readings.node, disks)),
       ...(disks && (await this.#restOfNode(disks))),
     };
     return { node, pods };
   }
 
   /** A cgroup that the last request did not see is read twice, a second apart. */
-  async #readWithRates(signal: AbortSignal): Promise<Readings> {
+  async #readWithRates(signal: AbortSignal): Promise<Readings & { system: SystemReading[] }> {
     for (let isLast = false; ; isLast = true) {
       const readings = await gather(this.context);
-      const { node, allPods, pods } = readings;
-      const all = [node, allPods ?? [], pods, pods.flatMap(({ containers }) => containers)].flat();
-      if (this.#rates.update(all) || isLast) return readings;
+      const { node, pods } = readings;
+      const system = await this.#readSystem(readings);
+      const all = [node, system, pods, pods.flatMap(({ containers }) => containers)].flat();
+      if (this.#rates.update(all) || isLast) return { ...readings, system };
       await sleep(this.context.system.clock, RATE_WINDOW.minMs, signal);
     }
   }
 
-  #usage({ path, cpu, memory, atMs }: Reading): object {
+  async #readSystem({ cgroups, node, allPods }: Readings): Promise<SystemReading[]> {
+    const system: SystemReading[] = allPods ? [{ ...allPods, name: "pods", startedAtUptimeMs: 0 }] : [];
+    for (const { name, path, startedAtUptimeMs } of await this.#systemCgroups.find(cgroups)) {
+      // Without systemd a program may be in the root cgroup, whose figures are the node's.
+      const reading = path === "/" ? node : await readCgroup(cgroups, path, () => this.context.system.clock.wallMs());
+      if (reading) system.push({ ...reading, name, startedAtUptimeMs });
+    }
+    return system;
+  }
+
+  async #usage(cgroups: CgroupStats, { path, cpu, memory, atMs }: Reading, disks: Disks | undefined): Promise<object> {
+    const ioStalls = disks && (await cgroups.stalls(path, "io"));
     const time = formatTime(atMs);
     const { limit, workingSet } = memory;
     return {
@@ -100,6 +133,7 @@ export class Summarizer {
         time,
         usageNanoCores: this.#rates.nanoCores(path),
         usageCoreNanoSeconds: cpu.usageSeconds && Math.round(1e9 * cpu.usageSeconds),
+        psi: await cgroups.stalls(path, "cpu"),
       },
       memory: {
         time,
@@ -109,7 +143,9 @@ export class Summarizer {
         rssBytes: memory.rss,
         pageFaults: memory.pageFaults,
         majorPageFaults: memory.majorPageFaults,
+        psi: await cgroups.stalls(path, "memory"),
       },
+      io: ioStalls && { time, psi: ioStalls },
       swap: memory.swap === undefined ? undefined : { time, swapUsageBytes: memory.swap },
     };
   }
@@ -153,21 +189,26 @@ export class Summarizer {
     const { handle } = pod.source;
     const { name, namespace, uid } = handle.pod.metadata;
     const ephemeral: (Partial<Used> | undefined)[] = [];
-    const containers = pod.containers.map((container) => {
+    const containers: object[] = [];
+    for (const container of pod.containers) {
       const { run } = container;
-      const basics = { name: run.name, startTime: formatTime(run.startedAtMs), ...this.#usage(container) };
-      if (!disks) return basics;
-      const layer = disks.layers.get(run.id);
+      const layer = disks?.layers.get(run.id);
       const written = layer && { usedBytes: layer.usedBytes, inodesUsed: layer.usedInodes };
-      const logged = disks.folders.get(logsOf(pod, run.name));
+      const logged = disks?.folders.get(logsOf(pod, run.name));
       ephemeral.push(written, logged);
-      return { ...basics, rootfs: part(disks.time, disks.images, written), logs: part(disks.time, disks.logs, logged) };
-    });
+      containers.push({
+        name: run.name,
+        startTime: formatTime(run.startedAtMs),
+        ...(await this.#usage(cgroups, container, disks)),
+        rootfs: disks && part(disks.time, disks.images, written),
+        logs: disks && part(disks.time, disks.logs, logged),
+      });
+    }
     const basics = {
       podRef: { name, namespace, uid },
       startTime: handle.shownStartTime,
       containers,
-      ...this.#usage(pod),
+      ...(await this.#usage(cgroups, pod, disks)),
     };
     if (!disks) return basics;
 

@@ -170,7 +170,7 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
 
   onBoth("a probe that is sent to another host passes with a warning, whose source is kubelet", async ({ site }) => {
     const reply =
-      "printf 'HTTP/1.1 302 Found\\r\\nLocation: http://elsewhere.invalid/\\r\\nContent-Length: 0\\r\\n\\r\\n'";
+      "printf 'HTTP/1.1 302 Found\\r\\nLocation: http://elsewhere.invalid/\\r\\nContent-Length: 5\\r\\n\\r\\nmoved'";
     const command = staying(
       `mkdir -p /w/cgi-bin; printf '#!/bin/sh\\n%s' "$REPLY_WITH" >/w/cgi-bin/go; chmod +x /w/cgi-bin/go; httpd -p 80 -h /w`,
     );
@@ -178,7 +178,10 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
     await site.run("moved", {
       containers: [container({ command, readinessProbe, env: [{ name: "REPLY_WITH", value: reply }] })],
     });
-    await site.untilEvent("moved", /^ProbeWarning: Readiness probe warning: Probe terminated redirects/);
+    await site.untilEvent(
+      "moved",
+      /^ProbeWarning: Readiness probe warning: Probe terminated redirects, Response body: moved$/,
+    );
     const events = await cluster.api.list(`${site.path("events")}?fieldSelector=source=kubelet,reason=ProbeWarning`);
     expect(events[0].reportingComponent).toBe(site === ours.site ? "limpet" : "kubelet");
   });

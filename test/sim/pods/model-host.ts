@@ -48,7 +48,8 @@ export class ModelHost {
     list: async () => [],
     watch: () => () => {},
     fsCounts: async () => undefined,
-    sizeOf: async (path) => textIn(this.pods.world.disk.live, path)?.length ?? 0,
+    // The model runtime writes no logs.
+    sizeOf: async (path) => (path.endsWith(".log") ? 0 : textIn(this.pods.world.disk.live, path)?.length),
     remove: async (folder) => {
       for (const path of this.fileBytes.keys()) if (isUnder(folder, path)) this.fileBytes.delete(path);
     },

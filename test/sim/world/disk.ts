@@ -44,6 +44,8 @@ export class SimDisk {
   readonly written = new Topic();
   full = false;
   readOnly = false;
+  /** Writes wait for this. */
+  stalled: Promise<void> | undefined;
   live: Image = new Map([["/", { kind: "folder" }]]);
   #durable: Image = new Map(this.live);
   #unsynced: Change[] = [];
@@ -85,6 +87,7 @@ export class SimDisk {
   mount(clock: Clock, off: AbortSignal): Disk {
     const write = async (step: string, effect: () => void): Promise<void> => {
       await new Promise<void>((done) => clock.after(WRITE_MS, done));
+      await this.stalled;
       this.writing.publish(step);
       if (off.aborted) return new Promise(() => {});
       if (this.readOnly) throw systemError("EROFS");

@@ -148,8 +148,10 @@ describe.skipIf(lacksRoot("monitoring")).concurrent("monitoring", () => {
       expect(ours["/pod/memory/workingSetBytes"]).toBeGreaterThan(8 * MIB);
       expect(ours["/pod/network/txBytes"]).toBeGreaterThan(50_000);
       expect(ours).toMatchObject({ "/node/nodeName": host.name, "/pod/volume/data/pvcRef/name": "data" });
-      // The kubelet also has its own cgroup, pressure stalls and free swap. Its bridge has another name.
-      const extra = /systemContainers\/(kubelet|runtime)|\/psi\/|\/io\/|swapAvailable|^\/node\/network\//;
+      for (const name of ["kubelet", "runtime", "pods"])
+        expect(ours[`/node/systemContainers/${name}/memory/workingSetBytes`]).toBeGreaterThan(0);
+      // The kubelet also has free swap, and zeros for stalls that the kernel does not keep. Its bridge has another name.
+      const extra = /\/psi\/|\/io\/|swapAvailable|^\/node\/network\//;
       expect(Object.keys(theirs).filter((key) => !(key in ours) && !extra.test(key))).toEqual([]);
 
       const brief = JSON.parse(await read(host, "/stats/summary?only_cpu_and_memory=true"));

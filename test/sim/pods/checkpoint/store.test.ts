@@ -87,3 +87,18 @@ test("a pod that is deleted while the disk is full does not come back at an offl
   await rebootOffline(podWorld);
   expect(runtime.running()).toEqual([]);
 });
+
+test("the Services' variables are stored once for all pods, and are there after an offline reboot", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  const spec = { clusterIP: "10.96.0.7", ports: [{ port: 80, protocol: "TCP" }] };
+  world.server.objects.put("/api/v1/namespaces/default/services/db", { metadata: { name: "db" }, spec });
+  for (const name of ["a", "b", "c"]) await podWorld.run(name);
+  await world.run(MINUTE);
+  expect(filesWith(podWorld, "DB_SERVICE_HOST")).toEqual([expect.stringContaining(`${ROOT}/objects/`)]);
+  await rebootOffline(podWorld);
+  const hosts = runtime
+    .running()
+    .map(({ envs }: Json) => envs.find(({ key }: Json) => key === "DB_SERVICE_HOST").value);
+  expect(hosts).toEqual(Array(3).fill("10.96.0.7"));
+});

@@ -3,7 +3,8 @@
  * them, one a line. Never change it: a new format gets a file of its own.
  */
 import { expect, test } from "bun:test";
-import { decodeRecord } from "../../../../src/pods/checkpoint/record.ts";
+import { unseal } from "../../../../src/pods/checkpoint/envelope.ts";
+import { EntrySchema } from "../../../../src/pods/checkpoint/migrate.ts";
 import { MINUTE } from "../../world/time.ts";
 import { ROOT } from "../../world/world.ts";
 import { PodWorld } from "../pod-world.ts";
@@ -12,7 +13,7 @@ const entries = (await Bun.file(`${import.meta.dir}/checkpoint-format-1.jsonl`).
 
 test("every field of a format 1 entry is still read", () => {
   expect(entries).toHaveLength(5);
-  for (const entry of entries) expect(decodeRecord(entry)).toMatchObject(JSON.parse(entry).record);
+  for (const entry of entries) expect(unseal(entry, EntrySchema)).toMatchObject(JSON.parse(entry).record);
 });
 
 test("a checkpoint of format 1 brings its pod back offline, and none that is over", async () => {

@@ -228,7 +228,7 @@ test("a pod is not promised to survive an offline reboot if its device comes fro
   await world.run(MINUTE);
   await start(podWorld, new TestPlugin(RADIO, ["a"]));
   await podWorld.run("radio", asking());
-  await podWorld.run("serial", asking(1, "example.com/serial"));
+  await podWorld.run("serial", { ...asking(1, "example.com/serial"), dnsPolicy: "Default" });
   await world.run(MINUTE);
   expect(world.status.pods.map(({ offline }: Json) => offline)).toEqual([
     { starts: true, survives: false, reason: expect.stringContaining(`plugin of ${RADIO}`) },

@@ -28,7 +28,7 @@ function rebootOffline({ world }) {
 
 test("a pod that mounts a token is not promised to survive, and no token is stored by default", async () => {
   const podWorld = await PodWorld.ready();
-  await podWorld.run("plain");
+  await podWorld.run("plain", { dnsPolicy: "Default" });
   await podWorld.run("client", withToken());
   await podWorld.world.run(MINUTE);
   expect(forecasts(podWorld)).toEqual({

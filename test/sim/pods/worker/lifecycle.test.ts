@@ -275,7 +275,7 @@ test("a container that may not restart waits until its start can be stored", asy
   });
   podWorld.create("once", NEVER, BRIEF);
   await world.run(3 * MINUTE);
-  expect([podWorld.starts.get("once"), world.problems]).toEqual([
+  expect([podWorld.starts.get("once"), [...new Set(world.problems)]]).toEqual([
     undefined,
     ["pod-not-starting", "checkpoint-unwritable"],
   ]);

@@ -1,33 +1,35 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
-import { decodeRecord, encodeRecord, newRecord, type PodRecord } from "../../../../src/pods/checkpoint/record.ts";
+import { seal, unseal } from "../../../../src/pods/checkpoint/envelope.ts";
+import { EntrySchema } from "../../../../src/pods/checkpoint/migrate.ts";
+import { newRecord, type PodRecord } from "../../../../src/pods/checkpoint/record.ts";
 import { SEEDED } from "../../../support/fuzz.ts";
 import { box, podOf } from "../examples.ts";
 
+const decodeRecord = (stored) => unseal(stored, EntrySchema);
 const text = fc.string({ unit: "binary" });
 const strings = fc.dictionary(fc.oneof(text, fc.constantFrom("constructor", "__proto__", "7")), text, { maxKeys: 4 });
 const records = fc.tuple(strings, strings, fc.array(text, { maxLength: 3 })).map(
   ([labels, data, args]): PodRecord => ({
     ...newRecord(podOf({ containers: [box("main", { args })] }, { labels })),
-    objects: {
-      "ConfigMap/c": { text: data, binary: {} },
-      "Secret/s": { text: {}, binary: { key: "aHVudGVyMg==" } },
-      "Secret/none": null,
-    },
+    tokens: { ...data, "v/token": "aHVudGVyMg==" },
+    read: { "ConfigMap/c": true, "Secret/none": false },
   }),
 );
 
 test("an entry is read back as it was written", () => {
   const property = fc.property(records, (record) => {
-    const read = decodeRecord(Buffer.from(encodeRecord(record)).toString());
-    expect(JSON.stringify([read.pod, read.objects])).toBe(JSON.stringify([record.pod, record.objects]));
+    const read = decodeRecord(Buffer.from(seal(record)).toString());
+    expect(JSON.stringify([read.pod, read.tokens, read.read])).toBe(
+      JSON.stringify([record.pod, record.tokens, record.read]),
+    );
   });
   fc.assert(property, SEEDED);
 });
 
 test("an entry that is cut or has a wrong bit is never taken for another, and its error shows none of it", () => {
   const property = fc.property(records, fc.nat(), fc.nat(8), (record, at, bit) => {
-    const whole = Buffer.from(encodeRecord(record));
+    const whole = Buffer.from(seal(record));
     const place = at % (whole.length - 1);
     const damaged =
       bit === 8 ? whole.subarray(0, place) : Buffer.from(whole).fill(whole[place] ^ (1 << bit), place, place + 1);

@@ -27,7 +27,8 @@ function fetch(request: Request): Response | Promise<Response> {
 
 const plain = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch });
 afterAll(() => void plain.stop(true));
-const get = (path: string, own = signal): Promise<number> => probeHttp(new URL(path, plain.url), [], own);
+const get = (path: string, own = signal): Promise<number> =>
+  probeHttp(new URL(path, plain.url), [], own).then(({ status }) => status);
 
 test("an HTTP probe follows a redirect on its own host only, and not for ever", async () => {
   expect([await get("/redirect?to=/503"), await get("/redirect?to=http://localhost:1/")]).toEqual([503, 302]);
@@ -70,7 +71,7 @@ test.each([
 test("an HTTP probe uses no proxy, whatever the environment says", async () => {
   const proxy = `http://127.0.0.1:${await freePort()}`;
   const script = `const { probeHttp } = await import(${JSON.stringify(import.meta.resolve("../../../../src/pods/prober/http.ts"))});
-    console.log(await probeHttp(new URL("${plain.url}204"), [], new AbortController().signal));`;
+    console.log((await probeHttp(new URL("${plain.url}204"), [], new AbortController().signal)).status);`;
   const env = { HTTP_PROXY: proxy, http_proxy: proxy, NODE_USE_ENV_PROXY: "1" };
   expect(await Bun.spawn([process.execPath, "-e", script], { env }).stdout.text()).toBe("204\n");
 });
@@ -78,7 +79,7 @@ test("an HTTP probe uses no proxy, whatever the environment says", async () => {
 test("an HTTPS probe accepts any certificate", async () => {
   const tls = await (await Authority.create()).issue("CN=elsewhere", { hosts: ["elsewhere.test"] });
   await using secure = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch, tls });
-  expect(await probeHttp(new URL(`https://127.0.0.1:${secure.port}/204`), [], signal)).toBe(204);
+  expect(await probeHttp(new URL(`https://127.0.0.1:${secure.port}/204`), [], signal)).toMatchObject({ status: 204 });
 });
 
 test("a probe fails on a closed port, and ends when its time is up", async () => {

@@ -1,6 +1,5 @@
 import { describe, expect, test } from "bun:test";
 import { type AdmitAttributes, admit } from "../../../../src/pods/admission/predicates.ts";
-import { loginsFor, parseDockerConfig } from "../../../../src/pods/images/docker-config.ts";
 import { parseManifest } from "../../../../src/pods/sources/manifest.ts";
 import { environmentOf, expand } from "../../../../src/pods/spec/environment.ts";
 import { parseImageName, pullPolicyOf } from "../../../../src/pods/spec/image-name.ts";
@@ -148,19 +147,6 @@ describe("images", () => {
       "IfNotPresent",
     ]);
     expect(["", "App", "a b", "a:"].map(parseImageName)).toEqual([undefined, undefined, undefined, undefined]);
-  });
-
-  test.each([
-    ["busybox", ["https://index.docker.io/v1/"]],
-    ["eu.example.com/team/app:1", ["eu.example.com/team", "*.example.com"]],
-    ["eu.example.com/teammate/app", ["*.example.com"]],
-    ["eu.example.com:5000/app", ["eu.example.com:5000"]],
-    ["eu.example.com.test/app", []],
-  ])("%s is pulled with its own registry's logins only", (image, expected) => {
-    const keys = ["https://index.docker.io/v1/", "*.example.com", "eu.example.com/team", "eu.example.com:5000"];
-    const auths = Object.fromEntries(keys.map((key) => [key, { auth: base64(`user:${key}`) }]));
-    const secrets = [parseDockerConfig(JSON.stringify({ auths }), false)];
-    expect(loginsFor(parseImageName(image) as Json, secrets).map(({ password }) => password)).toEqual(expected);
   });
 });
 

@@ -5,6 +5,7 @@ import { nodeImagesOf } from "../../../../src/pods/images/node-images.ts";
 import { CgroupStats } from "../../../../src/pods/stats/cgroup-stats.ts";
 import { CpuRates } from "../../../../src/pods/stats/cpu-rates.ts";
 import { FolderSizes } from "../../../../src/pods/stats/disk-stats.ts";
+import { podInterfaces } from "../../../../src/pods/stats/pod-stats.ts";
 import { realClock } from "../../../../src/system/clock.ts";
 import { tempDir } from "../../../support/cleanup.ts";
 import { must } from "../../../support/process.ts";
@@ -100,4 +101,26 @@ test("the Node lists the largest images first, by at most five names", () => {
     { names: ["c@sha256:0"], sizeBytes: 5 },
   ]);
   expect([nodeImagesOf(images, -1).length, nodeImagesOf(images, 0).length]).toEqual([3, 0]);
+});
+
+test("a pod's network is read through a container if its sandbox's cgroup is empty, as under CRI-O", async () => {
+  const files = { "cgroup.controllers": "", "p/crio-a/cgroup.procs": "", "p/crio-b/cgroup.procs": `${process.pid}\n` };
+  const cgroups = await CgroupStats.open(await folderOf(files));
+  const asked = [];
+  const pids = (path) => (asked.push(path) ? cgroups.pids(path) : []);
+  await podInterfaces(
+    { pids },
+    { sandbox: { path: "/p/crio-a" }, containers: [{ path: "/p/crio-b" }, { path: "/p/c" }] },
+  );
+  expect(asked).toEqual(["/p/crio-a", "/p/crio-b"]);
+});
+
+test("pressure stalls are read where the kernel keeps them", async () => {
+  const text = "some avg10=1.50 avg60=0.25 avg300=0.00 total=1234\nfull avg10=0.50 avg60=0.00 avg300=0.00 total=12\n";
+  const cgroups = await CgroupStats.open(await folderOf({ "cgroup.controllers": "", "p/io.pressure": text }));
+  expect(await cgroups.stalls("/p", "io")).toEqual({
+    some: { avg10: 1.5, avg60: 0.25, avg300: 0, total: 1234 },
+    full: { avg10: 0.5, avg60: 0, avg300: 0, total: 12 },
+  });
+  expect(await cgroups.stalls("/p", "cpu")).toBeUndefined();
 });

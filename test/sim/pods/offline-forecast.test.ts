@@ -1,0 +1,21 @@
+import { expect, test } from "bun:test";
+import { MINUTE } from "../world/time.ts";
+import { PodWorld } from "./pod-world.ts";
+
+test("a pod that can reach a Service, by name or by its variables, is not promised to survive", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  for (const [name, clusterIP] of Object.entries({ kubernetes: "10.96.0.1", db: "10.96.0.7" })) {
+    const spec = { clusterIP, ports: [{ port: 443, protocol: "TCP" }] };
+    world.server.objects.put(`/api/v1/namespaces/default/services/${name}`, { metadata: { name }, spec });
+  }
+  await podWorld.run("by-name", { enableServiceLinks: false });
+  await podWorld.run("by-variable", { dnsPolicy: "Default" });
+  await podWorld.run("neither", { dnsPolicy: "Default", enableServiceLinks: false });
+  await world.run(MINUTE);
+  expect(world.status.pods.map(({ offline }) => offline)).toEqual([
+    { starts: true, survives: false, reason: expect.stringContaining("a Service by name") },
+    { starts: true, survives: false, reason: expect.stringContaining("a Service by its variables") },
+    { starts: true, survives: true },
+  ]);
+});
