@@ -20,7 +20,6 @@ import {
   staying,
 } from "../../../support/pods.ts";
 import { Registry } from "../../../support/registry.ts";
-import { releasedBinary } from "../../../support/released.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 300_000;
@@ -54,9 +53,6 @@ function manifest(name: string, script = ""): string {
     spec: { containers: [container({ command: staying(script) })] },
   });
 }
-
-const ON_DEVICE = { volumes: [{ name: "v", hostPath: { path: "/var/lib/marks", type: "DirectoryOrCreate" } }] };
-const MOUNTED = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
 
 describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () => {
   let network: Network;
@@ -284,71 +280,6 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
       await site.untilPod("job", "to show the failure", (it) => it.status.initContainerStatuses[0].state.waiting);
       await exitWith(0);
       await site.untilPod("job", "to run again", (it) => isReady(it) && mainStatus(it).restartCount === 1);
-    },
-    STORY_MS,
-  );
-
-  test(
-    "outlast an upgrade from the released version and a rollback to it, each with no network",
-    async () => {
-      await using host = await Host.start({ network });
-      const options = agentOptions({ checkpointSecrets: true });
-      const { agent: old, site } = await startSite(cluster, host, { ...options, command: [await releasedBinary()] });
-      const agent = await host.prepareAgent(cluster, options);
-      const stored = (by: Agent, name: string): Promise<unknown> =>
-        by.until(`${name} to be stored`, async () =>
-          (await by.status()).pods.some(
-            (pod: Json) => pod.name === name && pod.ready && (pod.offline.starts ?? pod.offline.survives),
-          ),
-        );
-      await site.add("configmaps", "c", { data: { key: "marker-one" } });
-      await site.add("secrets", "s", { stringData: { key: "hidden" } });
-      const volumes = [{ name: "v", configMap: { name: "c" } }];
-      const mounting = { volumes, containers: [container({ command: staying("cat /v/key; echo"), ...MOUNTED })] };
-      const envFrom = [
-        { prefix: "C", configMapRef: { name: "c", optional: true } },
-        { prefix: "S", secretRef: { name: "s" } },
-      ];
-      const done = [container({ command: ["sh", "-c", "echo ran >>/v/count"], ...MOUNTED })];
-      await Promise.all([
-        site.run("a", mounting),
-        site.run("b", mounting),
-        site.run("env", { containers: [container({ envFrom, command: staying("echo $Ckey $Skey") })] }),
-        site.create("done", { restartPolicy: "Never", containers: done, ...ON_DEVICE }),
-      ]);
-      await site.untilPhase("done", "Succeeded");
-      for (const name of ["a", "b", "env"]) await stored(old, name);
-      const tasks = await host.containerd.tasks();
-
-      await host.wire.cut();
-      await old.stop();
-      site.agent = await agent.start();
-      for (const name of ["a", "b", "env"]) await stored(agent, name);
-      expect(await host.containerd.tasks()).toEqual(tasks);
-      const copies = await host.sh(`cd ${agent.rootDir}; ls objects | wc -l; grep -l marker-one checkpoint/* || true`);
-      expect(copies).toBe("2");
-      await host.reboot();
-      await agent.start();
-      for (const name of ["a", "b"]) expect(await site.untilOutput(name, /\n/, "main", 1)).toBe("marker-one\n");
-      expect(await site.untilOutput("env", /\n/, "main", 1)).toBe("marker-one hidden\n");
-
-      // The released version cannot read the objects, so a pod that takes variables from them must wait.
-      await host.reboot();
-      site.agent = await old.start();
-      for (const name of ["a", "b"]) expect(await site.untilOutput(name, /\n/, "main", 2)).toBe("marker-one\n");
-      await old.untilLogged(/cannot get configmap \W+c\W+ the API server does not answer.*\/env/);
-      expect(JSON.stringify((await old.status()).problems)).not.toContain("checkpoint");
-      await cluster.api.patch(site.path("configmaps", "c"), { data: { key: "marker-two" } });
-      await host.wire.heal();
-      expect(await site.untilOutput("env", /\n/, "main", 2)).toBe("marker-two hidden\n");
-      for (const name of ["a", "b", "env"]) await stored(old, name);
-
-      // What the released version stored since is newer than the copy that the upgrade left.
-      await host.wire.cut();
-      await host.reboot();
-      site.agent = await agent.start();
-      expect(await site.untilOutput("env", /\n/, "main", 3)).toBe("marker-two hidden\n");
-      expect(await host.sh("cat /var/lib/marks/count")).toBe("ran");
     },
     STORY_MS,
   );

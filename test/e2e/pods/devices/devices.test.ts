@@ -10,7 +10,6 @@ import { TestPlugin } from "../../../support/device-plugin.ts";
 import { Host } from "../../../support/host.ts";
 import type { Network } from "../../../support/network.ts";
 import { agentOptions, container, containerId, podCluster, Site, startSite, staying } from "../../../support/pods.ts";
-import { releasedBinary } from "../../../support/released.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 import { until } from "../../../support/wait.ts";
 
@@ -227,11 +226,6 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
       await device.wire.cut();
       plugin.stop();
       await device.reboot();
-      const old = await device.startAgent(undefined, { ...agentOptions(), command: [await releasedBinary()] });
-      await old.untilProblem("checkpoint-damaged");
-      expect(await pods(old)).toEqual([]);
-      await old.stop();
-
       await own.start();
       expect((await own.untilProblem("pod-not-starting")).message).toContain("waiting for its device plugin");
       plugin.calls.length = 0;

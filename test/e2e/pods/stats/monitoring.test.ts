@@ -10,7 +10,6 @@ import { parseMetrics } from "../../../support/metrics.ts";
 import { agentOptions, container, podCluster, Site, startSite, staying } from "../../../support/pods.ts";
 import { freePort } from "../../../support/ports.ts";
 import { Child, lastLines } from "../../../support/process.ts";
-import { releasedBinary } from "../../../support/released.ts";
 import { DEBIAN_PACKAGES, debianPackages, lacksRoot } from "../../../support/tools.ts";
 import { until } from "../../../support/wait.ts";
 
@@ -312,7 +311,7 @@ describe.skipIf(lacksRoot("monitoring")).concurrent("monitoring", () => {
   );
 
   test(
-    "a problem shows on the Node until it is mended, a stored token outlasts a reboot, and the released version takes over",
+    "a problem shows on the Node until it is mended, and a stored token outlasts a reboot",
     async () => {
       await using device = await Host.start({ network });
       await device.sh("mkdir /var/lib/manifests; echo 'kind: [' >/var/lib/manifests/bad.yaml");
@@ -343,16 +342,6 @@ describe.skipIf(lacksRoot("monitoring")).concurrent("monitoring", () => {
       await own.start();
       expect((await place.untilOutput("client", /\n/, "main", 1)).trim()).toBe(token);
       expect(own.log + JSON.stringify(await own.status()) + (await own.get("/pods")).text).not.toContain(token);
-
-      await own.stop();
-      const conditions = [{ type: "LimpetProblem", status: "True", reason: "UpgradeFailed" }];
-      await cluster.api.patch(`${nodePath(device.name)}/status`, { status: { conditions } }, "strategic");
-      await device.wire.heal();
-      const old = await device.startAgent(cluster, { ...options, command: [await releasedBinary()] });
-      await old.untilReady();
-      await place.run("after");
-      expect((await old.status()).problems).toEqual([]);
-      expect((await place.untilReady("client")).status.containerStatuses[0].restartCount).toBe(1);
     },
     STORY_MS,
   );

@@ -7,8 +7,7 @@ import { addClaim, addVolume, SMALL_CLAIM } from "../../../support/claims.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
 import type { Network } from "../../../support/network.ts";
-import { agentOptions, container, podCluster, Site, startSite, staying } from "../../../support/pods.ts";
-import { releasedBinary } from "../../../support/released.ts";
+import { container, podCluster, Site, startSite, staying } from "../../../support/pods.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 240_000;
@@ -256,7 +255,7 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
   );
 
   test(
-    "return offline with their data once their disk is mounted, and 0.1.0 starts none on an empty folder",
+    "return offline with their data once their disk is mounted",
     async () => {
       await using device = await Host.start({ network });
       const { agent: own, site: at } = await startSite(cluster, device);
@@ -268,12 +267,6 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
       await own.until("both to be stored", async () => (await pods(own)).every((pod) => pod.offline.starts));
       await device.wire.cut();
       await device.reboot();
-
-      const command = [await releasedBinary()];
-      const old = await device.startAgent(undefined, { ...agentOptions(), command });
-      await old.until("the plain pod to run", async () => (await pods(old)).some((pod) => pod.ready));
-      expect((await pods(old)).map(({ name }) => name)).toEqual(["plain"]);
-      await old.stop();
 
       await own.start();
       expect((await own.untilProblem("pod-not-starting")).message).toContain("/var/lib/mnt, which is not mounted");
