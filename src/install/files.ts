@@ -1,9 +1,10 @@
 /** Where an installed limpet lives, and how those files are replaced. */
-import { chmod, copyFile, mkdir, open, readFile, realpath, stat } from "node:fs/promises";
+import { chmod, copyFile, mkdir, open, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { oneLine } from "../system/errors.ts";
+import { mountTable } from "../system/mount-table.ts";
 
 export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
@@ -85,15 +86,9 @@ export async function installedBinary(): Promise<string | undefined> {
   return (await exists(UNIT)) && (await exists(BINARY)) ? BINARY : undefined;
 }
 
-export async function mountPoints(): Promise<string[]> {
-  const unescaped = (text = ""): string =>
-    text.replace(/\\([0-7]{3})/g, (_, octal) => String.fromCharCode(Number.parseInt(octal, 8)));
-  return (await readFile("/proc/self/mounts", "utf8")).split("\n").map((line) => unescaped(line.split(" ")[1]));
-}
-
 /** A pod's volume may be a bind mount of the host's own data, which a recursive removal or chown would harm. */
 export async function refuseMounts(isInTheWay: (point: string) => boolean): Promise<void> {
-  const mounted = (await mountPoints()).find(isInTheWay);
+  const mounted = (await mountTable()).map(({ point }) => point).find(isInTheWay);
   if (mounted) {
     throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
   }

@@ -3,7 +3,8 @@ import { lstat, readdir, realpath, rm, rmdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
 import { orMissing } from "../system/disk.ts";
-import { mountPoints, PRIVATE_STATE, refuseMounts, STATE } from "./files.ts";
+import { isUnder, mountTable } from "../system/mount-table.ts";
+import { PRIVATE_STATE, refuseMounts, STATE } from "./files.ts";
 
 /**
  * Each folder, and limpet's own entries in it. A folder that is a link or a mount point may be shared with others, and
@@ -28,7 +29,7 @@ interface Target {
 }
 
 async function findTargets(): Promise<Target[]> {
-  const mounts = await mountPoints();
+  const mounts = (await mountTable()).map(({ point }) => point);
   const targets: Target[] = [];
   for (const [folder, own] of PURGED) {
     const real = await orMissing(realpath(folder));
@@ -42,7 +43,7 @@ async function findTargets(): Promise<Target[]> {
 
 export async function refusePurgeThroughMounts(): Promise<void> {
   const entries = (await findTargets()).flatMap(({ entries }) => entries);
-  await refuseMounts((point) => entries.some((entry) => `${point}/`.startsWith(`${entry}/`)));
+  await refuseMounts((point) => entries.some((entry) => isUnder(entry, point)));
 }
 
 /** Resolves to the folders that stay, since they hold something else. */

@@ -49,9 +49,8 @@ export class Device {
     return node;
   }
 
-  /** It is read without limpet's own command, which refuses a bad config. */
   async status(): Promise<Json> {
-    return JSON.parse(await this.guest.sh("busybox wget -qO- http://127.0.0.1:10248/status"));
+    return JSON.parse(await this.guest.sh("limpet status --output json"));
   }
 
   async problems(): Promise<string[]> {

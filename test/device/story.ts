@@ -5,8 +5,7 @@ import { platformNamed } from "../../build/platforms.ts";
 import { binary } from "../support/agent.ts";
 import { Cluster, type ClusterOptions } from "../support/cluster.ts";
 import { Network } from "../support/network.ts";
-import { releasedBinary } from "../support/released.ts";
-import { nextBinary } from "../support/releases.ts";
+import { earlierBinary, nextBinary } from "../support/releases.ts";
 import { Device } from "./device.ts";
 import { type BootOptions, Guest } from "./guest.ts";
 import type { Architecture } from "./image.ts";
@@ -22,7 +21,7 @@ async function releaseFile(architecture: Architecture): Promise<string> {
 
 const BINARIES = {
   next: nextBinary,
-  released: releasedBinary,
+  earlier: earlierBinary,
   bun: async (): Promise<string> => process.execPath,
 };
 

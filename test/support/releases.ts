@@ -26,6 +26,14 @@ export function nextBinary(): Promise<string> {
   return next;
 }
 
+let earlier: Promise<string> | undefined;
+
+/** The same code as an earlier version. */
+export function earlierBinary(): Promise<string> {
+  earlier ??= compile({ outfile: join(tempDir("earlier"), "limpet"), version: "0.0.1" });
+  return earlier;
+}
+
 export type Files = Record<string, Buffer>;
 
 /** By default a release of `nextBinary`, quickly compressed, with deltas from `previous`. */

@@ -107,7 +107,7 @@ function startingPod(device: Device): Work {
 /** Each upgrade is to the binary that does not run, and brings a config of its own. */
 function upgrading(device: Device): Work {
   const { guest } = device;
-  const configs: Record<string, string> = { limpet: RUNS_PODS, next: `${RUNS_PODS}maxPods: 50\n` };
+  const configs: Record<string, string> = { limpet: `${RUNS_PODS}maxPods: 40\n`, next: `${RUNS_PODS}maxPods: 50\n` };
   let target = "next";
   return {
     prepare: () => device.configure(configs[target] ?? ""),

@@ -1,10 +1,16 @@
-/** `limpet upgrade` on a device that version 0.1.0 installed, with three pods and with power cuts. */
+/** `limpet upgrade` on a device that an earlier version installed, with three pods and with power cuts. */
 import { expect } from "bun:test";
 import { version } from "../../../package.json";
 import { binary } from "../../support/agent.ts";
 import { mainStatus } from "../../support/pods.ts";
-import { releasedBinary } from "../../support/released.ts";
-import { fileEnding, makeRelease, OWN_PLATFORM, RELEASE_PUBLIC_KEY, WebServer } from "../../support/releases.ts";
+import {
+  earlierBinary,
+  fileEnding,
+  makeRelease,
+  OWN_PLATFORM,
+  RELEASE_PUBLIC_KEY,
+  WebServer,
+} from "../../support/releases.ts";
 import { RUNS_PODS } from "../device.ts";
 import type { Story } from "../story.ts";
 import { underCuts } from "./power.ts";
@@ -13,9 +19,9 @@ const PODS = ["one", "two", "three"];
 const HISTORY = "/usr/local/lib/limpet/upgrade/history.json";
 
 export async function release(story: Story): Promise<void> {
-  const device = await story.device({ binaries: ["released", "next"] });
+  const device = await story.device({ binaries: ["earlier", "next"] });
   const { guest } = device;
-  const binaries = { [OWN_PLATFORM]: { path: await binary(), previous: [await releasedBinary()] } };
+  const binaries = { [OWN_PLATFORM]: { path: await binary(), previous: [await earlierBinary()] } };
   using server = await WebServer.start(await makeRelease([], { version, binaries }));
   await guest.network.publish(server.port);
   const containers = async (): Promise<unknown> => {
@@ -23,17 +29,15 @@ export async function release(story: Story): Promise<void> {
     return Promise.all(PODS.map(async (name) => mainStatus(await device.pod(name)).containerID));
   };
 
-  // Version 0.1.0 starts on 256 MiB only this way, and takes half of it for its eviction threshold.
-  await guest.sh("echo 1 >/proc/sys/vm/overcommit_memory");
-  await device.setUp("released", `${RUNS_PODS}evictionHard: {memory.available: 10Mi}\n`);
+  await device.setUp("earlier");
   for (const name of PODS) await device.runPod(name, { resources: { limits: { memory: "16Mi" } } });
   const first = await containers();
 
-  await story.step("a delta from 0.1.0 upgrades it, restarts no container and adds the timer", async () => {
+  await story.step("a delta upgrades it, restarts no container and adds the timer", async () => {
     const from = `http://${guest.network.address}:${server.port}/limpet/`;
     await guest.sh(`printf %s '${RELEASE_PUBLIC_KEY}' >/etc/limpet/release.pub`);
     await device.configure(`${RUNS_PODS}upgrade: {from: "${from}", key: release.pub}\n`);
-    await guest.sh("/media/limpet upgrade --timeout 5m; echo 0 >/proc/sys/vm/overcommit_memory");
+    await guest.sh("/media/limpet upgrade --timeout 5m");
     expect([await device.runningBinary(), await containers()]).toEqual(["limpet", first]);
     expect(server.downloads.map(({ file }) => file)).toEqual([fileEnding(server.files, ".delta")]);
     expect(await guest.sh("systemctl is-active limpet-upgrade.timer")).toBe("active");

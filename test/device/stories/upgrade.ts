@@ -12,47 +12,50 @@ export async function breakNextVersion({ guest }: Device): Promise<void> {
 }
 
 export async function upgrade(story: Story): Promise<void> {
-  const device = await story.device({ binaries: ["released", "next"] });
+  const device = await story.device({ binaries: ["next"] });
   const { guest } = device;
   const run = async (): Promise<unknown[]> => {
     await device.untilRunning("kept");
     const { containerID, restartCount } = mainStatus(await device.pod("kept"));
     return [containerID, restartCount];
   };
-  // Version 0.1.0 starts on 256 MiB only this way, and takes half of it for its eviction threshold.
-  await guest.sh("echo 1 >/proc/sys/vm/overcommit_memory");
-  const oldConfig = `${RUNS_PODS}evictionHard: {memory.available: 10Mi}\n`;
-  await device.setUp("released", oldConfig);
+  await device.setUp();
   await device.runPod("kept", { resources: { limits: { memory: "16Mi" } } });
   const first = await run();
 
-  const expectUndone = async (binary: string): Promise<void> => {
-    await device.configure(`${oldConfig}oomScoreAdj: -900\n`);
-    const install = await guest.run("/media/next install --timeout 45s");
+  const expectUndone = async (command: string): Promise<void> => {
+    const install = await guest.run(command);
     expect(install).toMatchObject({ exitCode: 1, stderr: expect.stringContaining("Put back the previous config") });
     await device.untilReady();
-    expect([await device.runningBinary(), await run()]).toEqual([binary, first]);
-    expect(await guest.sh(`cat ${CONFIG}`)).not.toContain("oomScoreAdj");
+    expect([await device.runningBinary(), await run()]).toEqual(["limpet", first]);
+    expect(await guest.sh(`cat ${CONFIG}`)).toBe(RUNS_PODS.trim());
   };
 
-  await story.step("an upgrade of 0.1.0 that crashes is undone, with the new key in its config", async () => {
-    await breakNextVersion(device);
-    await expectUndone("released");
-  });
-
-  await story.step("an upgrade of 0.1.0 restarts no container", async () => {
-    expect(await guest.sh("/media/limpet install --timeout 5m")).toContain("The node is Ready.");
-    expect([await device.runningBinary(), await run()]).toEqual(["limpet", first]);
+  await story.step("an upgrade restarts no container", async () => {
+    expect(await guest.sh("/media/next install --timeout 5m")).toContain("The node is Ready.");
+    expect([await device.runningBinary(), await run()]).toEqual(["next", first]);
   });
 
   await story.step("going back by hand restarts none either", async () => {
     await guest.sh("/usr/local/lib/limpet/previous install --timeout 5m");
-    expect([await device.runningBinary(), await run()]).toEqual(["released", first]);
+    expect([await device.runningBinary(), await run()]).toEqual(["limpet", first]);
   });
 
-  await story.step("an upgrade of this version that crashes is undone, with its last good config", async () => {
-    await guest.sh("/media/limpet install --timeout 5m; echo 0 >/proc/sys/vm/overcommit_memory");
-    await expectUndone("limpet");
+  await story.step("a mistyped runtime is undone", () =>
+    expectUndone("limpet install --timeout 45s --container-runtime-endpoint unix:///run/containerd.sock"),
+  );
+
+  await story.step("a config that is cut in half costs no container", async () => {
+    await device.configure(RUNS_PODS.slice(0, RUNS_PODS.length / 2));
+    await guest.sh("systemctl restart limpet");
+    await device.untilReady();
+    expect([await device.problems(), await run()]).toEqual([["config-invalid"], first]);
+  });
+
+  await story.step("an upgrade that crashes is undone, with the last good config", async () => {
+    await breakNextVersion(device);
+    await device.configure(`${RUNS_PODS}oomScoreAdj: -900\n`);
+    await expectUndone("/media/next install --timeout 45s");
     await device.deletePods("kept");
   });
 }

@@ -335,13 +335,14 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
   test("--once has the flags and environment of the service's drop-ins", async () => {
     await using box = await readyDevice();
     await box.systemctl("stop", "limpet");
+    await box.write("/etc/flagged", "");
     const dropIn =
-      "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:1\nExecStart=\nExecStart=/usr/local/bin/limpet \\\n  --hostname-override=flagged\n";
+      "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:1\nExecStart=\nExecStart=/usr/local/bin/limpet \\\n  --config=/etc/flagged\n";
     await box.write("/etc/systemd/system/limpet.service.d/own.conf", dropIn);
     await box.systemctl("daemon-reload");
     expect(await box.run(["limpet", "--once"])).toMatchObject({
       exitCode: 1,
-      stdout: expect.stringMatching(/node flagged.*proxy-failed/s),
+      stdout: expect.stringMatching(/\/etc\/flagged.*proxy-failed/s),
     });
   });
 
@@ -371,8 +372,10 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
   test("the scopes of CRI-O are not ordered before the service that CRI-O orders them after", async () => {
     await using box = await device();
     await succeeds(box, "/root/limpet", "install", "--no-start", "--container-runtime-endpoint=/run/crio/crio.sock");
-    expect(await box.show("crio-1.scope", "Before")).toContain("limpet.service");
-    expect(await box.show("crio-1.scope", "Before")).not.toContain("crio.service");
+    const before = await box.sh(
+      "systemd-run --quiet --scope --unit=crio-1 -p After=crio.service systemctl show -p Before crio-1.scope",
+    );
+    expect([before.includes("limpet.service"), before.includes("crio.service")]).toEqual([true, false]);
   });
 
   test("an old systemd gets a unit without the system call filter, and one that is too old is refused", async () => {

@@ -21,7 +21,7 @@ test.skipIf(lacksRoot("a private mount namespace"))(
     const command = ["unshare", "--mount", "--propagation=private", "sh", "-ec", mounts, "-", await binary()];
     const check = [...command, "--once", `--root-dir=${tempDir()}`];
     expect((await run(check, { env: plainEnv({ LIMPET_PREFIX: undefined }) })).stdout).toContain(
-      ", /etc/limpet/config.yaml",
+      "/var/lib/limpet/own.conf",
     );
 
     await using agent = await Agent.prepare(cluster, { kubeconfig: false, command });
