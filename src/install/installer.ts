@@ -75,7 +75,7 @@ async function makePlan(job: Job): Promise<Plan> {
   const isUpgrade = job.onlyOnTrial || runsOtherBinary;
   const damage = job.start && (isUpgrade || change.keys.length > 0) && (await damageInConfig(system));
   if (damage) throw damage;
-  const proven = (await readLastGood()) ?? (await readConfig(NO_ARGUMENTS, system))?.bytes ?? Buffer.alloc(0);
+  const proven = (await readLastGood(system)) ?? (await readConfig(NO_ARGUMENTS, system))?.bytes ?? Buffer.alloc(0);
   const previousConfig = proven.equals(change.bytes) ? undefined : proven;
   const isChange = newBinary || runsOtherBinary || previousConfig !== undefined || (await differs(job, units));
   return { packaged, units, newBinary, pid, runsOtherBinary, previousConfig, isChange };
@@ -92,11 +92,11 @@ async function placeTimer({ system, settings, start, report }: Job, { packaged }
 async function placeFiles(job: Job, plan: Plan): Promise<void> {
   const { system, settings, change, report } = job;
   await change.store();
-  // The service goes by the last good config to tell damage, so this is what makes it accept a shorter file.
-  if (job.start && (await damageInConfig(system))) await removeDurably(system.disk, LAST_GOOD_CONFIG);
   for (const [path, text] of Object.entries(plan.units)) await placeText(system.disk, path, text);
   await enable(system, SERVICE);
   await reload(system);
+  // The service goes by the last good config to tell damage, so this is what makes it accept a shorter file.
+  if (job.start && (await damageInConfig(system))) await removeDurably(system.disk, LAST_GOOD_CONFIG);
   const runsPods = settings.containerRuntimeEndpoint !== undefined;
   report({ step: "installed", already: !plan.isChange && !plan.packaged, runsPods });
   await placeTimer(job, plan);
@@ -177,7 +177,7 @@ export async function install(job: Job): Promise<Outcome> {
   const onTrial = wasReady || (start && interrupted);
   if (job.onlyOnTrial && !onTrial && (plan.isChange || plan.pid === 0))
     throw new Error("the node is not known to be Ready, so nothing was changed.");
-  if (wasReady && plan.runsOtherBinary && !(await readLastGood()))
+  if (wasReady && plan.runsOtherBinary && !(await readLastGood(system)))
     await refuseConfigUnknownTo(system, `/proc/${plan.pid}/exe`);
 
   if (plan.newBinary && !interrupted && (await exists(BINARY))) {

@@ -8,9 +8,12 @@ import { readConfig, type Settings, settingsOf } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { LAST_GOOD_CONFIG } from "./files.ts";
-import { attempt } from "./service.ts";
+import { attempt, isBooted, SERVICE, systemctl } from "./service.ts";
 
-export async function readLastGood(): Promise<Buffer | undefined> {
+export async function readLastGood(system: System): Promise<Buffer | undefined> {
+  // Under a unit that does not name it, the file is left from before a downgrade.
+  const unit = (await isBooted()) ? await systemctl(system, "show", "--property=Environment", SERVICE) : "";
+  if (!unit.includes(LAST_GOOD_CONFIG)) return undefined;
   // The unprivileged agent owns that folder, so root follows no link there.
   const flags = constants.O_RDONLY | constants.O_NOFOLLOW | constants.O_NONBLOCK;
   await using file = await open(LAST_GOOD_CONFIG, flags).catch(() => undefined);
@@ -24,7 +27,7 @@ export function serviceSettings(system: System, bytes: Buffer): Promise<Settings
 
 /** Why the service would take its config file for a damaged one. */
 export async function damageInConfig(system: System): Promise<ConfigError | undefined> {
-  const [config, good] = [await readConfig(NO_ARGUMENTS, system), await readLastGood()];
+  const [config, good] = [await readConfig(NO_ARGUMENTS, system), await readLastGood(system)];
   // A later version may have stored keys that this one does not know.
   const isKnown = good && (await serviceSettings(system, good).catch(() => undefined));
   return config && isKnown ? damageIn(config, good) : undefined;

@@ -16,10 +16,10 @@ const warning = (meaning: string, remedy: string): Entry => ({ severity: "warnin
  * `npm run docs` lists them in docs/troubleshooting.md.
  */
 export const CATALOGUE = {
-  "config-invalid": error("A flag or file is wrong.", "Correct the setting. `limpet --help` lists them."),
+  "config-invalid": error("A flag or file is wrong.", "Correct the setting. `limpet help settings` lists them."),
   "state-unwritable": error(
     "The state folder cannot be written.",
-    "Use sudo, or make the folder writable by the agent's user, or choose another with --root-dir.",
+    "Use sudo, make the folder writable, or choose another --root-dir.",
   ),
   "agent-running": error(
     "Another agent has this state folder.",
@@ -31,19 +31,16 @@ export const CATALOGUE = {
   ),
   "credential-missing": error(
     "The device has not joined.",
-    "Run `kubeadm token create --print-join-command` on the control plane, then `limpet join` here with its arguments.",
+    "Run `limpet join` with the arguments from `kubeadm token create --print-join-command`.",
   ),
-  "credential-invalid": error(
-    "The stored certificate is damaged.",
-    "Replace the file with a whole certificate and its own key, or run `limpet join` again.",
-  ),
+  "credential-invalid": error("The stored certificate is damaged.", "Replace the file, or run `limpet join` again."),
   "credential-expired": error(
     "The credential has expired.",
-    "Run `kubeadm token create --print-join-command` on the control plane, then `limpet join` here with its arguments.",
+    "Run `limpet join` with the arguments from `kubeadm token create --print-join-command`.",
   ),
   "exec-plugin-failed": error(
     "The credential plugin gave no credential.",
-    "Run the plugin's command by hand as the agent's user, and mend what it reports.",
+    "Mend what the plugin reports. To try it again: sudo limpet --once",
   ),
   "dns-failed": error(
     "The server's name does not resolve.",
@@ -117,7 +114,7 @@ export const CATALOGUE = {
   ),
   "node-name-in-use": error(
     "Another device uses this Node, as a cloned card does.",
-    "Give each device its own name (--hostname-override) and its own credential (limpet join).",
+    "Give each device its own name and credential: limpet join --node-name NAME",
   ),
   "runtime-unreachable": error(
     "The container runtime does not answer.",
@@ -139,17 +136,14 @@ export const CATALOGUE = {
     "A program that pods need is missing.",
     "Install util-linux and coreutils, or BusyBox: apt install mount coreutils",
   ),
-  "service-failing": error(
-    "The service keeps exiting. Only `--once` reports this.",
-    "Find the cause with: journalctl -u limpet -n 50",
-  ),
+  "service-failing": error("The service keeps exiting.", "Find the cause with: journalctl -u limpet -n 50"),
   "loop-stuck": error(
     "One of the agent's loops hangs.",
     "Restart the agent (systemctl restart limpet), and look for a hung disk or mount.",
   ),
   "internal-error": error(
     "limpet met an error that it does not know.",
-    "This is a bug in limpet, which will try again. Report it, with the output of: journalctl -u limpet -n 200",
+    "This is a bug in limpet. Report it, with the output of: journalctl -u limpet -n 200",
   ),
   "credential-expiring": warning(
     "The credential is in the last fifth of its life.",
@@ -175,10 +169,7 @@ export const CATALOGUE = {
     "The kubeconfig was deleted under the agent.",
     "Put it back, or run `limpet join` again, before the agent next starts.",
   ),
-  "not-a-node": warning(
-    "The credential is not a node's.",
-    "Give the device a node's own credential, which is worth less to a thief: limpet join",
-  ),
+  "not-a-node": warning("The credential is not a node's.", "Give the device a node's own credential: limpet join"),
   "exec-plugin-disabled": warning(
     "A token or certificate hides the credential plugin.",
     "Remove the token or client certificate from the kubeconfig's user, or remove exec.",
@@ -189,7 +180,7 @@ export const CATALOGUE = {
   ),
   "http1-only": warning(
     "The path offers no HTTP/2.",
-    "Let the balancer pass TLS through, or offer HTTP/2, to use fewer connections and less data.",
+    "To save data, let the balancer pass TLS through or offer HTTP/2.",
   ),
   "large-packets-dropped": warning(
     "The path drops large packets.",
@@ -226,7 +217,7 @@ export const CATALOGUE = {
   ),
   "node-ip-not-found": warning(
     "No interface has the Node's address.",
-    "Bring up the interface that has it, or correct --node-ip: `ip address` lists the device's. If a router forwards that address to the device, leave it.",
+    "Bring up the interface, or correct --node-ip, unless a router forwards that address.",
   ),
   "registry-login-failed": warning(
     "A registry login or provider cannot be used.",

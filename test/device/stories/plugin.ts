@@ -14,7 +14,7 @@ export async function plugin(story: Story): Promise<void> {
   const [, script, users] = /```sh\n(#!\/bin\/sh\n.*?)```\s+```yaml\n(.*?)```/s.exec(page);
   const { name, tokens } = cluster.takeTokenNode();
   const write = (path: string, text: string): string => `echo ${btoa(text)} | base64 -d >${path}`;
-  await guest.sh(`mkdir -p /var/lib/limpet /run/device; hostname ${name}
+  await guest.sh(`mkdir -p /var/lib/limpet /run/device; echo ${name} >/proc/sys/kernel/hostname
     ${write("/var/lib/limpet/kubeconfig", cluster.kubeconfig(parse(users).users[0].user))}
     ${write("/var/lib/limpet/device-login", script)}; chmod +x /var/lib/limpet/device-login
     ${write(TOKEN_FILE, tokens[0])}; chmod 600 ${TOKEN_FILE}`);
@@ -35,7 +35,9 @@ export async function plugin(story: Story): Promise<void> {
   });
 
   await story.step("with another host name it is the same Node", async () => {
-    await guest.sh("hostname from-dhcp; systemctl restart limpet; limpet wait --ready --timeout 3m");
+    await guest.sh(
+      "echo from-dhcp >/proc/sys/kernel/hostname; systemctl restart limpet; limpet wait --ready --timeout 3m",
+    );
     expect((await device.status()).node.name).toBe(name);
   });
 }

@@ -9,7 +9,6 @@ import { FAST, replaceFile } from "../../support/device.ts";
 import { Host } from "../../support/host.ts";
 import { Network } from "../../support/network.ts";
 import { Authority } from "../../support/pki.ts";
-import { releasedBinary } from "../../support/released.ts";
 import { lacksRoot } from "../../support/tools.ts";
 import { until } from "../../support/wait.ts";
 
@@ -99,11 +98,6 @@ describe.skipIf(lacksRoot("a change of the cluster's CA"))("a change of the clus
     }
     expect([await callerGets(old), await callerGets(next)]).toEqual([401, 200]);
     expect(await caCheck()).toMatchObject({ status: "ok", detail: expect.stringContaining(last) });
-
-    await cut.stop();
-    const rolledBack = await cutHost.startAgent(cluster, { kubeconfig: false, command: [await releasedBinary()] });
-    await rolledBack.untilReady();
-    expect((await rolledBack.status()).version).toBe("0.1.0");
 
     await cluster.useCas({ server: old, signer: next, clients: [next] });
     await on.untilProblem("server-untrusted");

@@ -378,6 +378,24 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect([before.includes("limpet.service"), before.includes("crio.service")]).toEqual([true, false]);
   });
 
+  test.each(["0.1.0", "0.2.0"])("the units that %s installed are all replaced or removed", async (version) => {
+    await using box = await device();
+    const plant = () =>
+      must(["cp", "-r", join(REPOSITORY, `test/fixtures/device-${version}/etc/systemd`), box.path("/etc")]);
+    const units = () => box.sh("cd /etc/systemd/system; find . -path '*limpet*' -type f | sort | xargs -r sha256sum");
+    const install = () =>
+      succeeds(box, "/root/limpet", "install", "--no-start", "--container-runtime-endpoint=/run/cri.sock");
+    await install();
+    const fresh = await units();
+    await plant();
+    expect(await units()).not.toBe(fresh);
+    await install();
+    expect(await units()).toBe(fresh);
+    await plant();
+    await succeeds(box, "/root/limpet", "uninstall");
+    expect(await units()).toBe("");
+  });
+
   test("an old systemd gets a unit without the system call filter, and one that is too old is refused", async () => {
     await using box = await device();
     const pretend = async (version) => {
