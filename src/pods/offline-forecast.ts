@@ -79,7 +79,7 @@ function pluginRisk({ settings }: ForecastParts, { devices = [] }: PodRecord): s
 function serviceRisk({ settings, checkpoints }: ForecastParts, { pod }: PodRecord): string | undefined {
   if (wantsClusterDns(pod) && settings.clusterDNS.length > 0)
     return "it may use a Service by name, and the cluster's DNS needs the API server";
-  const variables = checkpoints.objects.latest(sharedKey(pod, keyOfServices(pod)))?.text ?? {};
+  const variables = checkpoints.objects.latest(sharedKey(pod, keyOfServices(pod)))?.content.text ?? {};
   const isLinked = Object.keys(variables).some((name) => /(?<!^KUBERNETES)_SERVICE_HOST$/.test(name));
   return isLinked ? "it may use a Service by its variables, and a ClusterIP needs the API server" : undefined;
 }

@@ -10,6 +10,7 @@ import { removeDurably, writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { Content } from "../spec/environment.ts";
+import { flag } from "../spec/fields.ts";
 import { MAX_FILE_BYTES, seal, unseal } from "./envelope.ts";
 import { ContentSchema } from "./record.ts";
 
@@ -19,14 +20,20 @@ export interface ObjectStoreParts {
   problems: ProblemBoard;
 }
 
-const StoredObject = v.object({ key: v.string(), content: ContentSchema });
+const StoredObject = v.object({ key: v.string(), content: ContentSchema, isDeleted: flag });
 /** With the scratch files that a power cut may leave. */
 const OWN_FILE = /^\.?[\da-f]{32}\.json(\.tmp)?$/;
 
-interface Entry {
+interface LatestCopy {
   content: Content;
+  /** The cluster no longer has it. It is kept for the pods that cannot start without it. */
+  isDeleted?: boolean | undefined;
+}
+
+interface Entry {
+  copy: LatestCopy;
   /** What its file holds, if that is known. */
-  stored: Content | undefined;
+  stored: LatestCopy | undefined;
   /** The UIDs of the pods that need it. */
   users: Set<string>;
 }
@@ -49,13 +56,13 @@ export class ObjectStore {
     return join(this.#folder, `${createHash("sha256").update(key).digest("hex").slice(0, 32)}.json`);
   }
 
-  latest(key: string): Content | undefined {
-    return this.#entries.get(key)?.content;
+  latest(key: string): LatestCopy | undefined {
+    return this.#entries.get(key)?.copy;
   }
 
   isStored(key: string): boolean {
     const entry = this.#entries.get(key);
-    return entry !== undefined && entry.stored === entry.content;
+    return entry !== undefined && entry.stored === entry.copy;
   }
 
   /** Whether an object of a pod's is still to be written. */
@@ -67,8 +74,8 @@ export class ObjectStore {
   async load(uid: string, key: string, given: Content | undefined): Promise<void> {
     if (!this.#entries.has(key) && this.#mayStore(key)) {
       const stored = given ? undefined : await this.#read(key);
-      const content = given ?? stored;
-      if (content) this.#entries.set(key, { content, stored, users: new Set() });
+      const copy = given ? { content: given } : stored;
+      if (copy) this.#entries.set(key, { copy, stored, users: new Set() });
     }
     this.#entries.get(key)?.users.add(uid);
   }
@@ -85,32 +92,41 @@ export class ObjectStore {
    * Takes what a pod has just read from the cluster. Once it resolves the pod may use that, since no reboot will bring
    * an older copy back. The caller owes that copies come in the order in which the cluster had them.
    */
-  async update(uid: string, key: string, content: Content): Promise<Content> {
-    const known = this.#entries.get(key);
-    const entry = known ?? { content, stored: undefined, users: new Set<string>() };
-    const isNews = !known || !Bun.deepEquals(content, known.content);
-    if (isNews) entry.content = content;
+  async update(uid: string, key: string, content: Content): Promise<void> {
+    const entry = this.#entries.get(key) ?? { copy: { content }, stored: undefined, users: new Set<string>() };
+    const isChanged = !this.#entries.has(key) || !Bun.deepEquals({ content }, entry.copy);
+    if (isChanged) entry.copy = { content };
     entry.users.add(uid);
     this.#entries.set(key, entry);
     this.#unusedFiles.delete(this.fileOf(key));
-    const latest = entry.content;
-    if (this.#mayStore(key) && entry.stored !== latest) await (isNews ? this.flush() : this.#lastFlush);
-    return latest;
+    if (this.#mayStore(key) && !this.isStored(key)) await (isChanged ? this.flush() : this.#lastFlush);
   }
 
-  /** Ends a pod's need of one object, or of all. */
-  release(uid: string, only?: string): void {
-    for (const [key, { users }] of this.#entries) {
-      if ((only ?? key) !== key || !users.delete(uid) || users.size > 0) continue;
-      this.#entries.delete(key);
-      if (this.#mayStore(key)) this.#unusedFiles.add(this.fileOf(key));
-    }
+  /** The same, for an object that a pod has found missing and can do without. */
+  async noteDeleted(uid: string, key: string): Promise<void> {
+    const entry = this.#entries.get(key);
+    if (!entry) return;
+    if (!entry.copy.isDeleted) entry.copy = { ...entry.copy, isDeleted: true };
+    this.#release(uid, key);
+    await this.flush();
+  }
+
+  /** Ends a pod's need of its objects. */
+  release(uid: string): void {
+    for (const key of this.#entries.keys()) this.#release(uid, key);
   }
 
   /** Brings the files up to date. If it cannot, that is a problem until a later flush works. */
   flush(): Promise<void> {
     this.#lastFlush = this.#lastFlush.then(() => this.#writeChanges());
     return this.#lastFlush;
+  }
+
+  #release(uid: string, key: string): void {
+    const users = this.#entries.get(key)?.users;
+    if (!users?.delete(uid) || users.size > 0) return;
+    this.#entries.delete(key);
+    if (this.#mayStore(key)) this.#unusedFiles.add(this.fileOf(key));
   }
 
   async #writeChanges(): Promise<void> {
@@ -123,7 +139,7 @@ export class ObjectStore {
       );
     }
     for (const [key, entry] of this.#entries) {
-      if (entry.stored === entry.content || !this.#mayStore(key)) continue;
+      if (entry.stored === entry.copy || !this.#mayStore(key)) continue;
       await this.#write(key, entry).catch((error) => failures.push({ file: this.fileOf(key), error }));
     }
     const [first] = failures;
@@ -136,12 +152,12 @@ export class ObjectStore {
 
   async #write(key: string, entry: Entry): Promise<void> {
     const { disk } = this.parts;
-    const { content } = entry;
+    const { copy } = entry;
     try {
-      const text = seal({ key, content });
+      const text = seal({ key, ...copy });
       noteGarbage(4 * text.length);
       await writeDurably(disk, this.fileOf(key), text);
-      entry.stored = content;
+      entry.stored = copy;
     } catch (error) {
       // A full disk still lets the older copy be removed. Better that a pod waits than that it goes back in time.
       entry.stored = undefined;
@@ -150,13 +166,13 @@ export class ObjectStore {
     }
   }
 
-  async #read(key: string): Promise<Content | undefined> {
+  async #read(key: string): Promise<LatestCopy | undefined> {
     const bytes = await orMissing(this.parts.disk.read(this.fileOf(key), MAX_FILE_BYTES));
     if (!bytes) return undefined;
     noteGarbage(3 * bytes.length);
-    const found = unseal(bytes.toString(), StoredObject);
-    if (found.key !== key) throw new Error("it is another object's");
-    return found.content;
+    const { key: found, ...copy } = unseal(bytes.toString(), StoredObject);
+    if (found !== key) throw new Error("it is another object's");
+    return copy;
   }
 
   #mayStore(key: string): boolean {

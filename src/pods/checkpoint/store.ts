@@ -97,7 +97,8 @@ export class CheckpointStore {
 
   async #loadObjects({ pod, read }: PodRecord, migration?: Migration): Promise<void> {
     const { uid } = pod.metadata;
-    for (const key of Object.keys(read).flatMap((own) => (read[own] ? sharedKey(pod, own) : []))) {
+    // One that the entry says is missing may have been stored just before a power cut.
+    for (const key of Object.keys(read).map((own) => sharedKey(pod, own))) {
       await this.objects
         .load(uid, key, migration?.copyOf(key))
         .catch((error) => this.#reportDamage(uid, this.objects.fileOf(key), error));

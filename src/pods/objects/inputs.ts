@@ -33,7 +33,6 @@ type Stored = Pick<PodRecord, "read" | "runtimeHandler" | "resolver">;
 /** How long a pod waits for a fresh copy of something that it has an older copy of. */
 const PATIENCE_MS = 5000;
 const MAX_AGE_MS = 5000;
-const NO_SERVICES: Content = { text: {}, binary: {} };
 /** The servers behind systemd-resolved's stub, whose own address is a pod's loopback. */
 const RESOLVED_UPSTREAM = "/run/systemd/resolve/resolv.conf";
 
@@ -91,7 +90,8 @@ export class Inputs {
       this.#readCached(reference, it),
     );
     // The last copy of a required object is kept, since the pod is still running with it.
-    const content = fresh === null && !reference.optional ? null : await this.#keep(key, fresh, signal);
+    if (fresh || (fresh === null && reference.optional)) await this.#keep(key, fresh, signal);
+    const content = fresh === undefined ? this.#copyOf(key, reference.optional) : fresh;
     if (!content && !reference.optional) throw new Error(`${what} not found`);
     return content ?? null;
   }
@@ -103,7 +103,8 @@ export class Inputs {
     const fresh = await this.#ask(Boolean(manifest ?? this.#copyOf(key)), "the Services", signal, () =>
       this.parts.objects.serviceVariables(pod.metadata.namespace, pod.spec.enableServiceLinks ?? true, this.#sinceMs()),
     );
-    return ((await this.#keep(key, fresh, signal)) ?? NO_SERVICES).text;
+    if (fresh) await this.#keep(key, fresh, signal);
+    return this.#copyOf(key)?.text ?? {};
   }
 
   async runtimeHandler(signal: AbortSignal): Promise<string | undefined> {
@@ -150,29 +151,29 @@ export class Inputs {
   }
 
   /** A copy that only other pods have read does not count, since it may be older than this pod. */
-  #copyOf(key: string): Copy {
+  #copyOf(key: string, isOptional = false): Copy {
     const existed = this.#held.read[key];
     if (existed === undefined) return undefined;
-    return existed ? this.parts.checkpoints.objects.latest(sharedKey(this.handle.pod, key)) : null;
+    const latest = this.parts.checkpoints.objects.latest(sharedKey(this.handle.pod, key));
+    if (!latest) return existed ? undefined : null;
+    return latest.isDeleted && (isOptional || !existed) ? null : latest.content;
   }
 
   #readCached(reference: Reference, signal: AbortSignal): Promise<Content | null> {
     const { pod, createdAtMs } = this.handle;
-    const held = this.parts.checkpoints.objects.latest(sharedKey(pod, keyOfReference(reference)));
+    const held = this.parts.checkpoints.objects.latest(sharedKey(pod, keyOfReference(reference)))?.content;
     const since = { watchedMs: createdAtMs, unwatchedMs: this.#sinceMs() };
     return this.parts.objectCache.read(pod.metadata.namespace, reference, held, since, signal);
   }
 
-  /** Stores a fresh copy before the pod may use it. Without one, gives the last. */
-  async #keep(key: string, fresh: Copy, signal: AbortSignal): Promise<Copy> {
-    if (fresh === undefined) return this.#copyOf(key);
+  /** Stores what the cluster has answered, before the pod may use it. */
+  async #keep(key: string, fresh: Content | null, signal: AbortSignal): Promise<void> {
     signal.throwIfAborted();
     const { objects } = this.parts.checkpoints;
     const { pod } = this.handle;
+    const [{ uid }, shared] = [pod.metadata, sharedKey(pod, key)];
     this.#held.read[key] = fresh !== null;
-    if (fresh) return abortable(objects.update(pod.metadata.uid, sharedKey(pod, key), fresh), signal);
-    objects.release(pod.metadata.uid, sharedKey(pod, key));
-    return null;
+    await abortable(fresh ? objects.update(uid, shared, fresh) : objects.noteDeleted(uid, shared), signal);
   }
 
   /** An answer from before the pod arrived could lack what was created just ahead of it. */

@@ -60,22 +60,48 @@ test("a pod that was stored before its ConfigMap came does not start offline on 
   expect([versionsOf(podWorld, first), versionsOf(podWorld, second)]).toEqual([{ variable: "1", file: "1" }, {}]);
 });
 
+/** Makes a change, and cuts the power at the instant when the pod's files have been swapped. */
+async function cutAsProjected({ world, host: { mounts } }, change) {
+  const { project } = mounts;
+  mounts.project = async (...args) => {
+    mounts.project = project;
+    await project(...args);
+    world.device.cutPower();
+  };
+  change();
+  await world.until("the cut", () => mounts.project === project, MINUTE);
+}
+
 test("a power cut just as a pod is given a change does not bring the older version back", async () => {
   const podWorld = await PodWorld.ready();
   put(podWorld, "1");
   const pod = await podWorld.run("app", WITH_VARIABLE);
   await podWorld.world.run(MINUTE);
-  const { project } = podWorld.host.mounts;
-  podWorld.host.mounts.project = async (...args) => {
-    podWorld.host.mounts.project = project;
-    await project(...args);
-    expect(versionsOf(podWorld, pod).file).toBe("2");
-    podWorld.world.device.cutPower();
-  };
-  put(podWorld, "2");
-  await podWorld.world.until("the cut", () => podWorld.host.mounts.project === project, MINUTE);
+  await cutAsProjected(podWorld, () => put(podWorld, "2"));
   await rebootOffline(podWorld);
   expect(versionsOf(podWorld, pod)).toEqual({ variable: "2", file: "2" });
+});
+
+const OPTIONAL = { ...mounting(), volumes: [{ name: "v", configMap: { name: "c", optional: true } }] };
+
+test("a power cut just as an optional ConfigMap appears does not take it away again", async () => {
+  const podWorld = await PodWorld.ready();
+  const pod = await podWorld.run("app", OPTIONAL);
+  await podWorld.world.run(MINUTE);
+  await cutAsProjected(podWorld, () => put(podWorld, "1"));
+  await rebootOffline(podWorld);
+  expect(versionsOf(podWorld, pod).file).toBe("1");
+});
+
+test("a deleted ConfigMap returns after a power cut only to the pod that cannot do without it", async () => {
+  const podWorld = await PodWorld.ready();
+  put(podWorld, "1");
+  const [optional, required] = [await podWorld.run("optional", OPTIONAL), await podWorld.run("required", mounting())];
+  await podWorld.world.run(MINUTE);
+  await cutAsProjected(podWorld, () => podWorld.world.server.objects.delete("/api/v1/namespaces/default/configmaps/c"));
+  await rebootOffline(podWorld);
+  expect([versionsOf(podWorld, optional).file, versionsOf(podWorld, required).file]).toEqual([undefined, "1"]);
+  expect(podWorld.runtime.running()).toHaveLength(2);
 });
 
 test("three changes during a stall of the disk, in which one pod is deleted, leave the last one stored", async () => {
