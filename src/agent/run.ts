@@ -143,7 +143,8 @@ async function rememberAsGood(opened: Opened, config: LastGoodConfig, { clock, d
     await config.store();
     await nameFile(disk, settings.rootDir).write({ version: 1, name: settings.nodeName });
   };
-  const failed = (error: unknown): void => report("last good config", unwritable(settings.rootDir, error).problem);
+  const failed = (error: unknown): void =>
+    report("last good config", { ...unwritable(settings.rootDir, error).problem, severity: "warning" });
   await retry(clock, new Backoff(random, 1000, 60_000), signal, store, failed);
   report("last good config", undefined);
 }

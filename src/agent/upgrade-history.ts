@@ -26,7 +26,7 @@ const Attempts = v.object({
   /** Why it failed, or why its last trial was lost. */
   why: v.optional(v.string(), ""),
 });
-const History = v.object({
+const UpgradeHistory = v.object({
   version: v.literal(1),
   /** The latest release that this device has tried. */
   release: v.optional(Attempts),
@@ -37,21 +37,21 @@ const History = v.object({
 });
 
 export type Attempts = v.InferOutput<typeof Attempts>;
-type History = v.InferOutput<typeof History>;
+type UpgradeHistory = v.InferOutput<typeof UpgradeHistory>;
 
-function historyFile(disk: Disk): StateFile<History> {
-  return new StateFile(disk, HISTORY_FILE, History, { mode: 0o644 });
+function historyFile(disk: Disk): StateFile<UpgradeHistory> {
+  return new StateFile(disk, HISTORY_FILE, UpgradeHistory, { mode: 0o644 });
 }
 
 /** A file that is missing or damaged costs at most some more trials. */
-export function readHistory(disk: Disk): Promise<History> {
+export function readHistory(disk: Disk): Promise<UpgradeHistory> {
   return historyFile(disk)
     .read()
     .catch(() => undefined)
     .then((history) => history ?? { version: 1 });
 }
 
-export async function updateHistory(disk: Disk, change: Partial<History>): Promise<void> {
+export async function updateHistory(disk: Disk, change: Partial<UpgradeHistory>): Promise<void> {
   // The unprivileged agent must be able to read it.
   await mkdir(UPGRADE_FOLDER, { recursive: true, mode: 0o755 });
   await historyFile(disk).write({ ...(await readHistory(disk)), ...change });

@@ -26,7 +26,7 @@ export class UpgradeWatch implements LabelSource {
 
   async run(signal: AbortSignal): Promise<never> {
     const { system, problems, events } = this.parts;
-    let told: string | undefined;
+    let recorded: string | undefined;
     for (;;) {
       const { release, fault } = await readHistory(system.disk);
       const failure = release && Bun.semver.order(release.version, VERSION) > 0 ? failureOf(release) : undefined;
@@ -34,11 +34,11 @@ export class UpgradeWatch implements LabelSource {
       const stopped = fault && `the last check for an upgrade failed: ${fault}`;
       problems.report("upgrade", undone ? problem("upgrade-failed", undone) : undefined);
       problems.report("upgrade check", stopped ? problem("upgrade-check-failed", stopped) : undefined);
-      const news = stopped || undone;
-      if (news && news !== told) {
-        events.record({ kind: "Node", name: this.nodeName, uid: this.nodeName }, "Warning", "UpgradeFailed", news);
+      const message = stopped || undone;
+      if (message && message !== recorded) {
+        events.record({ kind: "Node", name: this.nodeName, uid: this.nodeName }, "Warning", "UpgradeFailed", message);
       }
-      told = news;
+      recorded = message;
       this.#failedVersion = (failure && release?.version) || null;
       this.changed.publish();
       await sleep(system.clock, READ_EVERY_MS, signal);

@@ -1,14 +1,14 @@
 /** Every command, once. Each is loaded when it is asked for, so the agent pays no memory for the others. */
 import type { System } from "../system/system.ts";
 
-export interface Command {
+export interface CliCommand {
   /** What `limpet COMMAND --help` prints. */
   HELP: string;
   /** Resolves to the exit code. */
   run(argv: string[], system: System): Promise<number>;
 }
 
-export const COMMANDS: Record<string, { summary: string; load(): Promise<Command> }> = {
+export const COMMANDS: Record<string, { summary: string; load(): Promise<CliCommand> }> = {
   join: { summary: "Get a node certificate with a bootstrap token", load: () => import("./join.ts") },
   install: { summary: "Run limpet as a systemd service, or change its settings", load: () => import("./install.ts") },
   wait: { summary: "Wait until the agent is healthy, or Ready", load: () => import("./wait.ts") },

@@ -1,6 +1,6 @@
 import type { System } from "../system/system.ts";
 import type { Download } from "../upgrade/manifest.ts";
-import type { Progress } from "../upgrade/release.ts";
+import type { DownloadProgress } from "../upgrade/release.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatBytes } from "../values/quantity.ts";
 
@@ -8,7 +8,7 @@ const REDRAW_MS = 250;
 const CLEAR_LINE = "\r\u001b[K";
 
 /** Names each download, and on a terminal keeps one line up to date with how far it has come. */
-export function downloadProgress({ clock, stdout, env }: System): Progress {
+export function downloadProgress({ clock, stdout, env }: System): DownloadProgress {
   const isTerminal = process.stdout.isTTY && env.TERM !== "dumb";
   let size = 0;
   let first: { atMs: number; bytes: number } | undefined;

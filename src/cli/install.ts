@@ -8,7 +8,7 @@ import { SETTING_FLAGS } from "../config/settings.ts";
 import { planChange } from "../config/settings-change.ts";
 import { BINARY, exists, installedBinary, PODS_DROP_IN, PREVIOUS_BINARY } from "../install/files.ts";
 import { install } from "../install/installer.ts";
-import type { Outcome, Progress } from "../install/job.ts";
+import type { InstallOutcome, InstallProgress } from "../install/job.ts";
 import { askAgent, existingNodeAdvice, taintAdvice } from "../install/node-advice.ts";
 import { serviceSettings } from "../install/previous-config.ts";
 import { UNDONE_CONFIG } from "../install/rollback.ts";
@@ -35,7 +35,7 @@ Examples:
 
 const JOIN = "sudo limpet join HOST:PORT --token TOKEN --discovery-token-ca-cert-hash sha256:HEX";
 
-const SUCCESSES: Partial<Record<Outcome, string>> = {
+const SUCCESSES: Partial<Record<InstallOutcome, string>> = {
   "not-started": "It will run after a reboot, or after: sudo systemctl restart limpet",
   "left-running": "It is running, and nothing has changed.",
   started: "It is running. Next: limpet wait --ready",
@@ -43,7 +43,7 @@ const SUCCESSES: Partial<Record<Outcome, string>> = {
   "passed-trial": "The node is Ready.",
 };
 
-const FAILURES: Partial<Record<Outcome, string>> = {
+const FAILURES: Partial<Record<InstallOutcome, string>> = {
   undone: "The node is Ready again. The change was undone.",
   "undone-not-ready": "The node is still not Ready, so the cause may not be the change. Run: sudo limpet --once",
 };
@@ -52,7 +52,7 @@ const SANDBOXED = `With no runtime the service can write only in ${DEFAULT_ROOT}
 For /var/lib/NAME, add StateDirectory=NAME under [Service] with: sudo systemctl edit limpet
 `;
 
-function show(progress: Progress, { stdout, stderr }: System): void {
+function show(progress: InstallProgress, { stdout, stderr }: System): void {
   switch (progress.step) {
     case "kept-previous":
       stdout(`Kept the old binary as ${PREVIOUS_BINARY}.\n`);
@@ -108,7 +108,7 @@ export async function run(argv: string[], system: System): Promise<number> {
   try {
     const hadNoRuntime = (await installedBinary()) !== undefined && !(await exists(PODS_DROP_IN));
     const wasRegistered = (await askAgent(settings))?.node.registered;
-    const report = (progress: Progress): void => show(progress, system);
+    const report = (progress: InstallProgress): void => show(progress, system);
     const outcome = await install({
       system,
       settings,

@@ -23,7 +23,7 @@ import {
   SELF,
   STATE,
 } from "./files.ts";
-import type { Job, Outcome } from "./job.ts";
+import type { InstallJob, InstallOutcome } from "./job.ts";
 import { damageInConfig, readLastGood, refuseConfigUnknownTo, serviceSettings } from "./previous-config.ts";
 import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
 import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
@@ -47,7 +47,7 @@ interface Plan {
   isChange: boolean;
 }
 
-async function differs({ system }: Job, units: Units): Promise<boolean> {
+async function differs({ system }: InstallJob, units: Units): Promise<boolean> {
   for (const [path, text] of Object.entries(units)) {
     if ((await orMissing(system.disk.read(path, 1 << 20)))?.toString() !== text) return true;
   }
@@ -55,7 +55,7 @@ async function differs({ system }: Job, units: Units): Promise<boolean> {
 }
 
 /** Throws, with nothing changed, if this device cannot take it. */
-async function makePlan(job: Job): Promise<Plan> {
+async function makePlan(job: InstallJob): Promise<Plan> {
   const { system, settings, change } = job;
   if (!Bun.main.startsWith("/$bunfs/")) throw new Error("this is not the compiled binary. Run npm run build first.");
   const packaged = await exists(PACKAGED_UNIT);
@@ -81,7 +81,7 @@ async function makePlan(job: Job): Promise<Plan> {
   return { packaged, units, newBinary, pid, runsOtherBinary, previousConfig, isChange };
 }
 
-async function placeTimer({ system, settings, start, report }: Job, { packaged }: Plan): Promise<void> {
+async function placeTimer({ system, settings, start, report }: InstallJob, { packaged }: Plan): Promise<void> {
   const isWanted = settings["upgrade.from"] !== undefined && settings["upgrade.key"] !== undefined;
   await (isWanted && !packaged ? addTimer(system, start) : removeTimer(system));
   if (isWanted) report({ step: packaged ? "timer-refused" : "timer-added" });
@@ -89,7 +89,7 @@ async function placeTimer({ system, settings, start, report }: Job, { packaged }
   if (why) report({ step: "timer-faulty", why });
 }
 
-async function placeFiles(job: Job, plan: Plan): Promise<void> {
+async function placeFiles(job: InstallJob, plan: Plan): Promise<void> {
   const { system, settings, change, report } = job;
   await change.store();
   for (const [path, text] of Object.entries(plan.units)) await placeText(system.disk, path, text);
@@ -102,7 +102,7 @@ async function placeFiles(job: Job, plan: Plan): Promise<void> {
   await placeTimer(job, plan);
 }
 
-async function restart({ system, settings, report }: Job): Promise<Outcome> {
+async function restart({ system, settings, report }: InstallJob): Promise<InstallOutcome> {
   try {
     await systemctl(system, "restart", SERVICE);
   } catch {
@@ -119,7 +119,7 @@ async function restart({ system, settings, report }: Job): Promise<Outcome> {
 }
 
 /** Whether the node is Ready with the new files. If it is not, the rollback is left armed. */
-async function passesTrial(job: Job, plan: Plan): Promise<boolean> {
+async function passesTrial(job: InstallJob, plan: Plan): Promise<boolean> {
   const { system, settings, timeoutMs, report } = job;
   const interruption = new AbortController();
   for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => interruption.abort());
@@ -142,7 +142,11 @@ async function passesTrial(job: Job, plan: Plan): Promise<boolean> {
   return false;
 }
 
-async function undo({ system, timeoutMs, report }: Job, previous: HealthAddress, unlock: Cancel): Promise<Outcome> {
+async function undo(
+  { system, timeoutMs, report }: InstallJob,
+  previous: HealthAddress,
+  unlock: Cancel,
+): Promise<InstallOutcome> {
   unlock();
   report({ step: "going-back" });
   if ((await rollBack(system)).hasRestoredConfig) report({ step: "config-restored" });
@@ -154,7 +158,7 @@ async function undo({ system, timeoutMs, report }: Job, previous: HealthAddress,
     : "undone-not-ready";
 }
 
-async function runningAddress({ system, settings }: Job, { previousConfig }: Plan): Promise<HealthAddress> {
+async function runningAddress({ system, settings }: InstallJob, { previousConfig }: Plan): Promise<HealthAddress> {
   const announced = (await findAgent(NO_ARGUMENTS, system))?.health;
   return announced ?? (previousConfig ? serviceSettings(system, previousConfig).catch(() => settings) : settings);
 }
@@ -165,7 +169,7 @@ async function wayBack({ packaged, newBinary, runsOtherBinary }: Plan): Promise<
   return runsOtherBinary && (await exists(RESTORE_PACKAGE)) ? RESTORE_PACKAGE : PACKAGED_BINARY;
 }
 
-export async function install(job: Job): Promise<Outcome> {
+export async function install(job: InstallJob): Promise<InstallOutcome> {
   const { system, report } = job;
   const unlock = await administer(system, "install");
   const plan = await makePlan(job);

@@ -3,7 +3,7 @@ import type { Settings } from "../config/settings.ts";
 import type { SettingsChange } from "../config/settings-change.ts";
 import type { System } from "../system/system.ts";
 
-export type Progress =
+export type InstallProgress =
   | { step: "kept-previous" | "no-trial" | "going-back" | "config-restored" | "timer-added" | "timer-refused" }
   | { step: "installed"; already: boolean; runsPods: boolean }
   | { step: "timer-faulty"; why: string }
@@ -11,7 +11,7 @@ export type Progress =
   /** `log` is the service's last lines, if they bear on it. */
   | { step: "failed"; why: string; log: string };
 
-export type Outcome =
+export type InstallOutcome =
   | "not-started"
   | "left-running"
   | "started"
@@ -21,7 +21,7 @@ export type Outcome =
   | "undone"
   | "undone-not-ready";
 
-export interface Job {
+export interface InstallJob {
   system: System;
   /** Those of the config file, which the service will use. */
   settings: Settings;
@@ -33,5 +33,5 @@ export interface Job {
   timeoutMs: number;
   /** The config file, with the settings that were given as flags. */
   change: SettingsChange;
-  report(progress: Progress): void;
+  report(progress: InstallProgress): void;
 }

@@ -11,9 +11,9 @@ const STEADY_MS = 5000;
 const POLL_MS = 250;
 
 /** An agent that has fallen back on an older config is Ready, and proves nothing about the present one. */
-type Standing = "ready" | "not-ready" | "fallen-back";
+type NodeState = "ready" | "not-ready" | "fallen-back";
 
-async function standingOf(system: System, address: HealthAddress): Promise<Standing> {
+async function stateOf(system: System, address: HealthAddress): Promise<NodeState> {
   if (address.healthzPort === 0) {
     const line = await systemctl(system, "show", "--value", "--property=StatusText", SERVICE);
     if (line.includes("; config-invalid:")) return "fallen-back";
@@ -26,12 +26,12 @@ async function standingOf(system: System, address: HealthAddress): Promise<Stand
 
 /** Whether the node is Ready on its config file. */
 export async function isReady(system: System, address: HealthAddress): Promise<boolean> {
-  return (await standingOf(system, address)) === "ready";
+  return (await stateOf(system, address)) === "ready";
 }
 
 /** Whether the node is Ready, if only on its last good config. */
 export async function isUp(system: System, address: HealthAddress): Promise<boolean> {
-  if ((await standingOf(system, address)) !== "fallen-back") return isReady(system, address);
+  if ((await stateOf(system, address)) !== "fallen-back") return isReady(system, address);
   return / is Ready/.test(await systemctl(system, "show", "--value", "--property=StatusText", SERVICE));
 }
 
@@ -46,9 +46,9 @@ export async function becomesReady(
   const deadline = clock.monotonicMs() + timeoutMs;
   let streak: { pid: number; since: number } | undefined;
   while (!signal.aborted && (streak?.since ?? clock.monotonicMs()) < deadline) {
-    const standing = await standingOf(system, address);
-    if (standing === "fallen-back") return false;
-    const pid = standing === "ready" ? await mainPid(system) : 0;
+    const state = await stateOf(system, address);
+    if (state === "fallen-back") return false;
+    const pid = state === "ready" ? await mainPid(system) : 0;
     if (pid !== streak?.pid) streak = pid === 0 ? undefined : { pid, since: clock.monotonicMs() };
     if (streak && clock.monotonicMs() - streak.since >= STEADY_MS) return true;
     await sleep(clock, POLL_MS, signal).catch(() => {});

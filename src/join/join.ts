@@ -81,7 +81,7 @@ class Joining {
     const certificateRequest = { key, nodeName, via: "bootstrap", signer: CLIENT_SIGNER };
     try {
       const pair = await this.#retrying(() =>
-        requestCertificate(api, this.system, certificateRequest, (why) => this.#tell(why), this.signal),
+        requestCertificate(api, this.system, certificateRequest, (why) => this.#reportWait(why), this.signal),
       );
       const credential = credentialOf("store", store.currentPath, pair);
       const asNode = this.#api({ endpoint, pair: credential.pair, headers: {} });
@@ -123,7 +123,7 @@ class Joining {
     return new Api(link, system.clock, link.connected);
   }
 
-  #tell(why: Problem): void {
+  #reportWait(why: Problem): void {
     if (why.message !== this.waitingFor?.message) this.system.stdout(`Waiting: ${describe(why)}\n`);
     this.waitingFor = why;
   }
@@ -139,7 +139,7 @@ class Joining {
     return retry(clock, new Backoff(random, 500, 4000), this.signal, attempt, (error) => {
       const mayPass = hasCode(error, "connection-timeout", "connection-lost", "server-error", "server-throttling");
       if (!(mayPass || error instanceof NotSignedYet) || clock.monotonicMs() >= endMs) throw error;
-      this.#tell(problemOf(error));
+      this.#reportWait(problemOf(error));
     });
   }
 }

@@ -15,7 +15,7 @@ import { VERSION } from "../system/version.ts";
 import { realNetwork } from "../transport/real-network.ts";
 import { Downloader, isOutage } from "./downloader.ts";
 import { downloadEnvironment, withServiceProxy } from "./proxy.ts";
-import { type Progress, Release } from "./release.ts";
+import { type DownloadProgress, Release } from "./release.ts";
 import { ReleaseServer } from "./release-server.ts";
 import { beginUpgrade, refusePackaged, tidyUp, upgradeTo } from "./upgrader.ts";
 
@@ -23,7 +23,7 @@ export interface UpgradeRequest {
   folder: URL;
   keyFile: string;
   keys: KeyObject[];
-  progress: Progress;
+  progress: DownloadProgress;
   timeoutMs: number;
   unattended: boolean;
   /** Set by `--download-only`. */

@@ -31,7 +31,7 @@ export interface Destination {
   spareBytes: number;
 }
 
-export interface Progress {
+export interface DownloadProgress {
   begin(download: Download): void;
   advance(bytes: number): void;
   end(): void;
@@ -75,7 +75,7 @@ export class Release {
   }
 
   /** Resolves to the path of the download, which the caller removes once it will not be needed again. */
-  async fetch({ path, bases, spareBytes }: Destination, progress: Progress): Promise<string> {
+  async fetch({ path, bases, spareBytes }: Destination, progress: DownloadProgress): Promise<string> {
     const held = new Map<string | undefined, string>([[undefined, SELF]]);
     for (const base of bases) held.set(await digest(base), base);
     const usable = this.build.downloads.filter(({ base }) => held.has(base)).sort((a, b) => a.size - b.size);

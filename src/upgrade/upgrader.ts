@@ -19,11 +19,11 @@ import { lockFolder } from "../system/lock.ts";
 import type { System } from "../system/system.ts";
 import { type Handover, handOver, type Verdict } from "./handover.ts";
 import { isInRollout } from "./manifest.ts";
-import type { Progress, Release } from "./release.ts";
+import type { DownloadProgress, Release } from "./release.ts";
 import { BadFile } from "./release-server.ts";
 
-export type Upgrade = Omit<Handover, "path" | "onlyOnTrial"> & { unattended: boolean; progress: Progress };
-export type Outcome = Verdict | { state: "held-back"; why: string };
+export type Upgrade = Omit<Handover, "path" | "onlyOnTrial"> & { unattended: boolean; progress: DownloadProgress };
+export type UpgradeOutcome = Verdict | { state: "held-back"; why: string };
 
 const STAGED = join(UPGRADE_FOLDER, "limpet");
 
@@ -71,7 +71,7 @@ async function whyHeldBack(
 }
 
 /** The caller owes that the release is newer than what is installed. */
-export async function upgradeTo(release: Release, upgrade: Upgrade): Promise<Outcome> {
+export async function upgradeTo(release: Release, upgrade: Upgrade): Promise<UpgradeOutcome> {
   const { system, unattended, progress } = upgrade;
   const { sha256, size } = release.build;
   const known = (await readHistory(system.disk)).release;

@@ -23,7 +23,10 @@ const MISTAKES: Partial<Record<YAMLError["code"], Mistake>> = {
   BAD_INDENT: ["the indentation is off, or a bracket is not closed", "Line it up with the other keys of its level."],
   MISSING_CHAR: ['a closing quote or bracket, a ":" or a space is missing', "Add it."],
   BLOCK_AS_IMPLICIT_KEY: ['a key is indented too far, or a value holds ": "', "Line the key up, or quote the value."],
-  MULTILINE_IMPLICIT_KEY: ['a key has no ": " after it', "Write key: value."],
+  MULTILINE_IMPLICIT_KEY: [
+    'a key has no ": " after it',
+    "Write key: value, with an ordinary space. Start any other text with #.",
+  ],
   BAD_DQ_ESCAPE: ["a backslash stands in double quotes", "Use single quotes."],
 };
 

@@ -9,6 +9,7 @@ import { Cluster } from "../../support/cluster.ts";
 import { BUSYBOX } from "../../support/images.ts";
 import { certificateUser } from "../../support/kubeconfig.ts";
 import { Network } from "../../support/network.ts";
+import { Site } from "../../support/pods.ts";
 import { must } from "../../support/process.ts";
 import { SystemdBox } from "../../support/systemd-box.ts";
 import { lacksRoot } from "../../support/tools.ts";
@@ -277,9 +278,12 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     240_000,
   );
 
-  test("a setting that cuts the node off after a plain restart gives way to the last good config", async () => {
-    await using box = await readyDevice({ config: OLD_CONFIG });
-    await box.write(CONFIG, `${OLD_CONFIG}hostnameOverride: typo\n`);
+  test("a setting that cuts the node off after a plain restart gives way to the last good config, and pods run on", async () => {
+    await using box = await readyDevice({ runtime: true });
+    const site = await Site.create(cluster, box);
+    const pod = await site.run("kept");
+    const [good, tasks] = [await box.must(["cat", CONFIG]), await box.containerd.tasks()];
+    await box.write(CONFIG, JSON.stringify({ ...JSON.parse(good), hostnameOverride: "typo" }));
     await box.systemctl("restart", "limpet");
     const line = new RegExp(`Node ${box.name} is Ready; config-invalid: the node did not return`);
     await until("the node to return", async () => line.test(await box.show("limpet", "StatusText")), {
@@ -287,7 +291,12 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       intervalMs: 1000,
       explain: () => box.journal("limpet"),
     });
-    expect(await box.must(["cat", "/var/lib/limpet/last-good-config.yaml"])).toBe(OLD_CONFIG);
+    expect(await box.must(["cat", "/var/lib/limpet/last-good-config.yaml"])).toBe(good);
+    expect(await site.exec(pod, "echo up")).toContain("up");
+    expect([
+      await box.containerd.tasks(),
+      (await problems(box)).filter(({ severity }) => severity === "error").length,
+    ]).toEqual([tasks, 1]);
   }, 300_000);
 
   test("a shortened config stops an upgrade, and a bare install accepts it", async () => {
