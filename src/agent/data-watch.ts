@@ -1,10 +1,10 @@
 /** Warns when the device keeps using far more data than an idle one, and says what uses it. */
 import type { Settings } from "../config/settings.ts";
+import { type BytesByPurpose, type DataUse, PURPOSES, type Purpose } from "../kube/data-use.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { type Problem, problem } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
-import { type BytesByPurpose, type DataUse, PURPOSES, type Purpose } from "../transport/data-use.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatBytes } from "../values/quantity.ts";
 

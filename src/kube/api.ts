@@ -159,7 +159,7 @@ export class Api {
       headers,
       body,
       kind,
-      timeLimited: isRead,
+      endsMessage: kind === "call" ? undefined : (chunk) => chunk.at(-1) === NEWLINE,
     };
     const response = await this.channel.send(request, signal).catch((error: unknown) => {
       if (!signal.aborted && !(error instanceof ConnectionReplaced)) this.reachability.set("unreachable");

@@ -7,7 +7,7 @@ import type { Status } from "./status-error.ts";
 
 type Message = Map<number, Buffer | number>;
 
-const MAGIC = "k8s\0";
+export const MAGIC = "k8s\0";
 
 /** The varint and length-delimited fields of one message, up to the first that is malformed. */
 function fields(bytes: Buffer | number | undefined): Message {
@@ -36,14 +36,15 @@ function fields(bytes: Buffer | number | undefined): Message {
 }
 
 /** The object inside Kubernetes's envelope: the magic, then a runtime.Unknown whose field 2 is the object. */
-function unwrap(bytes: Buffer): Message | undefined {
-  return bytes.toString("latin1", 0, 4) === MAGIC ? fields(fields(bytes.subarray(4)).get(2)) : undefined;
+export function unwrap(bytes: Buffer): Buffer | undefined {
+  const object = bytes.toString("latin1", 0, 4) === MAGIC ? fields(bytes.subarray(4)).get(2) : undefined;
+  return Buffer.isBuffer(object) ? object : undefined;
 }
 
 /** The resourceVersion in the reply to `Api.write`, whether that came as protobuf or as JSON. */
 export function resourceVersionOf(reply: Buffer): string | undefined {
   const object = unwrap(reply);
-  if (object) return fields(object.get(1)).get(6)?.toString();
+  if (object) return fields(fields(object).get(1)).get(6)?.toString();
   try {
     const json = parseJson(reply.toString());
     const version = isRecord(json) && isRecord(json.metadata) ? json.metadata.resourceVersion : undefined;
@@ -54,7 +55,8 @@ export function resourceVersionOf(reply: Buffer): string | undefined {
 }
 
 export function decodeProtobufStatus(bytes: Buffer): Status | undefined {
-  const status = unwrap(bytes);
+  const object = unwrap(bytes);
+  const status = object && fields(object);
   return (
     status && { message: status.get(3)?.toString(), reason: status.get(4)?.toString(), code: Number(status.get(6)) }
   );

@@ -11,10 +11,10 @@ export interface Request {
   path: string;
   headers: Record<string, string>;
   body?: string | undefined;
-  /** When its connection is replaced, a watch is ended after its present event, and a call is let finish. */
+  /** When its connection is replaced, a watch is ended after its present message, and a call is let finish. */
   kind: "call" | "heartbeat" | WatchKind;
-  /** It is a read or a list, which the API server allows a minute. */
-  timeLimited?: boolean;
+  /** For a watch: whether that chunk of the reply ends a message. */
+  endsMessage?: ((chunk: Uint8Array) => boolean) | undefined;
   /** The API server only passes it on, so the reply says nothing of the date or of the credential. */
   isRelayed?: boolean;
 }

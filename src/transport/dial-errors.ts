@@ -54,6 +54,10 @@ export function tlsError(target: string, error: unknown): ProblemError {
   return new ProblemError("tls-failed", `the TLS handshake with ${target} failed: ${reasonOf(error)}`);
 }
 
+export function proxyError(proxy: URL, error: unknown): ProblemError {
+  return new ProblemError("proxy-failed", `cannot use the proxy ${proxy.host}: ${reasonOf(error)}`);
+}
+
 export function lostError(target: string, error?: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   return new ProblemError(

@@ -3,7 +3,8 @@ import { onAbort, scoped, settlesWithin } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatDuration } from "../values/duration.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
-import type { Link, ReconnectCause } from "./link.ts";
+import type { Link } from "./link.ts";
+import { isWorthReplacing } from "./link-state.ts";
 import type { Session } from "./session.ts";
 
 const RENEWAL_TIMEOUT_MS = 10_000;
@@ -14,11 +15,8 @@ const MIN_MARGIN_MS = 1100;
 const MAX_MARGIN_MS = { h2: 6000, "http/1.1": 9500 };
 /** The longest that the old connection is given to come back from a stall that the new one met too. */
 const MAX_STALL_GRACE_MS = 4000;
-/** This many failed renewals each get a new connection; later ones share one for each `SLOW_REDIAL_MS`. */
-const EAGER_FAILURES = 5;
-const SLOW_REDIAL_MS = 60_000;
-const JUST_DIALLED_MS = 100;
 
+type Suspicion = "unresponsive" | "renewals-failing";
 type Outcome = { response: Response } | { error: unknown };
 
 /** Whether the reply shows a path to a server that works. Only then is its connection worth keeping. */
@@ -33,9 +31,6 @@ function isSound(outcome: Outcome): boolean {
 export class Failover implements Channel {
   /** The last two round trips. The shorter sets the margin, so one stall does not slow the next detection. */
   #roundTripsMs: number[] = [];
-  #failedRenewals = 0;
-  #silentAttempts = 0;
-  #lastForcedMs = Number.NEGATIVE_INFINITY;
 
   constructor(
     private readonly link: Link,
@@ -48,19 +43,16 @@ export class Failover implements Channel {
 
   /** The caller tells how each renewal ended. `answered` is a refusal by a server that works, such as a 429. */
   record(renewal: "renewed" | "answered" | "failed"): void {
-    this.#failedRenewals = renewal === "failed" ? this.#failedRenewals + 1 : 0;
+    this.link.report({ type: "heartbeat", failed: renewal === "failed" });
   }
 
   send(request: Request, signal: AbortSignal): Promise<Response> {
+    this.link.report({ type: "heartbeat-due" });
     return this.link.sendWith(async (session) => {
       const receivedBefore = session.receivedBytes();
       const outcome = await scoped(signal, (race) => this.#race(session, { ...request, kind: "heartbeat" }, race));
-      const silent = "error" in outcome && session.receivedBytes() === receivedBefore;
-      this.#silentAttempts = silent ? this.#silentAttempts + 1 : 0;
-      if (this.#silentAttempts >= 2) {
-        this.link.abandon(session);
-        this.#silentAttempts = 0;
-      }
+      const wasSilent = "error" in outcome && session.receivedBytes() === receivedBefore;
+      if (session === this.link.current) this.link.report({ type: "exchanged", wasSilent });
       if ("error" in outcome) throw outcome.error;
       return outcome.response;
     }, signal);
@@ -71,6 +63,8 @@ export class Failover implements Channel {
     const onOld = this.#attempt(old, request, signal);
     const cause = await this.#suspect(old, onOld);
     if (!cause) return onOld;
+    if (old === this.link.current) this.link.report({ type: "suspected", cause });
+    onAbort(signal, () => this.link.report({ type: "cleared" }));
     const onNew = this.#replace(old, onOld, request, cause, sentMs, signal);
     const first = await Promise.race([onOld, onNew]);
     if (isSound(first)) return first;
@@ -79,15 +73,10 @@ export class Failover implements Channel {
   }
 
   /** Resolves to the reason for trying a new connection, or to `undefined` once the request on the old one is over. */
-  async #suspect(old: Session, onOld: Promise<Outcome>): Promise<ReconnectCause | undefined> {
-    const nowMs = this.clock.monotonicMs();
-    const due = this.#failedRenewals <= EAGER_FAILURES || nowMs - this.#lastForcedMs >= SLOW_REDIAL_MS;
-    // A connection dialled for this very request is as new as one can be.
-    if (this.#failedRenewals >= 2 && due && nowMs - old.openedMs > JUST_DIALLED_MS) {
-      this.#lastForcedMs = nowMs;
-      return "renewals-failing";
-    }
+  async #suspect(old: Session, onOld: Promise<Outcome>): Promise<Suspicion | undefined> {
+    if (isWorthReplacing(this.link.state, this.clock.monotonicMs())) return "renewals-failing";
     const marginMs = this.#marginMs(old);
+    // Without PING, the request's own silence has to tell.
     if (!old.connection.ping) return (await this.#settlesWhileHeard(old, onOld, marginMs)) ? undefined : "unresponsive";
     if (await settlesWithin(this.clock, marginMs, onOld)) return undefined;
     if (!(await this.#settlesWhileHeard(old, Promise.race([onOld, old.connection.ping()]), marginMs)))
@@ -115,7 +104,7 @@ export class Failover implements Channel {
     old: Session,
     onOld: Promise<Outcome>,
     request: Request,
-    cause: ReconnectCause,
+    cause: Suspicion,
     sentMs: number,
     signal: AbortSignal,
   ): Promise<Outcome> {
@@ -135,7 +124,7 @@ export class Failover implements Channel {
       await this.#settlesWhileHeard(old, onOld, this.#marginMs(old));
     }
     const outcome = await this.#attempt(fresh, request, signal);
-    if (!isSound(outcome) && !signal.aborted) this.link.endpoints.fail(fresh.server, "it did not renew the Lease");
+    if (!isSound(outcome) && !signal.aborted) this.link.endpoints.fail(fresh.server, "it failed a heartbeat");
     const stillWanted = !signal.aborted && (this.link.current ?? old) === old;
     if (isSound(outcome) && stillWanted) this.link.install(fresh, cause);
     else fresh.close();

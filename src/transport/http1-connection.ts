@@ -4,58 +4,56 @@ import { onAbort } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import type { ConnectionConfig } from "./access.ts";
 import { wholeBody } from "./body.ts";
-import { isWatch, type Request, type Response, requestHead } from "./channel.ts";
+import { type Request, type Response, requestHead } from "./channel.ts";
+import type { TrackedSocket } from "./dial/handshake.ts";
 import { lostError } from "./dial-errors.ts";
-import type { Wire } from "./dialer.ts";
+import { IdleSockets, restartingWatches } from "./http1-pool.ts";
 import type { Connection } from "./network.ts";
 import { ReceiveWindow } from "./receive-window.ts";
 import { StreamLimits } from "./stream-limits.ts";
 
 /** A socket, with the agent that keeps it alive between requests and can open no other. */
 interface Pooled {
-  wire: Wire;
+  tracked: TrackedSocket;
   agent: http.Agent;
 }
 
-/**
- * A pool that acts as one connection. Each watch holds a socket. Only one idle socket is kept, the one that the
- * heartbeat uses, since any other could die unnoticed behind a NAT.
- */
+/** A pool that acts as one connection, by the rules of http1-pool.ts. */
 export function openHttp1(
-  first: Wire,
-  access: ConnectionConfig,
+  first: TrackedSocket,
+  config: ConnectionConfig,
   clock: Clock,
-  dial: (signal: AbortSignal) => Promise<Wire>,
+  dial: (signal: AbortSignal) => Promise<TrackedSocket>,
 ): Connection {
-  const { server } = access.endpoint;
+  const { server } = config.endpoint;
   const limits = StreamLimits.forPool();
   const pool = new Set<Pooled>();
   const closed = new AbortController();
   const listeners: ((how: "closed") => void)[] = [];
   const window = new ReceiveWindow(clock, first.roundTripMs, (bytes) => {
-    for (const { wire } of pool) wire.clampWindow(bytes);
+    for (const { tracked } of pool) tracked.tcp.clampWindow(bytes);
   });
   let discardedBytes = 0;
-  let idle: Pooled | undefined = adopt(first);
+  const idle = new IdleSockets(adopt(first), discard);
 
-  function adopt(wire: Wire): Pooled {
+  function adopt(tracked: TrackedSocket): Pooled {
     const agent = new http.Agent({ keepAlive: true, maxSockets: 1 });
-    agent.createConnection = (): Socket => wire.stream;
+    agent.createConnection = (): Socket => tracked.stream;
     // TCP keep-alive would cost data, and its fixed probes are too harsh for a flaky link.
     agent.keepSocketAlive = (): boolean => true;
-    wire.established();
-    wire.clampWindow(window.bytes);
-    const pooled = { wire, agent };
+    tracked.tcp.established();
+    tracked.tcp.clampWindow(window.bytes);
+    const pooled = { tracked, agent };
     pool.add(pooled);
-    wire.stream.once("close", () => discard(pooled));
+    tracked.stream.once("close", () => discard(pooled));
     return pooled;
   }
 
   function discard(pooled: Pooled): void {
-    if (idle === pooled) idle = undefined;
+    idle.forget(pooled);
     if (!pool.delete(pooled)) return;
-    discardedBytes += pooled.wire.receivedBytes();
-    pooled.wire.forceClose();
+    discardedBytes += pooled.tracked.tcp.arrivedBytes();
+    pooled.tracked.forceClose();
   }
 
   function forceClose(reason: Error): void {
@@ -63,12 +61,6 @@ export function openHttp1(
     closed.abort(reason);
     for (const pooled of pool) discard(pooled);
     for (const listener of listeners) listener("closed");
-  }
-
-  function takeIdle(request: Request): Pooled | undefined {
-    const kept = isWatch(request) || idle?.wire.stream.destroyed ? undefined : idle;
-    if (kept) idle = undefined;
-    return kept;
   }
 
   async function dialAnother(signal: AbortSignal): Promise<Pooled> {
@@ -84,7 +76,7 @@ export function openHttp1(
   /** `done` is called once a reply that began is over. */
   function exchange(pooled: Pooled, request: Request, signal: AbortSignal, done: () => void): Promise<Response> {
     const { promise, resolve, reject } = Promise.withResolvers<Response>();
-    const { path, headers } = requestHead(access, request);
+    const { path, headers } = requestHead(config, request);
     const length = request.body === undefined ? {} : { "content-length": Buffer.byteLength(request.body) };
     const outgoing = http.request({
       agent: pooled.agent,
@@ -110,7 +102,8 @@ export function openHttp1(
       reply.close();
       detach();
       // A download on a socket that is wide open would flood the link's queue.
-      if (reusable && !idle && pool.has(pooled) && !pooled.wire.isWideOpen) idle = pooled;
+      const isFit = request.kind === "heartbeat" || !pooled.tracked.isWideOpen;
+      if (reusable && isFit && pool.has(pooled)) idle.put(request, pooled);
       else discard(pooled);
       if (incoming) done();
     };
@@ -143,10 +136,12 @@ export function openHttp1(
     };
     try {
       undo.push(await limits.take(request, life.signal));
-      const kept = takeIdle(request);
+      const kept = idle.take(request);
       // A server may close an idle socket just as a request sets out on it, which is no failure.
       const reply =
-        kept && (await exchange(kept, request, life.signal, done).catch(() => life.signal.throwIfAborted()));
+        kept &&
+        !kept.tracked.stream.destroyed &&
+        (await exchange(kept, request, life.signal, done).catch(() => life.signal.throwIfAborted()));
       return reply || (await exchange(await dialAnother(life.signal), request, life.signal, done));
     } catch (error) {
       done();
@@ -158,8 +153,9 @@ export function openHttp1(
     protocol: "http/1.1",
     localAddress: first.localAddress,
     remoteAddress: first.remoteAddress,
-    send,
-    receivedBytes: (): number => [...pool].reduce((sum, { wire }) => sum + wire.receivedBytes(), discardedBytes),
+    send: restartingWatches({ send }),
+    receivedBytes: (): number =>
+      [...pool].reduce((sum, { tracked }) => sum + tracked.tcp.arrivedBytes(), discardedBytes),
     ping: undefined,
     onEnd: (listener: (how: "closed") => void): void => void listeners.push(listener),
     forceClose,

@@ -4,8 +4,8 @@ import type { Clock } from "../system/clock.ts";
 import type { ConnectionConfig } from "./access.ts";
 import { wholeBody } from "./body.ts";
 import { ConnectionReplaced, type Request, type Response, requestHead } from "./channel.ts";
+import type { TrackedSocket } from "./dial/handshake.ts";
 import { lostError } from "./dial-errors.ts";
-import type { Wire } from "./dialer.ts";
 import type { Connection } from "./network.ts";
 import { FIRST_WINDOW_BYTES, ReceiveWindow } from "./receive-window.ts";
 import { StreamLimits } from "./stream-limits.ts";
@@ -17,14 +17,14 @@ const SESSION_WINDOW_BYTES = 4 << 20;
 
 /** Resolves once the server has sent its SETTINGS: a stream opened before them may be refused. */
 export async function openHttp2(
-  wire: Wire,
-  access: ConnectionConfig,
+  tracked: TrackedSocket,
+  config: ConnectionConfig,
   clock: Clock,
   signal: AbortSignal,
 ): Promise<Connection> {
-  const { server } = access.endpoint;
+  const { server } = config.endpoint;
   const session = http2.connect(server.origin, {
-    createConnection: () => wire.stream,
+    createConnection: () => tracked.stream,
     settings: { enablePush: false, initialWindowSize: FIRST_WINDOW_BYTES },
   });
   const settings = Promise.withResolvers<http2.Settings>();
@@ -35,7 +35,7 @@ export async function openHttp2(
   function forceClose(reason: Error): void {
     if (closedFor) return;
     closedFor = reason;
-    wire.forceClose();
+    tracked.forceClose();
     session.destroy(reason);
     settings.reject(reason);
     for (const listener of listeners) listener("closed");
@@ -50,17 +50,17 @@ export async function openHttp2(
   });
   const limits = StreamLimits.sharing((await abortable(settings.promise, signal)).maxConcurrentStreams ?? 100);
   session.setLocalWindowSize(SESSION_WINDOW_BYTES);
-  wire.established();
-  if (!wire.isWideOpen) wire.clampWindow(SESSION_WINDOW_BYTES);
-  const window = new ReceiveWindow(clock, wire.roundTripMs, (initialWindowSize) => {
+  tracked.tcp.established();
+  if (!tracked.isWideOpen) tracked.tcp.clampWindow(SESSION_WINDOW_BYTES);
+  const window = new ReceiveWindow(clock, tracked.roundTripMs, (initialWindowSize) => {
     if (!closedFor && !session.destroyed) session.settings({ initialWindowSize });
   });
 
   async function send(request: Request, signal: AbortSignal): Promise<Response> {
     const release = await limits.take(request, signal);
-    if (request.kind === "heartbeat") wire.delayAck();
+    if (request.kind === "heartbeat") tracked.tcp.delayAck();
     let stream: http2.ClientHttp2Stream;
-    const { path, headers } = requestHead(access, request);
+    const { path, headers } = requestHead(config, request);
     try {
       const head = { ":method": request.method, ":path": path, ...headers };
       stream = session.request(head, { endStream: request.body === undefined });
@@ -102,10 +102,10 @@ export async function openHttp2(
 
   return {
     protocol: "h2",
-    localAddress: wire.localAddress,
-    remoteAddress: wire.remoteAddress,
+    localAddress: tracked.localAddress,
+    remoteAddress: tracked.remoteAddress,
     send,
-    receivedBytes: wire.receivedBytes,
+    receivedBytes: () => tracked.tcp.arrivedBytes(),
     ping: (): Promise<void> =>
       new Promise((resolve, reject) => {
         session.ping((error) => (error ? reject(error) : resolve()));

@@ -2,28 +2,33 @@ import type { Duplex } from "node:stream";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import { hasCode, ProblemError } from "../problems/problem.ts";
 import { abortable, onAbort, Topic, Wakeup, withDeadline } from "../system/async.ts";
-import { Backoff, handshakeBackoff } from "../system/backoff.ts";
-import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
 import type { ConnectionConfig, CredentialSource } from "./access.ts";
 import { buffered, type Channel, type Request, type Response } from "./channel.ts";
-import { connectDespiteClock } from "./clock-diagnosis.ts";
+import { Dialer, STEP_TIMEOUT_MS } from "./dial/dialer.ts";
+import { Endpoints } from "./dial/endpoints.ts";
 import { lostError } from "./dial-errors.ts";
-import { Endpoints } from "./endpoints.ts";
+import {
+  type DialFailure,
+  initialState,
+  type LinkEvent,
+  type LinkState,
+  next,
+  type ReconnectCause,
+  sessionOf,
+} from "./link-state.ts";
 import type { DialOptions, Network } from "./network.ts";
-import { Session } from "./session.ts";
-import { firstToSucceed } from "./staggered.ts";
+import type { Session } from "./session.ts";
 
-/** Why a connection gave way to another. These appear in `/status` and as a metric's label. */
-export type ReconnectCause = "unresponsive" | "renewals-failing" | "closed" | "goaway" | "credential-changed";
+export type { ReconnectCause };
 
 export interface LinkParts {
   system: Pick<System, "clock" | "random" | "env">;
   network: Network;
   time: TrustedTime;
   credentials: CredentialSource;
-  /** The longest pause between dials that cost next to nothing, such as refused ones. */
+  /** The longest pause between dials that cost next to nothing. It is also the lasting pace of handshakes. */
   maxRedialMs: number;
   metered?: boolean;
   /** Further endpoints of the same cluster. */
@@ -33,76 +38,64 @@ export interface LinkParts {
   onStep?: DialOptions["onStep"];
 }
 
-const STEP_TIMEOUT_MS = 7000;
-/** A connection that ends sooner counts as a failed dial, which bounds what a flapping link costs. */
-const STEADY_MS = 10_000;
-/** A server that stops drops all its nodes in the same instant. Their first dials are spread over up to this long. */
-const MAX_SPREAD_MS = 7000;
 /** A request that waited longer for the next dial would time out, and the timeout would hide the real cause. */
-const MAX_GATE_WAIT_MS = 14_000;
-const EARLY_SILENCE_MS = 60_000;
+const MAX_WAIT_MS = 14_000;
 
-/** A pause between dials with one credential. */
-interface Gate {
-  opensMs: number;
-  access: ConnectionConfig;
-  /** The failure that led to it. */
-  cause(): unknown;
+function failureOf(error: unknown): DialFailure {
+  if (hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed")) return "costly";
+  return hasCode(error, "connection-refused") ? "refused" : "cheap";
 }
 
-/** The agent's one connection to the API server: dialled when needed, paced when failing, and replaced as a whole. */
+/** The agent's one connection to the API server. link-state.ts decides what becomes of it, and this class acts. */
 export class Link implements Channel {
   readonly connected = new Topic();
   readonly reconnected = new Topic<ReconnectCause>();
   readonly endpoints: Endpoints;
+  readonly #dialer: Dialer;
+  /** Every connection that is not closed yet: the one in use, those on trial, and those that are finishing. */
   readonly #sessions = new Set<Session>();
-  /** Connections that got a GOAWAY. Their watches go on until there is a new one to move to. */
-  readonly #goneAway = new Set<Session>();
-  readonly #cheap: Backoff;
-  readonly #costly: Backoff;
-  readonly #gateOpened = new Wakeup();
-  #current: Session | undefined;
-  #dialing: Promise<void> | undefined;
-  #gate: Gate | undefined;
-  #lastEnd: { cause: ReconnectCause; session: Session } | undefined;
-  #timeouts = 0;
-  /** Connections in a row that fell silent soon after their dial, as they do if only small packets get through. */
-  #earlySilences = 0;
+  readonly #stateChanged = new Wakeup();
+  #state: LinkState<Session> = initialState();
+  #connecting: Promise<void> | undefined;
 
   constructor(private readonly parts: LinkParts) {
-    this.endpoints = new Endpoints(parts.apiServers ?? [], parts.system.env, parts.system.clock);
-    this.#cheap = new Backoff(parts.system.random, 250, parts.maxRedialMs);
-    this.#costly = handshakeBackoff(parts.system.random, parts.metered);
-    onAbort(parts.signal, () => this.#closeAll(new ProblemError("connection-lost", "the agent is stopping")));
+    const { system, network, time, maxRedialMs, onStep, signal } = parts;
+    const { clock } = system;
+    this.endpoints = new Endpoints(parts.apiServers ?? [], system.env, clock);
+    this.#dialer = new Dialer({ network, clock, time, endpoints: this.endpoints, refillMs: maxRedialMs, onStep });
+    onAbort(signal, () => {
+      for (const session of this.#sessions) session.close(new ProblemError("connection-lost", "the agent is stopping"));
+    });
+  }
+
+  get state(): Readonly<LinkState<Session>> {
+    return this.#state;
   }
 
   get current(): Session | undefined {
-    return this.#current;
+    return sessionOf(this.#state);
   }
 
   get isMultiplexed(): boolean {
-    return this.#current?.connection.protocol === "h2";
+    return this.current?.connection.protocol === "h2";
   }
 
   send(request: Request, signal: AbortSignal): Promise<Response> {
     return this.sendWith((session) => session.send(request, signal), signal);
   }
 
-  /** For a request that the API server passes on. Whoever answers it has no say about the credential. */
+  /** For a request that the server passes on. Whoever answers it has no say about the credential. */
   async relay(request: Request, signal: AbortSignal): Promise<Response> {
     return (await this.#acquire(signal)).send({ ...request, isRelayed: true }, signal);
   }
 
-  /** Upgrades a socket of its own, to the API server that is in use. `signal` ends only the wait for it. */
+  /** Upgrades a socket of its own, to the server that is in use. `signal` ends only the wait for it. */
   upgrade(request: Request, timeoutMs: number, parent: AbortSignal): Promise<Duplex> {
     const { network, time, system } = this.parts;
     const late = (): Error => new ProblemError("connection-timeout", `no upgrade in ${formatDuration(timeoutMs)}`);
     return withDeadline(system.clock, timeoutMs, parent, late, async (signal) => {
-      const { access, server, connection } = await this.#acquire(signal);
-      const to = this.endpoints.each(access).find(({ endpoint }) => endpoint.server.href === server.href) ?? access;
-      const options = { stepTimeoutMs: STEP_TIMEOUT_MS, smallSegments: connection.hasSmallSegments ?? false, time };
-      if (!network.upgrade) throw new Error("this network has no upgrades");
-      return network.upgrade(to, request, options, signal);
+      const { config, address, smallSegments } = (await this.#acquire(signal)).attempt;
+      return network.upgrade(config, request, { address, smallSegments, stepTimeoutMs: STEP_TIMEOUT_MS, time }, signal);
     });
   }
 
@@ -120,49 +113,11 @@ export class Link implements Channel {
     }
   }
 
-  /** Dials a connection beside the current one, trying last where `suspect` leads. The caller owes `install` or `close`. */
-  async open(access: ConnectionConfig, signal: AbortSignal, suspect?: Session): Promise<Session> {
-    const { network, time, onStep, system } = this.parts;
-    const { clock } = system;
-    const options = {
-      // Every third try is patient, or a link that is slower than the timeout would never connect.
-      stepTimeoutMs: this.#timeouts % 3 === 2 ? 3 * STEP_TIMEOUT_MS : STEP_TIMEOUT_MS,
-      avoid: suspect?.connection.remoteAddress,
-      smallSegments: this.#earlySilences >= 2,
-      time,
-    };
-    const candidates = this.endpoints.inOrder(access, suspect?.server);
-    const unanswered = new Set<ConnectionConfig>();
-    const dial = async (to: ConnectionConfig, own: AbortSignal, progressed: () => void): Promise<Session> => {
-      const startedMs = clock.monotonicMs();
-      const tell: DialOptions["onStep"] = (step, detail) => {
-        if (step === "tcp") progressed();
-        onStep?.(step, detail);
-      };
-      unanswered.add(to);
-      try {
-        const connection = await connectDespiteClock(network, clock, to, { ...options, onStep: tell }, own);
-        for (const passed of candidates.slice(0, candidates.indexOf(to))) {
-          if (unanswered.has(passed)) this.endpoints.fail(passed.endpoint.server, "it did not answer in time");
-        }
-        return new Session(connection, access, to.endpoint.server, clock.monotonicMs() - startedMs, clock, time);
-      } catch (error) {
-        if (!own.aborted) this.endpoints.fail(to.endpoint.server, messageOf(error));
-        throw error;
-      } finally {
-        unanswered.delete(to);
-      }
-    };
-    const session = await firstToSucceed(clock, candidates, dial, (late) => late.close(), signal).catch(
-      (error: unknown) => {
-        if (hasCode(error, "connection-timeout")) this.#timeouts++;
-        throw error;
-      },
-    );
-    const { connection } = session;
-    this.#timeouts = 0;
+  /** Dials a connection beside the current one, trying last where `failed` leads. The caller owes `install` or `close`. */
+  async open(config: ConnectionConfig, signal: AbortSignal, failed?: Session): Promise<Session> {
+    const session = await this.#dialer.open(config, failed, signal);
     this.#sessions.add(session);
-    connection.onEnd((how) => this.#ended(session, how));
+    session.connection.onEnd((how) => this.#ended(session, how));
     if (signal.aborted || this.parts.signal.aborted) session.close();
     signal.throwIfAborted();
     return session;
@@ -170,58 +125,60 @@ export class Link implements Channel {
 
   /** Runs `work` on a new connection, which is closed afterwards unless `work` installed it. */
   tryOut<T>(
-    access: ConnectionConfig,
+    config: ConnectionConfig,
     timeoutMs: number,
     parent: AbortSignal,
     work: (session: Session, signal: AbortSignal) => Promise<T>,
   ): Promise<T> {
-    const late = (): Error =>
-      new ProblemError(
-        "connection-timeout",
-        `${access.endpoint.server.host}: no answer in ${formatDuration(timeoutMs)}`,
-      );
+    const message = `${config.endpoint.server.host}: no answer in ${formatDuration(timeoutMs)}`;
+    const late = (): Error => new ProblemError("connection-timeout", message);
     return withDeadline(this.parts.system.clock, timeoutMs, parent, late, async (signal) => {
-      const session = await this.open(access, signal);
+      const session = await this.open(config, signal);
       try {
         return await work(session, signal);
       } finally {
-        if (session !== this.#current) session.close();
+        if (session !== this.current) session.close();
       }
     });
   }
 
   /** Makes `session` the connection. Its predecessor is closed once nothing more arrives on it. */
   install(session: Session, cause: ReconnectCause): void {
-    if (!this.#sessions.has(session) || this.#goneAway.has(session)) {
+    if (session.end) {
       session.retire();
       return;
     }
-    const replaced = this.#current;
-    const reason = replaced ? cause : this.#lastEnd?.cause;
-    this.#current = session;
-    this.#gate = undefined;
-    this.#lastEnd = undefined;
+    const replaced = this.current;
+    const reason = replaced ? cause : this.#state.lost?.cause;
     const hasFailed = cause === "unresponsive" || cause === "renewals-failing";
-    if (replaced && hasFailed) this.#blame(replaced, cause);
+    this.#move({ type: "connected", session });
+    if (replaced && hasFailed) this.#dialer.markFailed(replaced, cause);
     this.endpoints.use(session.server);
-    for (const old of [...this.#goneAway, ...(replaced ? [replaced] : [])]) {
+    for (const old of this.#withGoneAway(replaced)) {
       // TCP may pause for a few round trips after a loss, and a dial is a few round trips.
       if (hasFailed) old.giveUp(3 * session.dialMs);
       else old.retire();
     }
-    this.#gateOpened.ring();
     this.connected.publish();
     if (reason) this.reconnected.publish(reason);
   }
 
-  /** Gives up on a connection that shows no sign of life, though there is no other yet. */
-  abandon(session: Session): void {
-    if (session !== this.#current) return;
-    this.#current = undefined;
-    this.#lastEnd = { cause: "unresponsive", session };
-    this.#blame(session, "unresponsive");
-    const reason = new ProblemError("connection-timeout", `${session.server.host} stopped answering`);
-    for (const old of [...this.#goneAway, session]) old.close(reason);
+  /** Moves the state on, and lets go of a connection that the new state has given up. */
+  report(event: LinkEvent): void {
+    const before = this.current;
+    this.#move(event);
+    if (!before || this.current) return;
+    const cause = this.#state.lost?.cause;
+    if (cause === "credential-changed") before.retire();
+    if (cause !== "unresponsive") return;
+    this.#dialer.markFailed(before, cause);
+    const reason = new ProblemError("connection-timeout", `${before.server.host} stopped answering`);
+    for (const old of this.#withGoneAway(before)) old.close(reason);
+  }
+
+  /** Ends the pause between dials, because something that could cure the failure has happened. */
+  redialNow(): void {
+    this.report({ type: "redial-now" });
   }
 
   /** Grows with what arrives on `session`, and on the replaced connections that are finishing their transfers. */
@@ -230,89 +187,77 @@ export class Link implements Channel {
     return counted.reduce((sum, each) => sum + each.receivedBytes(), 0);
   }
 
-  /** Ends the pause between dials, because something that could cure the failure has happened. */
-  redialNow(): void {
-    this.#gate = undefined;
-    this.#gateOpened.ring();
+  #move(event: LinkEvent | { type: "connected"; session: Session }): void {
+    const { system, maxRedialMs, metered = false } = this.parts;
+    const { phase } = this.#state;
+    const circumstances = { nowMs: system.clock.monotonicMs(), random: system.random(), maxRedialMs, metered };
+    this.#state = next(this.#state, event, circumstances);
+    if (this.#state.phase !== phase) this.#stateChanged.ring();
   }
 
   async #acquire(signal: AbortSignal): Promise<Session> {
     for (;;) {
-      const access = await this.parts.credentials.current(signal);
-      if (this.#current?.access === access) return this.#current;
-      const gate = this.#gate?.access === access ? this.#gate : undefined;
-      if (gate && gate.opensMs - this.parts.system.clock.monotonicMs() > MAX_GATE_WAIT_MS) throw gate.cause();
-      this.#dialing ??= this.#dial().finally(() => {
-        this.#dialing = undefined;
+      const config = await this.parts.credentials.current(signal);
+      if (this.current?.access === config) return this.current;
+      if (this.#waitMs(config) > MAX_WAIT_MS) throw this.#whyWaiting(config);
+      this.#connecting ??= this.#connect().finally(() => {
+        this.#connecting = undefined;
       });
-      await abortable(this.#dialing, signal);
+      await abortable(this.#connecting, signal);
     }
   }
 
-  /** One dial serves every waiting request, and outlasts any one of them. */
-  async #dial(): Promise<void> {
+  /** Waits out the pause and dials. It outlasts any one of the requests that wait for it. */
+  async #connect(): Promise<void> {
     const { credentials, signal, system } = this.parts;
-    let access = await credentials.current(signal);
-    while (this.#gate?.access === access && this.#gate.opensMs > system.clock.monotonicMs()) {
-      await this.#gateOpened.wait(system.clock, Math.ceil(this.#gate.opensMs - system.clock.monotonicMs()), signal);
-      access = await credentials.current(signal);
+    let config = await credentials.current(signal);
+    while (this.#waitMs(config) > 0) {
+      await this.#stateChanged.wait(system.clock, Math.ceil(this.#waitMs(config)), signal);
+      config = await credentials.current(signal);
     }
-    if (this.#current?.access === access) return;
-    const startedMs = system.clock.monotonicMs();
-    const before = this.#current;
+    const [before, { lost }, startedMs] = [this.current, this.#state, system.clock.monotonicMs()];
+    if (before?.access === config) return;
+    this.report({ type: "dial" });
     try {
-      const suspect = this.#lastEnd?.cause === "unresponsive" ? this.#lastEnd.session : undefined;
-      const session = await this.open(access, signal, suspect);
-      if (this.#current && this.#current !== before) session.close();
-      else this.install(session, "credential-changed");
-      if (!this.#current) throw new ProblemError("connection-lost", `${session.server.host} closed a new connection`);
+      const session = await this.open(config, signal, lost?.cause === "unresponsive" ? lost.session : undefined);
+      if (this.current && this.current !== before) return session.close();
+      this.install(session, "credential-changed");
+      if (session.end) throw new ProblemError("connection-lost", `${session.server.host} closed a new connection`);
     } catch (error) {
-      const costly = hasCode(error, "clock-wrong", "server-untrusted", "server-name-mismatch", "tls-failed");
-      // A server that is down has refused its whole fleet, which short pauses would bring back all at once.
-      const spreadMs = hasCode(error, "connection-refused") && this.#lastEnd ? this.parts.maxRedialMs : 0;
-      this.#closeGate(access, startedMs, costly, () => error, spreadMs && spreadMs * system.random());
+      this.report({ type: "dial-failed", config, startedMs, how: failureOf(error), error });
       throw error;
     }
   }
 
-  #blame(session: Session, cause: ReconnectCause): void {
-    const isEarly = this.parts.system.clock.monotonicMs() - session.openedMs < EARLY_SILENCE_MS;
-    this.#earlySilences = cause === "unresponsive" && isEarly ? this.#earlySilences + 1 : 0;
-    this.endpoints.fail(session.server, cause === "unresponsive" ? "it stopped answering" : "renewals kept failing");
+  #waitMs(config: ConnectionConfig): number {
+    const { phase } = this.#state;
+    return phase.is === "waiting" && phase.config === config
+      ? phase.untilMs - this.parts.system.clock.monotonicMs()
+      : 0;
   }
 
-  #closeGate(access: ConnectionConfig, fromMs: number, costly: boolean, cause: Gate["cause"], minMs = 0): void {
-    this.#gate = { access, cause, opensMs: fromMs + Math.max(minMs, (costly ? this.#costly : this.#cheap).nextMs()) };
+  #whyWaiting({ endpoint }: ConnectionConfig): unknown {
+    const { phase, lost } = this.#state;
+    if (phase.is === "waiting" && phase.error) return phase.error;
+    const { host } = lost?.session.server ?? endpoint.server;
+    // This is asked only now, since a 401 may come after its GOAWAY.
+    if (lost?.session.lastStatus !== 401) return lostError(host);
+    return new ProblemError("credential-rejected", `${host} answered 401: Unauthorized`);
+  }
+
+  /** The watches of a connection that got a GOAWAY go on until there is a new one to move to. */
+  #withGoneAway(session: Session | undefined): Session[] {
+    return [...this.#sessions].filter((each) => each === session || each.end === "goaway");
   }
 
   #ended(session: Session, how: "goaway" | "closed"): void {
-    if (how === "goaway" && this.#sessions.has(session)) this.#goneAway.add(session);
-    if (how === "closed") for (const set of [this.#sessions, this.#goneAway]) set.delete(session);
-    if (session !== this.#current) return;
-    this.#current = undefined;
-    this.#lastEnd = { cause: how, session };
-    const { system, maxRedialMs } = this.parts;
-    let fromMs = system.clock.monotonicMs();
-    if (fromMs - session.openedMs >= STEADY_MS) {
-      this.#cheap.reset();
-      this.#costly.reset();
-      // A waiting call may be a renewal that met a NAT's reset, and a GOAWAY often goes to one node alone.
-      // With another endpoint to go to, the move must not cost the heartbeat much time.
-      const share = how === "closed" && session.idle && !this.endpoints.areSeveral ? 1 : 0.5;
-      fromMs += system.random() * share * Math.min(MAX_SPREAD_MS, maxRedialMs);
-    }
-    // The API server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
-    const costly = session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0);
-    const { host } = session.server;
-    // The 401 itself may come after its GOAWAY.
-    this.#closeGate(session.access, fromMs, costly, () =>
-      session.lastStatus === 401
-        ? new ProblemError("credential-rejected", `${host} answered 401: Unauthorized`)
-        : lostError(host),
-    );
-  }
-
-  #closeAll(reason: Error): void {
-    for (const session of this.#sessions) session.close(reason);
+    if (how === "closed") this.#sessions.delete(session);
+    if (session !== this.current) return;
+    this.report({
+      type: "ended",
+      how,
+      // The server sends GOAWAY with each 401, so a rejected credential costs a handshake for every try.
+      wasRejected: session.lastStatus === 401 || (how === "goaway" && session.lastStatus === 0),
+    });
   }
 }

@@ -9,16 +9,17 @@ export type DialStep = "dns" | "tcp" | "proxy" | "tls";
 export interface DialOptions {
   /** The longest that any one step may take. */
   stepTimeoutMs: number;
-  /** An address to try last, since the connection to it has just failed. */
-  avoid?: string | undefined;
-  /** Asks for small TCP segments from the start, and not only once a handshake has hung. */
+  /** Asks for small TCP segments. */
   smallSegments?: boolean;
-  /** Starts with a small TCP window, which on HTTP/1.1 is all that bounds a download. */
-  smallWindow?: boolean;
   /** Judges the dates of certificates. Without it, the device's clock alone does. */
   time?: TrustedTime | undefined;
   /** Told as each step succeeds. */
-  onStep?(step: DialStep, detail: string): void;
+  onStep?: ((step: DialStep, detail: string) => void) | undefined;
+}
+
+export interface ConnectOptions extends DialOptions {
+  /** Of the server, or of its proxy. */
+  address: string;
 }
 
 /** One HTTP/2 connection, or on HTTP/1.1 a small pool of sockets that are closed as one. */
@@ -48,15 +49,17 @@ export interface Traffic {
   openSockets: number;
 }
 
-export interface UpgradeOptions extends DialOptions {
+export interface UpgradeOptions extends ConnectOptions {
   /** Told of what the stream carries, either way. */
   onBytes?(bytes: number): void;
 }
 
 /** The way to the API server. A simulation passes its own. */
 export interface Network {
-  connect(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Connection>;
+  resolve(host: string, timeoutMs: number, signal: AbortSignal): Promise<string[]>;
+  /** One attempt, with one handshake. dial/dial.ts decides which to make. */
+  connect(config: ConnectionConfig, options: ConnectOptions, signal: AbortSignal): Promise<Connection>;
   /** Dials a socket for one request, which turns it into a stream. `signal` ends only the wait for that. */
-  upgrade?(access: ConnectionConfig, request: Request, options: UpgradeOptions, signal: AbortSignal): Promise<Duplex>;
+  upgrade(config: ConnectionConfig, request: Request, options: UpgradeOptions, signal: AbortSignal): Promise<Duplex>;
   traffic(): Traffic;
 }

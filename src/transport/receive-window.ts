@@ -16,19 +16,6 @@ const BURST_MS = 20;
 /** After this long without a download, the link's rate is no longer known. */
 const IDLE_MS = 10_000;
 
-/** The API server cuts a read or a list that it has not finished writing in a minute, by default. */
-export const REPLY_LIMIT_MS = 58_000;
-/** So from this age, such a reply may queue more, and its end waits in the server's kernel and not in the server. */
-const LAST_BURST_FROM_MS = 54_000;
-
-/** As much as a kernel can be counted on to take, and as holds a heartbeat's reply up for little over one period. */
-export function lastBurstBytes(bytesPerMs: number): number {
-  return Math.min(56 << 10, 14_000 * bytesPerMs);
-}
-
-/** A reply that was judged to fit may since have lost a few seconds. What it does not need of this costs nothing. */
-const BURST_RESERVE = 1.25;
-
 export interface Reply {
   /** Its headers have come. */
   began(): void;
@@ -45,7 +32,6 @@ export class ReceiveWindow {
   #isRoundEnding = false;
   /** The streams that have brought data lately. */
   readonly #streams = new Map<Reply, { bytes: number; lastMs: number }>();
-  #lastBursts = 0;
   /** Counts the headers and the pieces of data of all replies. */
   #arrivals = 0;
 
@@ -65,21 +51,10 @@ export class ReceiveWindow {
   follow(request: Request): Reply {
     const sentMs = this.clock.monotonicMs();
     const arrivalsBefore = this.#arrivals;
-    let isWidened = false;
-    const widen = (): void => {
-      isWidened = true;
-      if (this.#lastBursts++ === 0) this.#set(this.#bytes + BURST_RESERVE * lastBurstBytes(this.#bytesPerMs));
-    };
-    const cancelWidening = request.timeLimited ? this.clock.after(LAST_BURST_FROM_MS, widen) : undefined;
     const reply: Reply = {
       began: () => this.#began(this.clock.monotonicMs() - sentMs, this.#arrivals++ > arrivalsBefore),
       arrived: (bytes) => request.kind === "heartbeat" || this.#arrived(reply, bytes, sentMs),
-      close: () => {
-        cancelWidening?.();
-        this.#streams.delete(reply);
-        if (isWidened && --this.#lastBursts === 0) this.#set(FIRST_WINDOW_BYTES);
-        isWidened = false;
-      },
+      close: () => void this.#streams.delete(reply),
     };
     return reply;
   }
@@ -110,7 +85,7 @@ export class ReceiveWindow {
     const forAll = Math.max(least, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
     const wanted = forAll / Math.max(1, this.#downloads());
     const isFar = wanted > 1.3 * this.#bytes || wanted < this.#bytes / 1.5;
-    if (isFar && this.#lastBursts === 0) this.#set(Math.min(wanted, 4 * this.#bytes));
+    if (isFar) this.#set(Math.min(wanted, 4 * this.#bytes));
   }
 
   /**
@@ -119,7 +94,7 @@ export class ReceiveWindow {
    */
   #began(tookMs: number, wasQueued: boolean): void {
     this.#forgetIdle();
-    if (this.#downloads() > 0 || this.#lastBursts > 0) return;
+    if (this.#downloads() > 0) return;
     this.#roundTripMs = Math.min(wasQueued ? this.#roundTripMs : MAX_ROUND_TRIP_MS, tookMs);
     this.#round = undefined;
     this.#set(FIRST_WINDOW_BYTES);

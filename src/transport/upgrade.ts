@@ -6,8 +6,8 @@ import { onAbort } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import type { ConnectionConfig } from "./access.ts";
 import { type Request, requestHead, UpgradeRefused } from "./channel.ts";
+import type { TrackedSocket } from "./dial/handshake.ts";
 import { lostError } from "./dial-errors.ts";
-import type { Wire } from "./dialer.ts";
 
 /** TCP's probes keep a NAT's mapping while a followed log is quiet, and notice when it is gone. */
 const PROBE_AFTER_MS = 45_000;
@@ -18,7 +18,13 @@ const LINGER_MS = 100_000;
  * The API server's proxy closes both ways once either has ended, and what is still queued for a slow reader is then lost.
  * So an end is not passed on: what runs inside must mark its own, as TLS does, and the peer closes when it has read that.
  */
-function carry(wire: Wire, socket: Duplex, head: Buffer, clock: Clock, count: (bytes: number) => void): Duplex {
+function carry(
+  tracked: TrackedSocket,
+  socket: Duplex,
+  head: Buffer,
+  clock: Clock,
+  count: (bytes: number) => void,
+): Duplex {
   const stream = new Duplex({
     read: () => void socket.resume(),
     write(chunk: Buffer, _, done): void {
@@ -27,8 +33,8 @@ function carry(wire: Wire, socket: Duplex, head: Buffer, clock: Clock, count: (b
     },
     destroy(error, done): void {
       if (stream.writableFinished && !socket.destroyed)
-        socket.resume().once("close", clock.after(LINGER_MS, wire.forceClose));
-      else wire.forceClose();
+        socket.resume().once("close", clock.after(LINGER_MS, tracked.forceClose));
+      else tracked.forceClose();
       done(error);
     },
   });
@@ -38,29 +44,29 @@ function carry(wire: Wire, socket: Duplex, head: Buffer, clock: Clock, count: (b
     if (!stream.destroyed && !stream.push(chunk)) socket.pause();
   });
   const close = (): void => {
-    wire.forceClose();
+    tracked.forceClose();
     stream.destroy();
   };
   socket.on("error", close).once("end", close).once("close", close);
   return stream;
 }
 
-/** Takes the wire over, and closes it if it fails. `signal` ends only the wait for the answer. */
+/** Takes the tracked over, and closes it if it fails. `signal` ends only the wait for the answer. */
 export function upgrade(
-  wire: Wire,
-  access: ConnectionConfig,
+  tracked: TrackedSocket,
+  config: ConnectionConfig,
   request: Request,
   { clock, count }: { clock: Clock; count(bytes: number): void },
   signal: AbortSignal,
 ): Promise<Duplex> {
-  const { host } = access.endpoint.server;
-  const { path, headers } = requestHead(access, request);
+  const { host } = config.endpoint.server;
+  const { path, headers } = requestHead(config, request);
   const agent = new http.Agent();
-  agent.createConnection = (): Socket => wire.stream;
+  agent.createConnection = (): Socket => tracked.stream;
   return new Promise((resolve, reject) => {
     const fail = (error: unknown): void => {
       reject(error);
-      wire.forceClose();
+      tracked.forceClose();
     };
     const outgoing = http.request({ agent, path, headers: { host, connection: "Upgrade", ...headers } });
     const detach = onAbort(signal, () => fail(signal.reason));
@@ -68,9 +74,9 @@ export function upgrade(
     outgoing.once("response", (reply) => fail(new UpgradeRefused(host, reply.on("error", () => {}).statusCode ?? 0)));
     outgoing.once("upgrade", (_, socket, head) => {
       detach();
-      wire.established();
-      wire.probeWhenSilent(PROBE_AFTER_MS);
-      resolve(carry(wire, socket, head, clock, count));
+      tracked.tcp.established();
+      tracked.tcp.socket.setKeepAlive(true, PROBE_AFTER_MS);
+      resolve(carry(tracked, socket, head, clock, count));
     });
     outgoing.end();
   });

@@ -7,9 +7,9 @@ import { onAbort, scoped } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { anonymous } from "../transport/access.ts";
 import type { Response } from "../transport/channel.ts";
-import { connectDespiteClock } from "../transport/clock-diagnosis.ts";
+import { dial } from "../transport/dial/dial.ts";
+import { basicLogin } from "../transport/dial/proxy.ts";
 import type { Connection, Network } from "../transport/network.ts";
-import { basicLogin } from "../transport/proxy.ts";
 
 export interface ReleaseServerParts {
   /** The release's folder. A user name and password in it go to that server alone. */
@@ -150,7 +150,7 @@ export class ReleaseServer {
         proxy: relay ? undefined : proxy,
       });
       this.close();
-      connection = await connectDespiteClock(network, clock, access, { stepTimeoutMs: STEP_TIMEOUT_MS, time }, signal);
+      connection = await dial(network, clock, access, { stepTimeoutMs: STEP_TIMEOUT_MS, time }, signal);
       this.#open = { origin: server.origin, connection };
     }
     const headers = {

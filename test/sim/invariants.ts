@@ -10,7 +10,7 @@ export const BOUNDS = {
   timers: 30,
   "plugins at once": 1,
   "requests a minute": 200,
-  "dials a minute": 120,
+  "dials a minute": 70,
   "plugin runs a minute": 20,
   "log lines a minute": 40,
   "files in the store": 8,

@@ -10,6 +10,8 @@ export const CONFIG_MAPS = "/api/v1/namespaces/default/configmaps";
 export const MAX_BYTES_MULTIPLE = 1.35;
 /** Whatever a step's size: its small calls, a handshake or two, and a list that is given up for a watch. */
 const ALLOWED = { bytes: 40_000, secondsOfLink: 12 };
+/** Well within the 40 s of grace that a node has before Kubernetes 1.32. */
+const MAX_GAP_MS = 30 * SECOND;
 const IDLE_BYTES_PER_SECOND = 150;
 
 export interface TransferOutcome {
@@ -76,7 +78,6 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     putConfigMap(pods, "large", text);
     pods.create("reader", mounting("large"));
     await step("a pod with a large ConfigMap", text.length, () => pods.isReady("reader") && isMounted(pods, text));
-    outcome.longestGapMs = world.longestGapMs;
 
     const restore = server.objects.snapshot();
     const first = text;
@@ -91,10 +92,15 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     world.device.boot();
     await step("a restart of the agent", 0, () => world.isWatching(CONFIG_MAPS));
 
+    outcome.longestGapMs = world.longestGapMs;
     const start = server.stop();
     restore();
     time.after(5 * SECOND, start);
     await step("a restore of etcd", first.length, () => isMounted(pods, first));
+
+    // The gap while the server was down is not the agent's doing.
+    const { lostReady } = world.seen;
+    world.observe();
 
     // It comes as it is made, and as the watch's word of each write of its status.
     const annotations = { large: "x".repeat(100_000) };
@@ -102,7 +108,9 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     const copies = (): number => 1 + Math.max(1, writes());
     pods.create("large", {}, undefined, { annotations });
     await step("a large pod", annotations.large.length, () => pods.isReady("large"), copies);
-    if (world.seen.lostReady.length > 0) throw world.fail("the Node lost Ready");
+    if (lostReady.length + world.seen.lostReady.length > 0) throw world.fail("the Node lost Ready");
+    outcome.longestGapMs = Math.max(outcome.longestGapMs, world.longestGapMs);
+    if (outcome.longestGapMs > MAX_GAP_MS) throw world.fail(`${Math.round(outcome.longestGapMs)} ms between renewals`);
   } catch (error) {
     throw new Error(`seed ${seed}: ${(error as Error).message}\nReplay it: npm run sim -- --transfers --seed ${seed}`);
   } finally {

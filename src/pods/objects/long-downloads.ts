@@ -5,8 +5,8 @@ import type { Clock } from "../../system/clock.ts";
 /** A list under way, whose size is known. */
 export interface LongList {
   leftBytes(): number;
-  /** When the API server will cut it. */
-  cutMs: number;
+  /** When it must have ended, so that the API server does not cut it. */
+  dueMs: number;
   /** It will end in time though it shares the link, so its own pace need not be judged. */
   hasTime: boolean;
 }
@@ -29,7 +29,7 @@ export class LongDownloads {
       if (!others.every((other) => other !== undefined)) return false;
       const all = [list, ...others];
       const leftBytes = all.reduce((sum, each) => sum + each.leftBytes(), 0);
-      const leftMs = Math.min(...all.map(({ cutMs }) => cutMs)) - this.clock.monotonicMs();
+      const leftMs = Math.min(...all.map(({ dueMs }) => dueMs)) - this.clock.monotonicMs();
       if (leftBytes > LINK_SHARE * linkBytesPerMs * leftMs) return false;
       for (const each of all) each.hasTime = true;
     }

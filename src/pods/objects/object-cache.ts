@@ -3,15 +3,14 @@
 import type { Api, Call } from "../../kube/api.ts";
 import { listAndWatch } from "../../kube/list-watch.ts";
 import { path } from "../../kube/paths.ts";
-import { asTable, readTable, TABLE_CHECK_BYTES } from "../../kube/table.ts";
+import { asTable, TABLE_CHECK_BYTES } from "../../kube/table.ts";
 import { abortable, onAbort } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { System } from "../../system/system.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
-import { LongDownloads } from "./long-downloads.ts";
-import { downloadByList, downloadByWatch, NotItsTurn, type ObjectId, TooSlowForList } from "./object-download.ts";
+import { ObjectDownloader, type ObjectId } from "./object-download.ts";
 
 /** The API server allows a connection about 100 streams. Objects past this many are checked now and then. */
 const MAX_WATCHES = 64;
@@ -32,8 +31,6 @@ interface Entry {
   looks: number;
   /** A look has failed, so a pod may be waiting for news. */
   failed: boolean;
-  /** Its list was too slow, so its next download is by a watch. */
-  slow: boolean;
   watch: { stop: AbortController; listeners: Set<() => void>; isCurrent: boolean } | undefined;
 }
 
@@ -47,14 +44,14 @@ function sizeOf(copy: Copy): number {
 export class ObjectCache {
   /** Least recently used first. */
   readonly #entries = new Map<string, Entry>();
-  readonly #long: LongDownloads;
+  readonly #downloader: ObjectDownloader;
 
   constructor(
     private readonly api: Api,
     private readonly system: Pick<System, "clock" | "random">,
     private readonly stopping: AbortSignal,
   ) {
-    this.#long = new LongDownloads(system.clock);
+    this.#downloader = new ObjectDownloader(api, system.clock);
   }
 
   /** Calls `listener` when the object changes. Undefined if there is no watch to spare. `held` is as for `read`. */
@@ -102,7 +99,6 @@ export class ObjectCache {
       confirmedAtMs: -Infinity,
       looks: 0,
       failed: false,
-      slow: false,
       watch: undefined,
     };
     if (entry.copy === undefined) entry.copy = held;
@@ -127,7 +123,7 @@ export class ObjectCache {
   #refresh(entry: Entry, sinceMs: number): Promise<string> {
     const earlier = entry.refresh;
     if (earlier && earlier.askedAtMs >= sinceMs) return earlier.done;
-    const look = (): Promise<string> => this.#look(entry).finally(() => this.#long.end(entry.id));
+    const look = (): Promise<string> => this.#look(entry);
     const refresh = { askedAtMs: this.system.clock.monotonicMs(), done: earlier?.done.then(look, look) ?? look() };
     const forget = (): void => {
       if (entry.refresh === refresh) entry.refresh = undefined;
@@ -151,35 +147,14 @@ export class ObjectCache {
   }
 
   async #look(entry: Entry): Promise<string> {
-    const { api, system, stopping } = this;
     const { id, copy } = entry;
     // To ask about a small object costs more than to get it.
-    if (entry.slow || (copy?.version && sizeOf(copy) > TABLE_CHECK_BYTES)) {
-      const list = await readTable(api, id.collection, `metadata.name=${id.name}`, stopping);
-      if (list.names.length === 0) return this.#take(entry, null, list.version);
-      const { version } = await readTable(api, id.collection + path`/${id.name}`, undefined, stopping);
-      if (version === copy?.version) return list.version;
-      if (entry.slow) {
-        await this.#long.awaitTurn(id, stopping);
-        const content = await downloadByWatch(api, id, stopping);
-        // The server's cache may have been behind, and a watch from the copy's own version would show that.
-        return this.#take(entry, content, content.version === version ? list.version : (content.version ?? ""));
-      }
-    }
-    try {
-      const { content, listVersion } = await downloadByList(api, system.clock, id, this.#long, stopping);
-      return this.#take(entry, content, listVersion);
-    } catch (error) {
-      stopping.throwIfAborted();
-      if (error instanceof NotItsTurn) await this.#long.awaitTurn(id, stopping);
-      else if (error instanceof TooSlowForList) entry.slow = true;
-      else throw error;
-      return this.#look(entry);
-    }
+    const held = copy?.version && sizeOf(copy) > TABLE_CHECK_BYTES ? copy : undefined;
+    const { content, watchFrom } = await this.#downloader.download(id, held, this.stopping);
+    return content === copy ? watchFrom : this.#take(entry, content, watchFrom);
   }
 
   #take(entry: Entry, content: Content | null, watchFrom: string): string {
-    entry.slow = false;
     noteGarbage(3 * sizeOf(content));
     if (Bun.deepEquals(content, entry.copy)) return watchFrom;
     // Those who wait for the first copy get it from `read`, and need not be told twice.

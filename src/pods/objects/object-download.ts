@@ -1,176 +1,174 @@
 /**
- * Downloads one ConfigMap or Secret, in protobuf, which has no base64 and no escapes and begins with its length.
- * A list is gzipped, but the API server cuts it after a minute. A watch is not gzipped, and may take any time.
+ * Downloads ConfigMaps and Secrets. A list is gzipped, but the API server cuts it after a minute. A watch is not gzipped,
+ * and may take any time. Only a reply's first bytes tell an object's size, so a list is judged in its first seconds.
  */
-import { BinaryReader } from "@bufbuild/protobuf/wire";
-import { bytes, message, repeated, string } from "../../cri/codec.ts";
-import { type Api, MAX_REPLY_BYTES, readDecoded } from "../../kube/api.ts";
+import { type Api, readDecoded } from "../../kube/api.ts";
 import { LONG_REPLY_MS } from "../../kube/informer.ts";
 import { FROM_START } from "../../kube/list-watch.ts";
+import { path } from "../../kube/paths.ts";
+import { readTable } from "../../kube/table.ts";
 import { ProblemError } from "../../problems/problem.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Response } from "../../transport/channel.ts";
-import { lastBurstBytes, REPLY_LIMIT_MS } from "../../transport/receive-window.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
-import type { LongDownloads, LongList } from "./long-downloads.ts";
+import { LongDownloads, type LongList } from "./long-downloads.ts";
+import { decodeEvent, decodeList, expectedSize, frames, PROTOBUF } from "./object-protobuf.ts";
 
 export interface ObjectId extends Pick<Reference, "kind" | "name"> {
   /** The path of its collection. */
   collection: string;
 }
 
-const PROTOBUF = "application/vnd.kubernetes.protobuf";
-const MAGIC = "k8s\0";
-const Entries = repeated(message({ key: [1, string], value: [2, bytes] }));
-const Stored = message({
-  metadata: [1, message({ version: [6, string] })],
-  data: [2, Entries],
-  binaryData: [3, Entries],
-});
-const SecretStored = message({ metadata: [1, message({ version: [6, string] })], data: [2, Entries] });
-const List = message({ metadata: [1, message({ version: [2, string] })], items: [2, repeated(bytes)] });
-const Envelope = message({ raw: [2, bytes] });
-const WatchEvent = message({ type: [1, string], object: [2, message({ raw: [1, bytes] })] });
+export interface Download {
+  /** Null if there is no such object. */
+  content: Content | null;
+  /** A watch from this version misses no change. */
+  watchFrom: string;
+}
 
-/** A list's pace is measured from when it has got going, and judged once, so that little is lost by giving it up. */
+/** A list's size is read once it has got going, and its pace is measured from then. */
 const PACE = { fromMs: 3000, untilMs: 8000 };
+/** How much of the server's minute a list may be expected to take. */
+const LIST_LIMIT_MS = 54_000;
+/** An object that gzip does not shrink costs no more by watch, so its list must fit with room to spare. */
+const PLAIN_LIST_LIMIT_MS = 40_000;
 /** A list is long if this much of it is left when it has got going. */
 const LONG_BYTES = 32 << 10;
 /** The rest is framing and heartbeats. */
 const PAYLOAD_SHARE = 0.93;
 
-/** The list would be cut before its end, or was. */
-export class TooSlowForList extends Error {}
+/** The list might be cut before its end, or was. */
+class TooSlowForList extends Error {}
 /** The list will take long, and so does another download. Side by side, one might be cut. */
-export class NotItsTurn extends Error {}
-
-const view = (data: Uint8Array): Buffer => Buffer.from(data.buffer, data.byteOffset, data.length);
-
-function unwrap(data: Uint8Array): Uint8Array {
-  if (view(data).toString("latin1", 0, MAGIC.length) !== MAGIC) throw new Error("it is not protobuf");
-  return Envelope.decode(data.subarray(MAGIC.length)).raw;
-}
-
-function contentOf({ kind }: ObjectId, object: Uint8Array): Content {
-  const record = (entries: { key: string; value: Uint8Array }[], encoding: "utf8" | "base64"): Record<string, string> =>
-    Object.fromEntries(entries.map(({ key, value }) => [key, view(value).toString(encoding)]));
-  if (kind === "Secret") {
-    const { metadata, data } = SecretStored.decode(object);
-    return { text: {}, binary: record(data, "base64"), version: metadata.version };
-  }
-  const { metadata, data, binaryData } = Stored.decode(object);
-  return { text: record(data, "utf8"), binary: record(binaryData, "base64"), version: metadata.version };
-}
+class NotItsTurn extends Error {}
 
 /** The cause is left out, since it may quote a Secret. */
-function readable<T>({ collection, name }: ObjectId, decode: () => T): T {
+function unreadable({ collection, name }: ObjectId): ProblemError {
+  return new ProblemError("server-error", `GET ${collection}/${name}: cannot read the API server's reply`);
+}
+
+function readable<T>(id: ObjectId, decode: () => T): T {
   try {
     return decode();
   } catch {
-    throw new ProblemError("server-error", `GET ${collection}/${name}: cannot read the API server's reply`);
+    throw unreadable(id);
   }
 }
 
-/** The size that a whole reply will have on the wire, going by its beginning. */
-async function expectedBytes(beginning: Buffer, isGzipped: boolean): Promise<number> {
-  const { gunzipSync, constants } = await import("node:zlib");
-  const options = { finishFlush: constants.Z_SYNC_FLUSH, maxOutputLength: MAX_REPLY_BYTES };
-  const plain = isGzipped ? gunzipSync(beginning, options) : beginning;
-  const reader = new BinaryReader(plain.subarray(MAGIC.length));
-  // The envelope has the object's type, and then the object.
-  reader.skip(reader.tag()[1]);
-  reader.tag();
-  return (reader.uint32() * beginning.length) / plain.length;
-}
+export class ObjectDownloader {
+  readonly #long: LongDownloads;
+  /** The objects that are known to take too long for a list. */
+  readonly #byWatch = new WeakSet<ObjectId>();
 
-async function* ifInTime(
-  response: Response,
-  clock: Clock,
-  askedMs: number,
-  claimTurn: (list: LongList, linkBytesPerMs: number) => boolean,
-): AsyncGenerator<Uint8Array> {
-  const begunMs = clock.monotonicMs();
-  const linkBytesBefore = response.link?.().receivedBytes ?? 0;
-  let chunks: Uint8Array[] | undefined = [];
-  let size = 0;
-  let mark: { atMs: number; size: number; linkBytes: number; list: LongList } | undefined;
-  const isGzipped = response.header("content-encoding") === "gzip";
-  const leftBytes = async (soFar: Uint8Array[]): Promise<number> =>
-    (await expectedBytes(Buffer.concat(soFar), isGzipped).catch(() => 0)) - size;
-  for await (const chunk of response.body) {
-    const nowMs = clock.monotonicMs();
-    chunks?.push(chunk);
-    size += chunk.length;
-    const { receivedBytes: linkBytes = 0, transfers = 1 } = response.link?.() ?? {};
-    if (chunks && mark && nowMs - mark.atMs >= PACE.untilMs - PACE.fromMs) {
-      // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
-      const alone = transfers === 1 ? PAYLOAD_SHARE * (linkBytes - mark.linkBytes) : 0;
-      const bytesPerMs = Math.max(size - mark.size, alone) / (nowMs - mark.atMs);
-      const stillInTime = bytesPerMs * (mark.list.cutMs - nowMs) + lastBurstBytes(bytesPerMs);
-      if (!mark.list.hasTime && (await leftBytes(chunks)) > stillInTime) throw new TooSlowForList();
-      chunks = undefined;
-    }
-    if (chunks && !mark && nowMs - begunMs >= PACE.fromMs) {
-      const wholeBytes = size + (await leftBytes(chunks));
-      const list = { leftBytes: (): number => wholeBytes - size, cutMs: askedMs + REPLY_LIMIT_MS, hasTime: false };
-      const linkBytesPerMs = (linkBytes - linkBytesBefore) / (nowMs - begunMs);
-      if (list.leftBytes() > LONG_BYTES && !claimTurn(list, linkBytesPerMs)) throw new NotItsTurn();
-      mark = { atMs: nowMs, size, linkBytes, list };
-    }
-    yield chunk;
+  constructor(
+    private readonly api: Api,
+    private readonly clock: Clock,
+  ) {
+    this.#long = new LongDownloads(clock);
   }
-}
 
-/** A consistent read. The content is null if there is no such object. */
-export async function downloadByList(
-  api: Api,
-  clock: Clock,
-  id: ObjectId,
-  long: LongDownloads,
-  signal: AbortSignal,
-): Promise<{ content: Content | null; listVersion: string }> {
-  const query = { fieldSelector: `metadata.name=${id.name}` };
-  const askedMs = clock.monotonicMs();
-  let hasBegun = false;
-  const read = (response: Response): Promise<Buffer> => {
-    hasBegun = true;
-    const body = ifInTime(response, clock, askedMs, (list, bytesPerMs) => long.claim(id, list, bytesPerMs));
-    return readDecoded({ ...response, body });
-  };
-  const reply = await api
-    .transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal)
-    .catch((error: unknown) => {
-      throw hasBegun && !(error instanceof NotItsTurn) && clock.monotonicMs() - askedMs >= LONG_REPLY_MS
-        ? new TooSlowForList()
-        : error;
-    });
-  return readable(id, () => {
-    const { metadata, items } = List.decode(unwrap(reply));
-    if (!metadata.version) throw new Error("it has no version");
-    return { content: items[0] ? contentOf(id, items[0]) : null, listVersion: metadata.version };
-  });
-}
+  /** A consistent read. `held` is a copy that is not downloaded again if it is still right. */
+  async download(id: ObjectId, held: Content | undefined, signal: AbortSignal): Promise<Download> {
+    try {
+      for (;;) {
+        try {
+          return await this.#downloadOnce(id, held, signal);
+        } catch (error) {
+          signal.throwIfAborted();
+          if (error instanceof NotItsTurn) await this.#long.awaitTurn(id, signal);
+          else if (error instanceof TooSlowForList) this.#byWatch.add(id);
+          else throw error;
+        }
+      }
+    } finally {
+      this.#long.end(id);
+    }
+  }
 
-/** Takes the first event of a watch. It comes from the server's cache, and never if there is no such object. */
-export async function downloadByWatch(api: Api, id: ObjectId, signal: AbortSignal): Promise<Content> {
-  const query = { watch: "1", fieldSelector: `metadata.name=${id.name}`, resourceVersion: FROM_START };
-  async function firstFrame({ body }: Response): Promise<Buffer> {
-    const chunks: Uint8Array[] = [];
+  async #downloadOnce(id: ObjectId, held: Content | undefined, signal: AbortSignal): Promise<Download> {
+    if (!held && !this.#byWatch.has(id)) return this.#list(id, signal);
+    const list = await readTable(this.api, id.collection, `metadata.name=${id.name}`, signal);
+    if (list.names.length === 0) return { content: null, watchFrom: list.version };
+    const { version } = await readTable(this.api, id.collection + path`/${id.name}`, undefined, signal);
+    if (held?.version === version) return { content: held, watchFrom: list.version };
+    if (!this.#byWatch.has(id)) return this.#list(id, signal);
+    await this.#long.awaitTurn(id, signal);
+    const startedMs = this.clock.monotonicMs();
+    const content = await this.#watch(id, version, signal);
+    if (this.clock.monotonicMs() - startedMs < PLAIN_LIST_LIMIT_MS) this.#byWatch.delete(id);
+    return { content, watchFrom: list.version };
+  }
+
+  async #list(id: ObjectId, signal: AbortSignal): Promise<Download> {
+    const query = { fieldSelector: `metadata.name=${id.name}` };
+    const askedMs = this.clock.monotonicMs();
+    let hasBegun = false;
+    const read = (response: Response): Promise<Buffer> => {
+      hasBegun = true;
+      return readDecoded({ ...response, body: this.#ifInTime(id, response, askedMs) });
+    };
+    const reply = await this.api
+      .transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal)
+      .catch((error: unknown) => {
+        const wasCut =
+          hasBegun && !(error instanceof NotItsTurn) && this.clock.monotonicMs() - askedMs >= LONG_REPLY_MS;
+        throw wasCut ? new TooSlowForList() : error;
+      });
+    const { content, version } = readable(id, () => decodeList(id.kind, reply));
+    return { content, watchFrom: version };
+  }
+
+  /** Passes a list on, and gives it up early if it may not end in time. */
+  async *#ifInTime(id: ObjectId, response: Response, askedMs: number): AsyncGenerator<Uint8Array> {
+    const isGzipped = response.header("content-encoding") === "gzip";
     let size = 0;
-    let end = Number.POSITIVE_INFINITY;
-    for await (const chunk of body) {
-      chunks.push(chunk);
+    const measure = (): { atMs: number; size: number; linkBytes: number } => ({
+      atMs: this.clock.monotonicMs(),
+      size,
+      linkBytes: response.link?.().receivedBytes ?? 0,
+    });
+    let from = measure();
+    let beginning: Uint8Array[] | undefined = [];
+    let list: LongList | undefined;
+    for await (const chunk of response.body) {
       size += chunk.length;
-      if (size >= 4) end = 4 + Buffer.concat(chunks.slice(0, 4), 4).readUInt32BE();
-      if (size >= end || size > MAX_REPLY_BYTES) break;
+      beginning?.push(chunk);
+      const spanMs = this.clock.monotonicMs() - from.atMs;
+      if (beginning && spanMs >= (list ? PACE.untilMs - PACE.fromMs : PACE.fromMs)) {
+        const now = measure();
+        const expected = await expectedSize(Buffer.concat(beginning), isGzipped).catch(() => undefined);
+        const wireBytes = expected?.wireBytes ?? 0;
+        const isCompressed = wireBytes < 0.9 * (expected?.plainBytes ?? 0);
+        const linkBytesPerMs = (now.linkBytes - from.linkBytes) / spanMs;
+        // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
+        const willBeAlone = !list || (response.link?.().transfers ?? 1) === 1;
+        const bytesPerMs = Math.max((size - from.size) / spanMs, willBeAlone ? PAYLOAD_SHARE * linkBytesPerMs : 0);
+        const totalMs = now.atMs - askedMs + (wireBytes - size) / bytesPerMs;
+        // The first seconds understate the pace, which is reason to wait only if a watch would cost more.
+        const isLate = list ? !list.hasTime && totalMs > LIST_LIMIT_MS : !isCompressed && totalMs > PLAIN_LIST_LIMIT_MS;
+        if (isLate) throw new TooSlowForList();
+        if (list) beginning = undefined;
+        else {
+          list = { leftBytes: (): number => wireBytes - size, dueMs: askedMs + LIST_LIMIT_MS, hasTime: false };
+          if (list.leftBytes() > LONG_BYTES && !this.#long.claim(id, list, linkBytesPerMs)) throw new NotItsTurn();
+        }
+        from = now;
+      }
+      yield chunk;
     }
-    return Buffer.concat(chunks).subarray(4, end);
   }
-  const frame = await api.transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, firstFrame, signal);
-  return readable(id, () => {
-    const { type, object } = WatchEvent.decode(frame);
-    if (type !== "ADDED") throw new Error("it is not the object");
-    return contentOf(id, unwrap(object.raw));
-  });
+
+  /** A watch begins with the server's cache, which may be behind, so its events are read up to `notOlderThan`. */
+  #watch(id: ObjectId, notOlderThan: string, signal: AbortSignal): Promise<Content> {
+    const query = { watch: "1", fieldSelector: `metadata.name=${id.name}`, resourceVersion: FROM_START };
+    async function read({ body }: Response): Promise<Content> {
+      for await (const frame of frames(body)) {
+        const content = readable(id, () => decodeEvent(id.kind, frame));
+        if (Number(content.version) >= Number(notOlderThan)) return content;
+      }
+      throw unreadable(id);
+    }
+    return this.api.transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal);
+  }
 }

@@ -73,7 +73,11 @@ function toolsFor(side, opened) {
     const { cert, key } = await side.pair(user, lifeMs);
     const endpoint = { server: new URL(side.server), ca: side.ca, insecure: false };
     const access = { endpoint, pair: { certificatePem: cert, keyPem: key }, headers: {} };
-    const connection = await side.network.connect(access, { stepTimeoutMs: MINUTE }, never);
+    const connection = await side.network.connect(
+      access,
+      { address: endpoint.server.hostname, stepTimeoutMs: MINUTE },
+      never,
+    );
     opened.push(connection);
     async function call(method, path, body, { patch = "merge", accept = "application/json" } = {}) {
       const type = method === "PATCH" ? `application/${patch}-patch+json` : "application/json";

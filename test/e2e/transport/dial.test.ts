@@ -5,6 +5,7 @@ import { createServer } from "node:tls";
 import { realClock } from "../../../src/system/clock.ts";
 import { anonymous } from "../../../src/transport/access.ts";
 import { readBody } from "../../../src/transport/channel.ts";
+import { dial } from "../../../src/transport/dial/dial.ts";
 import { realNetwork } from "../../../src/transport/real-network.ts";
 import { Agent } from "../../support/agent.ts";
 import { tempDir } from "../../support/cleanup.ts";
@@ -24,7 +25,9 @@ describe.concurrent("a server's name", () => {
     anonymous({ server: new URL(`https://kubernetes:${port}`), ca: cluster.ca.cert, insecure: false });
 
   async function reached(network, port, avoid) {
-    const connection = await network.connect(
+    const connection = await dial(
+      network,
+      realClock(),
       access(port),
       { stepTimeoutMs: 30_000, avoid },
       new AbortController().signal,
@@ -70,7 +73,13 @@ test("on HTTP/1.1, a request that crosses the close of an idle socket goes out a
   const url = new URL(`https://127.0.0.1:${await listen(server.unref())}`);
   const access = anonymous({ server: url, ca: cluster.ca.cert, insecure: false });
   const { signal } = new AbortController();
-  const connection = await realNetwork(realClock(), undefined).connect(access, { stepTimeoutMs: 30_000 }, signal);
+  const connection = await dial(
+    realNetwork(realClock(), undefined),
+    realClock(),
+    access,
+    { stepTimeoutMs: 30_000 },
+    signal,
+  );
   for (let count = 0; count < 6; count++) {
     const response = await connection.send({ method: "GET", path: "/", headers: {}, kind: "call" }, signal);
     expect(String(await readBody(response, 10))).toBe("ok");

@@ -40,7 +40,7 @@ function* rotation(world: World): Generator<() => boolean> {
 }
 
 /** On HTTP/1.1 the bundle's watch has a socket of its own, so a new connection is four dials in place of three. */
-export const CA_BOUNDS = { "HTTP/1.1 sockets": 14, timers: 40, "dials a minute": 160 };
+export const CA_BOUNDS = { "HTTP/1.1 sockets": 14, timers: 40, "dials a minute": 120 };
 
 /** Also fails if a power cut could, at any instant, leave a device that this version or 0.1.0 cannot connect from. */
 export async function runCaRotations({ seed, options }: Plan): Promise<Outcome> {

@@ -207,8 +207,7 @@ test("GOAWAY moves the heartbeat and the watch to a new connection, and nothing 
     expect(world.isWatching()).toBe(true);
   }
   expect(world.seen.dials).toHaveLength(20);
-  // A renewal may wait for the dial, which a fleet spreads over 3.5 s.
-  expect(world.longestGapMs).toBeLessThan(14.5 * SECOND);
+  expect(world.longestGapMs).toBeLessThan(11 * SECOND);
   expect(world.seen.log).toEqual([]);
 });
 

@@ -12,7 +12,8 @@ import { NAME, World } from "../world/world.ts";
 const SEEDS = 12;
 
 test("over slow links every transfer ends, and costs little more than its size", async () => {
-  for (let seed = 1; seed <= SEEDS; seed++) expect((await runTransfers(seed)).longestGapMs).toBeLessThan(40 * SECOND);
+  for (let seed = 1; seed <= SEEDS; seed++)
+    expect((await runTransfers(seed)).longestGapMs).toBeLessThanOrEqual(30 * SECOND);
 });
 
 describe("those checks fail on an agent", () => {
@@ -59,7 +60,7 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     pods.create("reader", mounting("large"));
     await world.until("Ready", () => pods.isReady("reader"), (1.25 * size * SECOND) / bytesPerSecond + 25 * SECOND);
     expect(world.status.connection.reconnects).toBe(0);
-    expect(world.longestGapMs).toBeLessThan(protocol === "h2" ? 11 * SECOND : 20 * SECOND);
+    expect(world.longestGapMs).toBeLessThan(12 * SECOND);
   });
 
   test("a list that only just fits in the server's minute outlasts a stall", async () => {
@@ -81,11 +82,11 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     const { world } = pods;
     world.wire.bytesPerSecond = 16_000;
     const names = ["a", "b", "c"];
-    for (const name of names) putConfigMap(pods, name, name.repeat(500_000));
+    for (const name of names) putConfigMap(pods, name, name.repeat(400_000));
     const before = spentBytes(world);
     pods.create("reader", mounting(...names));
     await world.until("Ready", () => pods.isReady("reader"), 3 * MINUTE);
-    expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_500_000);
+    expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_200_000);
     expect(world.seen.requests.filter(({ path, kind }) => kind === "call" && path.includes("watch=1"))).toEqual([]);
   });
 

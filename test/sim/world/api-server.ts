@@ -1,7 +1,7 @@
 /** A model of kube-apiserver. test/e2e/contract.test.ts holds it and the real one to the same behaviour. */
 import { Topic } from "../../../src/system/async.ts";
 import type { Cancel } from "../../../src/system/clock.ts";
-import type { Access } from "../../../src/transport/access.ts";
+import type { ConnectionConfig } from "../../../src/transport/access.ts";
 import type { Request } from "../../../src/transport/channel.ts";
 import { CSRS, type Json, LEASES } from "../../support/api.ts";
 import type { Authority } from "./authority.ts";
@@ -82,7 +82,7 @@ export class ApiServer {
   }
 
   /** Returns what to call if the client goes away. */
-  serve(access: Pick<Access, "pair" | "headers">, request: Request, sink: Sink): Cancel {
+  serve(access: Pick<ConnectionConfig, "pair" | "headers">, request: Request, sink: Sink): Cancel {
     const grant = this.authority.grantOf(access);
     const user = grant && this.authority.accepts(grant) ? grant.user : undefined;
     const arrival = { ...request, atMs: this.time.elapsedMs, user };

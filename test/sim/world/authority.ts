@@ -2,7 +2,7 @@
 import { createECDH, createPrivateKey, createPublicKey, type KeyObject, sign } from "node:crypto";
 import { bitString, element, objectId, sequence, set, utf8 } from "../../../src/pki/der.ts";
 import { keyToPem, toPem } from "../../../src/pki/pem.ts";
-import type { Access } from "../../../src/transport/access.ts";
+import type { ConnectionConfig } from "../../../src/transport/access.ts";
 import { DAY, type Dice, MINUTE, type Time } from "./time.ts";
 
 export interface Grant {
@@ -105,7 +105,7 @@ export class Authority {
     return token;
   }
 
-  grantOf({ pair, headers }: Pick<Access, "pair" | "headers">): Grant | undefined {
+  grantOf({ pair, headers }: Pick<ConnectionConfig, "pair" | "headers">): Grant | undefined {
     return this.grants.get(pair?.certificatePem ?? headers.authorization?.replace("Bearer ", "") ?? "");
   }
 

@@ -3,9 +3,10 @@
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
-import type { Access } from "../../../src/transport/access.ts";
+import type { ConnectionConfig } from "../../../src/transport/access.ts";
 import { ConnectionReplaced, isWatch, type Request, type Response } from "../../../src/transport/channel.ts";
 import { lostError, tcpError, untrustedError } from "../../../src/transport/dial-errors.ts";
+import { IdleSockets, restartingWatches } from "../../../src/transport/http1-pool.ts";
 import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
 import { StreamLimits } from "../../../src/transport/stream-limits.ts";
 import { checkDates } from "../../../src/transport/tls.ts";
@@ -46,20 +47,28 @@ export class SimNetwork implements Network {
     return { sentBytes: bytes.up, receivedBytes: bytes.down, handshakeBytes, openSockets: flows.size };
   }
 
-  async connect(access: Access, options: DialOptions, signal: AbortSignal): Promise<Connection> {
+  async resolve(): Promise<string[]> {
+    return [ADDRESSES.remoteAddress];
+  }
+
+  async upgrade(): Promise<never> {
+    throw new Error("the simulation has no gateway");
+  }
+
+  async connect(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Connection> {
     const flow = await this.#dial(access, options, signal);
     const connection = this.path.protocol === "h2" ? this.#http2(flow, access) : this.#http1(flow, access, options);
     return { ...connection, validity: access.endpoint.insecure ? undefined : { ...this.path.authority.serving } };
   }
 
   /** The verdicts of src/transport/tls.ts. */
-  #verify({ endpoint }: Access, { time }: DialOptions): void {
+  #verify({ endpoint }: ConnectionConfig, { time }: DialOptions): void {
     const { roles, serving } = this.path.authority;
     if (!endpoint.ca?.includes(roles.server.pem)) throw untrustedError(HOST, "it leads to no trusted CA");
     checkDates(HOST, [serving], time);
   }
 
-  async #dial(access: Access, options: DialOptions, signal: AbortSignal): Promise<Flow> {
+  async #dial(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Flow> {
     const { wire, server, protocol } = this.path;
     const { stepTimeoutMs } = options;
     signal.throwIfAborted();
@@ -90,7 +99,7 @@ export class SimNetwork implements Network {
   /** One request on a flow. `done` is told, once, the status of a whole reply, or `undefined` for any other end. */
   #exchange(
     flow: Flow,
-    access: Access,
+    access: ConnectionConfig,
     request: Request,
     windows: StreamWindows,
     signal: AbortSignal,
@@ -197,7 +206,7 @@ export class SimNetwork implements Network {
     };
   }
 
-  #http2(flow: Flow, access: Access): Connection {
+  #http2(flow: Flow, access: ConnectionConfig): Connection {
     let streams = 0;
     let goneAway = false;
     const windows = new StreamWindows(this.clock, this.path.wire.roundTripMs, "h2");
@@ -226,8 +235,8 @@ export class SimNetwork implements Network {
     return { ...connection, protocol: "h2", ping, receivedBytes: () => flow.down.arrivedBytes };
   }
 
-  /** The pool of src/transport/http1-connection.ts: a socket for each watch, and one kept idle. */
-  #http1(first: Flow, access: Access, options: DialOptions): Connection {
+  /** The pool of src/transport/http1-connection.ts. */
+  #http1(first: Flow, access: ConnectionConfig, options: DialOptions): Connection {
     const pool = new Set<Flow>();
     const windows = new StreamWindows(this.clock, this.path.wire.roundTripMs, "http/1.1");
     let discardedBytes = 0;
@@ -235,16 +244,16 @@ export class SimNetwork implements Network {
       pool.add(flow);
       flow.ended.subscribe(() => {
         pool.delete(flow);
+        idle.forget(flow);
         discardedBytes += flow.down.arrivedBytes;
       });
       return flow;
     };
-    let idle: Flow | undefined = adopt(first);
+    const idle = new IdleSockets(adopt(first), (flow) => flow.close());
     const checkOut = async (request: Request, signal: AbortSignal): Promise<Flow> => {
-      const kept = isWatch(request) || idle?.closed ? undefined : idle;
-      if (kept) idle = undefined;
+      const kept = idle.take(request);
       try {
-        return kept ?? adopt(await this.#dial(access, options, signal));
+        return kept ?? adopt(await this.#dial(access, { ...options, onStep: undefined }, signal));
       } catch (error) {
         if (pool.size === 0 && !signal.aborted) connection.forceClose(lostError(HOST, error));
         throw error;
@@ -256,13 +265,19 @@ export class SimNetwork implements Network {
       async (request, signal, release) => {
         const flow = await checkOut(request, signal);
         return this.#exchange(flow, access, request, windows, signal, (status) => {
-          if (status && (!idle || idle.closed)) idle = flow;
+          if (status && !flow.closed) idle.put(request, flow);
           else flow.close();
           release();
         });
       },
     );
     const receivedBytes = (): number => [...pool].reduce((sum, flow) => sum + flow.down.arrivedBytes, discardedBytes);
-    return { ...connection, protocol: "http/1.1", ping: undefined, receivedBytes };
+    return {
+      ...connection,
+      send: restartingWatches(connection),
+      protocol: "http/1.1",
+      ping: undefined,
+      receivedBytes,
+    };
   }
 }

@@ -1,7 +1,7 @@
 /** The path between the device and the API server, and TCP over it. */
 import { Topic } from "../../../src/system/async.ts";
 import type { Cancel } from "../../../src/system/clock.ts";
-import type { Access } from "../../../src/transport/access.ts";
+import type { ConnectionConfig } from "../../../src/transport/access.ts";
 import { MINUTE, SECOND, type Time } from "./time.ts";
 
 const HEADER_BYTES = 80;
@@ -16,7 +16,7 @@ export class Wire {
   readonly flows = new Set<Flow>();
   readonly dialled = new Topic();
   /** Published as a request sets out, with its credential. */
-  readonly sent = new Topic<Access>();
+  readonly sent = new Topic<ConnectionConfig>();
   readonly bytes = { up: 0, down: 0 };
   readonly busyUntilMs = { up: 0, down: 0 };
   handshakeBytes = 0;

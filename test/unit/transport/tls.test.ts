@@ -3,7 +3,7 @@ import { expect, test } from "bun:test";
 import { createServer } from "node:tls";
 import { TrustedTime } from "../../../src/pki/trusted-time.ts";
 import { realClock } from "../../../src/system/clock.ts";
-import { connectDespiteClock } from "../../../src/transport/clock-diagnosis.ts";
+import { dial } from "../../../src/transport/dial/dial.ts";
 import { realNetwork } from "../../../src/transport/real-network.ts";
 import { CA, issue, SERVER } from "../../support/chains.ts";
 import { listen } from "../../support/ports.ts";
@@ -11,7 +11,7 @@ import { listen } from "../../support/ports.ts";
 const node = issue("node", undefined);
 
 /** Dials as the agent does, and says what came of it and which credentials the server got. */
-async function dial(leaf, ca, { floorInYears = -50, synchronised = false, maxVersion } = {}) {
+async function tryServer(leaf, ca, { floorInYears = -50, synchronised = false, maxVersion } = {}) {
   const got = [];
   const options = { cert: leaf.chain, key: leaf.key, requestCert: true, rejectUnauthorized: false, maxVersion };
   const server = createServer(options, (socket) => {
@@ -34,7 +34,7 @@ async function dial(leaf, ca, { floorInYears = -50, synchronised = false, maxVer
   let outcome = "connected";
   try {
     const dialOptions = { stepTimeoutMs: 30_000, time };
-    const connection = await connectDespiteClock(realNetwork(clock), clock, config, dialOptions, signal);
+    const connection = await dial(realNetwork(clock), clock, config, dialOptions, signal);
     await connection.send({ method: "GET", path: "/", headers: {}, kind: "call" }, signal);
     connection.forceClose(new Error("done"));
   } catch (error) {
@@ -46,7 +46,7 @@ async function dial(leaf, ca, { floorInYears = -50, synchronised = false, maxVer
 
 function dialWith(caYears, years, options) {
   const root = issue("root", undefined, { extensions: CA, years: caYears });
-  return dial(issue("server", root, { extensions: SERVER, years }), root.pem, options);
+  return tryServer(issue("server", root, { extensions: SERVER, years }), root.pem, options);
 }
 
 const CONNECTED = { outcome: "connected", got: ["certificate", "token"] };
@@ -81,5 +81,5 @@ test("of a CA that was renewed with its key, the newer certificate counts", asyn
   const old = issue("root", undefined, { extensions: CA, years: [-20, -10] });
   const renewed = issue("root", undefined, { extensions: CA, years: [-11, 60], key: old.privateKey });
   const leaf = issue("server", old, { extensions: SERVER, years: [-15, 51] });
-  expect(await dial(leaf, old.pem + renewed.pem, { floorInYears: 0 })).toEqual(CONNECTED);
+  expect(await tryServer(leaf, old.pem + renewed.pem, { floorInYears: 0 })).toEqual(CONNECTED);
 });

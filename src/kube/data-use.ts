@@ -1,6 +1,6 @@
 /** Where the bytes to and from the API server go. */
-import type { Request, Response } from "./channel.ts";
-import type { Network } from "./network.ts";
+import type { Request, Response } from "../transport/channel.ts";
+import type { Network } from "../transport/network.ts";
 
 export const PURPOSES = [
   "heartbeat",
@@ -41,12 +41,10 @@ export class DataUse {
   #dividedBytes = 0;
 
   constructor(private readonly inner: Network) {
-    const { upgrade } = inner;
     const onBytes = (bytes: number): void => this.#weigh("gateway", OVERHEAD_BYTES + bytes);
     this.network = {
-      ...(upgrade && {
-        upgrade: (access, request, options, signal) => upgrade(access, request, { ...options, onBytes }, signal),
-      }),
+      resolve: (host, timeoutMs, signal) => inner.resolve(host, timeoutMs, signal),
+      upgrade: (access, request, options, signal) => inner.upgrade(access, request, { ...options, onBytes }, signal),
       traffic: () => inner.traffic(),
       connect: async (access, options, signal) => {
         const connection = await inner.connect(access, options, signal);

@@ -1,10 +1,13 @@
-import { onAbort } from "../system/async.ts";
-import type { Cancel, Clock } from "../system/clock.ts";
+import { onAbort } from "../../system/async.ts";
+import type { Cancel, Clock } from "../../system/clock.ts";
 
 /** How long a candidate may be silent before the next is tried beside it. */
 const SILENT_MS = 500;
 /** The same once it has shown progress, plus this many times what that took: a handshake is a few round trips. */
 const PROGRESSING = { ms: 1000, roundTrips: 4 };
+
+/** A candidate succeeds, or gives its place in the list to others. */
+export type Outcome<Candidate, T> = { result: T } | { instead: Candidate[] };
 
 /**
  * Tries candidates in order, without letting one that hangs hold up the others. The first success wins and the rest
@@ -13,7 +16,7 @@ const PROGRESSING = { ms: 1000, roundTrips: 4 };
 export function firstToSucceed<Candidate, T>(
   clock: Clock,
   candidates: Candidate[],
-  attempt: (candidate: Candidate, signal: AbortSignal, progressed: () => void) => Promise<T>,
+  attempt: (candidate: Candidate, signal: AbortSignal, progressed: () => void) => Promise<Outcome<Candidate, T>>,
   discard: (late: T) => void,
   signal: AbortSignal,
 ): Promise<T> {
@@ -54,10 +57,16 @@ export function firstToSucceed<Candidate, T>(
     running.add(own);
     nextIn(SILENT_MS);
     attempt(candidate, own.stop.signal, progressed).then(
-      (result) => {
-        if (!running.delete(own)) return discard(result);
+      (outcome) => {
+        const isWanted = running.delete(own);
+        if ("instead" in outcome) {
+          if (!isWanted) return;
+          waiting.unshift(...outcome.instead);
+          return next();
+        }
+        if (!isWanted) return discard(outcome.result);
         stopAll();
-        resolve(result);
+        resolve(outcome.result);
       },
       (error: unknown) => {
         if (!running.delete(own)) return;

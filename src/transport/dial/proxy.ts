@@ -1,6 +1,6 @@
 /** Asks a proxy for a tunnel to the API server. Errors carry no address: the dialer adds the proxy's. */
 import type { Socket } from "node:net";
-import { hostOf, portOf } from "../values/url.ts";
+import { hostOf, portOf } from "../../values/url.ts";
 
 const MAX_REPLY_BYTES = 16 << 10;
 

@@ -1,7 +1,7 @@
 /** The API servers of one cluster: the kubeconfig's and those of `--api-servers`. It knows which to try first. */
-import { proxyFromEnvironment } from "../config/proxy-settings.ts";
-import type { Clock } from "../system/clock.ts";
-import type { ConnectionConfig, Endpoint } from "./access.ts";
+import { proxyFromEnvironment } from "../../config/proxy-settings.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { ConnectionConfig, Endpoint } from "../access.ts";
 
 export interface EndpointFailure {
   atMs: number;
