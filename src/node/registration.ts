@@ -98,8 +98,6 @@ export interface RegistrarParts {
   beforeRegistering?: (() => Promise<void>) | undefined;
 }
 
-const RELABEL_MS = 600_000;
-
 /** Sees to it that the Node exists and is ours. */
 export class Registrar {
   readonly registered = new Topic<{ node: Node; how: "created" | "adopted" }>();
@@ -108,7 +106,8 @@ export class Registrar {
   #uid: string | undefined;
   /** When the Node is next read afresh. */
   #recheckMs = Number.NEGATIVE_INFINITY;
-  #labelsWereRefused = false;
+  /** How often in a row the labels have been refused. */
+  #refusals = 0;
 
   constructor(private readonly parts: RegistrarParts) {}
 
@@ -126,7 +125,10 @@ export class Registrar {
     try {
       const found = await view.refresh(signal, api).finally(this.#uid ? undefined : this.parts.beforeRegistering);
       const node = found ? await this.#adopt(found, signal) : await this.#create(signal);
-      if (this.#labelsWereRefused) this.#recheckMs = Math.min(this.#recheckMs, clock.monotonicMs() + RELABEL_MS);
+      if (this.#refusals > 0) {
+        const pauseMs = Math.min(600_000, 5000 * 2 ** this.#refusals);
+        this.#recheckMs = Math.min(this.#recheckMs, clock.monotonicMs() + pauseMs);
+      }
       return node;
     } catch (error) {
       this.recheck();
@@ -138,7 +140,7 @@ export class Registrar {
 
   async #adopt(found: Node, signal: AbortSignal): Promise<Node> {
     const isKnown = found.metadata.uid === this.#uid;
-    if (!isKnown || this.#labelsWereRefused) await this.#label(found, signal);
+    if (!isKnown || this.#refusals > 0) await this.#label(found, signal);
     return isKnown ? found : this.#settle(found, "adopted");
   }
 
@@ -153,7 +155,7 @@ export class Registrar {
       if (!hasStatus(error, 400, 403, 422)) throw error;
       refusal = { ...error.problem, severity: "warning" };
     }
-    this.#labelsWereRefused = refusal !== undefined;
+    this.#refusals = refusal ? this.#refusals + 1 : 0;
     problems?.report("node labels", refusal);
   }
 
