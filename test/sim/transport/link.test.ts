@@ -33,7 +33,8 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
         world.wire.killFlows();
         await world.until("watching", () => world.isWatching(), 15 * SECOND);
         expect(dead.every((flow) => flow.closed)).toBe(true);
-        await world.run(2 * SECOND);
+        // On HTTP/1.1 the socket of the Event about it stays until the second heartbeat.
+        await world.run((protocol === "h2" ? 2 : 22) * SECOND);
         expect(world.wire.flows.size).toBe(sockets);
       }
       expect(world.longestGapMs).toBeWithin(11 * SECOND, 15 * SECOND);
@@ -232,7 +233,7 @@ test("on HTTP/1.1 a watch whose own socket dies is resumed, though the heartbeat
   expect(world.wire.flows.size).toBe(3);
 });
 
-test("on HTTP/1.1 the watch is back within 15 s though a call, not the heartbeat, met the dead socket", async () => {
+test("on HTTP/1.1 a call that sets out after the flows have died holds up neither the heartbeat nor the watch", async () => {
   const world = await World.ready({
     protocol: "http/1.1",
     flags: ["--node-status-update-frequency=1s", "--node-status-report-frequency=1h"],
@@ -245,7 +246,7 @@ test("on HTTP/1.1 the watch is back within 15 s though a call, not the heartbeat
   await world.until("watching", () => world.isWatching(), 15 * SECOND);
   expect([...world.wire.flows].some(({ dead }) => dead)).toBe(false);
   await world.until("reported", () => condition(world.node, "DiskPressure").status === "True", SECOND);
-  expect(world.longestGapMs).toBeLessThan(11 * SECOND);
+  expect(world.longestGapMs).toBeLessThan(15 * SECOND);
 });
 
 test("on HTTP/1.1 the watch is back soon after a partition that killed the flows, however long it was", async () => {

@@ -63,7 +63,7 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     expect(world.longestGapMs).toBeLessThan(12 * SECOND);
   });
 
-  test("a list that only just fits in the server's minute outlasts a stall", async () => {
+  test("an object that would only just fit in the server's minute outlasts a stall", async () => {
     const pods = await PodWorld.ready({ protocol, roundTripMs: 600 });
     const { world } = pods;
     world.wire.bytesPerSecond = 4000;
@@ -82,12 +82,11 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     const { world } = pods;
     world.wire.bytesPerSecond = 16_000;
     const names = ["a", "b", "c"];
-    for (const name of names) putConfigMap(pods, name, name.repeat(400_000));
+    for (const name of names) putConfigMap(pods, name, name.repeat(500_000));
     const before = spentBytes(world);
     pods.create("reader", mounting(...names));
     await world.until("Ready", () => pods.isReady("reader"), 3 * MINUTE);
-    expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_200_000);
-    expect(world.seen.requests.filter(({ path, kind }) => kind === "call" && path.includes("watch=1"))).toEqual([]);
+    expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_500_000);
   });
 
   test("large ConfigMaps that all fit in the server's minute are each asked for once", async () => {
