@@ -156,6 +156,7 @@ export function openHttp1(
     send: restartingWatches({ send }),
     receivedBytes: (): number =>
       [...pool].reduce((sum, { tracked }) => sum + tracked.tcp.arrivedBytes(), discardedBytes),
+    makeRoom: () => window.makeRoom(),
     ping: undefined,
     onEnd: (listener: (how: "closed") => void): void => void listeners.push(listener),
     forceClose,

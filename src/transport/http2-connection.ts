@@ -106,6 +106,7 @@ export async function openHttp2(
     remoteAddress: tracked.remoteAddress,
     send,
     receivedBytes: () => tracked.tcp.arrivedBytes(),
+    makeRoom: () => window.makeRoom(),
     ping: (): Promise<void> =>
       new Promise((resolve, reject) => {
         session.ping((error) => (error ? reject(error) : resolve()));

@@ -115,7 +115,10 @@ export class Link implements Channel {
 
   /** Dials a connection beside the current one, trying last where `failed` leads. The caller owes `install` or `close`. */
   async open(config: ConnectionConfig, signal: AbortSignal, failed?: Session): Promise<Session> {
-    const session = await this.#dialer.open(config, failed, signal);
+    const resumes = [...this.#sessions].map(({ connection }) => connection.makeRoom());
+    const session = await this.#dialer.open(config, failed, signal).finally(() => {
+      for (const resume of resumes) resume();
+    });
     this.#sessions.add(session);
     session.connection.onEnd((how) => this.#ended(session, how));
     if (signal.aborted || this.parts.signal.aborted) session.close();

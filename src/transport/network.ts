@@ -1,6 +1,7 @@
 import type { Duplex } from "node:stream";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import type { Validity } from "../pki/validity.ts";
+import type { Cancel } from "../system/clock.ts";
 import type { ConnectionConfig } from "./access.ts";
 import type { Channel, Request } from "./channel.ts";
 
@@ -32,6 +33,8 @@ export interface Connection extends Channel {
   readonly hasSmallSegments?: boolean;
   /** Grows with all data that arrives on its sockets, even what cannot be read yet. */
   receivedBytes(): number;
+  /** Slows its downloads until the result is called. */
+  makeRoom(): Cancel;
   /** Resolves when the peer answers. HTTP/1.1 has no PING. */
   readonly ping: (() => Promise<void>) | undefined;
   /** `listener` is told when the peer wants no new requests here, and when the connection is gone. */

@@ -3,7 +3,7 @@
  * ahead of a heartbeat's reply: about a second's worth, whatever the rate. It starts small, and grows fourfold with each
  * round trip on a fast link.
  */
-import type { Clock } from "../system/clock.ts";
+import type { Cancel, Clock } from "../system/clock.ts";
 import type { Request } from "./channel.ts";
 
 export const FIRST_WINDOW_BYTES = 8 << 10;
@@ -32,6 +32,7 @@ export class ReceiveWindow {
   #isRoundEnding = false;
   /** The streams that have brought data lately. */
   readonly #streams = new Map<Reply, { bytes: number; lastMs: number }>();
+  #isMakingRoom = false;
   /** Counts the headers and the pieces of data of all replies. */
   #arrivals = 0;
 
@@ -45,6 +46,21 @@ export class ReceiveWindow {
 
   get bytes(): number {
     return this.#bytes;
+  }
+
+  /** Slows the downloads to a trickle until the result is called, so that a new connection's handshake meets no queue. */
+  makeRoom(): Cancel {
+    this.#forgetIdle();
+    if (![...this.#streams.values()].some(({ bytes }) => bytes >= MIN_WINDOW_BYTES) || this.#isMakingRoom)
+      return (): void => {};
+    const before = this.#bytes;
+    this.#isMakingRoom = true;
+    this.#set(MIN_WINDOW_BYTES);
+    return (): void => {
+      this.#isMakingRoom = false;
+      this.#round = undefined;
+      this.#set(before);
+    };
   }
 
   /** Follows one request from its start. The caller owes `close`. */
@@ -85,7 +101,7 @@ export class ReceiveWindow {
     const forAll = Math.max(least, this.#bytesPerMs * (QUEUE_MS + 1.5 * this.#roundTripMs));
     const wanted = forAll / Math.max(1, this.#downloads());
     const isFar = wanted > 1.3 * this.#bytes || wanted < this.#bytes / 1.5;
-    if (isFar) this.#set(Math.min(wanted, 4 * this.#bytes));
+    if (isFar && !this.#isMakingRoom) this.#set(Math.min(wanted, 4 * this.#bytes));
   }
 
   /**
@@ -94,7 +110,7 @@ export class ReceiveWindow {
    */
   #began(tookMs: number, wasQueued: boolean): void {
     this.#forgetIdle();
-    if (this.#downloads() > 0) return;
+    if (this.#downloads() > 0 || this.#isMakingRoom) return;
     this.#roundTripMs = Math.min(wasQueued ? this.#roundTripMs : MAX_ROUND_TRIP_MS, tookMs);
     this.#round = undefined;
     this.#set(FIRST_WINDOW_BYTES);

@@ -32,7 +32,7 @@ const PACE = { fromMs: 3000, untilMs: 8000 };
 /** How much of the server's minute a list may be expected to take. */
 const LIST_LIMIT_MS = 54_000;
 /** An object that gzip does not shrink costs no more by watch, so its list must fit with room to spare. */
-const PLAIN_LIST_LIMIT_MS = 40_000;
+const PLAIN_LIST_LIMIT_MS = 45_000;
 /** A list is long if this much of it is left when it has got going. */
 const LONG_BYTES = 32 << 10;
 /** The rest is framing and heartbeats. */

@@ -55,7 +55,8 @@ describe("the clock", () => {
 
   describe.each(["joined", "plugin token", "plugin certificate"])("with a %s credential", (credential) => {
     test.each([
-      ["in 1970", (world) => -world.time.dateMs],
+      // A stored certificate proves a later date than 1970, so that clock is not believed.
+      ...(credential === "joined" ? [] : [["in 1970", (world) => -world.time.dateMs]]),
       ["ten years ahead", () => 3650 * DAY],
     ])(
       "a device whose time service sets it %s says so, sends nothing unverified, and recovers when it is set",

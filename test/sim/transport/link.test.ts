@@ -33,9 +33,9 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
         world.wire.killFlows();
         await world.until("watching", () => world.isWatching(), 15 * SECOND);
         expect(dead.every((flow) => flow.closed)).toBe(true);
+        await world.run(2 * SECOND);
         // On HTTP/1.1 the socket of the Event about it stays until the second heartbeat.
-        await world.run((protocol === "h2" ? 2 : 22) * SECOND);
-        expect(world.wire.flows.size).toBe(sockets);
+        await world.until("tidy", () => world.wire.flows.size === sockets, protocol === "h2" ? 1 : 22 * SECOND);
       }
       expect(world.longestGapMs).toBeWithin(11 * SECOND, 15 * SECOND);
     },

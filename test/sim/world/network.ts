@@ -171,7 +171,7 @@ export class SimNetwork implements Network {
     limits: StreamLimits,
     closeSockets: () => void,
     send: (request: Request, signal: AbortSignal, release: Cancel) => Promise<Response>,
-  ): Omit<Connection, "protocol" | "ping" | "receivedBytes"> & {
+  ): Omit<Connection, "protocol" | "makeRoom" | "ping" | "receivedBytes"> & {
     ends: Topic<"goaway" | "closed">;
     closed: AbortSignal;
   } {
@@ -232,7 +232,13 @@ export class SimNetwork implements Network {
     flow.ended.subscribe(() => connection.forceClose(lostError(HOST)));
     const ping = (): Promise<void> =>
       abortable(new Promise<void>((pong) => flow.up.send(17, () => flow.down.send(17, pong))), connection.closed);
-    return { ...connection, protocol: "h2", ping, receivedBytes: () => flow.down.arrivedBytes };
+    return {
+      ...connection,
+      protocol: "h2",
+      makeRoom: windows.makeRoom,
+      ping,
+      receivedBytes: () => flow.down.arrivedBytes,
+    };
   }
 
   /** The pool of src/transport/http1-connection.ts. */

@@ -36,6 +36,8 @@ export class StreamWindows {
     });
   }
 
+  readonly makeRoom = (): Cancel => this.#window.makeRoom();
+
   open(
     flow: Flow,
     request: Request,
