@@ -282,6 +282,7 @@ export class SimNetwork implements Network {
       ...connection,
       send: restartingWatches(connection),
       protocol: "http/1.1",
+      makeRoom: windows.makeRoom,
       ping: undefined,
       receivedBytes,
     };
