@@ -29,7 +29,7 @@ import type { AgentParts, Workloads } from "./workloads.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
-/** A container that is being started is waited for this long. systemd gives the whole stop 10 s. */
+/** A sandbox or a container that is being started is waited for this long. systemd gives the whole stop 10 s. */
 const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;
@@ -51,7 +51,12 @@ function logStrayErrors(log: Log): void {
 export interface RunOptions {
   args: Arguments;
   system: System;
-  stop: { signal: AbortSignal; stopped: Promise<string>; beforeStop(work: () => Promise<void>): void };
+  stop: {
+    signal: AbortSignal;
+    stopped: Promise<string>;
+    beforeStop(work: () => Promise<void>): void;
+    beforeExit(work: Promise<unknown>): void;
+  };
   /** Whether an agent with that setup would keep the node Ready. It changes nothing. */
   wouldWork(setup: Setup, signal: AbortSignal): Promise<boolean>;
 }
@@ -191,7 +196,7 @@ async function stopPodsIfGoingDown(opened: Opened, system: System, libc: Libc | 
 /** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
 export async function runAgent(options: RunOptions): Promise<number> {
   const { args, system } = options;
-  const { signal, stopped, beforeStop } = options.stop;
+  const { signal, stopped, beforeStop, beforeExit } = options.stop;
   // Only its unit knows the flags of a kubelet whose config is bad, and `--once` needs them.
   if (system.invokedAs === "kubelet") await announceAgent(args, system);
   const libc = loadLibc();
@@ -205,10 +210,9 @@ export async function runAgent(options: RunOptions): Promise<number> {
     const cause = refusal ? "the config file is corrected" : "to start again with other settings";
     log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });
     opened.end();
-    await Promise.all([
-      settlesWithin(system.clock, STOP_MS, agent.loops.stopped()),
-      settlesWithin(system.clock, DRAIN_MS, agent.drain()),
-    ]);
+    const drained = settlesWithin(system.clock, DRAIN_MS, agent.drain());
+    beforeExit(drained);
+    await Promise.all([settlesWithin(system.clock, STOP_MS, agent.loops.stopped()), drained]);
     // After a refusal the service manager starts the agent again, on the corrected file.
     if (signal.aborted || refusal) return 0;
     opened.release();

@@ -39,7 +39,13 @@ export async function startPods(
   const { settings, system, signal } = parts;
   system.collectGarbage();
   await prepareHost(host, podsFolder(settings), parts.problems, system.clock, signal);
-  const pods = new Pods({ ...parts, ...system, runtime, host, stopping: signal });
+  const { clock, random, disk, machine, run, env } = system;
+  const { facts, log, problems, api, events, view, resources, nowMs, isDateKnown, nodeIps } = parts;
+  // biome-ignore format: the system's parts, then the agent's
+  const pods = new Pods({
+    clock, random, disk, machine, run, env, runtime, host, stopping: signal,
+    settings, facts, log, problems, api, events, view, resources, nowMs, isDateKnown, nodeIps,
+  });
   pods.start(parts.loops);
   const nodeApi: NodeApi = new NodeApi(
     { ...parts, runtime, pods, gatewayAddress: () => gateway?.route?.address },

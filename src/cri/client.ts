@@ -15,6 +15,9 @@ import {
   type Runtime,
 } from "./runtime.ts";
 
+/** A runtime whose caller goes in the middle of one of these kills what it was making, or leaks a shim. */
+const SEEN_THROUGH: Method[] = ["RunPodSandbox", "CreateContainer", "StartContainer"];
+
 /** The runtime behind a unix socket. Nothing is dialled until the first call. */
 export class RuntimeClient implements Runtime {
   readonly #channel: GrpcChannel;
@@ -33,7 +36,7 @@ export class RuntimeClient implements Runtime {
     const [input, output]: readonly [Message<unknown, unknown>, Message<unknown, unknown>] = METHODS[method];
     const path = `/runtime.v1.${method in IMAGE_METHODS ? "Image" : "Runtime"}Service/${method}`;
     const calling = this.#channel.call(path, input.encode(request), timeoutMs, signal);
-    if (method === "StartContainer") this.#starts.add(calling);
+    if (SEEN_THROUGH.includes(method)) this.#starts.add(calling);
     const reply = await calling.finally(() => this.#starts.delete(calling));
     try {
       return output.decode(reply) as ReplyOf<M>;
@@ -51,7 +54,7 @@ export class RuntimeClient implements Runtime {
     return this.#channel.stream(path, request, onMessage, signal);
   }
 
-  /** Closes once no container is being started. The runtime kills one whose caller goes, though it may have begun. */
+  /** Closes once no sandbox or container is being made or started. */
   async drain(): Promise<void> {
     await Promise.allSettled(this.#starts);
     this.close();

@@ -4,12 +4,14 @@ import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Log } from "../system/log.ts";
 import { formatTime } from "../values/time.ts";
+import type { PodRecord } from "./checkpoint/record.ts";
 import { Layout } from "./layout.ts";
 import type { Observed } from "./plan/runtime-state.ts";
 import { podIpsOf } from "./plan/runtime-state.ts";
 import { subjectOf } from "./pod-api.ts";
 import type { Surroundings } from "./spec/environment.ts";
 import type { Pod } from "./spec/pod.ts";
+import { withResourcesOf } from "./spec/resources.ts";
 import { fullName } from "./spec/traits.ts";
 
 export interface ManagedPodParts {
@@ -23,12 +25,22 @@ export interface ManagedPodParts {
   isDateKnown(): boolean;
 }
 
+const NOT_OBSERVED: Observed = { sandboxes: [], runs: [] };
+
 /** How the parts that run a pod see it. Only its worker changes it. */
-export type PodHandle = Readonly<ManagedPod>;
+export type PodHandle = Readonly<Omit<ManagedPod, "want" | "allocate" | "setObserved" | "fixStartTime">>;
 
 /** One pod on this device: its spec, what the runtime has of it, and where its files and Events go. */
 export class ManagedPod {
-  observed: Observed = { sandboxes: [], runs: [] };
+  /** As its source last gave it. */
+  wanted: Pod;
+  /** The wanted pod, with the resources that it has been allocated. This is what runs, is counted and is stored. */
+  pod: Pod;
+  /** The file of a static pod. */
+  readonly manifest: string | undefined;
+  /** The Node's addresses, as they were when last known. */
+  lastHostIps: string[];
+  observed: Observed = NOT_OBSERVED;
   readonly layout: Layout;
   readonly createdAtMs: number;
   #startTime: string | undefined;
@@ -36,23 +48,50 @@ export class ManagedPod {
 
   constructor(
     private readonly parts: ManagedPodParts,
-    public pod: Pod,
-    /** The file of a static pod. */
-    readonly manifest: string | undefined,
-    /** The Node's addresses, as they were when last known. */
-    public lastHostIps: string[],
+    { pod, manifest, hostIps }: Pick<PodRecord, "pod" | "manifest" | "hostIps">,
   ) {
+    this.wanted = pod;
+    this.pod = pod;
+    this.manifest = manifest;
+    this.lastHostIps = hostIps;
     this.layout = new Layout(parts.settings, pod.metadata);
     this.createdAtMs = parts.clock.monotonicMs();
     this.#startTime = pod.status.startTime ?? undefined;
     this.#guessedStartTime = formatTime(parts.nowMs());
   }
 
+  get hasBeenObserved(): boolean {
+    return this.observed !== NOT_OBSERVED;
+  }
+
+  get isResizePending(): boolean {
+    return this.wanted !== this.pod;
+  }
+
+  want(pod: Pod): void {
+    this.wanted = pod;
+    this.pod = withResourcesOf(this.pod, pod);
+  }
+
+  allocate(): void {
+    this.pod = this.wanted;
+  }
+
+  setObserved(observed: Observed): void {
+    this.observed = observed;
+    if (this.parts.nodeIps().length > 0) this.lastHostIps = this.parts.nodeIps();
+  }
+
+  /** Keeps the start time as it is from now on, if the date is known. */
+  fixStartTime(): void {
+    this.#startTime = this.startTime;
+  }
+
   /** When it was admitted. Undefined while that is known only by a clock that may be years off. */
   get startTime(): string | undefined {
     const { clock, nowMs, isDateKnown } = this.parts;
-    if (isDateKnown()) this.#startTime ??= formatTime(nowMs() - (clock.monotonicMs() - this.createdAtMs));
-    return this.#startTime;
+    if (this.#startTime || !isDateKnown()) return this.#startTime;
+    return formatTime(nowMs() - (clock.monotonicMs() - this.createdAtMs));
   }
 
   get shownStartTime(): string {

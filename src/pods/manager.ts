@@ -1,27 +1,51 @@
 import * as v from "valibot";
+import type { Settings } from "../config/settings.ts";
+import type { Reachability } from "../kube/reachability.ts";
+import type { NodeView } from "../node/node-view.ts";
+import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import { Topic, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
+import type { Random } from "../system/backoff.ts";
+import type { Clock } from "../system/clock.ts";
 import type { Pulse } from "../system/loops.ts";
+import type { MachineFacts } from "../system/machine.ts";
 import { formatTime } from "../values/time.ts";
-import type { AdmitterParts } from "./admission/admitter.ts";
 import { Admitter } from "./admission/admitter.ts";
 import { refusal } from "./admission/predicates.ts";
-import type { PodRecord } from "./checkpoint/record.ts";
-import { newRecord } from "./checkpoint/record.ts";
-import { endingOf, hasStopped, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
+import type { Rejections } from "./admission/rejections.ts";
+import { newRecord, type PodRecord } from "./checkpoint/record.ts";
+import type { Devices } from "./devices/devices.ts";
+import type { Admission, Lifecycle } from "./plan/lifecycle.ts";
+import { endingOf, firstState, hasStopped, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
-import type { RuntimePod } from "./runtime/pleg.ts";
+import type { Pleg, RuntimePod } from "./runtime/pleg.ts";
+import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
+import { AbsenceChecks } from "./sources/absence.ts";
 import type { ApiPods } from "./sources/api-pods.ts";
 import type { StaticPods } from "./sources/static-pods.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
-import type { Admission, WorkerParts } from "./worker/components.ts";
-import { PodWorker } from "./worker/worker.ts";
+import type { PodWorker } from "./worker/worker.ts";
 
-export type ManagerParts = WorkerParts &
-  AdmitterParts & { apiPods: ApiPods; statics: StaticPods; stopping: AbortSignal };
+interface ManagerParts {
+  settings: Pick<Settings, "nodeName" | "allowedUnsafeSysctls">;
+  clock: Clock;
+  random: Random;
+  facts: MachineFacts;
+  view: NodeView;
+  resources: ResourceMonitor;
+  reachability: Reachability;
+  apiPods: ApiPods;
+  statics: StaticPods;
+  runtimeMonitor: RuntimeMonitor;
+  pleg: Pleg;
+  rejections: Rejections;
+  devices: Devices;
+  stopping: AbortSignal;
+  nowMs(): number;
+  newWorker(record: PodRecord, lifecycle: Lifecycle, onLifecycle: () => void): PodWorker;
+}
 
-const TURN_MS = 60_000;
+const RECONCILE_MS = 60_000;
 /** How long checkpointed pods wait for word from the API server, so that one deleted meanwhile is not started. */
 const BOOT_HOLD_MS = 2000;
 
@@ -35,30 +59,26 @@ export class PodManager {
 
   readonly #wakeup = new Wakeup();
   readonly #admitter: Admitter;
-  /** The workers that have not been set running. */
-  readonly #held = new Set<PodWorker>();
-  readonly #waiting = new Set<string>();
-  /** The pods that a list lacks, and when the API server may next be asked about each. */
-  readonly #doubts = new Map<string, { askAtMs: number; backoff: Backoff }>();
-  /** Removed, though the runtime's last list may still show them. */
-  readonly #removed = new Set<string>();
+  readonly #absences: AbsenceChecks;
+  /** The UIDs of pods that are gone, and that the runtime's last list may still show. */
+  readonly #staleInList = new Set<string>();
   readonly #holdUntilMs: number;
 
   constructor(private readonly parts: ManagerParts) {
-    const { apiPods, reachability, statics, runtimeMonitor, pleg, view, clock } = parts;
+    const { settings, clock, random, facts, view, resources, rejections, devices, stopping } = parts;
+    const { apiPods, reachability, statics, runtimeMonitor, pleg } = parts;
     const { ring } = this.#wakeup;
-    this.#admitter = new Admitter(parts, ring);
+    this.#admitter = new Admitter(
+      { settings, clock, random, facts, view, resources, rejections, devices, runtimeMonitor },
+      ring,
+    );
+    this.#absences = new AbsenceChecks({ clock, random, apiPods, stopping }, (pod, isGone) => {
+      if (isGone) this.#remove(pod);
+      ring();
+    });
     this.#holdUntilMs = clock.monotonicMs() + BOOT_HOLD_MS;
-    for (const topic of [
-      apiPods.changed,
-      reachability.changed,
-      statics.changed,
-      runtimeMonitor.changed,
-      pleg.changed,
-      view.changed,
-    ])
-      topic.subscribe(ring);
-    pleg.podChanged.subscribe((uid) => this.workers.get(uid)?.lookAgain());
+    for (const { changed } of [apiPods, reachability, statics, runtimeMonitor, pleg, view]) changed.subscribe(ring);
+    pleg.podChanged.subscribe((uid) => this.workers.get(uid)?.observeAgain());
     reachability.changed.subscribe(() => {
       for (const worker of this.workers.values()) worker.retryNow();
     });
@@ -67,7 +87,7 @@ export class PodManager {
       if (Bun.deepEquals(runtimeState, runtimeMonitor.state)) return;
       runtimeState = runtimeMonitor.state;
       for (const worker of this.workers.values()) {
-        worker.lookAgain();
+        worker.observeAgain();
         if (runtimeState.kind === "up") worker.retryNow();
       }
     });
@@ -80,7 +100,7 @@ export class PodManager {
   }
 
   restore(records: PodRecord[]): void {
-    for (const record of records) this.#add(record, "admitted");
+    for (const record of records) this.#startWorker(record, { state: "restored" });
   }
 
   /** Whether it is certain that no pod with this UID belongs here or runs here. */
@@ -96,9 +116,8 @@ export class PodManager {
   mayBeRunning(uid: string): boolean {
     const worker = this.workers.get(uid);
     if (worker) return !hasTerminated(worker.lifecycle);
-    return (
-      this.parts.runtimeMonitor.state.kind !== "up" || this.#orphans().some((pod) => pod.uid === uid && pod.isReady)
-    );
+    if (this.parts.runtimeMonitor.state.kind !== "up") return true;
+    return this.#orphans().some((pod) => pod.uid === uid && pod.isReady);
   }
 
   /** The pods that run, or may yet. */
@@ -111,34 +130,26 @@ export class PodManager {
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
     for (;;) {
-      pulse(TURN_MS);
-      const waitMs = Math.min(TURN_MS, this.#reconcile());
+      pulse(RECONCILE_MS);
+      const waitMs = Math.min(RECONCILE_MS, this.#reconcile());
       this.changed.publish();
       await this.#wakeup.wait(this.parts.clock, Math.ceil(waitMs), signal);
     }
   }
 
-  /** Says how long to wait if there is no news. */
+  /** Says how long to wait if there is no news. So do the methods that it calls. */
   #reconcile(): number {
-    const { apiPods, clock } = this.parts;
-    const nowMs = clock.monotonicMs();
+    const { apiPods, pleg } = this.parts;
     const pods = [...(apiPods.pods?.values() ?? [])];
     const mirrors = new Map(pods.map((pod) => [pod.metadata.annotations[CONFIG_MIRROR], pod]));
+    for (const uid of this.#staleInList) if (!pleg.pods().some((pod) => pod.uid === uid)) this.#staleInList.delete(uid);
     this.#reconcileStatic();
-    for (const [uid, worker] of this.workers)
-      worker.update(worker.handle.manifest ? mirrors.get(uid) : apiPods.pods?.get(uid));
-    const waits = [...this.#admitNew(pods), ...this.#confirmAbsent(nowMs)];
-    const heard =
-      (apiPods.pods !== undefined || this.parts.reachability.state === "unreachable") && this.#doubts.size === 0;
-    for (const worker of this.#held) {
-      const { manifest } = worker.handle;
-      const free = manifest
-        ? this.parts.statics.pods
-        : heard || worker.lifecycle.state !== "running" || nowMs >= this.#holdUntilMs;
-      if (free) this.#launch(worker);
-      else if (!manifest) waits.push(this.#holdUntilMs - nowMs);
+    for (const [uid, worker] of this.workers) {
+      const { handle } = worker;
+      worker.update(handle.manifest ? mirrors.get(uid) : apiPods.pods?.get(uid));
+      if (handle.isResizePending && this.#admitter.fitsResized(handle, this.#activePods())) worker.allocate();
     }
-    return Math.min(...waits);
+    return Math.min(this.#admitNew(pods), this.#checkAbsent(), this.#runRestored());
   }
 
   #reconcileStatic(): void {
@@ -151,126 +162,104 @@ export class PodManager {
     const names = new Set([...pods.values()].map(fullName));
     for (const pod of this.#orphans().filter(({ isStatic, uid }) => isStatic && !wanted.has(uid))) {
       // While a file is broken, this may be the pod that it stood for.
-      if (!hasUnknown || names.has(`${pod.namespace}/${pod.name}`)) this.#removeOrphan(pod);
+      if (!hasUnknown || names.has(`${pod.namespace}/${pod.name}`)) this.#remove(pod);
     }
     // A new version of a pod needs the old one's ports and files, so the runtime must be heard from first.
-    if (this.isClosed || !this.parts.runtimeMonitor.facts || this.parts.runtimeMonitor.state.kind !== "up") return;
+    if (this.isClosed || this.parts.runtimeMonitor.state.kind !== "up") return;
     for (const [uid, record] of wanted) {
-      if (this.workers.get(uid)?.isRemnant) this.workers.get(uid)?.request({ type: "replace" });
-      if (this.workers.has(uid)) continue;
-      const taken = [...this.workers.values()].some(
-        (other) => !hasTerminated(other.lifecycle) && fullName(other.handle.pod) === fullName(record.pod),
-      );
-      if (!taken) this.#add(record, "admitted");
+      const worker = this.workers.get(uid);
+      if (worker?.lifecycle.state === "leftover") worker.request({ type: "replace" });
+      const isNameTaken = ({ lifecycle, handle }: PodWorker): boolean =>
+        !hasTerminated(lifecycle) && fullName(handle.pod) === fullName(record.pod);
+      if (!worker && !this.workers.values().some(isNameTaken)) this.#startWorker(record, { state: "running" });
     }
   }
 
-  #admitNew(pods: Pod[]): number[] {
-    const { runtimeMonitor, pleg, apiPods } = this.parts;
+  #admitNew(pods: Pod[]): number {
+    const { settings, clock, runtimeMonitor, pleg, stopping } = this.parts;
     const fresh = pods.filter(
       ({ metadata }) => !this.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
-    for (const uid of this.#waiting) {
-      if (apiPods.pods?.has(uid) && !this.workers.has(uid)) continue;
-      this.#admitter.forget(uid);
-      this.#waiting.delete(uid);
-    }
-    if (this.isClosed || fresh.length === 0 || runtimeMonitor.state.kind !== "up") return [];
+    this.#admitter.forgetAllBut(fresh);
+    if (this.isClosed || fresh.length === 0 || runtimeMonitor.state.kind !== "up") return Infinity;
     const running = new Set(pleg.pods().map(({ uid }) => uid));
     const wasAdmitted = (pod: Pod): boolean =>
-      (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) &&
-      !refusal(pod, this.parts.settings.allowedUnsafeSysctls);
+      (running.has(pod.metadata.uid) || Boolean(pod.status.startTime)) && !refusal(pod, settings.allowedUnsafeSysctls);
     const age = (pod: Pod): string => `${wasAdmitted(pod) ? 0 : 1} ${pod.metadata.creationTimestamp}`;
-    return fresh
-      .sort((a, b) => age(a).localeCompare(age(b)))
-      .flatMap((pod) => {
-        if (isTerminal(pod.status) || pod.metadata.deletionTimestamp) return this.#add(newRecord(pod), "rejected", pod);
-        // Its checkpoint entry is lost, but it was let in once and is not judged again.
-        if (wasAdmitted(pod)) return this.#add(newRecord(pod), "admitted", pod);
-        const decision = this.#admitter.decide(pod, this.#residents(), this.parts.stopping);
-        this.#waiting.add(pod.metadata.uid);
-        if (decision.kind === "admit") return this.#add(newRecord(pod), "admitted", pod);
-        if (decision.kind === "wait") return [decision.waitMs];
-        const status = { ...decision.status, startTime: formatTime(this.parts.nowMs()) };
-        return this.#add(newRecord({ ...pod, status }), "rejected", pod);
-      });
+    let waitMs = Infinity;
+    for (const pod of fresh.sort((a, b) => age(a).localeCompare(age(b)))) {
+      const add = (admission: Admission, status = pod.status): void =>
+        this.#startWorker(newRecord({ ...pod, status }), firstState(admission, clock.monotonicMs()), pod);
+      if (isTerminal(pod.status) || pod.metadata.deletionTimestamp) add("rejected");
+      // Its checkpoint entry is lost, but it was let in once and is not judged again.
+      else if (wasAdmitted(pod)) add("admitted");
+      else {
+        const decision = this.#admitter.decide(pod, this.#activePods(), stopping);
+        if (decision.kind === "wait") waitMs = Math.min(waitMs, decision.waitMs);
+        else if (decision.kind === "admit") add("admitted");
+        else add("rejected", { ...decision.status, startTime: formatTime(this.parts.nowMs()) });
+      }
+    }
+    return waitMs;
   }
 
-  /** The pods that count against a new one. As for the scheduler, one that has finished or was deleted does not. */
-  #residents(): Pod[] {
-    return [...this.workers.values()]
-      .filter(
-        ({ admission, lifecycle }) => admission === "admitted" && !isBeingRemoved(lifecycle) && !hasStopped(lifecycle),
-      )
-      .filter(
-        ({ handle: { pod, manifest } }) =>
-          !isTerminal(pod.status) && (manifest || this.parts.apiPods.pods?.has(pod.metadata.uid)),
-      )
-      .map(({ handle }) => handle.pod);
-  }
-
-  /** Neither silence nor a list is enough to stop a pod: only a consistent read that lacks it is. */
-  #confirmAbsent(nowMs: number): number[] {
-    const { apiPods, clock } = this.parts;
-    const { pods } = apiPods;
-    if (!pods) return [];
+  #checkAbsent(): number {
+    const { pods } = this.parts.apiPods;
+    if (!pods || !this.parts.reachability.isReachable) return Infinity;
     const ours = [...this.workers.values()].filter(
       ({ lifecycle, handle }) => !isBeingRemoved(lifecycle) && !handle.manifest,
     );
-    const candidates = [
+    const onDevice = [
       ...ours.map(({ handle }) => handle.pod.metadata),
-      ...this.#orphans().filter((it) => !it.isStatic),
+      ...this.#orphans().filter(({ isStatic }) => !isStatic),
     ];
-    const absent = new Map<string, PodId>(candidates.filter(({ uid }) => !pods.has(uid)).map((pod) => [pod.uid, pod]));
-    for (const uid of this.#doubts.keys()) if (!absent.has(uid)) this.#doubts.delete(uid);
-    if (!this.parts.reachability.isReachable) return [];
-    return [...absent.values()].map((pod) => {
-      const doubt = this.#doubts.get(pod.uid) ?? { askAtMs: 0, backoff: new Backoff(this.parts.random, 2000, 300_000) };
-      this.#doubts.set(pod.uid, doubt);
-      if (doubt.askAtMs > nowMs) return doubt.askAtMs - nowMs;
-      doubt.askAtMs = Number.POSITIVE_INFINITY;
-      const conclude = (gone: boolean): void => {
-        doubt.askAtMs = clock.monotonicMs() + doubt.backoff.nextMs();
-        if (gone && this.workers.has(pod.uid)) this.workers.get(pod.uid)?.request({ type: "remove" });
-        else if (gone) this.#removeOrphan(pod);
-        this.#wakeup.ring();
-      };
-      apiPods.isGone(pod, this.parts.stopping).then(conclude, () => conclude(false));
-      return TURN_MS;
-    });
+    return this.#absences.check(onDevice.filter(({ uid }) => !pods.has(uid)));
+  }
+
+  /** Lets the checkpoint's pods run once their source has had its say. */
+  #runRestored(): number {
+    const { clock, apiPods, reachability, statics } = this.parts;
+    const hasHeard = (apiPods.pods && this.#absences.isIdle) || reachability.state === "unreachable";
+    const holdMs = hasHeard ? 0 : this.#holdUntilMs - clock.monotonicMs();
+    for (const worker of this.workers.values()) {
+      const mayRun = worker.handle.manifest ? statics.pods : holdMs <= 0;
+      if (mayRun && worker.lifecycle.state === "restored") worker.request({ type: "run" });
+    }
+    return holdMs > 0 ? holdMs : Infinity;
+  }
+
+  /** The pods that count against a new one. As for the scheduler, one that has finished or was deleted does not. */
+  #activePods(): Pod[] {
+    const isActive = ({ admission, lifecycle, handle: { pod, manifest } }: PodWorker): boolean => {
+      if (admission !== "admitted" || isBeingRemoved(lifecycle) || hasStopped(lifecycle)) return false;
+      return !isTerminal(pod.status) && Boolean(manifest || this.parts.apiPods.pods?.has(pod.metadata.uid));
+    };
+    return [...this.workers.values()].filter(isActive).map(({ handle }) => handle.pod);
   }
 
   /** The pods that the runtime has and no worker looks after. */
   #orphans(): RuntimePod[] {
-    const found = this.parts.pleg.pods();
-    for (const uid of this.#removed) if (!found.some((pod) => pod.uid === uid)) this.#removed.delete(uid);
-    return found.filter(({ uid }) => !this.workers.has(uid) && !this.#removed.has(uid));
+    return this.parts.pleg.pods().filter(({ uid }) => !this.workers.has(uid) && !this.#staleInList.has(uid));
   }
 
-  #removeOrphan({ namespace, name, uid }: PodId): void {
-    if (this.workers.has(uid)) return;
-    this.#add(
-      newRecord(v.parse(PodSchema, { metadata: { namespace, name, uid }, spec: { containers: [] } })),
-      "orphan",
-    );
+  /** An orphan gets a worker for this. */
+  #remove({ namespace, name, uid }: PodId): void {
+    if (!this.workers.has(uid)) {
+      const pod = v.parse(PodSchema, { metadata: { namespace, name, uid }, spec: { containers: [] } });
+      this.#startWorker(newRecord(pod), firstState("orphan", this.parts.clock.monotonicMs()));
+    }
     this.workers.get(uid)?.request({ type: "remove" });
   }
 
-  #add(record: PodRecord, admission: Admission, object?: Pod): [] {
-    const worker = new PodWorker(this.parts, record, admission, this.#wakeup.ring);
+  #startWorker(record: PodRecord, lifecycle: Lifecycle, object?: Pod): void {
+    const { uid } = record.pod.metadata;
+    const worker = this.parts.newWorker(record, lifecycle, this.#wakeup.ring);
     worker.update(object);
-    this.workers.set(record.pod.metadata.uid, worker);
-    this.#held.add(worker);
-    return [];
-  }
-
-  #launch(worker: PodWorker): void {
-    const { uid } = worker.handle.pod.metadata;
-    this.#held.delete(worker);
+    this.workers.set(uid, worker);
     worker.run(this.parts.stopping).then(
       () => {
         this.workers.delete(uid);
-        this.#removed.add(uid);
+        this.#staleInList.add(uid);
         this.#wakeup.ring();
       },
       // The agent is stopping.

@@ -1,19 +1,23 @@
 /** What a node without a runtime does with a pod that is bound to it anyway. */
 
+import { join } from "node:path";
 import * as v from "valibot";
+import type { Settings } from "../config/settings.ts";
 import type { Api } from "../kube/api.ts";
 import type { EventSink } from "../kube/events.ts";
 import { Informer } from "../kube/informer.ts";
 import { MetadataSchema } from "../kube/objects.ts";
 import type { NodeView } from "../node/node-view.ts";
-import { IDLE_MS, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
-import { messageOf } from "../system/errors.ts";
-import type { Log } from "../system/log.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { problem } from "../problems/problem.ts";
+import { IDLE_MS, sleep, Wakeup } from "../system/async.ts";
+import { Backoff, TokenBucket } from "../system/backoff.ts";
+import { orMissing } from "../system/disk.ts";
+import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
 import { Rejections } from "./admission/rejections.ts";
-import { deletePod, isTerminal, patchStatus, podsOn } from "./pod-api.ts";
+import { deletePod, isRefusal, isTerminal, LASTING_REFUSALS, patchStatus, podsOn } from "./pod-api.ts";
 
 const BoundPod = v.object({
   metadata: v.object({
@@ -27,51 +31,82 @@ const BoundPod = v.object({
 type BoundPod = v.InferOutput<typeof BoundPod>;
 
 interface Parts {
+  settings: Pick<Settings, "nodeName" | "rootDir" | "declinesPods">;
+  system: Pick<System, "clock" | "random" | "disk">;
   api: Api;
-  system: Pick<System, "clock" | "random">;
-  log: Log;
+  problems: ProblemBoard;
   events: EventSink;
   view: NodeView;
-  nodeName: string;
   nowMs(): number;
 }
+
+const CHECK_STORED_MS = 60_000;
+/** For each pod, whatever keeps undoing them. */
+const WRITES = { burst: 5, refillMs: 1_800_000 };
 
 const WHY = {
   reason: "NoContainerRuntime",
   message: "this node runs no pods: limpet has no containerRuntimeEndpoint (--container-runtime-endpoint)",
 };
 
+/** Reports the problem if pods are stored. Their containers may be running, and a setting that has gone ends none of them. */
+export async function checkStoredPods({ settings, system, problems }: Parts): Promise<boolean> {
+  const folder = join(settings.rootDir, "checkpoint");
+  const found = await orMissing(system.disk.list(folder)).then(
+    (names = []) => names.some((name) => name.endsWith(".json")) && `pods are stored in ${folder}`,
+    (error) => `pods may be stored in ${folder} (${reasonOf(error)})`,
+  );
+  const message = !settings.declinesPods && found && `${found}, but containerRuntimeEndpoint is not set`;
+  problems.report("stored pods", message ? problem("runtime-not-set", message) : undefined);
+  return Boolean(message);
+}
+
+/** What is kept for one pod until it has gone. */
+interface Refusal {
+  pod: BoundPod;
+  /** Decided once, so that a retry is not paced as a new rejection. */
+  status?: object;
+  writes: TokenBucket;
+  backoff: Backoff;
+  retryAtMs: number;
+}
+
 /** Rejects each such pod, and finishes its deletion so that a drain never hangs. */
 export async function refusePods(parts: Parts, signal: AbortSignal): Promise<never> {
-  const { api, system, log, view } = parts;
+  const { api, system, problems, view } = parts;
   const { clock } = system;
-  const pods = new Map<string, BoundPod>();
+  const refusals = new Map<string, Refusal>();
   const rejections = new Rejections(parts.events);
-  /** Decided once, so that a retry is not paced as a new rejection. */
-  const verdicts = new Map<string, object>();
   const wakeup = new Wakeup();
 
   function forget(uid: string): void {
-    pods.delete(uid);
-    verdicts.delete(uid);
+    refusals.delete(uid);
     rejections.forget(uid);
+    problems.report(`pod status ${uid}`, undefined);
   }
 
   function note(pod: BoundPod): void {
-    pods.set(pod.metadata.uid, pod);
+    const writes = new TokenBucket(WRITES.burst, WRITES.refillMs);
+    const first = { pod, writes, backoff: new Backoff(system.random, 1000, 300_000), retryAtMs: 0 };
+    refusals.set(pod.metadata.uid, Object.assign(refusals.get(pod.metadata.uid) ?? first, { pod }));
     wakeup.ring();
   }
 
   /** Says how long until the pod needs another look. */
-  async function settle({ metadata, status }: BoundPod): Promise<number> {
+  async function settle(refusal: Refusal): Promise<number> {
+    const { metadata, status } = refusal.pod;
     if (!isTerminal(status)) {
-      if (!verdicts.has(metadata.uid)) {
-        const waitMs = metadata.deletionTimestamp ? 0 : rejections.waitMs(metadata, WHY, clock.monotonicMs());
-        if (waitMs > 0) return waitMs;
-        const verdict = rejections.reject(metadata, WHY, clock.monotonicMs());
-        verdicts.set(metadata.uid, { ...verdict, startTime: formatTime(parts.nowMs()) });
-      }
-      await patchStatus(api, metadata, verdicts.get(metadata.uid), signal);
+      const isNew = !refusal.status && !metadata.deletionTimestamp;
+      const waitMs = isNew
+        ? rejections.waitMs(metadata, WHY, clock.monotonicMs())
+        : refusal.writes.waitMs(clock.monotonicMs());
+      if (waitMs > 0) return waitMs;
+      refusal.status ??= {
+        ...rejections.reject(metadata, WHY, clock.monotonicMs()),
+        startTime: formatTime(parts.nowMs()),
+      };
+      await patchStatus(api, metadata, refusal.status, signal);
+      refusal.writes.take(clock.monotonicMs());
       status.phase = "Failed";
     }
     if (metadata.deletionTimestamp && metadata.deletionGracePeriodSeconds !== 0) {
@@ -81,35 +116,42 @@ export async function refusePods(parts: Parts, signal: AbortSignal): Promise<nev
     return IDLE_MS;
   }
 
-  async function work(): Promise<never> {
-    const backoff = new Backoff(system.random, 1000, 300_000);
-    for (;;) {
-      let waitMs = IDLE_MS;
-      let failed = false;
-      for (const pod of [...pods.values()]) {
-        try {
-          waitMs = Math.min(waitMs, await settle(pod));
-        } catch (error) {
-          signal.throwIfAborted();
-          log.debug("cannot refuse a pod yet", { pod: pod.metadata.name, cause: messageOf(error) });
-          failed = true;
-        }
-      }
-      if (!failed) backoff.reset();
-      await wakeup.wait(clock, failed ? Math.min(waitMs, backoff.nextMs()) : waitMs, signal);
+  async function attempt(uid: string, refusal: Refusal): Promise<number> {
+    if (refusal.retryAtMs > clock.monotonicMs()) return refusal.retryAtMs - clock.monotonicMs();
+    try {
+      const waitMs = await settle(refusal);
+      refusal.backoff.reset();
+      problems.report(`pod status ${uid}`, undefined);
+      return waitMs;
+    } catch (error) {
+      signal.throwIfAborted();
+      if (refusal.backoff.failures >= LASTING_REFUSALS && isRefusal(error) && refusals.has(uid))
+        problems.report(`pod status ${uid}`, error.problem);
+      const waitMs = refusal.backoff.nextMs();
+      refusal.retryAtMs = clock.monotonicMs() + waitMs;
+      return waitMs;
     }
   }
 
+  async function work(): Promise<never> {
+    for (;;) {
+      let waitMs = IDLE_MS;
+      for (const [uid, refusal] of [...refusals]) waitMs = Math.min(waitMs, await attempt(uid, refusal));
+      await wakeup.wait(clock, Math.ceil(waitMs), signal);
+    }
+  }
+
+  while (await checkStoredPods(parts)) await sleep(clock, CHECK_STORED_MS, signal);
   while (!view.node) await view.changed.next(clock, IDLE_MS, signal);
-  const reflection = {
-    ...podsOn(parts.nodeName),
+  const informer = new Informer(api, system, {
+    ...podsOn(parts.settings.nodeName),
     schema: BoundPod,
     quiet: () => true,
     onList(items: BoundPod[]): void {
-      for (const uid of pods.keys()) if (!items.some(({ metadata }) => metadata.uid === uid)) forget(uid);
+      for (const uid of refusals.keys()) if (!items.some(({ metadata }) => metadata.uid === uid)) forget(uid);
       items.forEach(note);
     },
     onEvent: (type: string, pod: BoundPod): void => (type === "DELETED" ? forget(pod.metadata.uid) : note(pod)),
-  };
-  return Promise.race([new Informer(api, system, reflection).run(signal), work()]);
+  });
+  return Promise.race([informer.run(signal), work()]);
 }

@@ -1,169 +1,111 @@
-import type { Settings } from "../config/settings.ts";
-import type { Runtime } from "../cri/runtime.ts";
-import type { Api } from "../kube/api.ts";
-import type { EventSink } from "../kube/events.ts";
-import type { NodeView } from "../node/node-view.ts";
-import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
-import type { ProblemBoard } from "../problems/board.ts";
+import { problem } from "../problems/problem.ts";
 import { settlesWithin, Topic } from "../system/async.ts";
-import type { Log } from "../system/log.ts";
-import { orWarn } from "../system/log.ts";
+import { Backoff, retry } from "../system/backoff.ts";
+import { messageOf } from "../system/errors.ts";
 import type { Loops } from "../system/loops.ts";
-import type { MachineFacts } from "../system/machine.ts";
-import type { System } from "../system/system.ts";
 import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
-import { Rejections } from "./admission/rejections.ts";
-import { CgroupManager } from "./cgroups/cgroup-manager.ts";
-import { CheckpointStore } from "./checkpoint/store.ts";
 import { repeatChore } from "./chore.ts";
-import { Devices } from "./devices/devices.ts";
-import { cgroupPath, type Host } from "./host/host.ts";
+import { cgroupPath } from "./host/host.ts";
 import { housekeeping } from "./housekeeping.ts";
-import { NodeImages } from "./images/node-images.ts";
-import { NodeLogins } from "./images/node-logins.ts";
-import { PullQueue } from "./images/pull-queue.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
-import type { ManagerParts } from "./manager.ts";
-import { PodManager } from "./manager.ts";
-import { ClusterObjects } from "./objects/cluster-objects.ts";
-import { ObjectCache } from "./objects/object-cache.ts";
+import type { Run } from "./plan/runtime-state.ts";
 import { rotateLogs } from "./runtime/log-rotation.ts";
-import { Pleg } from "./runtime/pleg.ts";
 import { sendPodCidr } from "./runtime/pod-cidr.ts";
-import { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
-import { ApiPods } from "./sources/api-pods.ts";
 import { keepMirrors } from "./sources/mirrors.ts";
-import { StaticPods } from "./sources/static-pods.ts";
 import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { StatsSource, StatsSources } from "./stats/source.ts";
 import type { Summary } from "./views.ts";
 import { redactedPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
+import { type PodsParts, type SharedParts, wire } from "./wiring.ts";
 import type { PodWorker } from "./worker/worker.ts";
-
-/** All that the code which runs pods is given. Each of its parts declares the few of these that it takes. */
-export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "machine" | "run" | "env"> {
-  settings: Settings;
-  facts: MachineFacts;
-  log: Log;
-  problems: ProblemBoard;
-  api: Api;
-  events: EventSink;
-  view: NodeView;
-  resources: ResourceMonitor;
-  runtime: Runtime;
-  host: Host;
-  /** Aborts when the agent stops. */
-  stopping: AbortSignal;
-  nowMs(): number;
-  isDateKnown(): boolean;
-  nodeIps(): string[];
-}
 
 const SHUTTING_DOWN = { state: "not-ready", message: "node is shutting down" } as const;
 /** How long a shutdown that comes as the agent starts waits to learn its pods from the checkpoint. */
 const RESTORE_MS = 10_000;
 
-/** Adds the parts that all pods share. */
-function wire(given: PodsParts): PodsParts & ManagerParts & { devices: Devices } {
-  const { settings, api, clock, stopping } = given;
-  const runtimeMonitor = new RuntimeMonitor(given);
-  const pleg = new Pleg({ clock, runtime: given.runtime, runtimeMonitor });
-  return {
-    ...given,
-    pleg,
-    runtimeMonitor,
-    reachability: api.reachability,
-    apiPods: new ApiPods(given),
-    statics: new StaticPods(given),
-    objects: new ClusterObjects(api, clock, stopping),
-    objectCache: new ObjectCache(api, given, stopping),
-    checkpoints: new CheckpointStore(given),
-    rejections: new Rejections(given.events),
-    devices: new Devices({ ...given, runtimeMonitor }),
-    claimedPaths: new Map(),
-    pulls: new PullQueue(settings, given),
-    nodeLogins: new NodeLogins(given),
-    cgroups: new CgroupManager({ ...given, runtimeMonitor }),
-  };
-}
-
-/** Everything that runs pods, put together. */
+/** Everything that runs pods: its loops, and what the rest of the agent may ask of it. */
 export class Pods implements PodLookup {
   /** Published when `report` would give something new. */
   readonly changed = new Topic();
-  readonly #parts: ReturnType<typeof wire>;
-  readonly #manager: PodManager;
-  readonly #images: NodeImages;
+  readonly #shared: SharedParts;
   #restored: Promise<unknown> = Promise.resolve();
   #report: Omit<RuntimeReport, "servingPort"> = { condition: { state: "unknown" }, version: undefined };
 
-  constructor(given: PodsParts) {
-    this.#parts = wire(given);
-    this.#manager = new PodManager(this.#parts);
-    this.#images = new NodeImages(this.#parts);
-    this.#images.changed.subscribe(() => this.changed.publish());
-    const { runtimeMonitor, settings, host, log, stopping, problems } = this.#parts;
-    for (const topic of [runtimeMonitor.changed, this.#parts.devices.countsChanged])
-      topic.subscribe(() => this.#reviseReport());
-    const unsubscribe = runtimeMonitor.changed.subscribe(() => {
-      if (runtimeMonitor.state.kind !== "up") return;
-      unsubscribe();
-      if (settings.makeIPTablesUtilChains)
-        orWarn(log, "make the chain KUBE-IPTABLES-HINT", host.hintIptables(), stopping).catch(() => {});
-    });
-    if (settings.clusterDNS.length === 0)
-      this.#manager.changed.subscribe(() => problems.report("cluster DNS", dnsProblem(this.#manager.wantedPods())));
+  constructor(private readonly parts: PodsParts) {
+    this.#shared = wire(parts);
+    const { runtimeMonitor, devices, nodeImages, manager } = this.#shared;
+    nodeImages.changed.subscribe(() => this.changed.publish());
+    for (const topic of [runtimeMonitor.changed, devices.countsChanged]) topic.subscribe(() => this.#reviseReport());
+    if (parts.settings.clusterDNS.length === 0)
+      manager.changed.subscribe(() => parts.problems.report("cluster DNS", dnsProblem(manager.wantedPods())));
   }
 
   /** Returns at once. */
   start(loops: Loops): void {
-    const parts = this.#parts;
-    const manager = this.#manager;
-    const workers = (): PodWorker[] => [...manager.workers.values()];
+    const { settings, clock, random, machine, log, problems, api, view, resources, runtime, host, nowMs } = this.parts;
+    const { runtimeMonitor, pleg, apiPods, statics, checkpoints, devices, cgroups, nodeImages, manager } = this.#shared;
+    const { reachability } = api;
     const restored = this.#restore();
     this.#restored = restored;
     const afterRestore = (name: string, body: Parameters<Loops["start"]>[1]): void =>
       loops.start(name, (signal, pulse) => restored.then(() => body(signal, pulse)));
-    loops.start("runtime", (signal, pulse) => parts.runtimeMonitor.run(parts.pleg, signal, pulse));
-    loops.start("pleg", (signal, pulse) => parts.pleg.run(signal, pulse));
-    loops.start("pod-cidr", (signal) => sendPodCidr(parts, signal));
-    loops.start("runtime-exits", (signal) => parts.pleg.watchExits(signal));
-    loops.start("pod-watch", (signal) => parts.apiPods.run(signal));
-    loops.start("node-images", (signal) => this.#images.run(signal));
-    loops.start("pod-node", (signal) => reportNodeProblems(parts, signal));
+    loops.start("runtime", (signal, pulse) => runtimeMonitor.run(pleg, signal, pulse));
+    loops.start("pleg", (signal, pulse) => pleg.run(signal, pulse));
+    loops.start("runtime-exits", (signal) => pleg.watchExits(signal));
+    loops.start("pod-cidr", (signal) =>
+      sendPodCidr({ clock, random, problems, view, runtime, runtimeMonitor }, signal),
+    );
+    loops.start("pod-watch", (signal) => apiPods.run(signal));
+    loops.start("node-images", (signal) => nodeImages.run(signal));
+    loops.start("pod-node", (signal) =>
+      reportNodeProblems({ settings, clock, problems, view, apiPods, statics }, signal),
+    );
+    if (settings.makeIPTablesUtilChains) loops.start("iptables-hint", (signal) => this.#hintIptables(signal));
     afterRestore("syncloop", (signal, pulse) => manager.run(signal, pulse));
-    afterRestore("manifests", async (signal) => parts.statics.run(await restored, signal));
-    afterRestore("devices", (signal) => parts.devices.run(signal));
-    afterRestore("device-plugins", (signal) => parts.devices.listen(signal));
-    afterRestore("mirrors", (signal) => keepMirrors(parts, manager, signal));
-    for (const [name, chore] of Object.entries(housekeeping(parts, manager)))
-      afterRestore(name, (signal) => repeatChore(parts, chore, signal));
+    afterRestore("manifests", async (signal) => statics.run(await restored, signal));
+    afterRestore("devices", (signal) => devices.run(signal));
+    afterRestore("device-plugins", (signal) => devices.listen(signal));
+    afterRestore("mirrors", (signal) =>
+      keepMirrors({ clock, random, problems, api, reachability, view, apiPods, statics, nowMs }, manager, signal),
+    );
+    const chores = housekeeping(
+      { settings, clock, machine, log, resources, runtime, host, runtimeMonitor, statics, checkpoints, cgroups },
+      manager,
+    );
+    for (const [name, chore] of Object.entries(chores))
+      afterRestore(name, (signal) => repeatChore({ clock, problems }, chore, signal));
+    const runs = (): Run[] => [...manager.workers.values()].flatMap(({ handle }) => handle.observed.runs);
     afterRestore("log-rotation", (signal) =>
-      rotateLogs(parts, () => workers().flatMap(({ handle }) => handle.observed.runs), signal),
+      rotateLogs({ settings, clock, problems, runtime, host, runtimeMonitor, nowMs }, runs, signal),
     );
   }
 
   async shutDown(): Promise<void> {
-    this.#manager.isClosed = true;
+    const { settings, clock, view, api, stopping } = this.parts;
+    const { runtimeMonitor, manager } = this.#shared;
+    manager.isClosed = true;
     this.#reviseReport();
-    await settlesWithin(this.#parts.clock, RESTORE_MS, this.#restored);
-    await (await import("./shutdown.ts")).stopPods(this.#parts, [...this.#manager.workers.values()]);
+    await settlesWithin(clock, RESTORE_MS, this.#restored);
+    const { stopPods } = await import("./shutdown.ts");
+    const { reachability } = api;
+    await stopPods({ settings, clock, view, reachability, runtimeMonitor, stopping }, [...manager.workers.values()]);
   }
 
   report(): Omit<RuntimeReport, "servingPort"> {
-    return { ...this.#report, images: this.#images.list };
+    return { ...this.#report, images: this.#shared.nodeImages.list };
   }
 
   summaries(): Summary[] {
-    const waiting = [...(this.#parts.apiPods.pods?.values() ?? [])].filter(
-      ({ metadata }) => !this.#manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
+    const { settings } = this.parts;
+    const { apiPods, manager, checkpoints } = this.#shared;
+    const waiting = [...(apiPods.pods?.values() ?? [])].filter(
+      ({ metadata }) => !manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
+    const known = this.#workers().map((worker) => summaryOf(worker, { settings, checkpoints }));
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
-    return [...this.#workers().map((worker) => summaryOf(worker, this.#parts)), ...waiting.map(waitingSummary)].sort(
-      (a, b) => (key(a) < key(b) ? -1 : 1),
-    );
+    return [...known, ...waiting.map(waitingSummary)].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }
 
   podList(): unknown {
@@ -181,7 +123,8 @@ export class Pods implements PodLookup {
   }
 
   statsSources(): StatsSources {
-    const { cgroups, claimedPaths, runtimeMonitor, host } = this.#parts;
+    const { cgroups, claimedPaths, runtimeMonitor } = this.#shared;
+    const { host } = this.parts;
     const sourceOf = ({ handle, probeCounts }: PodWorker): StatsSource => ({
       handle,
       host,
@@ -194,31 +137,43 @@ export class Pods implements PodLookup {
   }
 
   #workers(): PodWorker[] {
-    return [...this.#manager.workers.values()].filter(
-      ({ admission, isRemnant }) => admission !== "orphan" && !isRemnant,
+    return [...this.#shared.manager.workers.values()].filter(
+      ({ admission, lifecycle: { state } }) => admission !== "orphan" && state !== "leftover" && state !== "removed",
     );
   }
 
   /** Gives the static pods that the checkpoint has, by file. */
   async #restore(): Promise<Map<string, Pod>> {
     const [records] = await Promise.all([
-      this.#parts.checkpoints.load(),
-      this.#parts.resources.measure(),
-      this.#parts.devices.load(),
+      this.#shared.checkpoints.load(),
+      this.parts.resources.measure(),
+      this.#shared.devices.load(),
     ]);
-    this.#manager.restore(records);
+    this.#shared.manager.restore(records);
     return new Map(records.flatMap(({ manifest, pod }) => (manifest ? [[manifest, { ...pod, status: {} }]] : [])));
   }
 
+  /** It waits for a runtime, so that an agent which can run no pod leaves the firewall alone. */
+  async #hintIptables(signal: AbortSignal): Promise<void> {
+    const { clock, random, problems, host } = this.parts;
+    const report = (error: unknown): void => {
+      const message = `cannot make the chain KUBE-IPTABLES-HINT: ${messageOf(error)}`;
+      problems.report("iptables hint", problem("pod-support-failing", message));
+    };
+    await this.#shared.runtimeMonitor.untilUp(signal);
+    await retry(clock, new Backoff(random, 5000, 600_000), signal, () => host.hintIptables(), report);
+    problems.report("iptables hint", undefined);
+  }
+
   #reviseReport(): void {
-    const { runtimeMonitor } = this.#parts;
+    const { runtimeMonitor } = this.#shared;
     const { facts } = runtimeMonitor;
     const report = {
-      condition: this.#manager.isClosed
+      condition: this.#shared.manager.isClosed
         ? SHUTTING_DOWN
         : runtimeMonitor.condition(this.#report.condition.state === "ready"),
       version: facts && `${facts.name}://${facts.version}`,
-      devices: this.#parts.devices.counts,
+      devices: this.#shared.devices.counts,
     };
     if (Bun.deepEquals(report, this.#report)) return;
     this.#report = report;

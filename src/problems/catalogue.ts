@@ -122,7 +122,7 @@ export const CATALOGUE = {
   ),
   "runtime-not-set": error(
     "The device has stored pods, but no container runtime is set, so nothing looks after them.",
-    "Set containerRuntimeEndpoint again, and restart limpet. If the device is to run no more pods, stop their containers and empty the folder checkpoint under --root-dir.",
+    'Set containerRuntimeEndpoint again, and restart limpet. If the device is to run no more pods, set containerRuntimeEndpoint to "".',
   ),
   "pod-network-not-ready": error(
     "The runtime has no pod network.",
@@ -273,7 +273,7 @@ export const CATALOGUE = {
     "Create the pod's namespace, or mend what else the API server names. limpet tries again within 15 minutes.",
   ),
   "device-plugin-failing": warning(
-    "A device plugin sends no usable list.",
+    "A device plugin is refused, or sends no usable list.",
     "Look at the plugin's log, and restart or update it. Only its own pods wait.",
   ),
   "pod-sync-failing": warning(
@@ -289,7 +289,7 @@ export const CATALOGUE = {
     "Mend what the message names. limpet tries again every minute.",
   ),
   "pod-status-contested": warning(
-    "Something else keeps rewriting a pod's status, so limpet corrects it only twice an hour.",
+    "Something else keeps rewriting a pod's status or deleting its mirror, so limpet corrects it only twice an hour.",
     "Look for a second device with this node's name, or a controller that writes pods' statuses.",
   ),
   "pod-support-failing": warning(

@@ -10,14 +10,14 @@ import type { Devices } from "../devices/devices.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
-import { amountOf, extendedResources } from "../spec/resources.ts";
+import { amountOf, extendedResources, podRequest } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
 import { admit } from "./predicates.ts";
 import type { Rejections } from "./rejections.ts";
 
 export type Decision = { kind: "admit" } | { kind: "reject"; status: PodStatus } | { kind: "wait"; waitMs: number };
 
-export interface AdmitterParts {
+interface AdmitterParts {
   settings: Pick<Settings, "nodeName" | "allowedUnsafeSysctls">;
   clock: Clock;
   random: Random;
@@ -36,7 +36,9 @@ const FRESH_MS = 5000;
 export class Admitter {
   readonly #backoff: Backoff;
   /** When each pod was first found not to fit the Node as it was in view. */
-  readonly #doubtedAtMs = new Map<string, number>();
+  readonly #misfitSinceMs = new Map<string, number>();
+  /** The UIDs of the pods that it has been asked about. */
+  readonly #seen = new Set<string>();
   #lastRead = { beganAtMs: Number.NEGATIVE_INFINITY, endedAtMs: 0 };
   #nextReadAtMs = 0;
 
@@ -50,6 +52,7 @@ export class Admitter {
   decide(pod: Pod, others: Pod[], signal: AbortSignal): Decision {
     const { view, runtimeMonitor, resources, settings, facts, clock } = this.parts;
     const { node } = view;
+    this.#seen.add(pod.metadata.uid);
     if (!node || !runtimeMonitor.facts) return { kind: "wait", waitMs: IDLE_MS };
     // These are true of the device even if the Node was made by hand and has not been given them yet.
     const builtIn = {
@@ -70,9 +73,9 @@ export class Admitter {
     });
     if (!rejection) return { kind: "admit" };
     const nowMs = clock.monotonicMs();
-    if (rejection.restsOnNode && !this.#doubtedAtMs.has(pod.metadata.uid))
-      this.#doubtedAtMs.set(pod.metadata.uid, nowMs);
-    const readSince = this.#lastRead.beganAtMs >= (this.#doubtedAtMs.get(pod.metadata.uid) ?? 0);
+    if (rejection.restsOnNode && !this.#misfitSinceMs.has(pod.metadata.uid))
+      this.#misfitSinceMs.set(pod.metadata.uid, nowMs);
+    const readSince = this.#lastRead.beganAtMs >= (this.#misfitSinceMs.get(pod.metadata.uid) ?? 0);
     if (rejection.restsOnNode && !readSince) return this.#readNode(nowMs, signal);
     const waitMs = this.parts.rejections.waitMs(pod.metadata, rejection, nowMs);
     if (waitMs > 0) return { kind: "wait", waitMs };
@@ -80,10 +83,23 @@ export class Admitter {
     return { kind: "reject", status: this.parts.rejections.reject(pod.metadata, rejection, nowMs) };
   }
 
-  /** For a pod that has been decided on, or is gone. */
-  forget(uid: string): void {
-    this.#doubtedAtMs.delete(uid);
-    this.parts.rejections.forget(uid);
+  /** Whether the node has room for what a pod now asks for. `active` may include the pod itself. */
+  fitsResized({ pod, wanted }: { pod: Pod; wanted: Pod }, active: Pod[]): boolean {
+    const others = active.filter(({ metadata }) => metadata.uid !== pod.metadata.uid);
+    return (["cpu", "memory"] as const).every((name) => {
+      const used = others.reduce((sum, other) => sum + podRequest(other, name), 0);
+      return podRequest(wanted, name) <= Math.max(podRequest(pod, name), this.parts.resources.allocatable[name] - used);
+    });
+  }
+
+  /** Forgets the pods that have been decided on, or are gone. */
+  forgetAllBut(waiting: Pod[]): void {
+    for (const uid of this.#seen) {
+      if (waiting.some(({ metadata }) => metadata.uid === uid)) continue;
+      this.#seen.delete(uid);
+      this.#misfitSinceMs.delete(uid);
+      this.parts.rejections.forget(uid);
+    }
   }
 
   /** While a plugin is away its devices cannot be counted, so its pods are let in, and wait for it. */

@@ -1,5 +1,6 @@
 import type { EventSink } from "../../kube/events.ts";
 import { TokenBucket } from "../../system/backoff.ts";
+import { BoundedMap } from "../../system/bounded-map.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { type PodId, subjectOf } from "../pod-api.ts";
 
@@ -15,7 +16,7 @@ const MAX_OWNERS = 256;
  * left Pending is not replaced, so holding back its rejection holds back the whole round.
  */
 export class Rejections {
-  readonly #byOwner = new Map<string, TokenBucket>();
+  readonly #byOwner = new BoundedMap<string, TokenBucket>(MAX_OWNERS);
   readonly #overall = new TokenBucket(OVERALL.burst, OVERALL.refillMs);
   readonly #announced = new Set<string>();
 
@@ -66,10 +67,7 @@ export class Rejections {
     if (owner) {
       const bucket = this.#byOwner.get(owner) ?? new TokenBucket(PER_OWNER.burst, PER_OWNER.refillMs);
       bucket.take(nowMs);
-      this.#byOwner.delete(owner);
       this.#byOwner.set(owner, bucket);
-      const [oldest = ""] = this.#byOwner.keys();
-      if (this.#byOwner.size > MAX_OWNERS) this.#byOwner.delete(oldest);
     }
     this.#overall.take(nowMs);
   }

@@ -1,8 +1,7 @@
 import type { Settings } from "../../config/settings.ts";
 import type { PodsUsage } from "../../node/pressure.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
-import { reasonOf } from "../../system/errors.ts";
-import type { Log } from "../../system/log.ts";
+import { codeOf, reasonOf } from "../../system/errors.ts";
 import type { Cgroup, CgroupLimits, Host } from "../host/host.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -20,9 +19,8 @@ const UNLIMITED = { cpuQuotaUs: 0, memoryBytes: 0, pids: 0 };
 
 export interface CgroupParts {
   settings: Settings;
-  log: Log;
   resources: ResourceMonitor;
-  host: Pick<Host, "cgroups">;
+  host: Pick<Host, "cgroups" | "features">;
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
@@ -60,7 +58,7 @@ export class CgroupManager {
     return this.#cgroup([...(qos === "Guaranteed" ? [] : [qos.toLowerCase()]), `pod${pod.metadata.uid}`]);
   }
 
-  /** For a pod that has a sandbox. A kernel without a controller costs a warning, not the pod. */
+  /** For a pod that has a sandbox. */
   async enforce(pod: Pod): Promise<void> {
     const { cpuCFSQuota, podPidsLimit } = this.parts.settings;
     const qos = qosOf(pod);
@@ -135,16 +133,20 @@ export class CgroupManager {
 
   async #limitShared(names: string[], limits: CgroupLimits): Promise<void> {
     if (Bun.deepEquals(this.#applied.get(names.join()), limits)) return;
-    if (await this.#limit(this.#cgroup(names), limits)) this.#applied.set(names.join(), limits);
+    await this.#limit(this.#cgroup(names), limits);
+    this.#applied.set(names.join(), limits);
   }
 
-  async #limit(cgroup: Cgroup, limits: CgroupLimits): Promise<boolean> {
+  async #limit(cgroup: Cgroup, limits: CgroupLimits): Promise<void> {
+    const { host } = this.parts;
     try {
-      await this.parts.host.cgroups.limit(cgroup, limits);
-      return true;
+      await host.cgroups.limit(cgroup, limits);
     } catch (error) {
-      this.parts.log.warn("cannot set a cgroup's limits", { cgroup: cgroup.names.join("/"), cause: reasonOf(error) });
-      return false;
+      // A kernel that lacks a controller has a problem of its own, and no further try would find the file.
+      const { controllers, cfsQuota } = await host.features();
+      const needed = limits.pids > 0 ? (["cpu", "memory", "pids"] as const) : (["cpu", "memory"] as const);
+      if (codeOf(error) === "ENOENT" && !(cfsQuota && needed.every((name) => controllers.includes(name)))) return;
+      throw new Error(`cannot set the limits of ${cgroup.names.join("/")}: ${reasonOf(error)}`);
     }
   }
 }

@@ -1,7 +1,7 @@
 import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Host } from "../host/host.ts";
-import { type Grant, NO_GRANT } from "./grant.ts";
+import { type Grant, NO_GRANT } from "../spec/grant.ts";
 import { type DeviceSource, MAX_DEVICES } from "./source.ts";
 
 /** A watch would miss /dev/serial/by-id, which udev makes and removes with its first and last link. */

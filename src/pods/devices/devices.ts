@@ -1,14 +1,21 @@
 import { join } from "node:path";
+import type { NodeView } from "../../node/node-view.ts";
 import type { DeviceCount } from "../../node/runtime.ts";
+import { problem } from "../../problems/problem.ts";
 import { IDLE_MS, sleep, Topic } from "../../system/async.ts";
 import { orMissing } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
 import type { Host } from "../host/host.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
+import type { PodDevices } from "./pod-devices.ts";
 import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 
 interface DevicesParts extends DeviceManagerParts {
+  view: NodeView;
   runtimeMonitor: Pick<RuntimeMonitor, "facts" | "changed">;
   host: DeviceManagerParts["host"] & Pick<Host, "pluginSockets">;
 }
@@ -49,9 +56,28 @@ export class Devices {
     return this.#opening;
   }
 
+  /** For a pod that asks for devices. It begins at once: what the pod holds must be known before another pod chooses. */
+  attach(handle: PodHandle, stored: PodRecord["devices"], hooks: ResourceHooks): PodResource {
+    const { clock, disk, view } = this.parts;
+    let loaded: PodDevices | undefined;
+    const loading = Promise.all([this.open(), import("./pod-devices.ts")]).then(([devices, { PodDevices }]) => {
+      loaded = new PodDevices({ clock, disk, view, devices }, handle, stored, hooks);
+      return loaded;
+    });
+    const release = async (): Promise<void> => (await loading).release();
+    return {
+      name: "devices",
+      observe: async () => (await loading).observe(),
+      forContainer: async ({ container }, signal) => (await loading).grantsFor(container, signal),
+      save: () => ({ devices: loaded ? loaded.assignments : stored }),
+      tearDown: release,
+      close: release,
+    };
+  }
+
   /** Lets plugins register. It waits for a runtime, so that an agent which can run no pod leaves their folder alone. */
   async listen(signal: AbortSignal): Promise<void> {
-    const { clock, runtimeMonitor, host, log } = this.parts;
+    const { clock, runtimeMonitor, host, problems } = this.parts;
     const socket = join(PLUGIN_FOLDER, "kubelet.sock");
     const register = async (request: Buffer): Promise<Uint8Array> => (await this.open()).register(request);
     while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, IDLE_MS, signal);
@@ -59,10 +85,12 @@ export class Devices {
       try {
         await host.pluginSockets.serve(socket, register, signal);
         this.socketTrouble = undefined;
+        problems.report("device plugins", undefined);
         return;
       } catch (error) {
-        if (!this.socketTrouble) log.warn("device plugins cannot register", { socket, cause: reasonOf(error) });
         this.socketTrouble = `cannot listen on ${socket}: ${reasonOf(error)}`;
+        const message = `device plugins cannot register: ${this.socketTrouble}`;
+        problems.report("device plugins", problem("pod-support-failing", message));
         await sleep(clock, RETRY_MS, signal);
       }
     }

@@ -9,7 +9,7 @@ import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { Host, PluginChannel } from "../host/host.ts";
-import type { Grant } from "./grant.ts";
+import type { Grant } from "../spec/grant.ts";
 import * as api from "./plugin-api.ts";
 import { type DeviceSource, MAX_DEVICES, PLUGIN_FOLDER } from "./source.ts";
 

@@ -1,25 +1,36 @@
 import * as v from "valibot";
 import type { NodeView } from "../../node/node-view.ts";
-import type { Cancel } from "../../system/clock.ts";
+import type { Cancel, Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
 import { messageOf } from "../../system/errors.ts";
 import { parseJson } from "../../values/json.ts";
 import { type Assignment, AssignmentSchema } from "../checkpoint/record.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import { StepError } from "../plan/steps.ts";
+import { StepError, startKey } from "../plan/steps.ts";
 import { roleOf } from "../plan/sync-input.ts";
-import { ANNOTATION } from "../runtime/configs.ts";
-import type { Container } from "../spec/pod.ts";
+import type { ResourceHooks } from "../pod-resource.ts";
+import { ANNOTATION } from "../runtime/annotations.ts";
+import { type Grant, NO_GRANT } from "../spec/grant.ts";
+import type { Container, Pod } from "../spec/pod.ts";
 import { amountOf, extendedResources, requestOf } from "../spec/resources.ts";
 import { containerNamed, plannedContainers } from "../spec/traits.ts";
 import type { DeviceManager, Holder } from "./device-manager.ts";
-import { type Grant, NO_GRANT } from "./grant.ts";
 import type { DeviceSource } from "./source.ts";
 
-export interface DeviceParts {
+interface DeviceParts {
+  clock: Clock;
   disk: Disk;
   view: NodeView;
   devices: DeviceManager;
+}
+
+/** A device that is reset, or found late at a boot, is back within this time. Its container then gets no other. */
+const RETURN_MS = 10_000;
+
+/** An init container runs beside the sidecars before it, and beside no other container. */
+function runTogether(pod: Pod, one: Container, other: Container): boolean {
+  const first = plannedContainers(pod).find((each) => each === one || each === other);
+  return !first || roleOf(pod, first) !== "init";
 }
 
 function annotated(text: string): Assignment[] {
@@ -30,34 +41,36 @@ function annotated(text: string): Assignment[] {
   }
 }
 
-/** One pod's devices. A container gets its own when it is first made, and the same ones until the pod has stopped. */
+/** One pod's devices. A container keeps those that it first got for as long as they are healthy. */
 export class PodDevices implements Holder {
   /** What sources gave during this run of the agent. */
   readonly #grants = new Map<Assignment, { source: DeviceSource; grant: Grant }>();
   readonly #resources: string[];
   readonly #subscriptions: Cancel[];
-  #isKnown: boolean;
+  /** The checkpoint may lag behind the containers, so what the pod holds is known once the runtime has been asked. */
+  #isKnown = false;
+  /** Since when a container has waited for its own devices. */
+  readonly #missingSinceMs = new Map<Assignment, number>();
 
   constructor(
     private readonly parts: DeviceParts,
     private readonly handle: PodHandle,
     /** For the checkpoint. It is replaced, and never changed. */
     public assignments: Assignment[] | undefined,
-    /** Called when a start that has failed may now work. */
-    onNews: () => void,
+    hooks: ResourceHooks,
   ) {
     const { devices, view } = parts;
-    this.#isKnown = assignments !== undefined;
-    this.#resources = extendedResources(plannedContainers(handle.pod));
+    const containers = plannedContainers(handle.pod);
+    this.#resources = extendedResources(containers);
     devices.holders.add(this);
     const state = (): string => JSON.stringify(this.#resources.map((name) => this.#stateOf(name)));
     let before = state();
-    const heed = (): void => {
+    const recheck = (): void => {
       for (const held of this.#grants.keys()) if (this.#unhealthy(held)) this.#grants.delete(held);
-      if (state() !== before) onNews();
+      if (state() !== before) hooks.retryNow(...containers.map(({ name }) => startKey(name)));
       before = state();
     };
-    this.#subscriptions = [devices.changed.subscribe(heed), view.changed.subscribe(heed)];
+    this.#subscriptions = [devices.changed.subscribe(recheck), view.changed.subscribe(recheck)];
   }
 
   idsOf(resource: string): string[] | undefined {
@@ -66,16 +79,18 @@ export class PodDevices implements Holder {
   }
 
   /** Each container carries its devices' ids, so they are known even if the checkpoint is lost. */
-  async noteRuns(): Promise<void> {
+  async observe(): Promise<void> {
+    if (this.#isKnown) return;
     const { pod, observed } = this.handle;
     const found = observed.runs.flatMap(({ devices }) => (devices ? annotated(devices) : []));
-    if (!this.#isKnown && observed.runs.some((run) => run.kubelet))
+    if (!this.assignments && observed.runs.some((run) => run.kubelet))
       found.push(
         ...(await (
           await import("../takeover/device-checkpoint.ts")
         ).kubeletsAssignments(this.parts.disk, pod.metadata.uid)),
       );
-    for (const held of found) if (!this.#find(held.container, held.resource)) this.#assign(held);
+    // The newest run comes first, and has the last word.
+    for (const held of found.reverse()) this.#assign(held);
     this.#isKnown = true;
     this.parts.devices.changed.publish();
   }
@@ -113,19 +128,28 @@ export class PodDevices implements Holder {
     const kept = source?.grantsLast && (last?.source === source || !source.devices) ? last?.grant : undefined;
     if (!source || !(source.devices || kept))
       throw new Error(devices.listener.socketTrouble ?? "waiting for its device plugin to register");
-    const held = before?.ids.length ? before : await this.#choose(container, resource, source, signal);
-    const unhealthy = this.#unhealthy(held);
-    if (unhealthy) throw new Error(`its device ${unhealthy} is unplugged or unhealthy. To use another, delete the pod`);
+    const isUsable = before?.ids.length && !this.#unhealthy(before);
+    if (before && isUsable) this.#missingSinceMs.delete(before);
+    else if (before?.ids.length) this.#awaitReturn(before);
+    const held = before && isUsable ? before : await this.#choose(container, resource, source, signal);
     const grant =
       kept ??
       (await source.allocate(held.ids, signal).catch((error) => {
         // The container never had these, so it is not bound to them.
-        if (held !== before) this.assignments = this.#all().filter((each) => each !== held);
+        if (held !== before) this.assignments = this.#all().flatMap((each) => (each === held ? (before ?? []) : each));
         throw error;
       }));
     if (!kept) this.#grants.set(held, { source, grant });
     await source.preStart(held.ids, signal);
     return grant;
+  }
+
+  /** Throws until the container has waited long enough for its own device, and may take another. */
+  #awaitReturn(held: Assignment): void {
+    const nowMs = this.parts.clock.monotonicMs();
+    const sinceMs = this.#missingSinceMs.get(held) ?? nowMs;
+    this.#missingSinceMs.set(held, sinceMs);
+    if (nowMs - sinceMs < RETURN_MS) throw new Error(`its device ${this.#unhealthy(held)} is unplugged or unhealthy`);
   }
 
   async #choose(
@@ -135,7 +159,7 @@ export class PodDevices implements Holder {
     signal: AbortSignal,
   ): Promise<Assignment> {
     const count = requestOf(container, resource);
-    const reused = this.#reusable(resource).slice(0, count);
+    const reused = this.#reusable(container, resource, source).slice(0, count);
     const free = (): string[] => {
       const ids = this.parts.devices.free(resource) ?? [];
       if (reused.length + ids.length >= count) return ids;
@@ -148,15 +172,18 @@ export class PodDevices implements Holder {
     return this.#assign({ container: container.name, resource, ids });
   }
 
-  /** Those of init containers, which have finished, that no later container has. The scheduler counts on their reuse. */
-  #reusable(resource: string): string[] {
+  /** The pod's healthy devices that no container beside this one has, its own first. The scheduler counts on their reuse. */
+  #reusable({ name }: Container, resource: string, source: DeviceSource): string[] {
     const { pod } = this.handle;
-    const ids = new Set<string>();
-    for (const held of this.#all().filter((each) => each.resource === resource)) {
-      const container = containerNamed(pod, held.container);
-      for (const id of held.ids) container && roleOf(pod, container) === "init" ? ids.add(id) : ids.delete(id);
-    }
-    return [...ids];
+    const container = containerNamed(pod, name);
+    const ofResource = this.#all().filter((held) => held.resource === resource);
+    const isRival = (held: Assignment): boolean => {
+      const other = containerNamed(pod, held.container);
+      return held.container !== name && (!container || !other || runTogether(pod, container, other));
+    };
+    const taken = new Set(ofResource.filter(isRival).flatMap(({ ids }) => ids));
+    const ids = new Set([...(this.#find(name, resource)?.ids ?? []), ...ofResource.flatMap((held) => held.ids)]);
+    return [...ids].filter((id) => !taken.has(id) && source.devices?.get(id));
   }
 
   #unhealthy({ resource, ids }: Assignment): string | undefined {
@@ -186,6 +213,8 @@ export class PodDevices implements Holder {
 
   #assign(held: Assignment): Assignment {
     const before = this.#find(held.container, held.resource);
+    if (before && Bun.deepEquals(before, held)) return before;
+    if (before) for (const map of [this.#grants, this.#missingSinceMs]) map.delete(before);
     this.assignments = [...this.#all().filter((each) => each !== before), held];
     return held;
   }

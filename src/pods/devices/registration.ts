@@ -1,7 +1,10 @@
 /** Answers Register, by which a device plugin makes itself known. It is loaded at the first call. */
 
+import { problem } from "../../problems/problem.ts";
 import { sleep } from "../../system/async.ts";
 import { TokenBucket } from "../../system/backoff.ts";
+import { BoundedMap } from "../../system/bounded-map.ts";
+import type { Cancel } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import { quote } from "../../values/invalid.ts";
@@ -29,11 +32,14 @@ const MAX_NAMES = 128;
 const MAX_CONNECTING = 64;
 /** A plugin that tries again the moment it is refused would otherwise take a whole CPU. */
 const REFUSAL_MS = 1000;
+/** A plugin that was refused may have gone for good, so the problem ends by itself. Most try again sooner. */
+const SHOW_REFUSAL_MS = 600_000;
 
 export class Registration {
-  /** Only a resource's name has a slash. The one that was named longest ago is first. */
-  readonly #named = new Map<string, Named>();
-  readonly #warnings = new TokenBucket(10, 600_000);
+  /** Only a resource's name has a slash. */
+  readonly #named = new BoundedMap<string, Named>(MAX_NAMES);
+  /** The last refusal, while it is shown. */
+  #refused: { resource: string | undefined; stopTimer: Cancel } | undefined;
   #connecting = 0;
 
   constructor(
@@ -42,16 +48,28 @@ export class Registration {
   ) {}
 
   async register(request: Buffer): Promise<Uint8Array> {
-    const { clock, log, stopping } = this.parts;
+    const { clock, problems, stopping } = this.parts;
+    let resource: string | undefined;
     try {
-      await this.#register(RegisterRequest.decode(request));
+      const decoded = RegisterRequest.decode(request);
+      resource = decoded.resourceName;
+      await this.#register(decoded);
+      if (this.#refused?.resource === resource) this.#clearRefusal();
       return new Uint8Array();
     } catch (error) {
-      if (this.#warnings.take(clock.monotonicMs()))
-        log.warn("a device plugin cannot register", { cause: messageOf(error) });
+      this.#refused?.stopTimer();
+      this.#refused = { resource, stopTimer: clock.after(SHOW_REFUSAL_MS, () => this.#clearRefusal()) };
+      const message = `a device plugin cannot register: ${messageOf(error)}`;
+      problems.report("plugin registration", problem("device-plugin-failing", message));
       await sleep(clock, REFUSAL_MS, stopping);
       throw error;
     }
+  }
+
+  #clearRefusal(): void {
+    this.#refused?.stopTimer();
+    this.#refused = undefined;
+    this.parts.problems.report("plugin registration", undefined);
   }
 
   async #register({ version, endpoint, resourceName }: ReturnType<typeof RegisterRequest.decode>): Promise<void> {
@@ -79,9 +97,7 @@ export class Registration {
 
   #takeTurn(name: string): Named {
     const known = this.#named.get(name) ?? { allowance: new TokenBucket(PER_NAME.burst, PER_NAME.refillMs) };
-    this.#named.delete(name);
-    const [oldest = ""] = this.#named.set(name, known).keys();
-    if (this.#named.size > MAX_NAMES) this.#named.delete(oldest);
+    this.#named.set(name, known);
     if (known.allowance.take(this.parts.clock.monotonicMs())) return known;
     throw new Error(`${quote(name)} registers too often. Try again in a few seconds`);
   }

@@ -1,5 +1,7 @@
 import * as v from "valibot";
 import type { Settings } from "../../config/settings.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { problem } from "../../problems/problem.ts";
 import { Slots } from "../../system/async.ts";
 import { type Disk, orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
@@ -12,6 +14,7 @@ export interface NamesParts {
   settings: Pick<Settings, "rootDir">;
   disk: Disk;
   log: Log;
+  problems: ProblemBoard;
   stopping: AbortSignal;
 }
 
@@ -42,18 +45,19 @@ export class ResourceNames {
 
   /** Says whether they are stored. */
   async save(names: Iterable<string>): Promise<boolean> {
-    const { disk, log, stopping } = this.parts;
+    const { disk, problems, stopping } = this.parts;
     const resources = [...names].sort();
     const endTurn = await this.#turns.take(stopping);
     try {
-      if (Bun.deepEquals(resources, this.#stored)) return true;
-      await (resources.length > 0
-        ? writeDurably(disk, this.#file, seal({ resources }))
-        : removeDurably(disk, this.#file));
+      if (!Bun.deepEquals(resources, this.#stored))
+        await (resources.length > 0
+          ? writeDurably(disk, this.#file, seal({ resources }))
+          : removeDurably(disk, this.#file));
+      problems.report(this.#file, undefined);
       this.#stored = resources;
       return true;
     } catch (error) {
-      log.debug("cannot store the names of device resources", { file: this.#file, cause: reasonOf(error) });
+      problems.report(this.#file, problem("pod-support-failing", `cannot write ${this.#file}: ${reasonOf(error)}`));
       return false;
     } finally {
       endTurn();

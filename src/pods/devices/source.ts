@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import type { Settings } from "../../config/settings.ts";
-import type { Grant } from "./grant.ts";
+import type { Grant } from "../spec/grant.ts";
 
 export const PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins";
 /** For one resource. */

@@ -1,6 +1,6 @@
 import type { Settings } from "../../config/settings.ts";
 import type { Reachability } from "../../kube/reachability.ts";
-import type { Random } from "../../system/backoff.ts";
+import { type Random, TokenBucket } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { PodHandle } from "../managed-pod.ts";
@@ -16,12 +16,15 @@ export interface TokenParts {
 }
 
 const DAY_MS = 86_400_000;
+/** For each token. Every change to the pod or its ConfigMaps brings another try for one that is refused. */
+const REQUESTS = { burst: 20, refillMs: 60_000 };
 
 /** One pod's service-account tokens. Their times are in uptime, since a token ages while the device sleeps. */
 export class Tokens {
   readonly #held = new Map<string, { data: string; renewAtMs: number }>();
   /** The keys of those that were due, and could not be had when last asked for. */
   readonly #lacking = new Set<string>();
+  readonly #requests = new Map<string, { allowance: TokenBucket; failure?: unknown }>();
 
   constructor(
     private readonly parts: TokenParts,
@@ -63,7 +66,13 @@ export class Tokens {
     try {
       if (!reachability.isReachable) throw new Error("the API server does not answer");
       const request = { serviceAccount: spec.serviceAccountName ?? "default", audience, expirationSeconds };
-      const { token, lifeMs } = await objects.token(metadata, request, signal);
+      const asked = this.#requests.get(key) ?? { allowance: new TokenBucket(REQUESTS.burst, REQUESTS.refillMs) };
+      this.#requests.set(key, asked);
+      if (!asked.allowance.take(askedAtMs)) throw asked.failure ?? new Error("it has been asked for too often");
+      const { token, lifeMs } = await objects.token(metadata, request, signal).catch((error) => {
+        asked.failure = error;
+        throw error;
+      });
       const renewAtMs = askedAtMs + Math.min(DAY_MS, 0.8 * lifeMs) - 10_000 * random();
       this.#held.set(key, { data: token, renewAtMs });
       this.#lacking.delete(key);

@@ -3,13 +3,13 @@
 import type { Container } from "../spec/pod.ts";
 import { containerNamed, isSidecar } from "../spec/traits.ts";
 import type { Ending, Failure, Grace, Lifecycle } from "./lifecycle.ts";
-import { isEvicted, request } from "./lifecycle.ts";
+import { isEvicted, request, SHUTDOWN } from "./lifecycle.ts";
 import type { Timed } from "./running.ts";
 import { keepRunning } from "./running.ts";
 import type { KillReason, Run } from "./runtime-state.ts";
-import { currentSandbox, isAlive, runsOf } from "./runtime-state.ts";
+import { currentSandbox, isAlive, runsOf, SHUTDOWN_KILL } from "./runtime-state.ts";
 import type { RetryState, Step } from "./steps.ts";
-import { awaited, isStart, keyOf, notDone } from "./steps.ts";
+import { awaited, isStart, keyOf, notDone, setUpKey } from "./steps.ts";
 import type { SyncInput } from "./sync-input.ts";
 import { hasRunItsCourse } from "./sync-input.ts";
 
@@ -19,8 +19,8 @@ export interface Plan {
   steps: Step[];
   /** The keys of the steps in flight that are no longer wanted. */
   cancel: string[];
-  /** A step that the pod needs, and that keeps failing. */
-  stuck: RetryState | undefined;
+  /** The steps that the pod needs, and that keep failing. */
+  stuck: RetryState[];
   /** When something falls due, though there is no news. */
   wakeAtMs: number;
 }
@@ -29,6 +29,7 @@ export interface Plan {
 const DATE_CHECK_MS = 30_000;
 /** An evicted pod that has not stopped by now gives up its files all the same. */
 const EVICTION_OVERDUE_MS = 10_000;
+const TEAR_DOWN_VOLUMES: Step = { kind: "tear-down", resource: "volumes" };
 const DEADLINE = {
   reason: "DeadlineExceeded",
   message: "Pod was active on the node longer than the specified deadline",
@@ -45,32 +46,60 @@ function stopSandboxes({ observed, progress }: SyncInput): Step[] {
   );
 }
 
-/** All preStop hooks start at once. Ordinary containers stop together, then sidecars from the last, then sandboxes. */
-function windDown(input: SyncInput, { sinceMs, deadlineMs }: Grace, reason?: KillReason): Step[] {
+/**
+ * All preStop hooks start at once. Ordinary containers stop together, then sidecars from the last, then sandboxes. Once
+ * the grace period is over, no container waits for its turn.
+ */
+function windDown(input: SyncInput, { sinceMs, deadlineMs }: Grace, reason?: KillReason): Timed[] {
   const { pod, observed, progress } = input;
   const alive = observed.runs.filter(isAlive);
   if (alive.length === 0) return stopSandboxes(input);
   const sidecars = (pod.spec.initContainers ?? []).filter(isSidecar).map(({ name }) => name);
   const turn = (run: Run): number => (sidecars.includes(run.name) ? sidecars.indexOf(run.name) : sidecars.length);
   const now = Math.max(...alive.map(turn));
-  return alive.flatMap((run): Step[] => {
+  return alive.flatMap((run): Timed[] => {
     const killAtMs = deadlineMs ?? sinceMs + 1000 * (run.graceSeconds ?? pod.spec.terminationGracePeriodSeconds);
     const hook: Step = { kind: "pre-stop", run, reason, killAtMs };
-    if (turn(run) === now && !progress.busy.has(keyOf(hook))) return [{ ...hook, kind: "stop" }];
-    return containerNamed(pod, run.name)?.lifecycle?.preStop ? [hook] : [];
+    if (progress.busy.has(keyOf(hook))) return [hook];
+    if (turn(run) === now) return [{ ...hook, kind: "stop" }];
+    const late: Timed = { ...hook, kind: "stop", atMs: killAtMs };
+    return containerNamed(pod, run.name)?.lifecycle?.preStop ? [hook, late] : [late];
   });
+}
+
+/**
+ * A shutdown is stored before any container gets SIGTERM. If it cannot be, they are killed, so that none exits with 0.
+ * A pod that always restarts runs again however it exits, so a full or hung disk does not cost it its clean stop.
+ */
+function shutDown(input: SyncInput, grace: Grace, reason?: KillReason): Timed[] {
+  const { pod, observed, progress } = input;
+  const alive = observed.runs.filter(isAlive);
+  const store: Step = { kind: "store-shutdown", runIds: reason ? alive.map(({ id }) => id) : [] };
+  if (pod.spec.restartPolicy === "Always" || alive.length === 0 || progress.done.has(keyOf(store)))
+    return windDown(input, grace, reason);
+  const killAtMs = grace.deadlineMs;
+  const kills = alive.map((run): Step => ({ kind: "stop", run, reason, killAtMs, force: true }));
+  if (progress.retries.has(keyOf(store))) return kills;
+  return [store, ...kills.map((kill) => ({ ...kill, atMs: killAtMs ?? Infinity }))];
 }
 
 /** The network plugin may be failing, and on a full disk the runtime cannot even record a container's exit. */
 function freeOverdue({ observed }: SyncInput, ending: Ending): Timed[] {
   if (!isEvicted(ending)) return [];
   const removals = observed.runs.flatMap((run): Step[] => (run.state === "exited" ? [{ kind: "remove", run }] : []));
-  const steps: Step[] = [{ kind: "tear-down-volumes" }, { kind: "remove-logs" }, ...removals];
+  const steps: Step[] = [TEAR_DOWN_VOLUMES, { kind: "remove-logs" }, ...removals];
   return steps.map((step) => ({ ...step, atMs: ending.sinceMs + EVICTION_OVERDUE_MS }));
 }
 
-const TEAR_DOWN: Step = { kind: "tear-down-volumes" };
-const REMOVE_CGROUP: Step = { kind: "remove-cgroup" };
+function tearDowns({ resources }: SyncInput): Step[] {
+  return resources.map(({ name }) => ({ kind: "tear-down", resource: name }));
+}
+
+/** A volume that cannot be unmounted holds its pod back, as its data may be in use. No other resource does. */
+function hasReleased(input: SyncInput): boolean {
+  const { progress } = input;
+  return awaited(progress, tearDowns(input)).length + notDone(progress, [TEAR_DOWN_VOLUMES]).length === 0;
+}
 
 /** Sandboxes are stopped, then containers go, then sandboxes, then files. What is stuck holds back no later stage. */
 function clear(input: SyncInput, { keep }: Ending): Step[] {
@@ -81,7 +110,7 @@ function clear(input: SyncInput, { keep }: Ending): Step[] {
     stages.push(
       observed.runs.map((run) => ({ kind: "remove", run })),
       observed.sandboxes.map(({ id }) => ({ kind: "remove-sandbox", id })),
-      [{ kind: "remove-logs" }, REMOVE_CGROUP],
+      [{ kind: "remove-logs" }],
     );
   }
   if (keep === "nothing") stages.push([{ kind: "remove-files" }]);
@@ -115,13 +144,13 @@ function advance(input: SyncInput, nowMs: number): Lifecycle {
         ? lifecycle
         : { ...lifecycle, state: "stopped" };
     }
-    case "stopped": {
-      const left = [...notDone(progress, [TEAR_DOWN]), ...awaited(progress, [REMOVE_CGROUP])];
-      return left.length === 0 ? { ...lifecycle, state: "terminated" } : lifecycle;
-    }
-    case "terminated": {
-      const isGone = lifecycle.keep === "nothing" && clear(input, lifecycle).length === 0 && busy.length === 0;
-      return isGone ? { state: "removed" } : lifecycle;
+    case "stopped":
+      return hasReleased(input) ? { ...lifecycle, state: "terminated" } : lifecycle;
+    case "terminated":
+      return progress.done.has("remove-files") ? { ...lifecycle, state: "leftover" } : lifecycle;
+    case "leftover": {
+      const left = [...notDone(progress, tearDowns(input)), ...clear(input, lifecycle), ...busy];
+      return left.length === 0 ? { state: "removed" } : lifecycle;
     }
     default:
       return lifecycle;
@@ -129,24 +158,27 @@ function advance(input: SyncInput, nowMs: number): Lifecycle {
 }
 
 function wanted(input: SyncInput): Timed[] {
-  const { lifecycle, progress, volumes } = input;
-  const busy = [...progress.busy.values()];
-  // Volumes are kept fresh even while the runtime is away.
-  const setUp: Timed[] = lifecycle.state === "running" ? [{ kind: "set-up-volumes", atMs: volumes.dueAtMs }] : [];
+  const { lifecycle, progress, resources } = input;
+  // Resources are kept fresh even while the runtime is away.
+  const setUps = (lifecycle.state === "running" ? resources : []).map(
+    ({ name, dueAtMs = Infinity }): Timed => ({ kind: "set-up", resource: name, atMs: dueAtMs }),
+  );
   // A sandbox that is being made is listed as a dead one.
-  if (!input.isFresh || progress.busy.has("start-sandbox")) return setUp;
-  if (lifecycle.state === "running") return [...setUp, ...keepRunning(input)];
+  if (!input.isFresh || progress.busy.has("start-sandbox")) return setUps;
+  if (lifecycle.state === "running") return [...setUps, ...keepRunning(input)];
   // What a start in flight makes would be missed by a wind-down that began before it was over.
-  if (busy.some(isStart)) return [];
+  if ([...progress.busy.values()].some(isStart)) return [];
   switch (lifecycle.state) {
     case "suspended":
-      return windDown(input, lifecycle, { message: "The node is shutting down", neverSucceeds: true });
+      return shutDown(input, lifecycle, SHUTDOWN_KILL);
     case "terminating":
+      if (lifecycle.failure === SHUTDOWN) return shutDown(input, lifecycle);
       return [...windDown(input, lifecycle), ...freeOverdue(input, lifecycle)];
     case "stopped":
-      return [TEAR_DOWN, REMOVE_CGROUP];
+      return tearDowns(input);
     case "terminated":
-      return clear(input, lifecycle);
+    case "leftover":
+      return [...tearDowns(input), ...clear(input, lifecycle)];
     default:
       return [];
   }
@@ -157,22 +189,18 @@ function isUnwanted(step: Step, lifecycle: Lifecycle): boolean {
   // It is planned again, with the nearer deadline.
   if (step.kind === "stop" || step.kind === "pre-stop")
     return (lifecycle.deadlineMs ?? Infinity) < (step.killAtMs ?? Infinity);
-  return isStart(step) || step.kind === "set-up-volumes";
+  return isStart(step) || step.kind === "set-up";
 }
 
 /** Starts run one at a time and in order, as pods rely on. */
 function mustWait(step: Step, others: Step[]): boolean {
-  if (step.kind === "tear-down-volumes") return others.some(({ kind }) => kind === "set-up-volumes");
+  if (step.kind === "tear-down") return others.some((other) => keyOf(other) === setUpKey(step.resource));
   return (isStart(step) || step.kind === "remove") && others.some(isStart);
 }
 
-function stuckOf({ progress, volumes }: SyncInput, steps: Step[]): RetryState | undefined {
-  for (const step of steps) {
-    const retry = progress.retries.get(keyOf(step));
-    // Volumes that only cannot be refreshed, as when the device is offline, keep nothing from running.
-    if (retry?.stuck && !(step.kind === "set-up-volumes" && volumes.ready)) return retry;
-  }
-  return undefined;
+function stuckOf({ progress }: SyncInput, steps: Timed[]): RetryState[] {
+  const retries = steps.flatMap((step) => (step.atMs === Infinity ? [] : (progress.retries.get(keyOf(step)) ?? [])));
+  return retries.filter(({ stuck }) => stuck);
 }
 
 export function plan(input: SyncInput, nowMs: number): Plan {

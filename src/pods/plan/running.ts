@@ -31,7 +31,9 @@ function startOf(input: SyncInput, sandbox: Sandbox, container: Container, again
   if (all.some(isAlive) || (last && !again && !restarts(input, container, last))) return [];
   const crashes = last?.sandboxId === sandbox.id ? crashesBefore(container, last) + 1 : 0;
   const attempt = last ? last.attempt + 1 : 0;
-  const step: Start = { kind: "start", container, sandbox, attempt, crashes, createdId: undefined };
+  const mustStore = pod.spec.restartPolicy === "Never" && !input.mayHaveRun;
+  const kind = mustStore ? "create" : "start";
+  const step: Start = { kind, container, sandbox, attempt, crashes, createdId: undefined };
   const atMs = last ? last.sinceMs + restartDelayMs(observed, container, last) : 0;
   const unused = all.find((run) => neverRan(run) && run.attempt >= attempt);
   if (!unused) return [{ ...step, atMs }];
@@ -42,7 +44,9 @@ function startOf(input: SyncInput, sandbox: Sandbox, container: Container, again
     ? failures < TRIES_OF_A_SINGLE_RUN
     : failures === 0 && !imageChanged(container, unused);
   if (isKept && unused.state === "created" && unused.sandboxId === sandbox.id)
-    return [{ ...step, attempt: unused.attempt, createdId: unused.id }];
+    return [
+      mustStore ? { kind: "store-start", container } : { ...step, attempt: unused.attempt, createdId: unused.id },
+    ];
   // Its attempt is used again, unless the runtime will not remove it and so give up its name.
   const removal: Step[] = [{ kind: "remove", run: unused }];
   return awaited(progress, removal).length > 0 ? removal : [{ ...step, attempt: unused.attempt + 1, atMs }];
@@ -95,7 +99,7 @@ export function keepRunning(input: SyncInput): Timed[] {
     dead.map(({ id }) => ({ kind: "stop-sandbox", id })),
   );
   const clearing = [...stops, ...releases, ...tidy(input)];
-  if (!input.volumes.ready) return clearing;
+  if (input.resources.some(({ ready }) => ready === false)) return clearing;
   if (sandbox) return [...clearing, ...starts(input, sandbox)];
   // A network plugin that cannot give an old address back, offline say, must not keep the pod down.
   // But if it failed the last sandbox too, each try may leave another that cannot be removed, so tries grow rare.

@@ -25,6 +25,8 @@ export interface Run {
   /** By the device's clock, and 0 for what has not happened. */
   startedAtMs: number;
   finishedAtMs: number;
+  /** When the device booted, by that clock as it was when the run was seen. Unknown for one recalled from a status. */
+  deviceBootMs?: number;
   /** When it started or, once it has, exited, in monotonic time. */
   sinceMs: number;
   exitCode: number;
@@ -61,6 +63,8 @@ export interface KillReason {
   /** Whatever the pod's restart policy, an exit with 0 is then no success. */
   neverSucceeds?: boolean;
 }
+
+export const SHUTDOWN_KILL: KillReason = { message: "The node is shutting down", neverSucceeds: true };
 
 export function currentSandbox({ sandboxes }: Observed): Sandbox | undefined {
   return sandboxes[0]?.ready ? sandboxes[0] : undefined;

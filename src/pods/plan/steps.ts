@@ -4,7 +4,8 @@ import type { Container } from "../spec/pod.ts";
 import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
 
 export interface Start {
-  kind: "start";
+  /** `create` only makes the container, for a pod that must store its start first. */
+  kind: "start" | "create";
   container: Container;
   sandbox: Sandbox;
   attempt: number;
@@ -21,6 +22,8 @@ export interface Stop {
   reason?: KillReason | undefined;
   /** Undefined gives it its own grace period, from now. */
   killAtMs?: number | undefined;
+  /** It gets no hook and no SIGTERM. */
+  force?: boolean;
 }
 
 export type RuntimeStep =
@@ -32,15 +35,13 @@ export type RuntimeStep =
 
 export type Step =
   | RuntimeStep
-  | {
-      kind:
-        | "set-up-volumes"
-        | "tear-down-volumes"
-        | "remove-cgroup"
-        | "remove-checkpoint"
-        | "remove-logs"
-        | "remove-files";
-    };
+  /** `resource` is the name of one of the pod's resources. */
+  | { kind: "set-up" | "tear-down"; resource: string }
+  /** After a power cut the runtime may have no record of a start, so a pod that may not restart stores its own first. */
+  | { kind: "store-start"; container: Container }
+  /** An exit with 0 would pass for success at the next boot, unless it is stored first that a shutdown caused it. */
+  | { kind: "store-shutdown"; runIds: string[] }
+  | { kind: "remove-checkpoint" | "remove-logs" | "remove-files" };
 
 /** A step that failed: what to show, and when to try again. */
 export interface RetryState {
@@ -67,18 +68,23 @@ export function startKey(containerName: string): string {
   return `start ${containerName}`;
 }
 
+export function setUpKey(resource: string): string {
+  return keyOf({ kind: "set-up", resource });
+}
+
 /** The run or the sandbox that a step acts on. */
 export function targetOf(step: Step): string | undefined {
   return "run" in step ? step.run.id : "id" in step ? step.id : undefined;
 }
 
 export function keyOf(step: Step): string {
-  if (step.kind === "start") return startKey(step.container.name);
+  if ("container" in step) return startKey(step.container.name);
+  if ("resource" in step) return `${step.kind} ${step.resource}`;
   return targetOf(step) ? `${step.kind} ${targetOf(step)}` : step.kind;
 }
 
-export function isStart({ kind }: Step): boolean {
-  return kind === "start" || kind === "start-sandbox";
+export function isStart(step: Step): boolean {
+  return "container" in step || step.kind === "start-sandbox";
 }
 
 export function isRuntimeStep(step: Step): boolean {
@@ -86,7 +92,7 @@ export function isRuntimeStep(step: Step): boolean {
 }
 
 export function isNeededOnce(step: Step): boolean {
-  return !isStart(step) && step.kind !== "stop" && step.kind !== "set-up-volumes";
+  return !isStart(step) && step.kind !== "stop" && step.kind !== "set-up";
 }
 
 export function notDone({ done }: Progress, steps: Step[]): Step[] {

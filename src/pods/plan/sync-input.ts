@@ -13,8 +13,8 @@ export interface SyncInput {
   readonly observed: Observed;
   /** The runtime has been asked since anything of the pod last changed. */
   readonly isFresh: boolean;
-  /** Whether they are good enough to start with, and when they next need setting up. */
-  readonly volumes: { readonly ready: boolean; readonly dueAtMs: number };
+  /** Whether each is good enough to start with, and when it next needs setting up. See `PodResource`. */
+  readonly resources: readonly { readonly name: string; readonly ready?: boolean; readonly dueAtMs?: number }[];
   /** By run id. */
   readonly containersToKill: ReadonlyMap<string, KillReason>;
   readonly progress: Progress;
@@ -60,6 +60,16 @@ export function isCutShort(
 ): boolean {
   const reason = containersToKill.get(runId);
   return reason !== undefined && (reason.neverSucceeds || pod.spec.restartPolicy === "OnFailure");
+}
+
+/**
+ * For an agent's first look at a pod. A container that always restarts succeeds only by exiting when its pod is deleted.
+ * One that is found exited in a dead sandbox went down with the device, whether or not that could be stored.
+ */
+export function endedWithDevice(pod: Pod, observed: Observed): Run[] {
+  if (pod.spec.restartPolicy !== "Always" || currentSandbox(observed)) return [];
+  const lastRuns = pod.spec.containers.flatMap(({ name }) => runsOf(observed, name)[0] ?? []);
+  return lastRuns.filter(({ state, exitCode }) => state === "exited" && exitCode === 0);
 }
 
 const STEADY_RUN_MS = 600_000;

@@ -1,10 +1,11 @@
 import { basename, dirname, join } from "node:path";
 import type { Settings } from "../../config/settings.ts";
 import type { Runtime } from "../../cri/runtime.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { type Problem, problem } from "../../problems/problem.ts";
 import { sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
-import type { Log } from "../../system/log.ts";
-import { orWarn } from "../../system/log.ts";
+import { messageOf } from "../../system/errors.ts";
 import { formatTime } from "../../values/time.ts";
 import type { Host } from "../host/host.ts";
 import type { Run } from "../plan/runtime-state.ts";
@@ -13,14 +14,14 @@ import type { RuntimeMonitor } from "./runtime-monitor.ts";
 interface RotationParts {
   settings: Pick<Settings, "containerLogMaxSize" | "containerLogMaxFiles">;
   clock: Clock;
-  log: Log;
+  problems: ProblemBoard;
   runtime: Runtime;
   host: Pick<Host, "files">;
   runtimeMonitor: Pick<RuntimeMonitor, "state">;
   nowMs(): number;
 }
 
-const TURN_MS = 10_000;
+const CHECK_MS = 10_000;
 /** While a log is growing fast, it is looked at this often. */
 const BUSY_MS = 1000;
 
@@ -58,13 +59,25 @@ async function rotateLog(parts: RotationParts, { id, logPath }: Run, signal: Abo
 }
 
 export async function rotateLogs(parts: RotationParts, runs: () => Run[], signal: AbortSignal): Promise<never> {
-  const { clock, log, runtimeMonitor } = parts;
+  const { clock, problems, runtimeMonitor } = parts;
+  let failedBefore = new Set<string>();
   for (let busyUntilMs = 0; ; ) {
-    await sleep(clock, clock.monotonicMs() < busyUntilMs ? BUSY_MS : TURN_MS, signal);
+    await sleep(clock, clock.monotonicMs() < busyUntilMs ? BUSY_MS : CHECK_MS, signal);
+    const failed = new Set<string>();
+    let lasting: Problem | undefined;
     for (const run of runtimeMonitor.state.kind === "up" ? runs() : []) {
       if (run.state !== "running" || !run.logPath) continue;
-      if (await orWarn(log, "rotate a log", rotateLog(parts, run, signal), signal))
-        busyUntilMs = clock.monotonicMs() + TURN_MS;
+      try {
+        if (await rotateLog(parts, run, signal)) busyUntilMs = clock.monotonicMs() + CHECK_MS;
+      } catch (error) {
+        signal.throwIfAborted();
+        failed.add(run.id);
+        // One failure may only mean that the container has just exited.
+        if (failedBefore.has(run.id))
+          lasting ??= problem("pod-support-failing", `cannot rotate the log ${run.logPath}: ${messageOf(error)}`);
+      }
     }
+    failedBefore = failed;
+    problems.report("log rotation", lasting);
   }
 }

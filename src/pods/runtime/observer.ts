@@ -9,11 +9,12 @@ import type { Host } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Observed, Run, Sandbox } from "../plan/runtime-state.ts";
 import { LOST_EXIT_CODE, LOST_REASON, neverRan } from "../plan/runtime-state.ts";
+import type { Start } from "../plan/steps.ts";
 import { startFailure } from "../spec/environment.ts";
-import { allStatuses, type ContainerStatus } from "../spec/pod-status.ts";
+import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
 import { limitOf } from "../spec/resources.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
-import { ANNOTATION } from "./configs.ts";
+import { ANNOTATION } from "./annotations.ts";
 
 interface ObserverParts {
   clock: Clock;
@@ -21,6 +22,9 @@ interface ObserverParts {
   host: Pick<Host, "files">;
 }
 
+/** The runtime is asked this often though it has told of no change, in case one was missed. */
+export const RESYNC_MS = 600_000;
+const START_ERROR_EXIT_CODE = 128;
 const SIGKILLED = 137;
 /** The runtime may hear of an OOM kill this long after the exit that it caused. */
 const OOM_NEWS_MS = 200;
@@ -33,6 +37,21 @@ const LOST = {
   reason: LOST_REASON,
   message: "The container could not be located",
 } as const;
+
+/** What a run has by default if the runtime no longer knows it. */
+const FORGOTTEN = {
+  ...LOST,
+  sandboxId: "",
+  imageRef: "",
+  startedAtMs: 0,
+  sinceMs: 0,
+  specImage: undefined,
+  crashes: 0,
+  graceSeconds: undefined,
+  logPath: "",
+  lost: true,
+  interrupted: false,
+};
 
 function mayBeOom({ exitCode, reason }: Run): boolean {
   return exitCode === SIGKILLED && reason !== "OOMKilled";
@@ -81,8 +100,19 @@ async function runFrom(
   const [startedAtMs, finishedAtMs] = [status.startedAt / 1e6, status.finishedAt / 1e6];
   const agoMs = Math.max(0, clock.wallMs() - (status.state === "exited" ? finishedAtMs : startedAtMs));
   const run: Run = {
-    ...{ id, ...metadata, sandboxId, state: status.state, startedAtMs, finishedAtMs },
-    ...{ exitCode, reason, message, imageRef, logPath, image: status.image.image },
+    ...metadata,
+    id,
+    sandboxId,
+    state: status.state,
+    startedAtMs,
+    finishedAtMs,
+    deviceBootMs: clock.wallMs() - clock.uptimeMs(),
+    exitCode,
+    reason,
+    message,
+    imageRef,
+    logPath,
+    image: status.image.image,
     sinceMs: clock.monotonicMs() - agoMs,
     specImage: annotations[ANNOTATION.image],
     kubelet: kubeletsFiles(handle.pod.metadata.uid, status),
@@ -106,38 +136,24 @@ function recalled({ name, containerID, restartCount, state, lastState, image, im
   if (!containerID) return [];
   const ended = state.terminated ?? (state.waiting && lastState.terminated);
   const ms = (time: string | null | undefined): number => Date.parse(time ?? "") || 0;
-  return [
-    {
-      ...{
-        id: containerID.replace(/^.*:\/\//, ""),
-        name,
-        attempt: restartCount,
-        sandboxId: "",
-        image,
-        imageRef: imageID,
-      },
-      ...LOST,
-      ...(ended && { exitCode: ended.exitCode, reason: ended.reason ?? "", message: ended.message ?? "" }),
-      startedAtMs: ms((ended ?? state.running)?.startedAt),
-      finishedAtMs: ms(ended?.finishedAt),
-      ...{
-        sinceMs: 0,
-        specImage: undefined,
-        crashes: 0,
-        graceSeconds: undefined,
-        logPath: "",
-        lost: true,
-        interrupted: false,
-      },
-    },
-  ];
+  const run: Run = {
+    ...FORGOTTEN,
+    id: containerID.replace(/^.*:\/\//, ""),
+    name,
+    attempt: restartCount,
+    image,
+    imageRef: imageID,
+    startedAtMs: ms((ended ?? state.running)?.startedAt),
+    finishedAtMs: ms(ended?.finishedAt),
+  };
+  return [ended ? { ...run, exitCode: ended.exitCode, reason: ended.reason ?? "", message: ended.message ?? "" } : run];
 }
 
 /** A container's last run is never forgotten, or one that had finished would run again. */
-function withLost({ observed, pod }: PodHandle, found: Run[]): Run[] {
+function withLost({ observed, pod }: PodHandle, found: Run[], deleted: Run[]): Run[] {
   const runs = [...found];
   const supersedes = (run: Run, other: Run): boolean => run.name === other.name && run.attempt >= other.attempt;
-  for (const run of observed.runs) {
+  for (const run of [...deleted, ...observed.runs]) {
     if (neverRan(run) || runs.some((each) => supersedes(each, run) && !neverRan(each))) continue;
     runs.push({ ...run, ...(run.state === "exited" ? {} : LOST), lost: true });
   }
@@ -148,7 +164,7 @@ function withLost({ observed, pod }: PodHandle, found: Run[]): Run[] {
 }
 
 /** `isAnswered` says whether the outcome of the call to start a run is known to have reached an agent. */
-export async function observe(
+async function askRuntime(
   parts: ObserverParts,
   handle: PodHandle,
   isAnswered: (runId: string) => boolean,
@@ -184,5 +200,68 @@ export async function observe(
     return settled ? [settled] : [];
   });
   const [allSandboxes, runs] = await Promise.all([Promise.all(sandboxesNow), Promise.all(runsNow)]);
-  return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: withLost(handle, runs.flat()) };
+  return { sandboxes: allSandboxes.sort((a, b) => b.attempt - a.attempt), runs: runs.flat() };
+}
+
+/** What the executor knows of a start, and the runtime does not show. */
+export interface StartOutcomes {
+  /** The runs that this agent made and asked to start, unless the answer was lost. */
+  readonly answered: Set<string>;
+  /** For a start that failed, and whose container the runtime then deleted. */
+  noteDeleted(id: string, start: Start, message: string): void;
+}
+
+/** Asks the runtime about one pod, and knows whether the last answer still holds. */
+export class Observer implements StartOutcomes {
+  readonly answered = new Set<string>();
+  #deleted: Run[] = [];
+  #askedAtMs = -Infinity;
+
+  constructor(
+    private readonly parts: ObserverParts,
+    private readonly handle: PodHandle,
+  ) {}
+
+  /** The runtime has been asked since anything of the pod last changed. */
+  get isFresh(): boolean {
+    return this.handle.hasBeenObserved && this.parts.clock.monotonicMs() - this.#askedAtMs < RESYNC_MS;
+  }
+
+  invalidate(): void {
+    this.#askedAtMs = -Infinity;
+  }
+
+  noteDeleted(id: string, { container, sandbox, attempt, crashes }: Start, message: string): void {
+    const { clock } = this.parts;
+    this.answered.delete(id);
+    this.#deleted.push({
+      ...FORGOTTEN,
+      id,
+      name: container.name,
+      attempt,
+      sandboxId: sandbox.id,
+      image: container.image,
+      specImage: container.image,
+      finishedAtMs: clock.wallMs(),
+      deviceBootMs: clock.wallMs() - clock.uptimeMs(),
+      sinceMs: clock.monotonicMs(),
+      exitCode: START_ERROR_EXIT_CODE,
+      reason: "StartError",
+      message,
+      crashes,
+    });
+  }
+
+  /** `reported` is the status that the API server holds. */
+  async observe(reported: PodStatus, signal: AbortSignal): Promise<Observed> {
+    const { parts, handle } = this;
+    this.#askedAtMs = parts.clock.monotonicMs();
+    const shown = [handle.pod.status, reported].flatMap(allStatuses);
+    const isAnswered = (id: string): boolean =>
+      this.answered.has(id) || shown.some(({ containerID }) => containerID?.endsWith(`://${id}`));
+    const deleted = [...this.#deleted];
+    const { sandboxes, runs } = await askRuntime(parts, handle, isAnswered, signal);
+    this.#deleted = this.#deleted.slice(deleted.length);
+    return { sandboxes, runs: withLost(handle, runs, deleted) };
+  }
 }

@@ -11,12 +11,11 @@ import { problem } from "../../problems/problem.ts";
 import type { Topic } from "../../system/async.ts";
 import { IDLE_MS, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
-import { Backoff } from "../../system/backoff.ts";
+import { Backoff, TokenBucket } from "../../system/backoff.ts";
+import { BoundedMap } from "../../system/bounded-map.ts";
 import type { Clock } from "../../system/clock.ts";
-import { messageOf } from "../../system/errors.ts";
-import type { Log } from "../../system/log.ts";
 import { formatTime } from "../../values/time.ts";
-import { deletePod } from "../pod-api.ts";
+import { deletePod, isRefusal } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
 import type { ApiPods } from "./api-pods.ts";
@@ -25,7 +24,6 @@ import type { StaticPods } from "./static-pods.ts";
 interface MirrorParts {
   clock: Clock;
   random: Random;
-  log: Log;
   problems: ProblemBoard;
   api: Api;
   reachability: Reachability;
@@ -38,11 +36,16 @@ interface MirrorParts {
 interface Write {
   /** Such as "create the mirror of the static pod default/web". */
   action: string;
+  /** What it is paced by: the version of the static pod that it is for, or else the mirror's name. */
+  subject: string;
   send(): Promise<unknown>;
 }
 
 /** Long enough for the watch to show what a write did, so that it is not made twice. */
 const ECHO_MS = 5000;
+/** For one version of one static pod, whose mirror something else may keep deleting or replacing. */
+const WRITES = { burst: 10, refillMs: 1_800_000 };
+const MAX_SUBJECTS = 2000;
 
 function mirrorOf({ metadata, spec }: Pod, node: Node, nowMs: number): unknown {
   const { name, namespace, labels, annotations, uid } = metadata;
@@ -64,8 +67,9 @@ export async function keepMirrors(
   running: { readonly changed: Topic; mayBeRunning(uid: string): boolean },
   signal: AbortSignal,
 ): Promise<never> {
-  const { api, reachability, apiPods, statics, view, clock, random, log, problems } = parts;
+  const { api, reachability, apiPods, statics, view, clock, random, problems } = parts;
   const wakeup = new Wakeup();
+  const allowances = new BoundedMap<string, TokenBucket>(MAX_SUBJECTS);
   const tries = new Map<string, { atMs: number; backoff: Backoff }>();
   for (const topic of [apiPods.changed, reachability.changed, statics.changed, view.changed, running.changed])
     topic.subscribe(wakeup.ring);
@@ -85,12 +89,15 @@ export async function keepMirrors(
       const outdated =
         annotations[CONFIG_MIRROR] !== pod?.metadata.uid && !running.mayBeRunning(annotations[CONFIG_MIRROR]);
       const action = `delete the mirror pod ${fullName(held)}`;
-      if (outdated || deletionTimestamp) due.set(uid, { action, send: () => deletePod(api, held.metadata, signal) });
+      const subject = pod?.metadata.uid ?? fullName(held);
+      if (outdated || deletionTimestamp)
+        due.set(uid, { action, subject, send: () => deletePod(api, held.metadata, signal) });
     }
     for (const pod of wanted.values()) {
       const pods = path`/api/v1/namespaces/${pod.metadata.namespace}/pods`;
       due.set(pod.metadata.uid, {
         action: `create the mirror of the static pod ${fullName(pod)}`,
+        subject: pod.metadata.uid,
         send: () => api.write({ method: "POST", path: pods, body: mirrorOf(pod, node, parts.nowMs()) }, signal),
       });
     }
@@ -104,17 +111,30 @@ export async function keepMirrors(
       tries.delete(uid);
       problems.report(`mirror ${uid}`, undefined);
     }
-    for (const [uid, { action, send }] of due) {
+    for (const [uid, { action, subject, send }] of due) {
       const attempt = tries.get(uid) ?? { atMs: 0, backoff: new Backoff(random, 2 * ECHO_MS, 900_000) };
       tries.set(uid, attempt);
       if (attempt.atMs > clock.monotonicMs()) continue;
-      await send().catch((error) => {
+      const allowance = allowances.get(subject) ?? new TokenBucket(WRITES.burst, WRITES.refillMs);
+      allowances.set(subject, allowance);
+      const waitMs = Math.ceil(allowance.waitMs(clock.monotonicMs()));
+      if (waitMs > 0) {
+        const message = `limpet waits to ${action}, as something else keeps undoing that`;
+        problems.report(`mirror ${uid}`, problem("pod-status-contested", message));
+        attempt.atMs = clock.monotonicMs() + waitMs;
+        continue;
+      }
+      try {
+        await send();
+        allowance.take(clock.monotonicMs());
+      } catch (error) {
         signal.throwIfAborted();
+        // Another writer came first, which is a round of the same fight.
+        if (hasStatus(error, 409)) allowance.take(clock.monotonicMs());
         // The first refusal may only mean that the API server's authorizer has yet to learn of the Node.
-        if (hasStatus(error, 400, 403, 404, 422) && attempt.backoff.failures > 0)
+        else if (isRefusal(error) && attempt.backoff.failures > 0)
           problems.report(`mirror ${uid}`, problem("mirror-pod-refused", `cannot ${action}: ${error.message}`));
-        else if (!hasStatus(error, 409)) log.warn(`cannot ${action}`, { cause: messageOf(error) });
-      });
+      }
       attempt.atMs = clock.monotonicMs() + attempt.backoff.nextMs();
     }
     const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - clock.monotonicMs()), IDLE_MS);

@@ -2,7 +2,7 @@
 import { isExtendedResource } from "../../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../../values/quantity.ts";
 import type { Container, Pod } from "./pod.ts";
-import { isSidecar, plannedContainers } from "./traits.ts";
+import { containerNamed, isSidecar, plannedContainers } from "./traits.ts";
 
 /** Those that a container may ask for, besides extended ones. */
 export const RESOURCES = ["cpu", "memory", "ephemeral-storage"] as const;
@@ -61,6 +61,19 @@ export function qosOf(pod: Pod): QosClass {
   );
   if (amounts.every(({ request, limit }) => request === 0 && limit === 0)) return "BestEffort";
   return amounts.every(({ request, limit }) => limit > 0 && request === limit) ? "Guaranteed" : "Burstable";
+}
+
+/** Gives `wanted` itself if it asks for what is allocated. Otherwise that version of the spec has not taken effect. */
+export function withResourcesOf(allocated: Pod, wanted: Pod): Pod {
+  const held = ({ name }: Container): Container["resources"] => containerNamed(allocated, name)?.resources;
+  if (plannedContainers(wanted).every((each) => Bun.deepEquals(each.resources, held(each)))) return wanted;
+  const keep = (container: Container): Container => ({ ...container, resources: held(container) });
+  const { initContainers, containers } = wanted.spec;
+  return {
+    ...wanted,
+    metadata: { ...wanted.metadata, generation: allocated.metadata.generation },
+    spec: { ...wanted.spec, initContainers: initContainers?.map(keep), containers: containers.map(keep) },
+  };
 }
 
 export const CPU_PERIOD_US = 100_000;

@@ -9,26 +9,44 @@ import type { SyncInput } from "../plan/sync-input.ts";
 import { isCutShort, pendingInit, restartDelayMs, restarts, roleOf } from "../plan/sync-input.ts";
 import type { Container } from "../spec/pod.ts";
 import type { ContainerStateStatus, ContainerStatus, PodCondition, PodStatus } from "../spec/pod-status.ts";
+import { allStatuses } from "../spec/pod-status.ts";
 import { qosOf } from "../spec/resources.ts";
 import { isSidecar } from "../spec/traits.ts";
+import { type Dates, serverTimeMs } from "./dates.ts";
+
+type RunTime = "startedAt" | "finishedAt";
+type ShownTimes = Partial<Record<RunTime, string | null | undefined>> | undefined;
 
 export interface StatusInput {
   runtimeName: string;
   hostIps: string[];
   startTime: string;
   nowMs: number;
+  /** Undefined until the API server's date is known. */
+  dates: Dates | undefined;
   /** What the API server holds, then what was last worked out here. */
   earlier: PodStatus[];
   isReady(run: Run): boolean;
 }
 
-function stateOf(run: Run, runtimeName: string): ContainerStateStatus {
-  const time = (ms: number): string | null => (ms > 0 ? formatTime(ms) : null);
-  if (run.state === "running") return { running: { startedAt: time(run.startedAtMs) } };
+/** A time that the API server holds for the run stays, whatever the device's clock has done since. */
+function timesOf(run: Run, containerID: string, { earlier, dates }: StatusInput): Record<RunTime, string | null> {
+  const shown: ShownTimes[] = allStatuses(earlier[0] ?? {}).flatMap((status) => [
+    status.containerID === containerID ? status.state.running : undefined,
+    ...[status.state.terminated, status.lastState.terminated].filter((ended) => ended?.containerID === containerID),
+  ]);
+  const time = (name: RunTime, ms: number): string | null =>
+    shown.map((times) => times?.[name]).find(Boolean) ??
+    (ms > 0 ? formatTime(dates ? serverTimeMs(ms, run.deviceBootMs, dates) : ms) : null);
+  return { startedAt: time("startedAt", run.startedAtMs), finishedAt: time("finishedAt", run.finishedAtMs) };
+}
+
+function stateOf(run: Run, now: StatusInput): ContainerStateStatus {
+  const containerID = `${now.runtimeName}://${run.id}`;
+  const times = timesOf(run, containerID, now);
+  if (run.state === "running") return { running: { startedAt: times.startedAt } };
   if (run.state !== "exited") return { waiting: { reason: LOST_REASON } };
   const { exitCode, reason, message } = run;
-  const times = { startedAt: time(run.startedAtMs), finishedAt: time(run.finishedAtMs) };
-  const containerID = `${runtimeName}://${run.id}`;
   return {
     terminated: { exitCode, reason: reason || undefined, message: message || undefined, containerID, ...times },
   };
@@ -64,7 +82,7 @@ function containerStatus(input: SyncInput, now: StatusInput, container: Containe
   const started = run?.state === "running" && input.hasStarted(run);
   const completed = run?.state === "exited" && run.exitCode === 0;
   const last = waiting ? run : before;
-  let state = run && !waiting ? stateOf(run, now.runtimeName) : { waiting };
+  let state = run && !waiting ? stateOf(run, now) : { waiting };
   if (!run && hasStopped(input.lifecycle) && pendingInit(input).length === 0) {
     const message = "The container could not be located when the pod was terminated";
     state = {
@@ -80,7 +98,7 @@ function containerStatus(input: SyncInput, now: StatusInput, container: Containe
     started: role === "ephemeral" ? undefined : started,
     restartCount: run?.attempt ?? 0,
     state,
-    lastState: last?.state === "exited" ? stateOf(last, now.runtimeName) : {},
+    lastState: last?.state === "exited" ? stateOf(last, now) : {},
   };
 }
 

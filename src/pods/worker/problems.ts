@@ -1,39 +1,51 @@
-/** What `limpet status` shows of a step that keeps failing. */
+/** What `limpet status` shows of a pod whose steps keep failing. */
 
-import type { Problem } from "../../problems/problem.ts";
-import { problem } from "../../problems/problem.ts";
+import { type Problem, problem } from "../../problems/problem.ts";
+import type { PodHandle } from "../managed-pod.ts";
 import type { RetryState, Step } from "../plan/steps.ts";
+import type { PodResource } from "../pod-resource.ts";
 import type { Pod } from "../spec/pod.ts";
 import { fullName } from "../spec/traits.ts";
-
-const CNI_REMEDY =
-  "Look at the runtime's log. If a power cut has emptied the CNI plugin's files, run: sudo find /var/lib/cni/results -type f -empty -delete";
 
 const CLEANUPS: Partial<Record<Step["kind"], string>> = {
   stop: "stop a container",
   "stop-sandbox": "give back the network",
   remove: "remove a container",
   "remove-sandbox": "remove a sandbox",
-  "tear-down-volumes": "unmount the volumes",
-  "remove-cgroup": "remove the cgroup",
   "remove-checkpoint": "remove the checkpoint entry",
   "remove-logs": "remove the logs",
   "remove-files": "remove the files",
 };
 
-export function stuckProblem(pod: Pod, { step, ...retry }: RetryState): Problem | undefined {
+function blockingProblem(pod: Pod, { step, reason, message }: RetryState): Problem | undefined {
   // That is reported once, for the whole node.
-  if (retry.reason === "NetworkNotReady") return undefined;
-  const what = CLEANUPS[step.kind];
-  if (what) {
-    const remedy = step.kind === "stop-sandbox" ? CNI_REMEDY : undefined;
-    return problem("pod-cleanup-failing", `cannot ${what} of the pod ${fullName(pod)}: ${retry.message}`, remedy);
-  }
+  if (reason === "NetworkNotReady") return undefined;
+  const what = step.kind === "tear-down" ? `remove the ${step.resource}` : CLEANUPS[step.kind];
+  if (what) return problem("pod-cleanup-failing", `cannot ${what} of the pod ${fullName(pod)}: ${message}`);
   const { namespace, name } = pod.metadata;
   const remedy = `Mend what it lacks, and limpet tries again by itself. For its Events, run: kubectl describe pod -n ${namespace} ${name}`;
-  return problem(
-    "pod-not-starting",
-    `the pod ${fullName(pod)} cannot start: ${retry.reason}: ${retry.message}`,
-    remedy,
-  );
+  return problem("pod-not-starting", `the pod ${fullName(pod)} cannot start: ${reason}: ${message}`, remedy);
+}
+
+/** The pod's worst problem: first what holds it back, then what only leaves it out of date. */
+export function podProblem(
+  { pod, isResizePending }: PodHandle,
+  stuck: RetryState[],
+  resources: PodResource[],
+  isOnline: boolean,
+): Problem | undefined {
+  const outdated: Problem[] = [];
+  for (const retry of stuck) {
+    const { step, message } = retry;
+    const inUse = resources.find(({ name, ready = true }) => ready && step.kind === "set-up" && step.resource === name);
+    const blocking = !inUse && blockingProblem(pod, retry);
+    if (blocking) return blocking;
+    if (inUse && (isOnline || !inUse.usesApiServer))
+      outdated.push(
+        problem("pod-update-failing", `cannot update the ${inUse.name} of the pod ${fullName(pod)}: ${message}`),
+      );
+  }
+  if (!isResizePending) return outdated[0];
+  const message = `the pod ${fullName(pod)} keeps its old resources, as the node has no room for its new ones`;
+  return problem("pod-update-failing", message, "Ask for less, or remove another pod from the node.");
 }

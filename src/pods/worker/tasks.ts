@@ -29,8 +29,8 @@ export class Tasks implements Progress {
   readonly busy = new Map<string, Step>();
   readonly done = new Map<string, Step>();
   readonly retries = new Map<string, RetryState>();
-  /** A step that fails after news has come for it is not kept waiting. */
-  readonly #running = new Map<string, { cancel: AbortController; hasNews: boolean; isOverdue: boolean }>();
+  /** `retryAtOnce` is set if `retryNow` comes while the step is in flight. */
+  readonly #running = new Map<string, { cancel: AbortController; retryAtOnce: boolean; isOverdue: boolean }>();
 
   constructor(
     private readonly clock: Clock,
@@ -43,7 +43,7 @@ export class Tasks implements Progress {
     const cancel = new AbortController();
     const beganMs = this.clock.monotonicMs();
     this.busy.set(key, step);
-    this.#running.set(key, { cancel, hasNews: false, isOverdue: false });
+    this.#running.set(key, { cancel, retryAtOnce: false, isOverdue: false });
     const dueMs = overdueAtMs(step, beganMs);
     const stopTimer = dueMs ? this.clock.after(dueMs - beganMs, () => this.#noteOverdue(step, beganMs)) : undefined;
     work(cancel.signal)
@@ -56,7 +56,7 @@ export class Tasks implements Progress {
       )
       .finally(() => {
         stopTimer?.();
-        if (this.#running.get(key)?.hasNews) this.retryNow(key);
+        if (this.#running.get(key)?.retryAtOnce) this.retryNow(key);
         this.#running.delete(key);
         this.onChange();
       });
@@ -80,7 +80,11 @@ export class Tasks implements Progress {
   /** Ends the back-off of one step, or of all. */
   retryNow(key?: string): void {
     for (const [each, retry] of this.retries) if (each === (key ?? each)) retry.retryAtMs = 0;
-    for (const [each, task] of this.#running) if (each === (key ?? each)) task.hasNews = true;
+    for (const [each, task] of this.#running) if (each === (key ?? each)) task.retryAtOnce = true;
+  }
+
+  forgetFailures(key: string): void {
+    this.retries.delete(key);
   }
 
   /** Forgets what no longer bears on the pod, given what the runtime has of it now. */
@@ -120,11 +124,11 @@ export class Tasks implements Progress {
     // The API server's authorizer may learn of a new pod a moment after its node does.
     if (reason === "FailedMount" && count === 1) return;
     // A removal that fails holds nothing back, and is shown as a problem if it lasts.
-    if (step.kind.startsWith("remove")) return;
+    if (step.kind.startsWith("remove") || (step.kind === "tear-down" && step.resource !== "volumes")) return;
     // A failure to start that goes on is told ever more rarely, and one to stop only once.
-    const isStarting = isStart(step) || step.kind === "set-up-volumes";
+    const isStarting = isStart(step) || step.kind === "set-up";
     if (before?.message === message && !(isStarting && Number.isInteger(Math.log2(count)))) return;
-    const name = step.kind === "start" ? step.container.name : undefined;
+    const name = "container" in step ? step.container.name : undefined;
     this.handle.recordEvent("Warning", name && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, name);
   }
 }

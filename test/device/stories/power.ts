@@ -141,10 +141,7 @@ export async function power(story: Story): Promise<void> {
     await device.guest.boot();
     await device.untilReady();
     await device.deletePods("resident");
-    // The runtime cannot forget that sandbox until the remedy has been run.
-    const [{ code, remedy }] = (await device.status()).problems;
-    expect(code).toBe("pod-cleanup-failing");
-    await device.guest.sh(remedy.split("run: sudo ")[1]);
-    await device.until("no problem", async () => (await device.problems()).length === 0);
+    await device.until("its sandbox to go", async () => !(await device.guest.sh("ls /var/lib/cni/results")).trim());
+    expect(await device.problems()).toEqual([]);
   });
 }

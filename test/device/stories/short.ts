@@ -68,8 +68,7 @@ export async function short(story: Story): Promise<void> {
     expect(await guest.sh("cat /unsynced 2>/dev/null || true")).toBe("");
     for (const name of ["a", "b", "c"]) await device.untilRunning(name);
     await device.until("Ready", async () => (await device.status()).ready);
-    // The cut may also have emptied the runtime's record of the old sandboxes, which is a warning.
-    expect((await device.problems()).filter((code) => code !== "pod-cleanup-failing")).toEqual(["config-invalid"]);
+    expect(await device.problems()).toEqual(["config-invalid"]);
   });
 
   await story.step("each pod can be deleted", () => device.deletePods("a", "b", "c"));

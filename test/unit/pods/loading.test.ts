@@ -29,7 +29,7 @@ async function reachable(closed: (gate: string) => boolean): Promise<string[]> {
 test("with a runtime, the code for monitoring, devices, claims and a shutdown waits for its first use", async () => {
   const files = await reachable((gate) => !/> src\/(cli\/run|agent\/start-pods|server\/server)\.ts$/.test(gate));
   const later =
-    /monitoring\/|stats\/|devices\/(?!devices|source|grant)|volumes\/claim\.|server-connection|persistent-volume|ownership|file-systems|shutdown/;
+    /monitoring\/|stats\/|devices\/(?!devices|source)|volumes\/claim\.|server-connection|persistent-volume|ownership|file-systems|shutdown/;
   expect(files).toEqual(expect.arrayContaining(["src/pods/pods.ts", "src/server/routes.ts"]));
   expect(files.filter((file) => later.test(file))).toEqual([]);
 });

@@ -104,26 +104,48 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
   );
 
   test(
-    "start and end though a power cut has left the runtime unable to undo their network, and that is shown",
+    "start and end, and leave nothing, though a power cut has damaged the CNI plugin's files",
     async () => {
       await using host = await Host.start({ network });
       const { agent, site } = await startSite(cluster, host);
-      await site.run("a");
+      await Promise.all([site.run("a"), site.run("b")]);
       await host.reboot();
-      await host.sh("truncate -s 0 /var/lib/cni/results/*");
+      await host.sh("cd /var/lib/cni/results; set -- *; truncate -s 0 *-eth0; head -c 99 /dev/zero >$1; : >others");
       await agent.start();
-      await site.untilPod("a", "to run again", (it) => isReady(it) && mainStatus(it).restartCount === 1);
-      await cluster.api.delete(site.path("pods", "a"));
-      await site.untilGone("a");
-      const { message, remedy } = await agent.untilProblem("pod-cleanup-failing");
-      expect(message).toContain(`${site.namespace}/a`);
-      expect((await agent.run(["status"])).stdout).toContain("failed to destroy network");
-      await host.sh(remedy.replace(/^.*: sudo /, ""));
-      await agent.until("the problem to clear", async () => (await agent.status()).problems.length === 0, 90_000);
+      for (const name of ["a", "b"]) {
+        await site.untilPod(name, "to run again", (it) => isReady(it) && mainStatus(it).restartCount === 1);
+        await cluster.api.delete(site.path("pods", name));
+        await site.untilGone(name);
+      }
       await agent.until(
-        "the sandbox to go",
+        "the sandboxes to go",
         async () => !(await host.containerd.ctr("containers", "list", "-q")).trim(),
       );
+      expect([(await agent.status()).problems, await host.sh("ls /var/lib/cni/results")]).toEqual([[], "others"]);
+    },
+    STORY_MS,
+  );
+
+  test.each([
+    ["sandbox", "create", "RunPodSandbox for"],
+    ["container", "start", "StartContainer for"],
+  ])(
+    "that may not restart succeed, though the agent gets SIGTERM while their %s takes seconds to start",
+    async (_, verb, logged) => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await startSite(cluster, host);
+      const runc = await host.sh("command -v runc");
+      const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) sleep 3;; esac\nexec /var/lib/runc "$@"\n`;
+      await host.sh(`cp ${runc} /var/lib/runc; echo ${btoa(slow)} | base64 -d >/var/lib/slow-runc`);
+      await host.sh(`chmod +x /var/lib/slow-runc; mount --bind /var/lib/slow-runc ${runc}`);
+      const containers = [container({ command: ["sh", "-c", "echo ran >>/v/slow"], ...MOUNTED })];
+      await site.create("slow", { restartPolicy: "Never", hostNetwork: true, containers, ...ON_DEVICE });
+      await agent.until("the call", () => host.runtimeProcess?.output.includes(`msg="${logged}`));
+      await agent.stop("SIGTERM");
+      await agent.start();
+      const pod = await site.untilPod("slow", "to end", ({ status }) => /Succeeded|Failed/.test(status.phase));
+      expect([pod.status.phase, await host.sh("cat /var/lib/marks/slow")]).toEqual(["Succeeded", "ran"]);
+      expect(host.runtimeProcess?.output).not.toMatch(/(RunPodSandbox|StartContainer) for .* failed/);
     },
     STORY_MS,
   );

@@ -116,8 +116,8 @@ test("a pod whose checkpoint could not be written keeps its device all the same"
   expect(given(podWorld)).toEqual({ "first/main": "b", "second/main": "a" });
 });
 
-test("a container restarts while its plugin is away, but waits for its own device if that is unhealthy", async () => {
-  const { podWorld, plugin } = await withPlugin();
+test("a container restarts while its plugin is away, but waits while no healthy device is free", async () => {
+  const { podWorld, plugin } = await withPlugin("a");
   const { world, runtime } = podWorld;
   await podWorld.run("app", asking());
   const crash = async (): Promise<Json> => {
@@ -267,4 +267,43 @@ test("a registration that breaks a rule is refused with the reason, and changes 
   for (let at = 0; at < 30; at++)
     expect(await start(podWorld, new TestPlugin(`example.com/n${at}`, []))).toBeUndefined();
   expect(await start(podWorld, new TestPlugin("example.com/last", []))).toContain("at most 32 resources");
+});
+
+test("a pod whose device has another id after a reboot runs again with it, and takes no other pod's", async () => {
+  const { podWorld } = await withPlugin();
+  const { world } = podWorld;
+  const init = box(1, { name: "init", command: ["exit", "0", "100"] });
+  await podWorld.run("moved", { ...asking(), initContainers: [init] });
+  await podWorld.run("steady", asking());
+  world.device.cutPower();
+  world.device.boot();
+  await world.run(10 * SECOND);
+  await start(podWorld, new TestPlugin(RADIO, ["b", "c"]));
+  await world.run(90 * SECOND);
+  expect([given(podWorld), world.problems]).toEqual([{ "moved/main": "c", "steady/main": "b" }, []]);
+  await restartAgent(podWorld);
+  await start(podWorld, new TestPlugin(RADIO, ["b", "c", "d"]));
+  await podWorld.run("third", asking());
+  expect(given(podWorld)["third/main"]).toBe("d");
+});
+
+test("a container whose device is back within seconds keeps it, though another is free", async () => {
+  const { podWorld, plugin } = await withPlugin();
+  const { world, runtime } = podWorld;
+  await podWorld.run("app", asking());
+  plugin.setHealth("a", false);
+  runtime.exit(runtime.running()[0], 1);
+  await world.run(5 * SECOND);
+  plugin.setHealth("a", true);
+  await world.run(5 * SECOND);
+  expect(given(podWorld)).toEqual({ "app/main": "a" });
+});
+
+test("a plugin that is refused is a problem, until it is taken", async () => {
+  const podWorld = await PodWorld.ready();
+  const plugin = new TestPlugin(RADIO, ["a"]);
+  await start(podWorld, plugin, { version: "v1alpha" });
+  expect(podWorld.world.problems).toEqual(["device-plugin-failing"]);
+  await start(podWorld, plugin);
+  expect(podWorld.world.problems).toEqual([]);
 });

@@ -1,8 +1,8 @@
 /** What newer versions of Kubernetes put in a pod, and what Go's programs accept of a file. */
 import { expect, test } from "bun:test";
 import { refusal } from "../../../../src/pods/admission/predicates.ts";
+import { containerResources, sandboxResources } from "../../../../src/pods/executor/linux-resources.ts";
 import { loginsInSecret } from "../../../../src/pods/images/docker-config.ts";
-import { containerResources, sandboxResources } from "../../../../src/pods/runtime/linux-resources.ts";
 import { parseManifest } from "../../../../src/pods/sources/manifest.ts";
 import { tolerationOf } from "../../../../src/pods/spec/placement.ts";
 import { containerSecurity } from "../../../../src/pods/spec/security.ts";

@@ -10,6 +10,7 @@ import type { Host } from "../host/host.ts";
 import { cgroupPath } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Start } from "../plan/steps.ts";
+import { ANNOTATION } from "../runtime/annotations.ts";
 import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -23,14 +24,6 @@ export interface ConfigParts {
   host: Host;
   cgroups: CgroupManager;
 }
-
-/** What a container carries, so that an agent that starts afresh can adopt it. These names must never change. */
-export const ANNOTATION = {
-  image: "limpet/image",
-  crashes: "limpet/crashes",
-  devices: "limpet/devices",
-  grace: "io.kubernetes.pod.terminationGracePeriod",
-} as const;
 
 function podLabels({ metadata }: Pod): Record<string, string> {
   const { name, namespace, uid } = metadata;

@@ -1,4 +1,5 @@
 import type { PodHandle } from "../managed-pod.ts";
+import { endingOf, type Lifecycle } from "../plan/lifecycle.ts";
 import type { Observed } from "../plan/runtime-state.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { containerNamed } from "../spec/traits.ts";
@@ -14,4 +15,11 @@ export function recordExits(handle: PodHandle, before: Observed, input: SyncInpu
     if (waitingOf(input, container)?.reason === "CrashLoopBackOff")
       handle.recordEvent("Warning", "BackOff", `Back-off restarting failed container ${name}`, name);
   }
+}
+
+/** Records an Event if the node has just decided to end the pod. */
+export function recordEnding(handle: PodHandle, before: Lifecycle, after: Lifecycle): void {
+  const failure = !endingOf(before) && endingOf(after)?.failure;
+  if (failure)
+    handle.recordEvent(failure.reason === "DeadlineExceeded" ? "Normal" : "Warning", failure.reason, failure.message);
 }

@@ -1,6 +1,6 @@
 import type { ContainerConfig, Mount } from "../../cri/messages.ts";
 
-/** What a container needs in order to use some devices. */
+/** What a container needs in order to use one of its pod's resources. */
 export interface Grant {
   envs: Record<string, string>;
   mounts: Mount[];
@@ -15,8 +15,9 @@ function distinct<T>(items: T[], key: (item: T) => string | undefined): T[] {
   return [...new Map(items.map((item) => [key(item), item])).values()];
 }
 
-/** Adds all but the variables. Where a path or an annotation stands twice, the container's own wins. */
-export function withGrant(config: ContainerConfig, grant: Grant): ContainerConfig {
+/** Adds all but the variables. Where a path or an annotation stands twice, the one in `config` wins. */
+export function withGrant(config: ContainerConfig, given: Partial<Grant>): ContainerConfig {
+  const grant = { ...NO_GRANT, ...given };
   return {
     ...config,
     mounts: distinct([...grant.mounts, ...(config.mounts ?? [])], (it) => it.containerPath),

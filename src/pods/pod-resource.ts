@@ -1,0 +1,56 @@
+import type { PodRecord } from "./checkpoint/record.ts";
+import type { Failure } from "./plan/lifecycle.ts";
+import type { KillReason } from "./plan/runtime-state.ts";
+import type { Environment } from "./spec/environment.ts";
+import type { Grant } from "./spec/grant.ts";
+import type { Container } from "./spec/pod.ts";
+
+/** A run of a container that is about to be made. */
+export interface NewContainer {
+  container: Container;
+  attempt: number;
+  /** Its own variables, and those that earlier resources have granted. */
+  env: Environment;
+}
+
+/**
+ * Something that one pod holds while it runs, such as its volumes or its devices. The planner orders `setUp` and
+ * `tearDown` as steps, so a failure is tried again and shown. Both must be safe to repeat, as the agent may be killed.
+ */
+export interface PodResource {
+  /** Completes "the ... of the pod". */
+  readonly name: string;
+  /** False keeps the pod from starting. */
+  readonly ready?: boolean;
+  /** When `setUp` is next needed. */
+  readonly dueAtMs?: number;
+  /** Why the pod can never run here. */
+  readonly refusal?: Failure | undefined;
+  /** Its `setUp` needs the API server, so a failure during an outage is no problem of the pod's. */
+  readonly usesApiServer?: boolean;
+  /** The pod runs without something that the API server owes it, so its crashes are not held against it. */
+  readonly isIncomplete?: boolean;
+
+  /** Makes the resource, or brings it up to date. */
+  setUp?(signal: AbortSignal): Promise<void>;
+  /** What the container is to be made with. Throws while that cannot be had. */
+  forContainer?(request: NewContainer, signal: AbortSignal): Promise<Partial<Grant>[]>;
+  /** Undoes `setUp`, however far that got, once the pod has stopped for good. */
+  tearDown?(): Promise<void>;
+  /** Its part of the pod's checkpoint entry. It changes nothing. */
+  save?(hasFinished: boolean): Partial<PodRecord>;
+
+  /** Called each time the runtime has been asked what it has of the pod. */
+  observe?(): void | Promise<void>;
+  /** What `setUp` depends on may have changed: the pod's metadata, the network or the runtime. */
+  invalidate?(): void;
+  /** Stops its watches when the worker ends. It leaves the device as it is. */
+  close?(): void;
+}
+
+/** What a resource may ask of its pod's worker. */
+export interface ResourceHooks {
+  /** Plans again, with no back-off for the steps of these keys. */
+  retryNow(...keys: string[]): void;
+  kill(runId: string, reason: KillReason): void;
+}

@@ -1,0 +1,94 @@
+/** Builds the parts that all pods share, and names what each of them takes. */
+
+import type { Settings } from "../config/settings.ts";
+import type { Runtime } from "../cri/runtime.ts";
+import type { Api } from "../kube/api.ts";
+import type { EventSink } from "../kube/events.ts";
+import type { NodeView } from "../node/node-view.ts";
+import type { ResourceMonitor } from "../node/resource-monitor.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import type { Log } from "../system/log.ts";
+import type { MachineFacts } from "../system/machine.ts";
+import type { System } from "../system/system.ts";
+import { Rejections } from "./admission/rejections.ts";
+import { CgroupManager } from "./cgroups/cgroup-manager.ts";
+import { CheckpointStore } from "./checkpoint/store.ts";
+import { Devices } from "./devices/devices.ts";
+import type { Host } from "./host/host.ts";
+import { NodeImages } from "./images/node-images.ts";
+import { NodeLogins } from "./images/node-logins.ts";
+import { PullQueue } from "./images/pull-queue.ts";
+import { PodManager } from "./manager.ts";
+import { ClusterObjects } from "./objects/cluster-objects.ts";
+import { ObjectCache } from "./objects/object-cache.ts";
+import { Pleg } from "./runtime/pleg.ts";
+import { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
+import { ApiPods } from "./sources/api-pods.ts";
+import { StaticPods } from "./sources/static-pods.ts";
+import { PodWorker, type WorkerParts } from "./worker/worker.ts";
+
+/** All that the code which runs pods is given. */
+export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "machine" | "run" | "env"> {
+  settings: Settings;
+  facts: MachineFacts;
+  log: Log;
+  problems: ProblemBoard;
+  api: Api;
+  events: EventSink;
+  view: NodeView;
+  resources: ResourceMonitor;
+  runtime: Runtime;
+  host: Host;
+  /** Aborts when the agent stops. */
+  stopping: AbortSignal;
+  nowMs(): number;
+  isDateKnown(): boolean;
+  nodeIps(): string[];
+}
+
+export interface SharedParts {
+  runtimeMonitor: RuntimeMonitor;
+  pleg: Pleg;
+  apiPods: ApiPods;
+  statics: StaticPods;
+  checkpoints: CheckpointStore;
+  devices: Devices;
+  cgroups: CgroupManager;
+  nodeImages: NodeImages;
+  /** The paths of the claims that are set up. */
+  claimedPaths: Map<string, string>;
+  manager: PodManager;
+}
+
+export function wire(given: PodsParts): SharedParts {
+  const { settings, clock, random, disk, machine, run, env, facts, log, problems, api, events, view } = given;
+  const { resources, runtime, host, stopping, nowMs, isDateKnown, nodeIps } = given;
+  const { reachability } = api;
+  const runtimeMonitor = new RuntimeMonitor({ settings, clock, problems, runtime, host });
+  const pleg = new Pleg({ clock, runtime, runtimeMonitor });
+  const apiPods = new ApiPods({ settings, clock, random, api, problems });
+  const statics = new StaticPods({ settings, clock, disk, problems, host });
+  const checkpoints = new CheckpointStore({ settings, disk, problems });
+  const rejections = new Rejections(events);
+  const devices = new Devices({ settings, clock, disk, log, problems, view, host, runtimeMonitor, stopping });
+  const cgroups = new CgroupManager({ settings, resources, host, runtimeMonitor });
+  const nodeImages = new NodeImages({ settings, clock, runtime, runtimeMonitor, pleg });
+  const claimedPaths = new Map<string, string>();
+  // biome-ignore format: the agent's parts, then those that all pods share
+  const forWorkers: WorkerParts = {
+    settings, clock, random, disk, machine, log, problems, events, view, resources, api, reachability, runtime, host,
+    nowMs, isDateKnown, nodeIps,
+    runtimeMonitor, pleg, apiPods, checkpoints, rejections, devices, cgroups, claimedPaths,
+    objects: new ClusterObjects(api, clock, stopping),
+    objectCache: new ObjectCache(api, { clock, random }, stopping),
+    pulls: new PullQueue(settings, { clock, disk }),
+    nodeLogins: new NodeLogins({ settings, clock, disk, run, env, problems, stopping }),
+  };
+  // biome-ignore format: as above
+  const manager = new PodManager({
+    settings, clock, random, facts, view, resources, reachability, stopping, nowMs,
+    runtimeMonitor, pleg, apiPods, statics, rejections, devices,
+    newWorker: (record, lifecycle, onLifecycle) => new PodWorker(forWorkers, record, lifecycle, onLifecycle),
+  });
+  return { runtimeMonitor, pleg, apiPods, statics, checkpoints, devices, cgroups, nodeImages, claimedPaths, manager };
+}

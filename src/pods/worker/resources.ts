@@ -1,0 +1,158 @@
+/** The resources that a pod holds. A new kind is a file that implements `PodResource`, and a line here. */
+
+import type { Settings } from "../../config/settings.ts";
+import type { Runtime } from "../../cri/runtime.ts";
+import type { Reachability } from "../../kube/reachability.ts";
+import type { NodeView } from "../../node/node-view.ts";
+import type { Random } from "../../system/backoff.ts";
+import type { Clock } from "../../system/clock.ts";
+import type { Disk } from "../../system/disk.ts";
+import type { Log } from "../../system/log.ts";
+import type { Rejections } from "../admission/rejections.ts";
+import type { CgroupManager } from "../cgroups/cgroup-manager.ts";
+import { PodCgroup } from "../cgroups/pod-cgroup.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
+import type { CheckpointStore } from "../checkpoint/store.ts";
+import type { Devices } from "../devices/devices.ts";
+import { PodFiles } from "../executor/pod-files.ts";
+import type { Host } from "../host/host.ts";
+import type { NodeLogins } from "../images/node-logins.ts";
+import type { PullQueue } from "../images/pull-queue.ts";
+import { ImagePuller } from "../images/puller.ts";
+import type { PodHandle } from "../managed-pod.ts";
+import type { ClusterObjects } from "../objects/cluster-objects.ts";
+import { Inputs } from "../objects/inputs.ts";
+import type { ObjectCache } from "../objects/object-cache.ts";
+import type { Admission } from "../plan/lifecycle.ts";
+import { setUpKey } from "../plan/steps.ts";
+import type { PodResource, ResourceHooks } from "../pod-resource.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
+import { extendedResources } from "../spec/resources.ts";
+import { plannedContainers } from "../spec/traits.ts";
+import { Takeover } from "../takeover/takeover.ts";
+import { VolumeManager } from "../volumes/volume-manager.ts";
+
+export interface ResourceParts {
+  settings: Settings;
+  clock: Clock;
+  random: Random;
+  disk: Disk;
+  log: Log;
+  host: Host;
+  view: NodeView;
+  reachability: Reachability;
+  runtime: Runtime;
+  runtimeMonitor: RuntimeMonitor;
+  objects: ClusterObjects;
+  objectCache: ObjectCache;
+  checkpoints: CheckpointStore;
+  pulls: PullQueue;
+  nodeLogins: NodeLogins;
+  rejections: Rejections;
+  claimedPaths: Map<string, string>;
+  cgroups: CgroupManager;
+  devices: Devices;
+}
+
+export interface PodResources {
+  /** Where two grant a container the same path, the later wins. */
+  all: PodResource[];
+  /** These three the executor also calls by itself. */
+  inputs: Inputs;
+  images: ImagePuller;
+  files: PodFiles;
+}
+
+/** Read ahead of need, so that the checkpoint is whole before a container must start offline. */
+function objectsResource(inputs: Inputs): PodResource {
+  const resource = {
+    name: "ConfigMaps and Secrets",
+    dueAtMs: 0,
+    setUp(signal: AbortSignal): Promise<void> {
+      resource.dueAtMs = Infinity;
+      return inputs.prefetch(signal);
+    },
+    save: (hasFinished: boolean): Partial<PodRecord> => inputs.stored(hasFinished),
+    invalidate(): void {
+      resource.dueAtMs = 0;
+    },
+  };
+  return resource;
+}
+
+function imagesResource(images: ImagePuller): PodResource {
+  return { name: "images", observe: () => images.noteRuns(), save: () => ({ images: images.ran }) };
+}
+
+/** With their claims and tokens. Those that a kubelet left are adopted first. */
+function volumesResource(volumes: VolumeManager, takeover: Takeover): PodResource {
+  return {
+    name: "volumes",
+    usesApiServer: true,
+    get ready() {
+      return volumes.ready;
+    },
+    get dueAtMs() {
+      return volumes.dueAtMs;
+    },
+    get refusal() {
+      return volumes.claims.refusal;
+    },
+    get isIncomplete() {
+      return volumes.lacksToken;
+    },
+    async setUp(signal) {
+      if (takeover.isDue && (await takeover.adoptVolumes())) volumes.unfollow();
+      await volumes.setUp(signal);
+    },
+    forContainer: async ({ container, env }) => [{ mounts: await volumes.mountsOf(container, env) }],
+    async tearDown() {
+      await volumes.tearDown();
+      await takeover.tearDown();
+    },
+    save: (hasFinished) => ({
+      claims: volumes.claims.stored,
+      hostFiles: volumes.storedHostFiles,
+      tokens: hasFinished ? undefined : volumes.storedTokens,
+    }),
+    invalidate: volumes.invalidate,
+    close: () => volumes.unfollow(),
+  };
+}
+
+export function attachResources(
+  parts: ResourceParts,
+  handle: PodHandle,
+  record: PodRecord,
+  admission: Admission,
+  hooks: ResourceHooks,
+): PodResources {
+  const { settings, clock, random, disk, log, host, view, reachability, runtime, runtimeMonitor } = parts;
+  const { objects, objectCache, checkpoints, pulls, nodeLogins, rejections, claimedPaths, cgroups, devices } = parts;
+  const inputs = new Inputs(
+    { settings, clock, disk, log, reachability, objects, objectCache, checkpoints },
+    handle,
+    record,
+  );
+  const images = new ImagePuller({ clock, runtime, reachability, pulls, nodeLogins }, handle, inputs, record.images);
+  const volumes = new VolumeManager(
+    { settings, clock, random, host, view, reachability, objects, rejections, claimedPaths },
+    handle,
+    inputs,
+    record,
+    () => images.ran.length > 0,
+    () => hooks.retryNow(setUpKey("volumes")),
+  );
+  const takeover = new Takeover({ settings, host, runtimeMonitor }, handle, hooks.kill);
+  const files = new PodFiles({ settings, files: host.files }, handle, inputs);
+  const hasDevices = admission === "admitted" && extendedResources(plannedContainers(handle.pod)).length > 0;
+  const all = [
+    new PodCgroup(cgroups, handle, admission),
+    objectsResource(inputs),
+    imagesResource(images),
+    ...(hasDevices ? [devices.attach(handle, record.devices, hooks)] : []),
+    volumesResource(volumes, takeover),
+    files,
+  ];
+  return { all, inputs, images, files };
+}
