@@ -352,10 +352,10 @@ describe("getting back in", () => {
     ["401", (world) => world.server.inject(() => ({ status: 401 }))],
     ["403", (world) => world.server.inject(() => ({ status: 403 }))],
     [
-      "synchronised clock in 1970",
-      ({ device, wire, time }) => {
+      "synchronised clock that is decades ahead",
+      ({ device, wire }) => {
         device.clock.synchronised = true;
-        device.clock.skewMs = -time.dateMs;
+        device.clock.skewMs = 20_000 * DAY;
         wire.resetFlows();
         return () => Object.assign(device.clock, { skewMs: 0 });
       },

@@ -72,7 +72,7 @@ test.each(WRONG)(
   async (_, skew) => {
     const faults = Object.fromEntries(Object.entries(FAULTS).filter(([name]) => !name.includes("clock")));
     const prepare = (world) => Object.assign(world.device.clock, { skewMs: skew(world) });
-    const replay = `LIMPET_CLOCK_SEEDS=${SEEDS} npm test -- test/sim/no-clock.test.ts -t storms`;
+    const replay = `LIMPET_CLOCK_SEEDS=${SEEDS} npm test -- test/sim/pki/wrong-clock.test.ts -t storms`;
     let storms = 0;
     for (let seed = 1; seed <= SEEDS; seed++) storms += (await runSchedule({ seed, faults, prepare, replay })).storms;
     expect(storms).toBeGreaterThan(SEEDS);
@@ -158,15 +158,15 @@ describe("the floor", () => {
     },
   );
 
-  test("that cannot be stored costs a line in the log now and then, and nothing else", async () => {
+  test("that cannot be stored is a problem until it is", async () => {
     const world = new World();
     world.disk.full = true;
     bootIn1970(world);
     await world.run(HOUR);
-    expect(world.seen.log.filter((line) => line.includes("cannot store the date"))).toHaveLength(6);
+    expect(world.status.problems.map(({ message }) => message).join()).toContain("cannot store the date");
     world.disk.full = false;
-    await world.run(11 * MINUTE);
-    expect([world.isReady, storedMs(world) > 0]).toEqual([true, true]);
+    await world.run(2 * MINUTE);
+    expect([world.isReady, storedMs(world) > 0, world.problems]).toEqual([true, true, ["clock-wrong"]]);
   });
 });
 
@@ -232,6 +232,13 @@ describe("--set-clock", () => {
     world.device.clock.synchronised = true;
     await world.run(5 * MINUTE);
     expect([world.device.clock.skewMs, world.problems]).toEqual([HOUR, ["clock-skew"]]);
+  });
+
+  test("sets a clock that is before the floor, though the kernel calls it synchronised", async () => {
+    const world = new World({ flags });
+    bootIn1970(world);
+    world.device.clock.synchronised = true;
+    await world.until("set", () => world.isReady && Math.abs(world.device.clock.skewMs) < 2 * SECOND, 15 * SECOND);
   });
 
   test("does not follow a server that is not verified", async () => {
