@@ -1,7 +1,7 @@
 import type { Settings } from "../config/settings.ts";
 import { renderMetrics } from "../health/metrics.ts";
 import type { HealthCheck, HealthSource, StatusReport } from "../health/status-report.ts";
-import type { Identity } from "../identity/identity.ts";
+import type { NodeClient } from "../identity/node-client.ts";
 import type { DataUse } from "../kube/data-use.ts";
 import { isReady } from "../node/node-view.ts";
 import type { Observer } from "../node/observer.ts";
@@ -26,7 +26,7 @@ export interface HealthParts {
   dataUse: DataUse;
   loops: Loops;
   problems: ProblemBoard;
-  identity: Identity;
+  client: NodeClient;
   observer: Observer;
   node: NodeLoops;
   workloads(): Workloads | undefined;
@@ -47,10 +47,10 @@ export class AgentHealth implements HealthSource {
   #baseline: { atMs: number; bytes: number } | undefined;
 
   constructor(private readonly parts: HealthParts) {
-    const { clock, identity, node, network } = parts;
+    const { clock, client, node, network } = parts;
     this.#startedMs = clock.monotonicMs();
-    identity.credentialManager.rotated.subscribe(() => this.#rotations++);
-    identity.link.reconnected.subscribe((cause) => {
+    client.credentials.rotated.subscribe(() => this.#rotations++);
+    client.link.reconnected.subscribe((cause) => {
       this.#reconnects.set(cause, (this.#reconnects.get(cause) ?? 0) + 1);
       this.#lastReconnect = { atMs: clock.monotonicMs(), cause };
     });
@@ -74,8 +74,8 @@ export class AgentHealth implements HealthSource {
   }
 
   readiness(): HealthCheck[] {
-    const { settings, identity, node, problems } = this.parts;
-    const { credentialManager } = identity;
+    const { settings, client, node, problems } = this.parts;
+    const { credentials } = client;
     const cause = problems.list().find(({ severity }) => severity === "error");
     const check = (name: string, passes: boolean, what: string): HealthCheck => ({
       name,
@@ -85,7 +85,7 @@ export class AgentHealth implements HealthSource {
     const freshMs = Math.min(4 * settings.heartbeatMs, settings.heartbeatMs + LEASE_SLACK_MS);
     const leaseState = ageMs === null ? "has not been renewed yet" : `was last renewed ${formatDuration(ageMs)} ago`;
     return [
-      check("credential", credentialManager.isValid, "there is no valid credential"),
+      check("credential", credentials.isValid, "there is no valid credential"),
       check("node", node.view.node !== undefined, "the Node is not in view"),
       check("node-ready", isReady(node.view.node), "the Node is not Ready"),
       check("lease", ageMs !== null && ageMs < freshMs, `the Lease ${leaseState}`),
@@ -134,15 +134,15 @@ export class AgentHealth implements HealthSource {
   }
 
   #connection(): StatusReport["connection"] {
-    const { identity, network, node } = this.parts;
-    const session = identity.link.current;
-    const first = identity.credentialManager.offer.profile?.endpoint.server;
+    const { client, network, node } = this.parts;
+    const session = client.link.current;
+    const first = client.credentials.available.kubeconfig?.endpoint.server;
     const server = session?.server ?? first;
     const last = this.#lastReconnect;
     return {
       connected: session !== undefined,
       server: server ? formatServer(server) : null,
-      endpoints: (first ? identity.link.endpoints.servers(first) : []).map((each) => this.#endpoint(each)),
+      endpoints: (first ? client.link.endpoints.servers(first) : []).map((each) => this.#endpoint(each)),
       smallSegments: session?.connection.hasSmallSegments ?? false,
       protocol: session?.connection.protocol ?? null,
       remoteAddress: session?.connection.remoteAddress ?? null,
@@ -156,7 +156,7 @@ export class AgentHealth implements HealthSource {
   }
 
   #endpoint(server: URL): StatusReport["connection"]["endpoints"][number] {
-    const { current, endpoints } = this.parts.identity.link;
+    const { current, endpoints } = this.parts.client.link;
     const isInUse = current?.server.href === server.href;
     const failure = isInUse ? undefined : endpoints.failureOf(server);
     return {
@@ -167,16 +167,16 @@ export class AgentHealth implements HealthSource {
   }
 
   #credential(): StatusReport["credential"] {
-    const { identity } = this.parts;
-    const { held, offer, isValid } = identity.credentialManager;
-    const credential = held?.credential ?? offer.credentials[0];
+    const { client } = this.parts;
+    const { active, available, isValid } = client.credentials;
+    const credential = active?.credential ?? available.credentials[0];
     return {
       valid: isValid,
       source: credential?.source ?? null,
       location: credential?.location ?? null,
       subject: credential?.subject ?? null,
       expiresAt: timeOrNull(credential?.expiresMs),
-      nextRenewalAt: timeOrNull(held && identity.nextRenewalMs(held.credential)),
+      nextRenewalAt: timeOrNull(active && client.sources.nextRenewalMs(active.credential)),
       canStayOffUntil: timeOrNull(credential?.source === "exec" ? undefined : credential?.expiresMs),
       rotations: this.#rotations,
     };
@@ -197,6 +197,6 @@ export class AgentHealth implements HealthSource {
   }
 
   #dateOf(monotonicMs: number): string {
-    return formatTime(this.parts.identity.time.nowMs() - (this.parts.clock.monotonicMs() - monotonicMs));
+    return formatTime(this.parts.client.time.nowMs() - (this.parts.clock.monotonicMs() - monotonicMs));
   }
 }

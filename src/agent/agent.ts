@@ -1,8 +1,10 @@
 import type { Settings } from "../config/settings.ts";
 import { settingWarnings } from "../config/warnings.ts";
 import type { HealthSource } from "../health/status-report.ts";
-import { CertificateManager } from "../identity/certificate-manager.ts";
-import { Identity } from "../identity/identity.ts";
+import { clientCertificateManager } from "../identity/certificates/renew-client.ts";
+import { checkIdentityFiles } from "../identity/files.ts";
+import { openNodeClient } from "../identity/node-client.ts";
+import { clockProblem, expiryProblem } from "../identity/problems.ts";
 import { Api } from "../kube/api.ts";
 import { DataUse } from "../kube/data-use.ts";
 import { EventRecorder } from "../kube/events.ts";
@@ -58,19 +60,19 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   const dataUse = new DataUse(world.network);
   const { network } = dataUse;
   const { clock } = system;
-  const identity = await Identity.open({ settings, system, network, signal });
-  await identity.checkFiles();
-  const { credentialManager, link } = identity;
-  const { nowMs, isDateKnown } = identity.time;
+  const client = await openNodeClient({ settings, system, network, signal });
+  await checkIdentityFiles(client.files, settings);
+  const { credentials, link } = client;
+  const { nowMs, isDateKnown } = client.time;
   const facts = await system.machine.facts();
   const cordon = await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName);
   const loops = new Loops(clock, log, signal);
   const problems = new ProblemBoard(clock, log);
   const api = new Api(link, clock, link.connected);
   const events = new EventRecorder(api, system, nowMs, settings.nodeName, settings.metered);
-  const observer = new Observer(settings, system, facts, identity);
+  const observer = new Observer(settings, system, facts, { link, kubeconfig: client.files.kubeconfig });
   const node = wireNode({ settings, system, log, problems, link, nowMs, api, observer, cordon, beforeRegistering });
-  const certificateManager = new CertificateManager(identity, system, problems, log);
+  const certificateManager = clientCertificateManager(client, settings, system, problems, log);
   const clockWatch = new ClockWatch(clock);
   let workloads: Workloads | undefined;
   const health = new AgentHealth({
@@ -80,24 +82,24 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     dataUse,
     loops,
     problems,
-    identity,
+    client,
     observer,
     node,
     workloads: () => workloads,
   });
   const changed = new Topic();
 
-  recordNodeEvents(identity, node.registrar, facts, events, log, clock);
-  keepTime({ settings, identity, clock, problems, log });
+  recordNodeEvents(settings.nodeName, client, node.registrar, facts, events, log, clock);
+  keepTime({ settings, client, clock, problems, log });
   const reportIdentity = (): void => {
-    problems.reportAll("identity", credentialManager.problems());
-    problems.report("expiry", identity.expiryProblem());
-    problems.report("clock", identity.clockProblem());
+    problems.reportAll("identity", credentials.problems());
+    problems.report("expiry", expiryProblem(client));
+    problems.report("clock", clockProblem(client));
   };
   let hadCredential = true;
-  credentialManager.changed.subscribe(() => {
+  credentials.changed.subscribe(() => {
     reportIdentity();
-    const hasCredential = credentialManager.isValid;
+    const hasCredential = credentials.isValid;
     if (hasCredential && !hadCredential) node.heartbeat.retryNow();
     hadCredential = hasCredential;
   });
@@ -106,7 +108,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   });
   clockWatch.jumped.subscribe((jumpMs) => {
     log.info("the clock jumped, or the device slept", { by: `${jumpMs < 0 ? "-" : "+"}${formatDuration(jumpMs)}` });
-    credentialManager.clockJumped();
+    credentials.clockJumped();
     node.heartbeat.beatNow();
     node.reporter.rereadNode();
   });
@@ -126,18 +128,16 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
       view: node.view,
       resources: observer.resources,
       nodeIps: () => (settings.cloudProvider && cloudAddresses(node.view.node)) || observer.nodeIps(),
-      clusterCa: () => credentialManager.offer.profile?.endpoint.ca,
+      clusterCa: () => credentials.available.kubeconfig?.endpoint.ca,
       hasOtherIssuer(credential) {
-        const own = credentialManager.held?.credential;
-        return (
-          own !== undefined && !identity.sources.hasOtherIssuer(own) && identity.sources.hasOtherIssuer(credential)
-        );
+        const own = credentials.active?.credential;
+        return own !== undefined && !client.sources.hasOtherIssuer(own) && client.sources.hasOtherIssuer(credential);
       },
     });
     system.collectGarbage();
     observer.runtime = workloads?.runtime;
     workloads?.runtime.changed.subscribe(node.reporter.reconcile);
-    loops.start("credential", (own, pulse) => credentialManager.run(own, pulse));
+    loops.start("credential", (own, pulse) => credentials.run(own, pulse));
     node.start(loops);
     loops.start("renewal", (own) => certificateManager.run(own));
     loops.start("events", (own) => events.run(own));
@@ -145,7 +145,11 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     loops.start("clock", (own) => clockWatch.run(own));
     if (settings.caConfigMap || settings["upgrade.from"]) {
       const { startFleetLoops } = await import("./fleet-loops.ts");
-      await startFleetLoops({ settings, system, log, loops, problems, api, events, view: node.view }, identity);
+      await startFleetLoops(
+        { settings, system, log, loops, problems, api, events, view: node.view },
+        client,
+        certificateManager,
+      );
     }
   }
 

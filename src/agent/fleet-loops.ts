@@ -1,17 +1,22 @@
 /** Wires what a fleet's later years need: a new CA, and news of upgrades. It is loaded only if either is turned on. */
 
-import type { Identity } from "../identity/identity.ts";
+import type { CertificateManager } from "../identity/certificates/manager.ts";
+import type { NodeClient } from "../identity/node-client.ts";
 import { keepOwnLabels, type LabelSource } from "../node/own-labels.ts";
 import type { AgentParts } from "./workloads.ts";
 
 type Parts = Pick<AgentParts, "settings" | "system" | "log" | "loops" | "problems" | "api" | "events" | "view">;
 
-export async function startFleetLoops(parts: Parts, identity: Identity): Promise<void> {
+export async function startFleetLoops(
+  parts: Parts,
+  client: NodeClient,
+  certificates: CertificateManager,
+): Promise<void> {
   const { settings, system, loops } = parts;
   const sources: LabelSource[] = [];
-  if (settings.caConfigMap && identity.caStore) {
-    const { CaFollower } = await import("../identity/ca-follower.ts");
-    const follower = new CaFollower({ ...parts, identity, source: settings.caConfigMap, store: identity.caStore });
+  if (settings.caConfigMap) {
+    const { CaFollower } = await import("../identity/trust/ca-follower.ts");
+    const follower = new CaFollower({ ...parts, client, source: settings.caConfigMap, certificates });
     loops.start("ca-watch", (signal) => follower.watch(signal));
     loops.start("ca-bundle", (signal) => follower.run(signal));
     sources.push(follower);

@@ -1,4 +1,4 @@
-import type { Identity } from "../identity/identity.ts";
+import type { Client } from "../identity/client.ts";
 import type { EventSink } from "../kube/events.ts";
 import type { Registrar } from "../node/registration.ts";
 import { TokenBucket } from "../system/backoff.ts";
@@ -18,14 +18,14 @@ export const RECONNECT_CAUSES: Record<ReconnectCause, string> = {
 
 /** Tells the log and `kubectl describe node` of registrations, reboots, reconnects and rotations. */
 export function recordNodeEvents(
-  identity: Identity,
+  nodeName: string,
+  { credentials, link }: Client,
   registrar: Registrar,
   facts: MachineFacts,
   events: EventSink,
   log: Log,
   clock: Clock,
 ): void {
-  const { nodeName, credentialManager, link } = identity;
   // kubectl finds a node's own Events by this convention, whatever UID the Node has.
   const subject = { kind: "Node", name: nodeName, uid: nodeName } as const;
 
@@ -47,7 +47,7 @@ export function recordNodeEvents(
     if (!routine)
       events.record(subject, "Warning", "Reconnected", `Reconnected to the API server: ${RECONNECT_CAUSES[cause]}`);
   });
-  credentialManager.rotated.subscribe(({ source, subject: user, expiresMs }) => {
+  credentials.rotated.subscribe(({ source, subject: user, expiresMs }) => {
     log.info("credential rotated", { source, subject: user, expires: expiresMs && formatTime(expiresMs) });
     events.record(subject, "Normal", "CredentialRotated", `Switched to a new credential (source: ${source})`);
   });

@@ -1,5 +1,5 @@
 import type { Settings } from "../config/settings.ts";
-import type { Identity } from "../identity/identity.ts";
+import type { NodeClient } from "../identity/node-client.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
@@ -8,14 +8,14 @@ import { formatTime } from "../values/time.ts";
 
 export interface TimekeepingParts {
   settings: Pick<Settings, "setClock">;
-  identity: Pick<Identity, "time" | "timeFile">;
+  client: Pick<NodeClient, "time" | "timeFile">;
   clock: Clock;
   problems: ProblemBoard;
   log: Log;
 }
 
 /** Acts on the API server's verified date: stores it for the next boot and, with `--set-clock`, sets the clock to it. */
-export function keepTime({ settings, identity: { time, timeFile }, clock, problems, log }: TimekeepingParts): void {
+export function keepTime({ settings, client: { time, timeFile }, clock, problems, log }: TimekeepingParts): void {
   let hasSetClock = false;
 
   function setClock(): void {

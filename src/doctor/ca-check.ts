@@ -1,4 +1,4 @@
-import { bundleIn, ConfigMapSchema, configMapsOf, forbidden, proveBundle } from "../identity/ca-bundle.ts";
+import { bundleIn, ConfigMapSchema, configMapsOf, forbidden, proveBundle } from "../identity/trust/ca-bundle.ts";
 import type { Api } from "../kube/api.ts";
 import { path } from "../kube/paths.ts";
 import { hasStatus } from "../kube/status-error.ts";

@@ -1,7 +1,8 @@
 import type { Settings } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
-import { CertificateManager } from "../identity/certificate-manager.ts";
-import { Identity } from "../identity/identity.ts";
+import { clientCertificateManager } from "../identity/certificates/renew-client.ts";
+import { checkIdentityFiles } from "../identity/files.ts";
+import { type NodeClient, openNodeClient } from "../identity/node-client.ts";
 import { CordonMemory } from "../node/cordon-memory.ts";
 import { Observer } from "../node/observer.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
@@ -37,14 +38,14 @@ export const CHECK_NAMES = [
 ];
 
 /** Gets the first certificate for real, with the agent's own loop. */
-async function bootstrap(identity: Identity, system: System, signal: AbortSignal): Promise<void> {
+async function bootstrap(client: NodeClient, settings: Settings, system: System, signal: AbortSignal): Promise<void> {
   const problems = new ProblemBoard(system.clock, silentLog());
-  const certificateManager = new CertificateManager(identity, system, problems, silentLog());
+  const certificateManager = clientCertificateManager(client, settings, system, problems, silentLog());
   certificateManager.run(signal).catch(() => {});
-  while (!identity.credentialManager.held || identity.credentialManager.offer.kubeconfigUnusable) {
+  while (!client.credentials.active || !client.credentials.available.isKubeconfigUsable) {
     const [found] = problems.list();
     if (found) raise(found);
-    await identity.credentialManager.changed.next(system.clock, 100, signal);
+    await client.credentials.changed.next(system.clock, 100, signal);
   }
 }
 
@@ -65,23 +66,26 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   const { caConfigMap } = settings;
   const list = new Checklist(clock, signal);
   const dial = new DialChecks(clock);
-  const identity = await Identity.open({ settings, system, network, signal, onStep: dial.onStep });
-  const who = new IdentityChecks(identity, clock, signal);
-  const { link } = identity;
+  const client = await openNodeClient({ settings, system, network, signal, onStep: dial.onStep });
+  const who = new IdentityChecks(client, settings.nodeName, clock, signal);
+  const { link } = client;
   const service = settings.gateway;
-  const observer = new Observer(settings, system, await system.machine.facts(), identity);
+  const observer = new Observer(settings, system, await system.machine.facts(), {
+    link,
+    kubeconfig: client.files.kubeconfig,
+  });
   let agentRunning = false;
 
   const state = await list.run("state-folder", async () => {
-    const finding = await checkStateFolders(settings, identity.store.folder, system);
+    const finding = await checkStateFolders(settings, client.files.store.folder, system);
     ({ agentRunning } = await parts.inspectRoot());
     return { ...finding, detail: `${finding.detail}; ${agentRunning ? "an" : "no"} agent runs on it` };
   });
-  if (state.status !== "fail") await identity.checkFiles();
+  if (state.status !== "fail") await checkIdentityFiles(client.files, settings);
 
   const runtime = checkRuntime && list.run("runtime", async (own) => ({ detail: await checkRuntime(own) }));
   const node = new NodeChecks({
-    ...{ settings, clock, observer, write, channel: link, nowMs: identity.time.nowMs },
+    ...{ settings, clock, observer, write, channel: link, nowMs: client.time.nowMs },
     cordoned: (await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName)).cordoned,
     agentProblems: async () => (agentRunning ? twinsNoticed(settings) : undefined),
   });
@@ -89,7 +93,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
     (check: Check): Check =>
     async (own) => {
       if (who.bootstrapping && !write) return skip("the device has no certificate yet");
-      if (who.bootstrapping) await bootstrap(identity, system, own);
+      if (who.bootstrapping) await bootstrap(client, settings, system, own);
       who.becomeNode();
       if (runtime) observer.runtime ??= { report: runtimeReport(await runtime), changed: new Topic() };
       return check(own);

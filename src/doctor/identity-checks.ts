@@ -1,4 +1,6 @@
-import type { Client, Identity } from "../identity/identity.ts";
+import type { Client } from "../identity/client.ts";
+import type { NodeClient } from "../identity/node-client.ts";
+import { clockProblem, expiryProblem } from "../identity/problems.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
@@ -21,15 +23,16 @@ export class IdentityChecks {
   #user: Promise<string> | undefined;
 
   constructor(
-    private readonly identity: Identity,
+    private readonly node: NodeClient,
+    private readonly nodeName: string,
     private readonly clock: Clock,
     private readonly lifetime: AbortSignal,
   ) {
-    this.#client = identity;
+    this.#client = node;
   }
 
   get bootstrapping(): boolean {
-    return this.#client !== this.identity;
+    return this.#client !== this.node;
   }
 
   get api(): Api {
@@ -38,30 +41,31 @@ export class IdentityChecks {
 
   target(): { link: Link; access: ConnectionConfig } {
     const { link } = this.#client;
-    const { held, offer } = this.#client.credentialManager;
-    if (!offer.profile) throw this.#client.credentialManager.whyNoCredential();
-    return { link, access: held?.access ?? anonymous(offer.profile.endpoint) };
+    const { active, available } = this.#client.credentials;
+    if (!available.kubeconfig) throw this.#client.credentials.whyNone();
+    return { link, access: active?.config ?? anonymous(available.kubeconfig.endpoint) };
   }
 
   /** After `--write` has got a certificate. */
   becomeNode(): void {
-    this.#client = this.identity;
+    this.#client = this.node;
   }
 
   async credential(signal: AbortSignal): Promise<Finding> {
-    const { credentialManager, bootstrap } = this.identity;
-    await abortable(credentialManager.refresh(), signal);
-    if (credentialManager.held) {
-      const { subject, location, expiresMs } = credentialManager.held.credential;
+    const { credentials } = this.node;
+    const { bootstrap } = this.node.files;
+    await abortable(credentials.refresh(), signal);
+    if (credentials.active) {
+      const { subject, location, expiresMs } = credentials.active.credential;
       const detail = `${subject ?? "a token"} from ${location}${expiresMs ? `, until ${formatTime(expiresMs)}` : ""}`;
-      return { detail, warning: credentialManager.problems()[0] ?? this.identity.expiryProblem(EXPIRY_WARNING_MS) };
+      return { detail, warning: credentials.problems()[0] ?? expiryProblem(this.node, EXPIRY_WARNING_MS) };
     }
-    const whyNone = credentialManager.whyNoCredential();
+    const whyNone = credentials.whyNone();
     if (hasCode(whyNone, "clock-wrong")) return skip("its dates cannot be judged by this clock");
-    if (!bootstrap || !(await bootstrap.profile())) throw whyNone;
-    this.#client = this.identity.bootstrapClient(this.lifetime);
-    await this.#client.credentialManager.current(signal);
-    const { code, message } = credentialManager.whyNoCredential().problem;
+    if (!bootstrap || !(await bootstrap.load())) throw whyNone;
+    this.#client = this.node.openBootstrap(this.lifetime);
+    await this.#client.credentials.current(signal);
+    const { code, message } = credentials.whyNone().problem;
     const warning = problem(
       code,
       message,
@@ -76,8 +80,8 @@ export class IdentityChecks {
   async checkClock(): Promise<Finding> {
     // Even an error reply carries the date. The authentication check reports the error.
     await this.#whoAmI().catch(() => {});
-    if (this.identity.time.skewMs() === undefined) return skip("the API server gave no date");
-    const found = this.identity.clockProblem();
+    if (this.node.time.skewMs() === undefined) return skip("the API server gave no date");
+    const found = clockProblem(this.node);
     return { detail: found?.message ?? "agrees with the API server's", warning: found };
   }
 
@@ -89,25 +93,25 @@ export class IdentityChecks {
         throw new ProblemError("tls-failed", `${server.host} does not take plain HTTP`, remedy);
       }
       if (!hasStatus(error, 401)) throw error;
-      if (!this.#client.credentialManager.held) throw this.#client.credentialManager.whyNoCredential();
-      const { location, subject, pair } = this.#client.credentialManager.held.credential;
+      if (!this.#client.credentials.active) throw this.#client.credentials.whyNone();
+      const { location, subject, pair } = this.#client.credentials.active.credential;
       const what = `${pair ? "certificate" : "token"}${subject ? ` of ${subject}` : ""}`;
       throw new ProblemError("credential-rejected", `the API server rejects the ${what} from ${location} (401)`);
     });
-    const mismatch = this.bootstrapping ? undefined : nameMismatch(user, this.identity.nodeName);
+    const mismatch = this.bootstrapping ? undefined : nameMismatch(user, this.nodeName);
     if (mismatch) throw mismatch;
     if (this.bootstrapping || user === UNKNOWN_USER || user.startsWith(NODE_USER_PREFIX)) return { detail: user };
     return { detail: user, warning: problem("not-a-node", `the credential is for ${user}, which is no node`) };
   }
 
   async permissions(signal: AbortSignal): Promise<Finding> {
-    const { nodeName, sources, credentialManager } = this.identity;
+    const { sources, credentials } = this.node;
     const user = await this.#whoAmI();
     const renews =
-      credentialManager.held !== undefined && Number.isFinite(sources.renewAtMs(credentialManager.held.credential));
+      credentials.active !== undefined && Number.isFinite(sources.renewAtMs(credentials.active.credential));
     try {
       if (this.bootstrapping) return await checkBootstrapPermissions(this.api, user, signal);
-      return await checkNodePermissions(this.api, user, nodeName, renews, signal);
+      return await checkNodePermissions(this.api, user, this.nodeName, renews, signal);
     } catch (error) {
       // Anyone may review their own access. If that is refused, the server's URL probably has a wrong path.
       const { origin, pathname } = this.target().access.endpoint.server;
@@ -123,7 +127,7 @@ export class IdentityChecks {
       ({ username }) => username,
       (error: unknown) => {
         if (!hasStatus(error, 403, 404) || !error.fromApiServer) throw error;
-        return this.#client.credentialManager.held?.credential.subject ?? UNKNOWN_USER;
+        return this.#client.credentials.active?.credential.subject ?? UNKNOWN_USER;
       },
     );
     return this.#user;

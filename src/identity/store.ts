@@ -60,9 +60,10 @@ export class CertificateStore {
     return found;
   }
 
-  /** Makes `next` current. `previous` is kept beside it; without one, the pair that was current is. */
-  async save(next: Credential, nowMs: number, previous?: Credential): Promise<void> {
-    const outgoing = previous ?? (await this.current().catch(() => undefined));
+  /** Makes `next` current. The pair that it replaces is kept beside it if that came from the store, and else the current one. */
+  async save(next: Credential, nowMs: number, replaces?: Credential): Promise<void> {
+    const isFromStore = replaces?.source === "store" || replaces?.source === "previous";
+    const outgoing = isFromStore ? replaces : await this.current().catch(() => undefined);
     const kept = outgoing && outgoing.id !== next.id ? await this.#datedFileFor(outgoing, nowMs - 1000) : undefined;
     const name = await this.#datedFileFor(next, nowMs);
     const link = this.#path("updated.pem");

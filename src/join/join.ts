@@ -1,10 +1,10 @@
 import type { Arguments } from "../config/arguments.ts";
 import type { Settings } from "../config/settings.ts";
 import { fileForJoin, planChange } from "../config/settings-change.ts";
-import { CLIENT_SIGNER, RequestEnded, requestCertificate } from "../identity/certificate-request.ts";
+import { CLIENT_SIGNER, RequestEnded, requestCertificate } from "../identity/certificates/request.ts";
 import { type Credential, credentialOf } from "../identity/credential.ts";
 import { type BootstrapToken, discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
-import { Identity } from "../identity/identity.ts";
+import { type NodeClient, openNodeClient } from "../identity/node-client.ts";
 import { unwritable } from "../identity/store.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus, retryAfterMs } from "../kube/status-error.ts";
@@ -42,7 +42,8 @@ class Joining {
   constructor(
     private readonly request: JoinRequest,
     private readonly setUp: JoinSettings,
-    private readonly identity: Identity,
+    private readonly nodeName: string,
+    private readonly client: NodeClient,
     private readonly system: System,
     private readonly network: Network,
     private readonly signal: AbortSignal,
@@ -50,19 +51,21 @@ class Joining {
 
   /** The credential from an earlier join, if that was to this cluster and still works. */
   async existing(): Promise<Credential | undefined> {
-    const { credentialManager, link, kubeconfig } = this.identity;
-    const endpoint = (await kubeconfig.profile().catch(() => undefined))?.endpoint;
+    const { credentials, link, files } = this.client;
+    const endpoint = (await files.kubeconfig.load().catch(() => undefined))?.endpoint;
     if (!endpoint?.ca || endpoint.server.href !== this.request.endpoint.server.href) return undefined;
     if (!parseCertificates(endpoint.ca).some((ca) => this.request.pins.includes(pinOf(ca)))) return undefined;
     const accepted = await whoAmI(new Api(link, this.system.clock), this.signal).catch(() => undefined);
-    const credential = credentialManager.held?.credential;
+    const credential = credentials.active?.credential;
     if (!accepted || !credential || credential.source === "previous") return undefined;
     await this.#retrying(() => this.setUp.apply(new Api(link, this.system.clock), false, this.signal));
     return credential;
   }
 
   async join(): Promise<Credential> {
-    const { store, kubeconfig, nodeName, time } = this.identity;
+    const { nodeName } = this;
+    const { time } = this.client;
+    const { store, kubeconfig } = this.client.files;
     const { token, pins } = this.request;
     const stored = <T>(work: Promise<T>): Promise<T> =>
       work.catch((error: unknown) => Promise.reject(unwritable(store.folder, error)));
@@ -116,7 +119,7 @@ class Joining {
       system,
       network,
       signal,
-      time: this.identity.time,
+      time: this.client.time,
       credentials: fixedCredential(access),
       maxRedialMs: 2000,
     });
@@ -180,11 +183,11 @@ export async function join(
   };
   await withDeadline(system.clock, request.timeoutMs, stopSignal, late, async (signal) => {
     const network = realNetwork(system.clock, loadLibc());
-    const identity = await Identity.open({ settings, system, network, signal });
-    joining = new Joining(request, setUp, identity, system, network, signal);
+    const client = await openNodeClient({ settings, system, network, signal });
+    joining = new Joining(request, setUp, settings.nodeName, client, system, network, signal);
     const existing = await joining.existing();
     const credential = existing ?? (await joining.join());
     system.stdout(`This device has ${existing ? "already " : ""}joined as ${settings.nodeName}.\n`);
-    system.stdout(nextSteps(settings, setUp.startCommands, credential, identity.time.nowMs()));
+    system.stdout(nextSteps(settings, setUp.startCommands, credential, client.time.nowMs()));
   });
 }

@@ -1,12 +1,16 @@
 /** The one rule for the Node's addresses, which pods' addresses, probes and variables follow. */
 import { isIP } from "node:net";
-import type { Identity } from "../identity/identity.ts";
+import type { KubeconfigFile } from "../identity/sources/kubeconfig-file.ts";
 import type { Node } from "../kube/objects.ts";
 import { type Problem, problem } from "../problems/problem.ts";
 import type { Machine } from "../system/machine.ts";
 import { isReachable } from "../system/routes.ts";
+import type { Link } from "../transport/link.ts";
 
-export type RouteToServer = Pick<Identity, "link" | "kubeconfig">;
+export interface RouteToServer {
+  link: Link;
+  kubeconfig: KubeconfigFile;
+}
 
 /** As Go prints it, so that it compares equal to what others write. */
 function canonical(ip: string): string {
@@ -65,7 +69,7 @@ export class NodeAddresses {
     const local = route.link.current?.connection.localAddress;
     if (!given.some(isUnspecified) && (given.length > 0 || (local && isReachable(canonical(local))))) return;
     if (!local) {
-      const endpoint = (await route.kubeconfig.profile().catch(() => undefined))?.endpoint;
+      const endpoint = (await route.kubeconfig.load().catch(() => undefined))?.endpoint;
       const host = (endpoint?.proxy ?? endpoint?.server)?.hostname.replace(/^\[|\]$/g, "") ?? "";
       // A name cannot be looked up offline, so then the last connection's address stands.
       const routed = isIP(host) ? await machine.addressTowards(host) : undefined;

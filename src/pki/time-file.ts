@@ -13,7 +13,7 @@ const Stored = v.object({ version: v.literal(1), serverTime: v.pipe(v.string(), 
 const DAY_MS = 86_400_000;
 /** The API servers of one cluster may disagree by a little. */
 const WENT_BACK_MS = 60_000;
-const RETRY_MS = 60_000;
+const RETRY_MS = 30_000;
 
 /** The API server's confirmed date, kept in `time.json` for the next boot. It is written at most once a day. */
 export class TimeFile {

@@ -7,7 +7,7 @@ import { messageOf, reasonOf } from "../system/errors.ts";
 import type { Context } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import type { HttpsServer } from "./server.ts";
-import type { IssuedCertificate } from "./tls/issued.ts";
+import type { ServingCertificate } from "./tls/serving-certificate.ts";
 
 const RETRY_MS = 5000;
 
@@ -16,7 +16,7 @@ export class NodeApi {
   readonly changed = new Topic();
   /** Set once it is open. */
   port: number | undefined;
-  #issued: IssuedCertificate | undefined;
+  #issued: ServingCertificate | undefined;
   #server: Promise<HttpsServer> | undefined;
 
   constructor(
@@ -29,7 +29,7 @@ export class NodeApi {
     const { settings, loops, system } = this.context;
     if (!settings.enableServer) return;
     if (settings.serverTLSBootstrap) {
-      const issued = new (await import("./tls/issued.ts")).IssuedCertificate(this.context);
+      const issued = new (await import("./tls/serving-certificate.ts")).ServingCertificate(this.context);
       this.#issued = issued;
       loops.start("serving-certificate", (signal) => issued.run(signal));
     }

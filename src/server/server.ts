@@ -11,7 +11,7 @@ import { LIMITS } from "./limits.ts";
 import { nodeRoutes } from "./routes.ts";
 import { isSession } from "./sessions.ts";
 import { Handshaker, type Secured } from "./tls/handshake.ts";
-import type { IssuedCertificate } from "./tls/issued.ts";
+import type { ServingCertificate } from "./tls/serving-certificate.ts";
 
 interface Caller extends Secured {
   connection: InboundConnection;
@@ -28,7 +28,7 @@ export class HttpsServer {
 
   constructor(
     private readonly context: Context,
-    issued: IssuedCertificate | undefined,
+    issued: ServingCertificate | undefined,
     stopping: AbortSignal,
   ) {
     this.#handshaker = new Handshaker(context, issued);

@@ -3,7 +3,7 @@ import type { KeyObject } from "node:crypto";
 import { noteMissedCheck, updateHistory } from "../agent/upgrade-history.ts";
 import { ConfigError } from "../config/config-error.ts";
 import type { Settings } from "../config/settings.ts";
-import { Identity } from "../identity/identity.ts";
+import { openNodeClient } from "../identity/node-client.ts";
 import { SELF } from "../install/files.ts";
 import { causeOf } from "../install/service.ts";
 import { isReady } from "../install/trial.ts";
@@ -49,9 +49,9 @@ async function upgrade(request: UpgradeRequest, present: string, settings: Setti
     process.on(name, () => interruption.abort(new ProblemError("connection-lost", `stopped by ${name}`)));
   }
   const network = realNetwork(clock, loadLibc());
-  const identity = await Identity.open({ settings, system, network, signal });
-  const env = await downloadEnvironment(system, identity);
-  const server = new ReleaseServer({ folder, network, clock, time: identity.time, env });
+  const client = await openNodeClient({ settings, system, network, signal });
+  const env = await downloadEnvironment(system, client);
+  const server = new ReleaseServer({ folder, network, clock, time: client.time, env });
   const release = await Release.read(new Downloader(server, system, signal), disk, keys, keyFile);
   const { version } = release.manifest;
   const order = Bun.semver.order(version, present);
@@ -71,7 +71,7 @@ async function upgrade(request: UpgradeRequest, present: string, settings: Setti
     stdout(`Verified limpet ${version}, and wrote it to ${oneLine(output)}.\n`);
     return;
   }
-  const outcome = await upgradeTo(release, { system, settings, identity, timeoutMs, unattended, progress, signal });
+  const outcome = await upgradeTo(release, { system, settings, client, timeoutMs, unattended, progress, signal });
   if (outcome.state === "installed") stdout(`Upgraded from ${present} to ${version}.\n`);
   else if (outcome.state === "held-back") stdout(`Not upgrading, since ${outcome.why}.\n`);
   else throw new UpgradeUndone(`the upgrade to ${version} did not succeed: ${outcome.why}.`);

@@ -1,6 +1,6 @@
 /** Runs a verified binary's own `install`, and tells a version that failed from a trial that was unlucky. */
 import type { Settings } from "../config/settings.ts";
-import type { Identity } from "../identity/identity.ts";
+import type { NodeClient } from "../identity/node-client.ts";
 import { BINARY, isSameFile } from "../install/files.ts";
 import { isRollbackArmed, rollBack } from "../install/rollback.ts";
 import { attempt, mainPid, SERVICE, systemctl } from "../install/service.ts";
@@ -15,7 +15,7 @@ import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
 export interface Handover {
   system: System;
   settings: Settings;
-  identity: Identity;
+  client: NodeClient;
   /** The verified binary. */
   path: string;
   timeoutMs: number;
@@ -31,12 +31,12 @@ const PROBE_EVERY_MS = 15_000;
 const SLACK_MS = 600_000;
 
 /** This version is known to work, so what it cannot reach is no fault of the one on trial. Resolves at an outage. */
-async function untilOutage({ system, identity }: Handover, signal: AbortSignal): Promise<void> {
+async function untilOutage({ system, client }: Handover, signal: AbortSignal): Promise<void> {
   for (let waitMs = 3000; ; waitMs = PROBE_EVERY_MS) {
     await sleep(system.clock, waitMs, signal);
-    const profile = await identity.kubeconfig.profile().catch(() => undefined);
+    const profile = await client.files.kubeconfig.load().catch(() => undefined);
     if (!profile) continue;
-    const reply = await identity.link
+    const reply = await client.link
       .tryOut(anonymous(profile.endpoint), CALL_TIMEOUT_MS, signal, (session, own) => session.send(DATE_REQUEST, own))
       .catch(() => signal.throwIfAborted());
     if (!reply || reply.status >= 500) return;

@@ -1,7 +1,7 @@
 /** The timer has none of the operator's environment, so an upgrade also finds the proxy where the agent does. */
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import { environmentOf, findAgent } from "../config/running-agent.ts";
-import type { Identity } from "../identity/identity.ts";
+import type { NodeClient } from "../identity/node-client.ts";
 import { SERVICE, systemctl } from "../install/service.ts";
 import type { System } from "../system/system.ts";
 
@@ -24,7 +24,7 @@ export async function withServiceProxy(system: System): Promise<System> {
 }
 
 /** For downloads, the kubeconfig's `proxy-url` comes after the variables. */
-export async function downloadEnvironment({ env }: System, identity: Identity): Promise<System["env"]> {
-  const proxy = (await identity.kubeconfig.profile().catch(() => undefined))?.config.cluster.proxy?.href;
+export async function downloadEnvironment({ env }: System, client: NodeClient): Promise<System["env"]> {
+  const proxy = (await client.files.kubeconfig.load().catch(() => undefined))?.config.cluster.proxy?.href;
   return { http_proxy: proxy, https_proxy: proxy, ...env };
 }

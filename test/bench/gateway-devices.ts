@@ -4,7 +4,7 @@
  */
 import { join } from "node:path";
 import { GatewayClient } from "../../src/gateway/device/client.ts";
-import { KubeconfigFile } from "../../src/identity/kubeconfig-file.ts";
+import { KubeconfigFile } from "../../src/identity/sources/kubeconfig-file.ts";
 import { Api } from "../../src/kube/api.ts";
 import { NodeSchema } from "../../src/kube/objects.ts";
 import { NodeView } from "../../src/node/node-view.ts";
@@ -23,7 +23,7 @@ const { clock } = system;
 const { signal } = new AbortController();
 const log = silentLog();
 const kubeconfig = new KubeconfigFile(system, path, "KUBECONFIG");
-const { config, endpoint } = await kubeconfig.profile();
+const { config, endpoint } = await kubeconfig.load();
 const credentials = fixedCredential({ endpoint, pair: (await kubeconfig.staticCredential(config)).pair, headers: {} });
 
 for (let index = 0; index < Number(count); index++) {

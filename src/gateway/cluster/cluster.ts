@@ -1,9 +1,9 @@
 /** The gateway's own connection to the API server, by a kubeconfig or by its pod's service account. */
 import * as v from "valibot";
 import { ConfigError, readConfigFile } from "../../config/config-error.ts";
-import { CredentialManager } from "../../identity/credential-manager.ts";
-import { KubeconfigFile } from "../../identity/kubeconfig-file.ts";
-import { Sources } from "../../identity/sources.ts";
+import { openClient } from "../../identity/client.ts";
+import { KubeconfigFile } from "../../identity/sources/kubeconfig-file.ts";
+import { Sources } from "../../identity/sources/sources.ts";
 import { Api } from "../../kube/api.ts";
 import { TrustedTime } from "../../pki/trusted-time.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
@@ -11,9 +11,7 @@ import { problemOf } from "../../problems/problem.ts";
 import { sleep } from "../../system/async.ts";
 import type { Loops } from "../../system/loops.ts";
 import type { System } from "../../system/system.ts";
-import type { CredentialSource } from "../../transport/access.ts";
 import { Failover } from "../../transport/failover.ts";
-import { Link } from "../../transport/link.ts";
 import { realNetwork } from "../../transport/real-network.ts";
 import { joinHostPort } from "../../values/url.ts";
 
@@ -59,24 +57,23 @@ export async function connectToCluster(parts: ClusterParts): Promise<{ api: Api;
   const kubeconfig = parts.kubeconfig
     ? new KubeconfigFile(system, parts.kubeconfig, "--kubeconfig")
     : await serviceAccount(system);
-  const profile = await kubeconfig.profile();
-  if (!profile) throw new ConfigError("--kubeconfig", `there is no file ${kubeconfig.path}`, "Correct the path.");
-  await kubeconfig.staticCredential(profile.config);
+  const loaded = await kubeconfig.load();
+  if (!loaded) throw new ConfigError("--kubeconfig", `there is no file ${kubeconfig.path}`, "Correct the path.");
+  await kubeconfig.staticCredential(loaded.config);
 
-  const shared = { system, signal, time: new TrustedTime(clock), execTimeoutMs: EXEC_TIMEOUT_MS };
+  const time = new TrustedTime(clock);
   const probe = (api: Api, own: AbortSignal): Promise<unknown> =>
     api.call({ method: "GET", path: "/version" }, v.unknown(), own);
-  const credentials: CredentialSource = {
-    current: (own) => manager.current(own),
-    rejected: (access, own) => manager.rejected(access, own),
-    accepted: (access) => manager.accepted(access),
-  };
-  const link = new Link({ ...shared, credentials, network: realNetwork(clock, undefined), maxRedialMs: 5000 });
-  const manager: CredentialManager = new CredentialManager({
-    ...{ ...shared, link, probe, kubeconfigPath: kubeconfig.path, pollMs: PROBE_EVERY_MS },
-    sources: new Sources({ ...shared, kubeconfig }),
+  const { link, credentials } = openClient({
+    settings: { metered: false, heartbeatMs: PROBE_EVERY_MS, apiServers: [] },
+    system,
+    network: realNetwork(clock, undefined),
+    time,
+    sources: new Sources({ system, time, kubeconfig, execTimeoutMs: EXEC_TIMEOUT_MS }),
+    probe,
+    signal,
   });
-  loops.start("credential", (own, pulse) => manager.run(own, pulse));
+  loops.start("credential", (own, pulse) => credentials.run(own, pulse));
 
   // The gateway has no Lease, so this takes the heartbeat's part in noticing a dead connection.
   const probing = new Api(new Failover(link, clock), clock);
@@ -86,5 +83,5 @@ export async function connectToCluster(parts: ClusterParts): Promise<{ api: Api;
       await sleep(clock, PROBE_EVERY_MS, own);
     }
   });
-  return { api: new Api(link, clock, link.connected), namespace: profile.config.namespace ?? "default" };
+  return { api: new Api(link, clock, link.connected), namespace: loaded.config.namespace ?? "default" };
 }

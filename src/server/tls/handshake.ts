@@ -11,8 +11,8 @@ import { socketEvent } from "../../transport/sockets.ts";
 import { openSslCiphers } from "../../values/tls.ts";
 import type { Context } from "../context.ts";
 import { LIMITS } from "../limits.ts";
-import type { IssuedCertificate } from "./issued.ts";
 import { type Material, TlsMaterial } from "./material.ts";
+import type { ServingCertificate } from "./serving-certificate.ts";
 
 export interface Secured {
   socket: TLSSocket;
@@ -36,7 +36,7 @@ export class Handshaker {
 
   constructor(
     private readonly context: Context,
-    issued: IssuedCertificate | undefined,
+    issued: ServingCertificate | undefined,
   ) {
     this.#material = new TlsMaterial(context, issued);
   }

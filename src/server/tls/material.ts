@@ -1,7 +1,7 @@
 import type { Context } from "../context.ts";
 import { TlsFiles } from "./files.ts";
-import type { IssuedCertificate } from "./issued.ts";
 import { SelfSignedCertificate } from "./self-signed.ts";
+import type { ServingCertificate } from "./serving-certificate.ts";
 
 export interface Material {
   /** `undefined` if the files that the settings name have never been usable. */
@@ -24,7 +24,7 @@ export class TlsMaterial {
 
   constructor(
     private readonly context: Context,
-    private readonly issued: IssuedCertificate | undefined,
+    private readonly issued: ServingCertificate | undefined,
   ) {
     this.#files = new TlsFiles(context);
     this.#selfSigned = new SelfSignedCertificate(context);

@@ -1,7 +1,7 @@
 /** The simulation's cluster and network, held to the behaviour of the real ones: every test runs on both. */
 import { afterAll, describe, expect, test } from "bun:test";
 import { X509Certificate } from "node:crypto";
-import { CLIENT_SIGNER, csrName, csrObject } from "../../../src/identity/certificate-request.ts";
+import { CLIENT_SIGNER, csrName, csrObject } from "../../../src/identity/certificates/request.ts";
 import { lines } from "../../../src/kube/lines.ts";
 import { decodeProtobufStatus, resourceVersionOf } from "../../../src/kube/protobuf.ts";
 import { sleep } from "../../../src/system/async.ts";

@@ -1,6 +1,6 @@
 import { afterEach, describe, expect, mock, spyOn, test } from "bun:test";
-import { ExecSource } from "../../../src/identity/exec-source.ts";
-import { Sources } from "../../../src/identity/sources.ts";
+import { ExecSource } from "../../../src/identity/sources/exec-source.ts";
+import { Sources } from "../../../src/identity/sources/sources.ts";
 import { Session } from "../../../src/transport/session.ts";
 import { FAULTS } from "../faults.ts";
 import { runSchedule } from "../schedule.ts";

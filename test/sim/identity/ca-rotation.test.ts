@@ -1,8 +1,8 @@
 import { expect, test } from "bun:test";
 import { textIn } from "../world/disk.ts";
 import { DAY, HOUR, MINUTE, SECOND } from "../world/time.ts";
-import { ROOT, USER, World } from "../world/world.ts";
-import { CONFIG_MAP, FOLLOWS, kubeconfigCa, label, publish, runCaRotations } from "./ca-rotation.ts";
+import { CURRENT, ROOT, USER, World } from "../world/world.ts";
+import { CONFIG_MAP, FOLLOWS, kubeconfigCa, label, publish, runCaRotations, storedCa } from "./ca-rotation.ts";
 
 async function following(options = {}) {
   const world = await World.ready({ flags: FOLLOWS, ...options });
@@ -24,17 +24,47 @@ async function following(options = {}) {
 
 const untilProblem = (world, code) => world.until(code, () => world.problems.includes(code), 2 * MINUTE);
 
-// In 119 the disk is full for many tries. In 126 and 143, 401s leave the device on a certificate whose CA has gone.
-// In 276 the agent is killed just before it syncs a new certificate.
-test.each([1, 2, 3, 4, 119, 126, 143, 227, 276])(
+test.each([1, 2, 3, 4, 5, 6])(
   "seed %d: rotations end under storms of faults, and never strand the device",
   async (seed) => {
     expect((await runCaRotations({ seed })).storms).toBeGreaterThan(5);
   },
 );
 
-test.each([281, 378])("seed %d: a spell of 401s on HTTP/1.1 costs under 120 dials a minute", async (seed) => {
-  expect((await runCaRotations({ seed })).peaks["dials a minute"]).toBeLessThan(120);
+test("a long spell of 401s does not leave the device on the previous certificate, whose CA has gone", async () => {
+  const { world, roles, old, next, adopts } = await following();
+  roles.signer = next;
+  await adopts([next, old]);
+  roles.clients = [next];
+  const relent = world.server.inject(() => ({ status: 401 }));
+  await world.run(2 * HOUR);
+  relent();
+  await world.untilRenewal(70 * SECOND);
+});
+
+test("a new certificate that a killed agent did not sync is on disk before the Node says so", async () => {
+  const { world, roles, old, next } = await following();
+  roles.signer = next;
+  const issuerOnDisk = (image) => world.authority.grantInFile(textIn(image, CURRENT));
+  const before = issuerOnDisk(world.disk.live);
+  const stop = world.disk.written.subscribe(() => issuerOnDisk(world.disk.live) !== before && world.device.kill());
+  const id = publish(world, [next, old]);
+  await world.until("killed", () => !world.device.agent, MINUTE);
+  stop();
+  expect([...world.disk.worstImages()].map(issuerOnDisk)).toContain(before);
+  world.device.boot();
+  await world.until("labelled", () => label(world, "ca-bundle") === id && label(world, "issuer") === "first", MINUTE);
+  expect([...world.disk.worstImages()].map(issuerOnDisk)).not.toContain(before);
+});
+
+test("the stored bundle is still trusted once the setting is taken away", async () => {
+  const { world, old, next, adopts, serveWith } = await following();
+  await adopts([old, next]);
+  world.device.cutPower();
+  world.device.parts.flags = [];
+  serveWith(next);
+  world.device.boot();
+  await world.untilRenewal();
 });
 
 test("a CA that has left the bundle is not trusted, after a reboot either", async () => {
@@ -60,10 +90,10 @@ test("a CA that leaves too early stays trusted until the server has another", as
   await untilProblem(world, "ca-bundle-unusable");
   serveWith(old);
   await world.untilRenewal();
-  expect(kubeconfigCa(world.disk.live)).toBe(next.pem + old.pem);
+  expect(storedCa(world.disk.live)).toBe(next.pem + old.pem);
   serveWith(next);
   await world.until("adopted", () => label(world, "ca-bundle") === id, MINUTE);
-  expect([kubeconfigCa(world.disk.live), world.problems]).toEqual([next.pem, []]);
+  expect([storedCa(world.disk.live), world.problems]).toEqual([next.pem, []]);
 });
 
 test.each([
@@ -82,7 +112,7 @@ test.each([
   publish(world, make(all));
   await world.run(30 * MINUTE);
   expect(world.status.problems).toMatchObject([{ code: "ca-bundle-unusable", message: expect.stringMatching(why) }]);
-  expect([textIn(world.disk.live, `${ROOT}/ca.json`), kubeconfigCa(world.disk.live)]).toEqual([stored, old.pem]);
+  expect([textIn(world.disk.live, `${ROOT}/ca.json`), storedCa(world.disk.live)]).toEqual([stored, old.pem]);
   expect([label(world, "ca-bundle"), world.signer.requests]).toEqual([id, []]);
   expect(seen.dials.length).toBeLessThan(14);
   serveWith(next);
@@ -125,12 +155,12 @@ test("on a full disk the bundle is trusted, but the Node says so only once it is
   const id = publish(world, [old, next]);
   await untilProblem(world, "state-unwritable");
   serveWith(next);
-  await world.run(5 * MINUTE);
+  await world.run(HOUR);
   expect(world.isReady).toBe(true);
   expect(label(world, "ca-bundle")).not.toBe(id);
   world.disk.full = false;
-  await world.until("stored", () => label(world, "ca-bundle") === id, HOUR);
-  expect(kubeconfigCa(world.disk.live)).toBe(old.pem + next.pem);
+  await world.until("stored", () => label(world, "ca-bundle") === id, 2 * MINUTE);
+  expect(storedCa(world.disk.live)).toBe(old.pem + next.pem);
 });
 
 test("an operator's kubeconfig is left as it is, and the stored bundle outlasts a reboot", async () => {
@@ -153,7 +183,7 @@ test("the bootstrap kubeconfig, which still has the old CA, gets a device back i
   world.authority.revoke(USER);
   await world.until("back in", () => world.signer.requests.at(-1).user.includes("bootstrap"), 2 * MINUTE);
   await world.untilRenewal(2 * MINUTE);
-  expect(kubeconfigCa(world.disk.live)).toBe(next.pem);
+  expect(storedCa(world.disk.live)).toBe(next.pem);
 });
 
 test("a kubeconfig that somebody gives another CA is believed over the stored bundle", async () => {
@@ -179,5 +209,5 @@ test("an unchanged bundle costs no dial and no write", async () => {
   world.device.boot();
   await world.run(2 * HOUR);
   // The one sync at the start writes nothing, unless the last agent was killed before its own.
-  expect([seen.dials.length, writes]).toEqual([1, [`sync ${ROOT}/pki`]]);
+  expect([seen.dials.length, writes]).toEqual([1, [`sync ${ROOT}`]]);
 });

@@ -19,10 +19,15 @@ export function publish(world: World, bundle: Ca[] | string): string {
 
 export const label = (world: World, name: string): string | undefined => world.node?.metadata.labels[`limpet/${name}`];
 
-/** What version 0.1.0 would trust. */
 export function kubeconfigCa(image: Image): string {
   const { ca } = parseKubeconfig("kubeconfig", Buffer.from(textIn(image, `${ROOT}/kubeconfig`) ?? "")).cluster;
   return ca?.kind === "inline" ? ca.bytes.toString() : "";
+}
+
+/** What a device would trust that boots from this disk. */
+export function storedCa(image: Image): string {
+  const stored = textIn(image, `${ROOT}/ca.json`);
+  return stored === undefined ? kubeconfigCa(image) : JSON.parse(stored).bundle;
 }
 
 /** Each step yields what the administrator waits to see on the Node, who looks at nothing else. */
@@ -42,14 +47,14 @@ function* rotation(world: World): Generator<() => boolean> {
 /** On HTTP/1.1 the bundle's watch has a socket of its own, so a new connection is four dials in place of three. */
 export const CA_BOUNDS = { "HTTP/1.1 sockets": 14, timers: 40, "dials a minute": 120 };
 
-/** Also fails if a power cut could, at any instant, leave a device that this version or 0.1.0 cannot connect from. */
+/** Also fails if a power cut could, at any instant, leave a device that cannot connect. */
 export async function runCaRotations({ seed, options }: Plan): Promise<Outcome> {
   let rotations = 0;
   const prepare = (world: World): void => {
     const { disk, authority, time } = world;
     function inspect(): void {
       for (const image of disk.worstImages()) {
-        if (!kubeconfigCa(image).includes(authority.roles.server.pem)) world.fail("the server's CA may not be on disk");
+        if (!storedCa(image).includes(authority.roles.server.pem)) world.fail("the server's CA may not be on disk");
         const grant = authority.grantInFile(textIn(image, CURRENT));
         if (!(grant && authority.accepts(grant))) world.fail("an accepted certificate may not be on disk");
       }

@@ -285,6 +285,21 @@ describe("getting back in", () => {
     await world.until("Ready", () => world.isReady, 70 * SECOND);
   });
 
+  test.each(["h2", "http/1.1"])(
+    "on %s, a server that rejects every third request does not make two certificates take turns",
+    async (protocol) => {
+      const world = await World.ready({ protocol, lifeMs: DAY, ageMs: 0.6 * DAY });
+      await untilRotated(world, MINUTE);
+      await world.run(MINUTE);
+      let requests = 0;
+      world.server.inject(() => ++requests % 3 === 0 && { status: 401 });
+      const seen = world.observe();
+      await world.run(30 * MINUTE);
+      expect(world.status.credential.rotations).toBeWithin(2, 60);
+      expect(seen.dials.length / 30).toBeLessThan(35);
+    },
+  );
+
   test("the renewal that ends a spell of 401s is not followed by a second at once", async () => {
     const world = await World.ready();
     const relent = world.server.inject(() => ({ status: 401 }));

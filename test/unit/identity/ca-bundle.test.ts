@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import * as v from "valibot";
-import { bundleIn, ConfigMapSchema } from "../../../src/identity/ca-bundle.ts";
+import { bundleIn, ConfigMapSchema } from "../../../src/identity/trust/ca-bundle.ts";
 import { Authority } from "../../support/pki.ts";
 
 const [old, next] = [await Authority.create(), await Authority.create()];

@@ -3,7 +3,7 @@ import { describe, expect, test } from "bun:test";
 import { createPrivateKey } from "node:crypto";
 import { Pkcs10CertificateRequest } from "@peculiar/x509";
 import * as fc from "fast-check";
-import { parseExecCredential } from "../../../src/identity/exec-plugin.ts";
+import { parseExecCredential } from "../../../src/identity/sources/exec-plugin.ts";
 import { element, objectId } from "../../../src/pki/der.ts";
 import { pairOf, parseCertificates, parsePrivateKey, toPem } from "../../../src/pki/pem.ts";
 import { nodeSigningRequest, publicKeyDer } from "../../../src/pki/signing-request.ts";

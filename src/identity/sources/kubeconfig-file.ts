@@ -1,22 +1,22 @@
-import { dirname } from "node:path";
 import { stringify } from "yaml";
-import { at, ConfigError, readConfigFile } from "../config/config-error.ts";
-import { type Kubeconfig, type Material, parseKubeconfig } from "../config/kubeconfig.ts";
-import { proxyFromEnvironment } from "../config/proxy-settings.ts";
-import { joinCertificates, pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
-import { orMissing } from "../system/disk.ts";
-import { writeDurably } from "../system/durable.ts";
-import { codeOf } from "../system/errors.ts";
-import type { System } from "../system/system.ts";
-import type { Endpoint } from "../transport/access.ts";
-import { decodeText, MAX_FILE_BYTES } from "../values/yaml.ts";
-import type { CaStore } from "./ca-store.ts";
-import { type Credential, checkToken, credentialOf, type Source } from "./credential.ts";
+import { at, ConfigError, readConfigFile } from "../../config/config-error.ts";
+import { type Kubeconfig, type Material, parseKubeconfig } from "../../config/kubeconfig.ts";
+import { proxyFromEnvironment } from "../../config/proxy-settings.ts";
+import { joinCertificates, pairOf, parseCertificates, parsePrivateKey } from "../../pki/pem.ts";
+import { orMissing } from "../../system/disk.ts";
+import { writeDurably } from "../../system/durable.ts";
+import { codeOf } from "../../system/errors.ts";
+import type { System } from "../../system/system.ts";
+import type { Endpoint } from "../../transport/access.ts";
+import { decodeText, MAX_FILE_BYTES } from "../../values/yaml.ts";
+import { type Credential, checkToken, credentialOf, type Source } from "../credential.ts";
+import type { CaStore } from "../trust/ca-store.ts";
 
-export interface Profile {
+export interface LoadedKubeconfig {
   config: Kubeconfig;
-  /** The same object for as long as the kubeconfig and its CA stay the same. */
   endpoint: Endpoint;
+  /** A digest of the endpoint. */
+  endpointId: string;
   /** The CA that the kubeconfig gives. The endpoint has the cluster's bundle instead, if there is one. */
   ownCa: string | undefined;
 }
@@ -43,7 +43,6 @@ function isMissingFile(error: unknown): boolean {
 export class KubeconfigFile {
   readonly #config = new Memo<Kubeconfig>();
   readonly #ca = new Memo<string | undefined>();
-  readonly #endpoint = new Memo<Endpoint>();
   readonly #credential = new Memo<Credential>();
 
   constructor(
@@ -54,7 +53,7 @@ export class KubeconfigFile {
   ) {}
 
   /** `undefined` if the kubeconfig itself does not exist. */
-  async profile(): Promise<Profile | undefined> {
+  async load(): Promise<LoadedKubeconfig | undefined> {
     const bytes = await readConfigFile(this.system.disk, this.flag, this.path).catch((error: unknown) => {
       if (!isMissingFile(error)) throw error;
     });
@@ -67,11 +66,14 @@ export class KubeconfigFile {
       () => ca && caBytes && at(nameOf(ca), () => joinCertificates(parseCertificates(caBytes))),
     );
     const trusted = this.caStore ? await this.caStore.caFor(ownCa) : ownCa;
-    const endpoint = this.#endpoint.get([trusted, server.href, serverName, insecure, proxy?.href], () => ({
-      ...{ server, serverName, insecure, ca: trusted },
+    const endpoint = {
+      server,
+      serverName,
+      insecure,
+      ca: trusted,
       proxy: proxy ?? proxyFromEnvironment(server, this.system.env),
-    }));
-    return { config, endpoint, ownCa };
+    };
+    return { config, endpoint, endpointId: Bun.hash(JSON.stringify(endpoint)).toString(16), ownCa };
   }
 
   /** The certificate or token of the kubeconfig's user, if it has one. */
@@ -124,24 +126,6 @@ export class KubeconfigFile {
     if (old?.length && old.toString() !== text) await writeDurably(disk, `${this.path}.previous`, old);
     await writeDurably(disk, this.path, text);
     await this.caStore?.yieldTo(endpoint.ca);
-  }
-
-  /**
-   * Puts `ca` in a kubeconfig such as `write` makes, and changes nothing else in it. One that names other files, or is
-   * in a folder that the agent may not change, is the operator's and is left alone.
-   */
-  async replaceCa(ca: string, pairPath: string): Promise<void> {
-    const { disk } = this.system;
-    const bytes = await disk.read(this.path, MAX_FILE_BYTES);
-    const { cluster, user } = parseKubeconfig(this.path, bytes);
-    const certificate = user.pair?.certificate;
-    if (cluster.ca?.kind !== "inline" || certificate?.kind !== "file" || certificate.path !== pairPath) return;
-    const isWritable = await disk.checkWritable(dirname(this.path)).then(
-      () => true,
-      () => false,
-    );
-    if (!isWritable) return;
-    await writeDurably(disk, this.path, decodeText(bytes).replaceAll(cluster.ca.bytes.toString("base64"), btoa(ca)));
   }
 
   async #read(material: Material): Promise<Buffer> {

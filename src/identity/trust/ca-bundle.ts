@@ -1,14 +1,14 @@
 /** The ConfigMap of `--ca-config-map`: what it holds, and whether that can be trusted in place of the present CAs. */
 import * as v from "valibot";
-import { CALL_TIMEOUT_MS } from "../kube/api.ts";
-import { path } from "../kube/paths.ts";
-import { joinCertificates, parseCertificates } from "../pki/pem.ts";
-import { hasCode, ProblemError } from "../problems/problem.ts";
-import { anonymous, type Endpoint } from "../transport/access.ts";
-import type { Link } from "../transport/link.ts";
-import { faultOf } from "../values/invalid.ts";
-import type { NamespacedName } from "../values/names.ts";
-import { decodeText } from "../values/yaml.ts";
+import { CALL_TIMEOUT_MS } from "../../kube/api.ts";
+import { path } from "../../kube/paths.ts";
+import { joinCertificates, parseCertificates } from "../../pki/pem.ts";
+import { hasCode, ProblemError } from "../../problems/problem.ts";
+import { anonymous, type Endpoint } from "../../transport/access.ts";
+import type { Link } from "../../transport/link.ts";
+import { faultOf } from "../../values/invalid.ts";
+import type { NamespacedName } from "../../values/names.ts";
+import { decodeText } from "../../values/yaml.ts";
 
 const KEY = "ca.crt";
 const MAX_CAS = 32;

@@ -1,47 +1,51 @@
-import type { TrustedTime } from "../pki/trusted-time.ts";
-import { type Problem, ProblemError, problem } from "../problems/problem.ts";
-import type { System } from "../system/system.ts";
-import { NODE_USER_PREFIX } from "../values/names.ts";
-import type { CaStore } from "./ca-store.ts";
-import { type Credential, momentOfLife, renewalShare } from "./credential.ts";
+import type { TrustedTime } from "../../pki/trusted-time.ts";
+import { type Problem, ProblemError, problem } from "../../problems/problem.ts";
+import type { System } from "../../system/system.ts";
+import { NODE_USER_PREFIX } from "../../values/names.ts";
+import { type Credential, momentOfLife, renewalShare } from "../credential.ts";
+import type { IdentityFiles } from "../files.ts";
 import { pluginOf } from "./exec-plugin.ts";
 import { ExecSource } from "./exec-source.ts";
-import type { KubeconfigFile, Profile } from "./kubeconfig-file.ts";
-import type { CertificateStore } from "./store.ts";
+import type { KubeconfigFile, LoadedKubeconfig } from "./kubeconfig-file.ts";
+import { whyUnusable } from "./why-unusable.ts";
 
-/** What the disk and the plugin offer at one moment. */
-export interface Offer {
-  /** The last kubeconfig that could be read. */
-  profile: Profile | undefined;
-  /** The kubeconfig is missing or unusable now, so `profile` is an earlier one or the bootstrap kubeconfig's. */
-  kubeconfigUnusable: boolean;
+/** What the disk and the plugin have at one moment. */
+export interface Available {
+  /** The last kubeconfig that could be read, or else the bootstrap kubeconfig. */
+  kubeconfig: LoadedKubeconfig | undefined;
+  /** False while the kubeconfig is missing or damaged. */
+  isKubeconfigUsable: boolean;
   /** Most wanted first. */
   credentials: Credential[];
+  /** The store's current one. */
+  stored: Credential | undefined;
   /** Why a credential could not be read. */
   faults: ProblemError[];
   warnings: Problem[];
 }
+
+export const NOTHING_AVAILABLE: Available = {
+  kubeconfig: undefined,
+  isKubeconfigUsable: false,
+  credentials: [],
+  stored: undefined,
+  faults: [],
+  warnings: [],
+};
 
 export interface SourceParts {
   system: System;
   time: TrustedTime;
   kubeconfig: KubeconfigFile;
   execTimeoutMs: number;
-  /** Absent for the bootstrap credential, which does not belong to a node and is never stored. */
-  node?: {
-    store: CertificateStore;
-    bootstrap: KubeconfigFile | undefined;
-    caStore: CaStore | undefined;
-    renews: boolean;
-  };
+  /** Absent for a credential that does not belong to a node, and is never stored. */
+  node?: { files: IdentityFiles; renews: boolean };
 }
 
 /** Every place that a credential can come from, in order of preference. */
 export class Sources {
-  /** A certificate that has been issued and is not in the store yet. */
-  issued: Credential | undefined;
   #exec: ExecSource | undefined;
-  #profile: Profile | undefined;
+  #loaded: LoadedKubeconfig | undefined;
   #firstSeenMs = new Map<string, number>();
 
   constructor(private readonly parts: SourceParts) {}
@@ -50,8 +54,12 @@ export class Sources {
     return this.#exec;
   }
 
-  /** The store's older pairs are read only if no other credential passes `isGood`. */
-  async gather(isGood: (credential: Credential) => boolean, signal: AbortSignal): Promise<Offer> {
+  /** `issued` is not in the store yet. The store's older pairs are read only if no other credential passes `isGood`. */
+  async gather(
+    issued: Credential | undefined,
+    isGood: (credential: Credential) => boolean,
+    signal: AbortSignal,
+  ): Promise<Available> {
     const { kubeconfig, node, time } = this.parts;
     const faults: ProblemError[] = [];
     const noting = <T>(work: Promise<T> | undefined): Promise<T | undefined> | undefined =>
@@ -60,16 +68,16 @@ export class Sources {
         faults.push(error);
         return undefined;
       });
-    const read = await noting(kubeconfig.profile());
-    const vanished = node && this.#profile && !read && faults.length === 0;
-    this.#profile = read ?? this.#profile;
-    const profile = this.#profile ?? (await noting(node?.bootstrap?.profile()));
-    const own = this.#profile && (await noting(this.#own(this.#profile, signal)));
+    const read = await noting(kubeconfig.load());
+    const vanished = node && this.#loaded && !read && faults.length === 0;
+    this.#loaded = read ?? this.#loaded;
+    const loaded = this.#loaded ?? (await noting(node?.files.bootstrap?.load()));
+    const own = this.#loaded && (await noting(this.#own(this.#loaded, signal)));
     if (this.#exec?.failure) faults.push(this.#exec.failure);
-    const stored = await noting(node?.store.current());
+    const stored = await noting(node?.files.store.current());
 
-    const found = [this.issued, own, stored].filter((credential) => credential !== undefined);
-    if (node && !found.some(isGood)) found.push(...(await node.store.previous()));
+    const found = [issued, own, stored].filter((credential) => credential !== undefined);
+    if (node && !found.some(isGood)) found.push(...(await node.files.store.previous()));
     const nowMs = time.nowMs();
     this.#firstSeenMs = new Map(found.map(({ id }) => [id, this.#firstSeenMs.get(id) ?? nowMs]));
     // A certificate that the operator supplied comes first until it is due for renewal. After that, the store's does.
@@ -78,10 +86,26 @@ export class Sources {
     const credentials = found
       .filter((credential, at) => found.findIndex(({ id }) => id === credential.id) === at)
       .sort((a, b) => (b.source === "previous" || a.source === "previous" ? 0 : outlived(a) - outlived(b)));
-    const warnings = profile ? warningsOf(profile) : [];
+    const warnings = loaded ? warningsOf(loaded) : [];
     if (vanished)
       warnings.push(problem("kubeconfig-missing", `${kubeconfig.path} is gone; what it held is still in use`));
-    return { profile, kubeconfigUnusable: !read, credentials, faults, warnings };
+    return { kubeconfig: loaded, isKubeconfigUsable: read !== undefined, credentials, stored, faults, warnings };
+  }
+
+  /** Why nothing that is available can be used. */
+  whyUnusable(available: Available, lastUsed: Credential | undefined, nodeName: string | undefined): ProblemError {
+    const { kubeconfig, node, time } = this.parts;
+    const paths = { kubeconfig: kubeconfig.path, bootstrap: node?.files.bootstrap?.path };
+    return (
+      available.faults[0] ??
+      whyUnusable(available.kubeconfig, available.credentials[0] ?? lastUsed, paths, nodeName, time.nowMs())
+    );
+  }
+
+  /** When the credential will next be replaced, if limpet replaces it. */
+  nextRenewalMs(credential: Credential): number | undefined {
+    const atMs = credential.source === "exec" ? this.#exec?.refreshAtMs : this.renewAtMs(credential);
+    return Number.isFinite(atMs) ? atMs : undefined;
   }
 
   /** When a CSR should replace the credential, by the cluster's clock. Infinite for one that limpet does not renew. */
@@ -93,14 +117,14 @@ export class Sources {
 
   /** With `--ca-config-map`, whether it is a certificate that the first CA of the bundle did not issue. */
   hasOtherIssuer(credential: Credential): boolean {
-    return this.parts.node?.caStore?.hasOtherIssuer(credential, this.#profile?.endpoint.ca) ?? false;
+    return this.parts.node?.files.caStore.hasOtherIssuer(credential, this.#loaded?.endpoint.ca) ?? false;
   }
 
   momentOfLife(credential: Credential, share: number): number {
     return momentOfLife(credential, this.#firstSeenMs.get(credential.id) ?? this.parts.time.nowMs(), share);
   }
 
-  async #own({ config, endpoint }: Profile, signal: AbortSignal): Promise<Credential | undefined> {
+  async #own({ config, endpoint }: LoadedKubeconfig, signal: AbortSignal): Promise<Credential | undefined> {
     const { system, time, kubeconfig, execTimeoutMs, node } = this.parts;
     const { exec, pair, token, tokenFile } = config.user;
     if (exec && !pair && !token && !tokenFile) {
@@ -112,7 +136,7 @@ export class Sources {
       return this.#exec.credential;
     }
     this.#exec = undefined;
-    if (pair?.certificate.kind === "file" && pair.certificate.path === node?.store.currentPath) return undefined;
+    if (pair?.certificate.kind === "file" && pair.certificate.path === node?.files.store.currentPath) return undefined;
     // Plain HTTP carries no credential, as with `kubectl proxy`: whatever listens there adds its own.
     if (endpoint.server.protocol === "http:") return NO_CREDENTIAL;
     return kubeconfig.staticCredential(config);
@@ -120,11 +144,17 @@ export class Sources {
 }
 
 const NO_CREDENTIAL: Credential = {
-  ...{ id: "none", source: "kubeconfig", location: "plain HTTP", pair: undefined, token: undefined },
-  ...{ subject: undefined, notBeforeMs: undefined, expiresMs: undefined },
+  id: "none",
+  source: "kubeconfig",
+  location: "plain HTTP",
+  pair: undefined,
+  token: undefined,
+  subject: undefined,
+  notBeforeMs: undefined,
+  expiresMs: undefined,
 };
 
-function warningsOf({ config: { user }, endpoint }: Profile): Problem[] {
+function warningsOf({ config: { user }, endpoint }: LoadedKubeconfig): Problem[] {
   const warnings: Problem[] = [];
   if (user.exec && (user.pair || user.token || user.tokenFile)) {
     const winner = user.pair ? "client certificate" : "token";

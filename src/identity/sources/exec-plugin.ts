@@ -1,16 +1,16 @@
 import * as v from "valibot";
-import type { ExecEntry, Kubeconfig } from "../config/kubeconfig.ts";
-import { pairOf, parseCertificates, parsePrivateKey } from "../pki/pem.ts";
-import { ProblemError } from "../problems/problem.ts";
-import { withDeadline } from "../system/async.ts";
-import { codeOf, reasonOf } from "../system/errors.ts";
-import type { System } from "../system/system.ts";
-import type { Endpoint } from "../transport/access.ts";
-import { formatDuration } from "../values/duration.ts";
-import { faultOf, InvalidValue } from "../values/invalid.ts";
-import { isRecord, parseJson } from "../values/json.ts";
-import { parseYamlDocuments } from "../values/yaml.ts";
-import { type Credential, checkToken, credentialOf } from "./credential.ts";
+import type { ExecEntry, Kubeconfig } from "../../config/kubeconfig.ts";
+import { pairOf, parseCertificates, parsePrivateKey } from "../../pki/pem.ts";
+import { ProblemError } from "../../problems/problem.ts";
+import { withDeadline } from "../../system/async.ts";
+import { codeOf, reasonOf } from "../../system/errors.ts";
+import type { System } from "../../system/system.ts";
+import type { Endpoint } from "../../transport/access.ts";
+import { formatDuration } from "../../values/duration.ts";
+import { faultOf, InvalidValue } from "../../values/invalid.ts";
+import { isRecord, parseJson } from "../../values/json.ts";
+import { parseYamlDocuments } from "../../values/yaml.ts";
+import { type Credential, checkToken, credentialOf } from "../credential.ts";
 
 const MAX_OUTPUT_BYTES = 1 << 20;
 const MAX_STDERR_LENGTH = 1000;

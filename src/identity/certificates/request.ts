@@ -1,18 +1,24 @@
 import { createHash, type KeyObject } from "node:crypto";
 import * as v from "valibot";
-import type { Api } from "../kube/api.ts";
-import { Informer } from "../kube/informer.ts";
-import { ConditionSchema, MetadataSchema } from "../kube/objects.ts";
-import { hasStatus } from "../kube/status-error.ts";
-import { type Pair, pairOf, parseCertificates } from "../pki/pem.ts";
-import { nodeSigningRequest, publicKeyDer } from "../pki/signing-request.ts";
-import { type Problem, ProblemError, problem, problemOf } from "../problems/problem.ts";
-import { onAbort, scoped } from "../system/async.ts";
-import { reasonOf } from "../system/errors.ts";
-import type { System } from "../system/system.ts";
+import type { Api } from "../../kube/api.ts";
+import { Informer } from "../../kube/informer.ts";
+import { ConditionSchema, MetadataSchema } from "../../kube/objects.ts";
+import { hasStatus } from "../../kube/status-error.ts";
+import { type Pair, pairOf, parseCertificates } from "../../pki/pem.ts";
+import { nodeSigningRequest, publicKeyDer } from "../../pki/signing-request.ts";
+import { type Problem, ProblemError, problem, problemOf } from "../../problems/problem.ts";
+import { onAbort, scoped } from "../../system/async.ts";
+import { reasonOf } from "../../system/errors.ts";
+import type { System } from "../../system/system.ts";
 
 export const CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-export const CLIENT_SIGNER = {
+
+export interface Signer {
+  signerName: string;
+  usages: string[];
+}
+
+export const CLIENT_SIGNER: Signer = {
   signerName: "kubernetes.io/kube-apiserver-client-kubelet",
   usages: ["digital signature", "client auth"],
 };
@@ -34,8 +40,8 @@ export interface CertificateRequest {
   nodeName: string;
   /** Which credential asks. Approval depends on that, so it is part of the request's name. */
   via: string;
-  signer: typeof CLIENT_SIGNER;
-  extensions?: Buffer[];
+  signer: Signer;
+  extensions?: Buffer[] | undefined;
 }
 
 /** The request ended without a certificate. The next one needs a new key, and so a new name. */

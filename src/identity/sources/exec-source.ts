@@ -1,9 +1,9 @@
-import type { TrustedTime } from "../pki/trusted-time.ts";
-import { ProblemError } from "../problems/problem.ts";
-import { Backoff } from "../system/backoff.ts";
-import type { System } from "../system/system.ts";
-import { formatTime } from "../values/time.ts";
-import { type Credential, usableForMs } from "./credential.ts";
+import type { TrustedTime } from "../../pki/trusted-time.ts";
+import { ProblemError } from "../../problems/problem.ts";
+import { Backoff } from "../../system/backoff.ts";
+import type { System } from "../../system/system.ts";
+import { formatTime } from "../../values/time.ts";
+import { type Credential, usableForMs } from "../credential.ts";
 import { type Plugin, type Printed, runPlugin } from "./exec-plugin.ts";
 
 const MIN_GAP_MS = 500;
@@ -27,7 +27,7 @@ export class ExecSource {
     private readonly system: Pick<System, "clock" | "run" | "env" | "random">,
     private readonly time: TrustedTime,
     readonly plugin: Plugin,
-    private readonly timeoutMs: number,
+    readonly timeoutMs: number,
   ) {
     this.#failures = new Backoff(system.random, 1000, 60_000);
     this.#rejections = new Backoff(system.random, 1000, 300_000);

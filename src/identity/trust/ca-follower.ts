@@ -1,15 +1,18 @@
-import type { Api } from "../kube/api.ts";
-import { Informer } from "../kube/informer.ts";
-import { hasStatus } from "../kube/status-error.ts";
-import { parseCertificates } from "../pki/pem.ts";
-import type { ProblemBoard } from "../problems/board.ts";
-import { hasCode, type Problem, problem } from "../problems/problem.ts";
-import { IDLE_MS, Topic, Wakeup } from "../system/async.ts";
-import { Backoff } from "../system/backoff.ts";
-import { codeOf } from "../system/errors.ts";
-import type { Log } from "../system/log.ts";
-import type { System } from "../system/system.ts";
-import type { NamespacedName } from "../values/names.ts";
+import type { Api } from "../../kube/api.ts";
+import { Informer } from "../../kube/informer.ts";
+import { hasStatus } from "../../kube/status-error.ts";
+import { parseCertificates } from "../../pki/pem.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { hasCode, type Problem, problem } from "../../problems/problem.ts";
+import { IDLE_MS, Topic, Wakeup } from "../../system/async.ts";
+import { Backoff } from "../../system/backoff.ts";
+import type { Log } from "../../system/log.ts";
+import type { System } from "../../system/system.ts";
+import type { NamespacedName } from "../../values/names.ts";
+import type { CertificateManager } from "../certificates/manager.ts";
+import type { NodeClient } from "../node-client.ts";
+import type { LoadedKubeconfig } from "../sources/kubeconfig-file.ts";
+import { unwritable } from "../store.ts";
 import {
   bundleIn,
   type CaBundle,
@@ -19,22 +22,18 @@ import {
   forbidden,
   proveBundle,
 } from "./ca-bundle.ts";
-import type { CaStore } from "./ca-store.ts";
-import type { Identity } from "./identity.ts";
-import type { Profile } from "./kubeconfig-file.ts";
-import { unwritable } from "./store.ts";
 
 export interface CaFollowerParts {
   source: NamespacedName;
-  store: CaStore;
-  identity: Identity;
+  client: Pick<NodeClient, "link" | "credentials" | "sources" | "files">;
+  certificates: Pick<CertificateManager, "isSaved" | "endPause">;
   api: Api;
-  system: Pick<System, "clock" | "random" | "disk">;
+  system: Pick<System, "clock" | "random">;
   problems: ProblemBoard;
   log: Log;
 }
 
-/** `stored` means that the bundle is trusted, and would still be after a power cut or a rollback. */
+/** `stored` means that the bundle is trusted, and would still be after a power cut. */
 type State =
   | { kind: "unread" }
   | { kind: "read"; configMap: ConfigMap | undefined }
@@ -60,12 +59,12 @@ export class CaFollower {
   #trustedCa: string | undefined;
 
   constructor(private readonly parts: CaFollowerParts) {
-    const { credentialManager, link } = parts.identity;
+    const { credentials, link } = parts.client;
     this.#retries = new Backoff(parts.system.random, 4000, IDLE_MS);
     // A new connection may have met the server's new certificate.
     link.connected.subscribe(this.#wakeup.ring);
-    credentialManager.changed.subscribe(() => {
-      const ca = credentialManager.offer.profile?.endpoint.ca;
+    credentials.changed.subscribe(() => {
+      const ca = credentials.available.kubeconfig?.endpoint.ca;
       // Somebody has replaced the kubeconfig or the stored bundle.
       if (this.#state.kind === "stored" && ca !== this.#trustedCa) this.#saw(this.#state.configMap);
       parts.problems.report("ca issuer", this.#issuerProblem());
@@ -75,11 +74,12 @@ export class CaFollower {
 
   /** For the Node. They are left as they are until the ConfigMap has been read. */
   labels(): Record<string, string> {
-    const { credentialManager, sources } = this.parts.identity;
-    const credential = credentialManager.held?.credential;
+    const { credentials, sources } = this.parts.client;
+    const credential = credentials.active?.credential;
     if (!this.#storedId || !credential) return {};
     // A new certificate counts only once it is on disk.
-    const isOld = sources.hasOtherIssuer(credential) || credential === sources.issued;
+    const isStored = credentials.available.stored?.id === credential.id && this.parts.certificates.isSaved;
+    const isOld = sources.hasOtherIssuer(credential) || (credential.source === "store" && !isStored);
     return {
       "limpet/ca-bundle": this.#storedId,
       "limpet/issuer": credential.pair ? (isOld ? "old" : "first") : "none",
@@ -87,7 +87,7 @@ export class CaFollower {
   }
 
   watch(signal: AbortSignal): Promise<never> {
-    const { api, system, source, identity, problems } = this.parts;
+    const { api, system, source, problems } = this.parts;
     const see = (configMap: ConfigMap | undefined): void => {
       if (this.#state.kind === "unread" || !Bun.deepEquals(configMap, this.#state.configMap)) this.#saw(configMap);
     };
@@ -97,7 +97,6 @@ export class CaFollower {
       schema: ConfigMapSchema,
       // A consistent read: a stale copy could bring back a CA that has left.
       notOlderThan: "",
-      quiet: () => identity.link.current?.connection.protocol === "h2",
       onList: ([configMap]) => see(configMap),
       onEvent: (type, configMap) => see(type === "DELETED" ? undefined : configMap),
       onHealth: (error) => problems.report("ca watch", hasStatus(error, 403) ? forbidden(source).problem : undefined),
@@ -131,16 +130,21 @@ export class CaFollower {
   }
 
   async #adopt(state: State & { kind: "read" }, signal: AbortSignal): Promise<void> {
-    const { identity, source, problems, log } = this.parts;
-    const { credentialManager, link } = identity;
+    const { client, certificates, source, problems, log } = this.parts;
+    const { credentials, link } = client;
     const bundle = bundleIn(state.configMap, source);
-    const { profile, kubeconfigUnusable } = credentialManager.offer;
+    const { kubeconfig, isKubeconfigUsable } = credentials.available;
     // Only the server that the present CAs verify can prove a bundle. One that only the bundle verifies may be anyone.
-    if (!profile || kubeconfigUnusable || !link.current) return;
-    await proveBundle(bundle, source, link, profile.endpoint, signal);
+    if (!kubeconfig || !isKubeconfigUsable || !link.current) return;
+    await proveBundle(bundle, source, link, kubeconfig.endpoint, signal);
     if (this.#state !== state) return;
-    if (bundle.pem !== profile.endpoint.ca) log.info("trusting a new CA bundle", { bundle: bundle.id });
-    await this.#store(bundle, profile).finally(() => credentialManager.refresh());
+    const isNew = bundle.pem !== kubeconfig.endpoint.ca;
+    if (isNew) log.info("trusting a new CA bundle", { bundle: bundle.id });
+    await this.#store(bundle, kubeconfig).finally(async () => {
+      await credentials.refresh();
+      // The cluster may have begun to sign with the new bundle's first CA.
+      if (isNew) certificates.endPause();
+    });
     if (this.#state !== state) return;
     this.#state = { ...state, kind: "stored" };
     [this.#storedId, this.#trustedCa] = [bundle.id, bundle.pem];
@@ -148,28 +152,19 @@ export class CaFollower {
     this.changed.publish();
   }
 
-  async #store({ pem }: CaBundle, profile: Profile): Promise<void> {
-    const { store, identity, system } = this.parts;
-    const bootstrap = await identity.bootstrap?.profile().catch(() => undefined);
+  async #store({ pem }: CaBundle, own: LoadedKubeconfig): Promise<void> {
+    const { caStore, bootstrap } = this.parts.client.files;
+    const other = await bootstrap?.load().catch(() => undefined);
     // A bootstrap kubeconfig for another cluster keeps its own CA.
-    const ofThisCluster = bootstrap && sharesCa(bootstrap.endpoint.ca, profile.endpoint.ca) ? [bootstrap.ownCa] : [];
-    await store.save(pem, [profile.ownCa, ...ofThisCluster]).catch((error: unknown) => {
-      throw unwritable(store.path, error);
-    });
-    // Version 0.1.0 and kubectl know only the kubeconfig.
-    await identity.kubeconfig.replaceCa(pem, identity.store.currentPath).catch((error: unknown) => {
-      throw unwritable(identity.kubeconfig.path, error);
-    });
-    // The labels vouch for the certificate too, which an agent that was killed may have stored and not synced.
-    const { folder } = identity.store;
-    await system.disk.sync(folder).catch((error: unknown) => {
-      if (codeOf(error) !== "ENOENT") throw unwritable(folder, error);
+    const ofThisCluster = other && sharesCa(other.endpoint.ca, own.endpoint.ca) ? [other.ownCa] : [];
+    await caStore.save(pem, [own.ownCa, ...ofThisCluster]).catch((error: unknown) => {
+      throw unwritable(caStore.path, error);
     });
   }
 
   #issuerProblem(): Problem | undefined {
-    const { credentialManager, sources } = this.parts.identity;
-    const credential = credentialManager.held?.credential;
+    const { credentials, sources } = this.parts.client;
+    const credential = credentials.active?.credential;
     if (!credential || !sources.hasOtherIssuer(credential)) return undefined;
     const message = `the certificate in ${credential.location} was not issued by the first CA of the bundle`;
     return Number.isFinite(sources.renewAtMs(credential))
