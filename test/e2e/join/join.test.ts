@@ -305,7 +305,10 @@ describe.concurrent.skipIf(lacksRoot("wrong clocks"))("a wrong clock", () => {
     await agent.untilReady();
     for (const offset of ["+3y", "-2h"]) {
       await clock.set(offset);
-      await agent.untilProblem(offset === "+3y" ? "clock-wrong" : "clock-skew");
+      const side = offset === "+3y" ? "ahead of" : "behind";
+      await agent.until(`a clock that is ${side}`, async () =>
+        (await agent.untilProblem("clock-wrong")).message.includes(side),
+      );
       await untilRenewals(agent, 3);
     }
     const renewals = (await cluster.audit(agent.name)).filter(
