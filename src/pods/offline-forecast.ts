@@ -4,6 +4,7 @@ import type { Settings } from "../config/settings.ts";
 import type { ObjectStore } from "./checkpoint/object-store.ts";
 import { keyOfReference, keyOfServices, type PodRecord, sharedKey } from "./checkpoint/record.ts";
 import { isTerminal } from "./pod-api.ts";
+import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { own } from "./spec/fields.ts";
 import { wantsClusterDns } from "./spec/naming.ts";
 import { extendedResources } from "./spec/resources.ts";
@@ -19,6 +20,7 @@ import {
 export interface ForecastParts {
   settings: Pick<Settings, "checkpointSecrets" | "devices" | "clusterDNS">;
   checkpoints: { objects: Pick<ObjectStore, "isStored" | "latest"> };
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
 /** Whether it would be started, and whether it then has all that it may need. */
@@ -84,9 +86,25 @@ function serviceRisk({ settings, checkpoints }: ForecastParts, { pod }: PodRecor
   return isLinked ? "it may use a Service by its variables, and a ClusterIP needs the API server" : undefined;
 }
 
+/** The CNI project's own plugins that need neither the cluster nor a server on the network. */
+const LOCAL_PLUGINS = new Set("bandwidth bridge firewall host-local loopback portmap ptp static tuning".split(" "));
+
+function networkRisk({ runtimeMonitor }: ForecastParts, { pod }: PodRecord): string | undefined {
+  if (pod.spec.hostNetwork) return undefined;
+  const plugins = runtimeMonitor.facts?.networkPlugins;
+  if (!plugins) return "its CNI plugin, which the runtime does not name, may need the network";
+  const other = plugins.find((name) => !LOCAL_PLUGINS.has(name));
+  return other && `its CNI plugin ${other} may need the network`;
+}
+
 export function forecast(parts: ForecastParts, state: PodState): Forecast {
   const { record } = state;
   const cannotStart = obstacle(parts, state);
-  const reason = cannotStart ?? tokenRisk(record) ?? pluginRisk(parts, record) ?? serviceRisk(parts, record);
+  const reason =
+    cannotStart ??
+    tokenRisk(record) ??
+    pluginRisk(parts, record) ??
+    serviceRisk(parts, record) ??
+    networkRisk(parts, record);
   return reason ? { starts: !cannotStart, survives: false, reason } : { starts: true, survives: true };
 }

@@ -6,7 +6,7 @@ import { parseJson } from "../../values/json.ts";
 
 /** Format 1 has the same envelope. migrate.ts reads what differs inside. */
 const FORMAT = 2;
-export const MAX_FILE_BYTES = 32 << 20;
+export const MAX_SEALED_BYTES = 32 << 20;
 const Envelope = v.object({ format: v.number(), sha256: v.string(), record: v.unknown() });
 
 function digest(json: string): string {
@@ -15,7 +15,7 @@ function digest(json: string): string {
 
 export function seal(record: unknown): string {
   const json = JSON.stringify(record);
-  if (Buffer.byteLength(json) > MAX_FILE_BYTES - 1024) throw new Error(`it is over ${MAX_FILE_BYTES >> 20} MiB`);
+  if (Buffer.byteLength(json) > MAX_SEALED_BYTES - 1024) throw new Error(`it is over ${MAX_SEALED_BYTES >> 20} MiB`);
   return `{"format":${FORMAT},"sha256":"${digest(json)}","record":${json}}\n`;
 }
 

@@ -11,7 +11,7 @@ import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import type { Content } from "../spec/environment.ts";
 import { flag } from "../spec/fields.ts";
-import { MAX_FILE_BYTES, seal, unseal } from "./envelope.ts";
+import { MAX_SEALED_BYTES, seal, unseal } from "./envelope.ts";
 import { ContentSchema } from "./record.ts";
 
 export interface ObjectStoreParts {
@@ -167,7 +167,7 @@ export class ObjectStore {
   }
 
   async #read(key: string): Promise<LatestCopy | undefined> {
-    const bytes = await orMissing(this.parts.disk.read(this.fileOf(key), MAX_FILE_BYTES));
+    const bytes = await orMissing(this.parts.disk.read(this.fileOf(key), MAX_SEALED_BYTES));
     if (!bytes) return undefined;
     noteGarbage(3 * bytes.length);
     const { key: found, ...copy } = unseal(bytes.toString(), StoredObject);

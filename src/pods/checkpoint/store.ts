@@ -7,7 +7,7 @@ import { reasonOf } from "../../system/errors.ts";
 import { noteGarbage } from "../../system/garbage.ts";
 import { forEachDespiteFailures } from "../chore.ts";
 import { isTerminal } from "../pod-api.ts";
-import { MAX_FILE_BYTES, seal, unseal } from "./envelope.ts";
+import { MAX_SEALED_BYTES, seal, unseal } from "./envelope.ts";
 import { EntrySchema, Migration } from "./migrate.ts";
 import { ObjectStore, type ObjectStoreParts } from "./object-store.ts";
 import { type PodRecord, sharedKey } from "./record.ts";
@@ -40,7 +40,7 @@ export class CheckpointStore {
       if (!name.endsWith(".json")) continue;
       const uid = name.slice(0, -".json".length);
       try {
-        const text = (await this.parts.disk.read(file, MAX_FILE_BYTES)).toString();
+        const text = (await this.parts.disk.read(file, MAX_SEALED_BYTES)).toString();
         noteGarbage(3 * text.length);
         const entry = unseal(text, EntrySchema);
         if (entry.pod.metadata.uid !== uid) throw new Error("it is another pod's");

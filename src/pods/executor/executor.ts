@@ -4,9 +4,10 @@ import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { problem } from "../../problems/problem.ts";
 import { messageOf } from "../../system/errors.ts";
+import { noteGarbage } from "../../system/garbage.ts";
 import type { ImagePuller } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Inputs } from "../objects/inputs.ts";
+import type { PodObjects } from "../objects/pod-objects.ts";
 import type { KillReason, Run } from "../plan/runtime-state.ts";
 import type { RuntimeStep, Start, Stop } from "../plan/steps.ts";
 import { StepError } from "../plan/steps.ts";
@@ -29,7 +30,7 @@ export type ExecutorParts = ConfigParts & HandlerParts & { pleg: Pick<Pleg, "hur
 
 interface Resources {
   all: PodResource[];
-  inputs: Inputs;
+  inputs: PodObjects;
   images: ImagePuller;
   files: PodFiles;
 }
@@ -44,6 +45,9 @@ const POST_START_TIMEOUT_MS = 3_600_000;
 const POST_START_OVERDUE_MINUTES = 2;
 /** A container that cannot be made is tried every minute, which must not cost a pull and a list of Services each. */
 const KEEP_INPUTS_MS = 600_000;
+
+/** A namespace with many Services gives a container thousands. */
+const GARBAGE_PER_VARIABLE = 300;
 
 interface StartInputs {
   image: Image;
@@ -142,7 +146,8 @@ export class Executor {
     const grants: Partial<Grant>[] = [];
     for (const resource of all) {
       const granted = (await resource.forContainer?.({ container, attempt, env }, signal)) ?? [];
-      env = new Map([...granted.flatMap(({ envs = {} }) => Object.entries(envs)), ...env]);
+      const added = granted.flatMap(({ envs = {} }) => Object.entries(envs));
+      if (added.length > 0) env = new Map([...added, ...env]);
       grants.push(...granted);
     }
     const config = grants.reduceRight(withGrant, await containerConfig(this.parts, handle, step, image, env));
@@ -152,6 +157,7 @@ export class Executor {
       .catch(failingAs("CreateContainerError"));
     this.#startInputs.delete(container.name);
     this.#created.add(id);
+    noteGarbage(GARBAGE_PER_VARIABLE * env.size);
     handle.recordRoutineEvent("Created", `Created container: ${container.name}`, container.name);
     await files.linkLog({ id, name: container.name, attempt });
     return id;

@@ -4,7 +4,7 @@ import type { Mount } from "../../cri/messages.ts";
 import { codeOf } from "../../system/errors.ts";
 import type { Files } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Inputs } from "../objects/inputs.ts";
+import type { PodObjects } from "../objects/pod-objects.ts";
 import type { Run } from "../plan/runtime-state.ts";
 import type { NewContainer, PodResource } from "../pod-resource.ts";
 import { hostsFile } from "../spec/naming.ts";
@@ -21,7 +21,7 @@ export class PodFiles implements PodResource {
   constructor(
     private readonly parts: { settings: Pick<Settings, "clusterDomain">; files: Files },
     private readonly handle: PodHandle,
-    private readonly inputs: Pick<Inputs, "deviceFile">,
+    private readonly inputs: Pick<PodObjects, "deviceFile">,
   ) {}
 
   get dueAtMs(): number {

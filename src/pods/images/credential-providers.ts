@@ -11,7 +11,7 @@ import { parseDuration } from "../../values/duration.ts";
 import { parseJson } from "../../values/json.ts";
 import { MAX_FILE_BYTES, parseYamlDocuments } from "../../values/yaml.ts";
 import type { ImageName } from "../spec/image-name.ts";
-import { covers, type Logins } from "./keyring.ts";
+import { type Logins, matchesImage } from "./keyring.ts";
 
 export interface NodeLoginParts extends Pick<System, "clock" | "disk" | "run" | "env"> {
   settings: Settings;
@@ -61,7 +61,9 @@ export class CredentialProviders {
   }
 
   async loginsFor(image: ImageName, signal: AbortSignal): Promise<Logins[]> {
-    const matching = (await this.#providers()).filter(({ matchImages }) => matchImages.some((it) => covers(it, image)));
+    const matching = (await this.#providers()).filter(({ matchImages }) =>
+      matchImages.some((it) => matchesImage(it, image)),
+    );
     const answers = matching.map((provider) => {
       const key = `${provider.name} ${image.registry}/${image.repository}`;
       const answer = this.#running.get(key) ?? this.#ask(provider, image).finally(() => this.#running.delete(key));

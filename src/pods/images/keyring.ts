@@ -13,7 +13,7 @@ function splitHost(hostAndPort: string): { labels: string[]; port: string } {
 }
 
 /** A `*` stands for part of one label of the host. The port must be the same, and the path a prefix. */
-export function covers(pattern: string, { registry, repository }: ImageName): boolean {
+export function matchesImage(pattern: string, { registry, repository }: ImageName): boolean {
   const [, host = "", path = ""] = /^([^/]*)(.*)$/s.exec(pattern) ?? [];
   const [wanted, given] = [splitHost(host), splitHost(registry)];
   const matches = (label: string, at: number): boolean =>
@@ -37,7 +37,7 @@ export function loginsFor(image: ImageName, all: Logins[]): Auth[] {
   const entries = all.flatMap((logins) =>
     Object.entries(logins).map(([key, auth]) => ({ pattern: patternOf(key), auth })),
   );
-  const matching = entries.filter(({ pattern }) => covers(pattern, image));
+  const matching = entries.filter(({ pattern }) => matchesImage(pattern, image));
   const isHubsTurn = matching.length === 0 && image.registry === "docker.io";
   return (isHubsTurn ? entries.filter(({ pattern }) => pattern === DOCKER_HUB_KEY) : matching)
     .sort((a, b) => Number(a.pattern < b.pattern) - Number(a.pattern > b.pattern))

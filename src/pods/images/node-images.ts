@@ -52,9 +52,9 @@ export class NodeImages {
         // The monitor reports a runtime that fails.
         const reply = await runtime.call("ListImages", {}, signal).catch(() => undefined);
         const list = reply ? nodeImagesOf(reply.images, settings.nodeStatusMaxImages) : this.list;
-        const isNews = !Bun.deepEquals(list, this.list);
+        const isChanged = !Bun.deepEquals(list, this.list);
         this.list = list;
-        if (isNews) this.changed.publish();
+        if (isChanged) this.changed.publish();
         await sleep(clock, PAUSE_MS, signal);
       }
       await this.#wakeup.wait(clock, LIST_EVERY_MS, signal);

@@ -6,7 +6,7 @@ import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Inputs } from "../objects/inputs.ts";
+import type { PodObjects } from "../objects/pod-objects.ts";
 import { runsOf } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
@@ -38,7 +38,7 @@ export class ImagePuller {
   constructor(
     private readonly parts: PullerParts,
     private readonly handle: PodHandle,
-    private readonly inputs: Pick<Inputs, "pullSecrets">,
+    private readonly inputs: Pick<PodObjects, "pullSecrets">,
     ran: string[],
   ) {
     this.#ran = ran;

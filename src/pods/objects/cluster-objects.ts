@@ -4,9 +4,11 @@ import * as v from "valibot";
 import type { Api } from "../../kube/api.ts";
 import { path } from "../../kube/paths.ts";
 import type { Clock } from "../../system/clock.ts";
+import { noteGarbage } from "../../system/garbage.ts";
 import type { PodId } from "../pod-api.ts";
 import { type Content, type Service, serviceVariables } from "../spec/environment.ts";
 import { int, list, text } from "../spec/fields.ts";
+import { SharedRead } from "./shared-read.ts";
 
 const ServiceSchema = v.object({
   metadata: v.object({ name: v.string() }),
@@ -17,6 +19,8 @@ const TokenReply = v.object({ spec: v.object({ expirationSeconds: int }), status
 
 /** How long an answer may be shared. */
 const SHARED_MS = 5000;
+/** Its JSON, as bytes, as text and parsed. */
+const GARBAGE_PER_SERVICE = 4096;
 
 export interface TokenRequest {
   serviceAccount: string;
@@ -25,7 +29,8 @@ export interface TokenRequest {
 }
 
 export class ClusterObjects {
-  readonly #answers = new Map<string, { askedAtMs: number; answer: Promise<unknown> }>();
+  /** By namespace, and whether its own Services are wanted. */
+  readonly #variables = new Map<string, SharedRead<Content>>();
 
   constructor(
     private readonly api: Api,
@@ -35,10 +40,17 @@ export class ClusterObjects {
 
   /** Read when a container starts, since a watch on Services would cost data all day. */
   serviceVariables(namespace: string, links: boolean, sinceMs: number): Promise<Content> {
-    return this.#shared(`${namespace} ${links}`, sinceMs, async () => ({
-      text: serviceVariables(await this.#services(namespace, links)),
-      binary: {},
-    }));
+    const key = `${namespace} ${links}`;
+    const read = async (): Promise<Content> => {
+      try {
+        return { text: serviceVariables(await this.#services(namespace, links)), binary: {} };
+      } finally {
+        this.clock.after(SHARED_MS, () => this.#variables.get(key)?.isIdle && this.#variables.delete(key));
+      }
+    };
+    const shared = this.#variables.get(key) ?? new SharedRead(this.clock, read);
+    this.#variables.set(key, shared);
+    return shared.since(sinceMs);
   }
 
   async #services(namespace: string, links: boolean): Promise<Service[]> {
@@ -49,6 +61,7 @@ export class ClusterObjects {
         query: { fieldSelector },
       } as const;
       const { items } = await this.api.call(call, ServiceList, this.stopping);
+      noteGarbage(GARBAGE_PER_SERVICE * items.length);
       return items.flatMap(({ metadata: { name }, spec: { clusterIP: clusterIp, ports = [] } }) =>
         clusterIp && clusterIp !== "None" ? [{ name, clusterIp, ports }] : [],
       );
@@ -79,17 +92,5 @@ export class ClusterObjects {
     const target = path`/api/v1/namespaces/${pod.namespace}/serviceaccounts/${serviceAccount}/token`;
     const { spec, status } = await this.api.call({ method: "POST", path: target, body }, TokenReply, signal);
     return { token: status.token, lifeMs: 1000 * (spec.expirationSeconds ?? expirationSeconds) };
-  }
-
-  /** Pods that start together ask once. A key always stands for the same type of answer. */
-  #shared<T>(key: string, sinceMs: number, ask: () => Promise<T>): Promise<T> {
-    const { clock } = this;
-    const held = this.#answers.get(key);
-    if (held && held.askedAtMs >= sinceMs) return held.answer as Promise<T>;
-    const entry = { askedAtMs: clock.monotonicMs(), answer: ask() };
-    const forget = (): void => void (this.#answers.get(key) === entry && this.#answers.delete(key));
-    this.#answers.set(key, entry);
-    entry.answer.then((answer) => (answer ? clock.after(SHARED_MS, forget) : forget()), forget);
-    return entry.answer;
   }
 }

@@ -11,6 +11,7 @@ import type { System } from "../../system/system.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
 import { ObjectDownloader, type ObjectId } from "./object-download.ts";
+import { SharedRead } from "./shared-read.ts";
 
 /** The API server allows a connection about 100 streams. Objects past this many are checked now and then. */
 const MAX_WATCHES = 64;
@@ -23,13 +24,9 @@ export type Copy = Content | null | undefined;
 interface Entry {
   id: ObjectId;
   copy: Copy;
-  /** The latest look at the API server, unless it failed. It resolves to the version to watch from. */
-  refresh: { askedAtMs: number; done: Promise<string> } | undefined;
-  /** When the last look that succeeded was asked for. */
-  confirmedAtMs: number;
-  /** How many looks are under way or waiting. */
-  looks: number;
-  /** A look has failed, so a pod may be waiting for news. */
+  /** Brings the copy up to date. Its answer is the version to watch from. */
+  refresh: SharedRead<string>;
+  /** A refresh has failed, so a pod may be waiting to be told of the first copy. */
   failed: boolean;
   watch: { stop: AbortController; listeners: Set<() => void>; isCurrent: boolean } | undefined;
 }
@@ -83,8 +80,11 @@ export class ObjectCache {
     signal: AbortSignal,
   ): Promise<Content | null> {
     const entry = this.#entry(namespace, reference, held);
-    if (!entry.watch?.isCurrent) await abortable(this.#refresh(entry, since.unwatchedMs), signal);
-    else if (entry.confirmedAtMs < since.watchedMs) await abortable(this.#refresh(entry, since.watchedMs), signal);
+    const { refresh, watch } = entry;
+    if (!watch?.isCurrent) await abortable(refresh.since(since.unwatchedMs), signal);
+    else if (refresh.confirmedAtMs < since.watchedMs) await abortable(refresh.since(since.watchedMs), signal);
+    // One that is missing may be made at any moment.
+    if (!entry.copy) refresh.forget();
     this.#trim();
     return entry.copy ?? null;
   }
@@ -95,9 +95,7 @@ export class ObjectCache {
     const entry: Entry = this.#entries.get(key) ?? {
       id: { collection, kind, name },
       copy: undefined,
-      refresh: undefined,
-      confirmedAtMs: -Infinity,
-      looks: 0,
+      refresh: new SharedRead(this.system.clock, () => this.#download(entry)),
       failed: false,
       watch: undefined,
     };
@@ -109,9 +107,9 @@ export class ObjectCache {
 
   #trim(): void {
     const kept = { objects: 0, bytes: 0 };
-    for (const [key, { watch, copy, looks }] of [...this.#entries].reverse()) {
-      // A second entry for the object could overtake the first one's look, and give its versions out of order.
-      if (watch || looks > 0) continue;
+    for (const [key, { watch, copy, refresh }] of [...this.#entries].reverse()) {
+      // A second entry for the object could overtake the first one's download, and give its versions out of order.
+      if (watch || !refresh.isIdle) continue;
       kept.bytes += sizeOf(copy);
       if (++kept.objects > MAX_UNFOLLOWED.objects || kept.bytes > MAX_UNFOLLOWED.bytes) {
         this.#entries.delete(key);
@@ -119,38 +117,14 @@ export class ObjectCache {
     }
   }
 
-  /** Looks at the API server, unless a look has begun since `sinceMs`. One that began earlier ends first. */
-  #refresh(entry: Entry, sinceMs: number): Promise<string> {
-    const earlier = entry.refresh;
-    if (earlier && earlier.askedAtMs >= sinceMs) return earlier.done;
-    const look = (): Promise<string> => this.#look(entry);
-    const refresh = { askedAtMs: this.system.clock.monotonicMs(), done: earlier?.done.then(look, look) ?? look() };
-    const forget = (): void => {
-      if (entry.refresh === refresh) entry.refresh = undefined;
-    };
-    entry.refresh = refresh;
-    entry.looks++;
-    refresh.done.then(
-      () => {
-        entry.looks--;
-        entry.confirmedAtMs = refresh.askedAtMs;
-        // One that is missing may be made at any moment.
-        if (!entry.copy) forget();
-      },
-      () => {
-        entry.looks--;
-        entry.failed = true;
-        forget();
-      },
-    );
-    return refresh.done;
-  }
-
-  async #look(entry: Entry): Promise<string> {
+  async #download(entry: Entry): Promise<string> {
     const { id, copy } = entry;
     // To ask about a small object costs more than to get it.
     const held = copy?.version && sizeOf(copy) > TABLE_CHECK_BYTES ? copy : undefined;
-    const { content, watchFrom } = await this.#downloader.download(id, held, this.stopping);
+    const { content, watchFrom } = await this.#downloader.download(id, held, this.stopping).catch((error) => {
+      entry.failed = true;
+      throw error;
+    });
     return content === copy ? watchFrom : this.#take(entry, content, watchFrom);
   }
 
@@ -171,7 +145,7 @@ export class ObjectCache {
     entry.watch = watch;
     let listed = "";
     const list = async (): Promise<string> => {
-      listed = await this.#refresh(entry, system.clock.monotonicMs());
+      listed = await entry.refresh.since(system.clock.monotonicMs());
       watch.isCurrent = true;
       return listed;
     };

@@ -28,7 +28,7 @@ export interface HandlerParts {
 /** `unknown` says nothing of the container: the runtime could not be asked, say. */
 export type Result = { kind: "passed"; warning?: string } | { kind: "failed" | "unknown"; message: string };
 
-export interface Action {
+export interface HandlerCall {
   handler: Handler;
   container: Container;
   runId: string;
@@ -41,7 +41,7 @@ const PASSED: Result = { kind: "passed" };
 
 async function execute(
   { runtime, runtimeMonitor }: HandlerParts,
-  action: Action,
+  action: HandlerCall,
   command: string[],
   signal: AbortSignal,
 ): Promise<Result> {
@@ -60,7 +60,7 @@ async function execute(
 }
 
 /** As for the kubelet, a probe's command sees the variables that the spec lists, and a hook's sees none. */
-function commandOf({ container, isHook }: Action, words: string[]): string[] {
+function commandOf({ container, isHook }: HandlerCall, words: string[]): string[] {
   const values = new Map(container.env?.map(({ name, value = "" }) => [name, value]));
   return isHook ? words : words.map((word) => expand(word, (name) => values.get(name)));
 }
@@ -68,7 +68,7 @@ function commandOf({ container, isHook }: Action, words: string[]): string[] {
 export async function runHandler(
   parts: HandlerParts,
   handle: PodHandle,
-  action: Action,
+  action: HandlerCall,
   signal: AbortSignal,
 ): Promise<Result> {
   const { handler, container, timeoutMs } = action;

@@ -12,12 +12,12 @@ const MAX_BODY_BYTES = 10 << 10;
 const LENIENT = { insecureHTTPParser: true, maxHeaderSize: 256 << 10 };
 const MAX_REDIRECTS = 10;
 
-export interface Header {
+export interface ProbeHeader {
   name: string;
   value?: string | undefined;
 }
 
-export interface Reply {
+export interface ProbeReply {
   status: number;
   location: string | undefined;
   /** Its beginning. */
@@ -25,7 +25,7 @@ export interface Reply {
 }
 
 /** Names and values in turn. An empty Accept or User-Agent leaves that header out. */
-function headerList(url: URL, given: Header[]): string[] {
+function headerList(url: URL, given: ProbeHeader[]): string[] {
   const usual = {
     Host: url.host,
     "User-Agent": `kube-probe/${KUBERNETES_VERSION.slice(1, -2)}`,
@@ -33,16 +33,16 @@ function headerList(url: URL, given: Header[]): string[] {
     Connection: "close",
   };
   return Object.entries(usual)
-    .map(([name, value]): Header => ({ name, value }))
+    .map(([name, value]): ProbeHeader => ({ name, value }))
     .filter(({ name }) => !given.some((each) => each.name.toLowerCase() === name.toLowerCase()))
     .concat(given.filter(({ name, value }) => value || !/^(accept|user-agent)$/i.test(name)))
     .flatMap(({ name, value = "" }) => [name, Buffer.from(value.replace(/[\r\n\0]/g, " ")).toString("latin1")]);
 }
 
 /** The body is read too, since closing on unread data would reset the connection and fill the server's log. */
-async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<Reply> {
+async function get(url: URL, headers: ProbeHeader[], signal: AbortSignal): Promise<ProbeReply> {
   const { request } = url.protocol === "https:" ? await import("node:https") : await import("node:http");
-  const { promise, resolve, reject } = Promise.withResolvers<Reply>();
+  const { promise, resolve, reject } = Promise.withResolvers<ProbeReply>();
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
   const tls = { rejectUnauthorized: false, servername: isIP(hostOf(url)) ? "" : hostOf(url) };
   const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls, ...LENIENT }, (reply) => {
@@ -67,7 +67,7 @@ async function get(url: URL, headers: Header[], signal: AbortSignal): Promise<Re
 }
 
 /** It follows redirects on the same host only, and takes any other as the answer. */
-export async function probeHttp(first: URL, given: Header[], signal: AbortSignal): Promise<Reply> {
+export async function probeHttp(first: URL, given: ProbeHeader[], signal: AbortSignal): Promise<ProbeReply> {
   let url = first;
   for (let redirects = 0; redirects < MAX_REDIRECTS; redirects++) {
     const reply = await get(url, given, signal);

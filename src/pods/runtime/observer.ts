@@ -14,6 +14,7 @@ import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
 import { limitOf } from "../spec/resources.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
+import { kubeletsFiles } from "../takeover/containers.ts";
 import { ANNOTATION } from "./annotations.ts";
 
 interface ObserverParts {
@@ -73,19 +74,6 @@ async function terminationMessage({ host }: ObserverParts, handle: PodHandle, ru
   const fallBack = containerNamed(handle.pod, run.name)?.terminationMessagePolicy === "FallbackToLogsOnError";
   if (written || !fallBack || run.exitCode === 0) return written;
   return logText(await host.files.readTail(run.logPath, 32 << 10)).slice(-maxBytes);
-}
-
-/** A kubelet mounts into each container some files from its folder for the pod. */
-function kubeletsFiles(uid: string, { annotations, mounts }: ReplyOf<"ContainerStatus">["status"]): Run["kubelet"] {
-  if (annotations[ANNOTATION.image] !== undefined) return undefined;
-  const paths = mounts.map(({ hostPath }) => hostPath);
-  const own = paths.map((path) =>
-    /^(\/.*\/pods\/([^/]+))\/(volumes\/|volume-subpaths\/|containers\/|etc-hosts$)/.exec(path),
-  );
-  const folder = own.find((match) => match?.[2] === uid)?.[1];
-  return folder
-    ? { folder, terminationFile: paths.find((path) => path.startsWith(`${folder}/containers/`)) }
-    : undefined;
 }
 
 async function runFrom(

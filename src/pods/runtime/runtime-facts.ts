@@ -10,6 +10,8 @@ export interface RuntimeFacts {
   cgroupDriver: CgroupDriver;
   sandboxImage: string | undefined;
   strictGroups: boolean;
+  /** The types of the CNI plugins in use, with those for addresses. Only containerd tells them. */
+  networkPlugins: string[] | undefined;
 }
 
 /** For a call that only reads what the runtime holds in memory. */
@@ -31,6 +33,18 @@ const Dump = v.pipe(
       undefined,
     ),
   }),
+);
+
+const Plugin = v.object({ type: v.string(), ipam: v.optional(v.object({ type: v.optional(v.string()) })) });
+const NetworkPlugins = v.pipe(
+  v.string(),
+  v.parseJson(),
+  v.object({ Networks: v.array(v.object({ Config: v.object({ Plugins: v.array(v.object({ Network: Plugin })) }) })) }),
+  v.transform(({ Networks }) =>
+    Networks.flatMap(({ Config }) => Config.Plugins).flatMap(({ Network }) =>
+      [Network.type, Network.ipam?.type ?? []].flat(),
+    ),
+  ),
 );
 
 /** Only the default handler counts. runc's uses cgroupfs unless told otherwise; of others nothing is known. */
@@ -60,6 +74,7 @@ export async function learnRuntimeFacts(
     cgroupDriver: told?.cgroupDriver ?? driverIn(dump) ?? fallback,
     sandboxImage: dump.sandboxImage || undefined,
     strictGroups: features.supplementalGroupsPolicy,
+    networkPlugins: v.parse(v.fallback(v.optional(NetworkPlugins), undefined), info.cniconfig),
   };
 }
 

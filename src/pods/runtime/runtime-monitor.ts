@@ -96,6 +96,8 @@ export class RuntimeMonitor {
       await pods.relist(signal);
     }
     const networkTrouble = unmetCondition(status, "NetworkReady");
+    // Its network plugins are known only now.
+    if (this.state.kind === "up" && this.state.networkTrouble && !networkTrouble) await this.#learnFacts(signal);
     const isNews = this.state.kind !== "up" || this.state.networkTrouble !== networkTrouble;
     this.state = { kind: "up", networkTrouble };
     problems.report("runtime", networkTrouble ? noPodNetwork(networkTrouble).problem : undefined);

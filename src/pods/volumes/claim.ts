@@ -4,7 +4,7 @@ import type { ClaimedVolume } from "../checkpoint/record.ts";
 import { own } from "../spec/fields.ts";
 import type { Volume } from "../spec/pod.ts";
 import { allStatuses } from "../spec/pod-status.ts";
-import { checkDisk, checkPath } from "./host-path.ts";
+import { checkDevicePath, checkDisk } from "./host-path.ts";
 import type { VolumeBasics, VolumeEnvironment, VolumeKind, VolumeLocation } from "./kind.ts";
 
 /** Throws unless the data is there. The runtime would make an empty folder of a path that is missing. */
@@ -18,7 +18,7 @@ async function check(volume: Volume, basics: VolumeBasics, claimed: ClaimedVolum
     if ((await mounts.mountPointOf(mountPoint)) !== mountPoint)
       throw new Error(`${what} was on a disk at ${mountPoint}, which is not mounted. Mount it, or delete the pod`);
   }
-  if (kind === "hostPath") return checkPath(volume, basics, path, type);
+  if (kind === "hostPath") return checkDevicePath(volume, basics, path, type);
   await checkDisk(basics, path);
   await mounts.checkHostPath(path, "Directory").catch(() => {
     throw new Error(`${what} does not exist, or is not a folder`);

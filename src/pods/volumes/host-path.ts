@@ -21,7 +21,7 @@ export async function checkDisk({ files, mounts }: VolumeBasics, path: string): 
 }
 
 /** Throws unless a path of the device's can be mounted now. The runtime would make a folder of one that is missing. */
-export async function checkPath(volume: Volume, basics: VolumeBasics, path: string, type: string): Promise<void> {
+export async function checkDevicePath(volume: Volume, basics: VolumeBasics, path: string, type: string): Promise<void> {
   const { files, mounts, hostFiles } = basics;
   await (followsMounts(volume, basics) ? files.fsCounts(path) : checkDisk(basics, path));
   await mounts.checkHostPath(path, type);
@@ -39,7 +39,7 @@ export const hostPath: VolumeKind = {
   tearDown: async () => {},
   async locate(volume, basics): Promise<VolumeLocation> {
     const { path = "", type = "" } = volume.hostPath ?? {};
-    await checkPath(volume, basics, path, type);
+    await checkDevicePath(volume, basics, path, type);
     return { path, relabel: false };
   },
 };

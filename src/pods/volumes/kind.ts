@@ -1,7 +1,7 @@
 import type { Slots } from "../../system/async.ts";
 import type { Files, Mounts, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Inputs } from "../objects/inputs.ts";
+import type { PodObjects } from "../objects/pod-objects.ts";
 import type { Tokens } from "../objects/tokens.ts";
 import type { Volume } from "../spec/pod.ts";
 import type { Claims } from "./claims.ts";
@@ -20,7 +20,7 @@ export interface VolumeBasics {
 
 /** What it may use to set one up. */
 export interface VolumeEnvironment extends VolumeBasics {
-  inputs: Pick<Inputs, "read">;
+  inputs: Pick<PodObjects, "read">;
   tokens: Pick<Tokens, "get">;
   /** By volume, the files that were last written, so that a change to one volume costs the others nothing. */
   written: Map<string, ProjectedFile[]>;

@@ -5,7 +5,7 @@ import { messageOf } from "../../system/errors.ts";
 import { keyOfReference, type PodRecord } from "../checkpoint/record.ts";
 import type { Host, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { Inputs } from "../objects/inputs.ts";
+import type { PodObjects } from "../objects/pod-objects.ts";
 import type { TokenParts } from "../objects/tokens.ts";
 import { Tokens } from "../objects/tokens.ts";
 import { StepError } from "../plan/steps.ts";
@@ -41,7 +41,7 @@ export class VolumeManager {
   constructor(
     private readonly parts: VolumeParts,
     private readonly handle: PodHandle,
-    private readonly inputs: Pick<Inputs, "read" | "follow">,
+    private readonly inputs: Pick<PodObjects, "read" | "follow">,
     record: Pick<PodRecord, "claims" | "tokens" | "hostFiles">,
     hasRun: () => boolean,
     private readonly onOutdated: () => void,

@@ -21,8 +21,8 @@ import type { PullQueue } from "../images/pull-queue.ts";
 import { ImagePuller } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { ClusterObjects } from "../objects/cluster-objects.ts";
-import { Inputs } from "../objects/inputs.ts";
 import type { ObjectCache } from "../objects/object-cache.ts";
+import { PodObjects } from "../objects/pod-objects.ts";
 import type { Admission } from "../plan/lifecycle.ts";
 import { setUpKey } from "../plan/steps.ts";
 import type { PodResource, ResourceHooks } from "../pod-resource.ts";
@@ -58,13 +58,13 @@ export interface PodResources {
   /** Where two grant a container the same path, the later wins. */
   all: PodResource[];
   /** These three the executor also calls by itself. */
-  inputs: Inputs;
+  inputs: PodObjects;
   images: ImagePuller;
   files: PodFiles;
 }
 
 /** Read ahead of need, so that the checkpoint is whole before a container must start offline. */
-function objectsResource(inputs: Inputs): PodResource {
+function objectsResource(inputs: PodObjects): PodResource {
   const resource = {
     name: "ConfigMaps and Secrets",
     dueAtMs: 0,
@@ -129,7 +129,7 @@ export function attachResources(
 ): PodResources {
   const { settings, clock, random, disk, log, host, view, reachability, runtime, runtimeMonitor } = parts;
   const { objects, objectCache, checkpoints, pulls, nodeLogins, rejections, claimedPaths, cgroups, devices } = parts;
-  const inputs = new Inputs(
+  const inputs = new PodObjects(
     { settings, clock, disk, log, reachability, objects, objectCache, checkpoints },
     handle,
     record,

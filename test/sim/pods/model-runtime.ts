@@ -78,6 +78,7 @@ export class ModelRuntime {
   tellsOfExits = true;
   calls = 0;
   podCidr = "";
+  networkPlugin: Json = { type: "bridge", ipam: { type: "host-local" } };
   readonly #exited = new Topic<string>();
   readonly #wentDown = new Topic();
   #up = true;
@@ -250,7 +251,12 @@ export class ModelRuntime {
       case "Version":
         return { runtimeName: "model", runtimeVersion: "1" };
       case "Status":
-        return { status: { conditions: ["RuntimeReady", "NetworkReady"].map((type) => ({ type, status: true })) } };
+        return {
+          status: { conditions: ["RuntimeReady", "NetworkReady"].map((type) => ({ type, status: true })) },
+          info: {
+            cniconfig: JSON.stringify({ Networks: [{ Config: { Plugins: [{ Network: this.networkPlugin }] } }] }),
+          },
+        };
       case "UpdateRuntimeConfig":
         this.podCidr = config.podCidr;
         return {};

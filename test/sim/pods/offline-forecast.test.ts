@@ -19,3 +19,18 @@ test("a pod that can reach a Service, by name or by its variables, is not promis
     { starts: true, survives: true },
   ]);
 });
+
+test("a pod is not promised to survive if its network plugin needs the cluster", async () => {
+  const podWorld = PodWorld.off();
+  const { world, runtime } = podWorld;
+  runtime.networkPlugin = { type: "flannel" };
+  world.device.boot();
+  await world.run(MINUTE);
+  await podWorld.run("on-host", { hostNetwork: true });
+  await podWorld.run("own-network", { dnsPolicy: "Default" });
+  await world.run(MINUTE);
+  expect(world.status.pods.map(({ offline }) => offline.reason)).toEqual([
+    undefined,
+    expect.stringContaining("flannel"),
+  ]);
+});

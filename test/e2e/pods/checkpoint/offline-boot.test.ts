@@ -50,7 +50,7 @@ function manifest(name: string, script = ""): string {
     apiVersion: "v1",
     kind: "Pod",
     metadata: { name },
-    spec: { containers: [container({ command: staying(script) })] },
+    spec: { dnsPolicy: "Default", containers: [container({ command: staying(script) })] },
   });
 }
 
@@ -186,7 +186,7 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
       const agent = await host.startAgent(cluster, agentOptions({ staticPodPath: folder }));
       const name = `a-${host.name}`;
       const mirror = `/api/v1/namespaces/default/pods/${name}`;
-      await untilSummary(agent, name, "to run", (it) => it.ready && it.offline.starts);
+      await untilSummary(agent, name, "to run", (it) => it.ready && it.offline.survives);
       expect((await agent.untilProblem("manifest-invalid")).message).toMatch(
         /bad\.yaml.*spec\.containers\[0\]\.comand/,
       );

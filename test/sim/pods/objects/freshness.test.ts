@@ -136,3 +136,19 @@ test("a change that a full disk cannot hold is not undone by a reboot", async ()
   await rebootOffline(podWorld);
   expect(versionsOf(podWorld, pod)).toEqual({});
 });
+
+test("pods that arrive during one read of their ConfigMap share the next", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  put(podWorld, "1");
+  await podWorld.run("first", mounting());
+  world.wire.roundTripMs = 2 * SECOND;
+  const before = world.time.elapsedMs;
+  const names = Array.from({ length: 20 }, (_, at) => `pod-${at}`);
+  for (const name of names) {
+    podWorld.create(name, mounting());
+    await world.run(50);
+  }
+  await world.until("all started", () => names.every((name) => podWorld.starts.has(name)), 2 * MINUTE);
+  expect(world.time.elapsedMs - before).toBeLessThan(20 * SECOND);
+});

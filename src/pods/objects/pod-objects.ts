@@ -17,7 +17,7 @@ import { environmentReferences, type Reference } from "../spec/traits.ts";
 import type { ClusterObjects } from "./cluster-objects.ts";
 import type { Copy, ObjectCache } from "./object-cache.ts";
 
-export interface InputsParts {
+export interface PodObjectsParts {
   settings: Pick<Settings, "resolvConf" | "given">;
   clock: Clock;
   disk: Disk;
@@ -37,11 +37,11 @@ const MAX_AGE_MS = 5000;
 const RESOLVED_UPSTREAM = "/run/systemd/resolve/resolv.conf";
 
 /** What one pod takes from the cluster and the device: fresh while that can be had, and else as it was last seen. */
-export class Inputs {
+export class PodObjects {
   readonly #held: Stored;
 
   constructor(
-    private readonly parts: InputsParts,
+    private readonly parts: PodObjectsParts,
     private readonly handle: PodHandle,
     { read, runtimeHandler, resolver }: Stored,
   ) {
