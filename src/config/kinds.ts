@@ -62,6 +62,24 @@ function parseAddress(text: string): string {
   throw new InvalidValue(`${quote(text)} is not an IP address`, "Write one like 192.0.2.7 or 2001:db8::7.");
 }
 
+/** The kinds that the kubelet refuses for a node, since no other machine could reach it there. */
+const UNROUTABLE = {
+  loopback: /^(127\.|::1$|::ffff:7f\w\w:)/,
+  "link-local": /^(169\.254\.|fe[89ab]\w:|::ffff:a9fe:)/,
+  multicast: /^(22[4-9]\.|23\d\.|ff\w\w:|::ffff:e\w{3}:)/,
+};
+
+function parseNodeAddress(text: string): string {
+  const canonical =
+    isIP(parseAddress(text)) === 6 ? new URL(`http://[${text.split("%")[0]}]`).hostname.slice(1, -1) : text;
+  const [kind] = Object.entries(UNROUTABLE).find(([, pattern]) => pattern.test(canonical)) ?? [];
+  if (!kind) return text;
+  throw new InvalidValue(
+    `${quote(text)} is a ${kind} address`,
+    "Give the address at which the cluster reaches this device, or leave it out.",
+  );
+}
+
 export function single<T>(placeholder: string, schema: Schema<T>): Kind<T> {
   return { placeholder, schema };
 }
@@ -73,7 +91,11 @@ export const address: Kind<string> = single("IP", textAs(parseAddress));
 const withoutEmpty = v.transform((list: unknown): unknown => (Array.isArray(list) ? list.filter(Boolean) : list));
 const Addresses = v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseAddress)));
 export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, Addresses);
-export const nodeAddresses: Kind<string[]> = orFlagText("IP,...", lastCommaList, Addresses);
+export const nodeAddresses: Kind<string[]> = orFlagText(
+  "IP,...",
+  lastCommaList,
+  v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseNodeAddress))),
+);
 export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
 
 export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", commaList, listOf(textAs(checkCipherSuite)));

@@ -95,17 +95,21 @@ export async function measureIdle(rig: Rig, report: Report, timing: Timing): Pro
   await using kubelet = await Device.ready(rig, "kubelet");
   await using limpet = await Device.ready(rig, "limpet");
   await using metered = await Device.ready(rig, "limpet", { flags: ["--metered"] });
+  await using withRuntime = await Device.ready(rig, "limpet", { runtime: true });
+  await using meteredWithRuntime = await Device.ready(rig, "limpet", { runtime: true, flags: ["--metered"] });
   // A window seldom holds a report of unchanged status. These two differ only in how many they send.
   const reporting = (period: string): Promise<Device> =>
     Device.ready(rig, "limpet", { flags: [`--node-status-report-frequency=${period}`] });
   await using chatty = await reporting("30s");
   await using silent = await reporting("24h");
-  const [peer, ours, frugal, frequent, never] = await Promise.all([
+  const [peer, ours, frugal, frequent, never, oursWithRuntime, frugalWithRuntime] = await Promise.all([
     idleCost(kubelet, timing),
     idleCost(limpet, timing),
     idleCost(metered, timing),
     idleCost(chatty, timing),
     idleCost(silent, timing),
+    idleCost(withRuntime, timing),
+    idleCost(meteredWithRuntime, timing),
   ]);
   reportIdle(report, "idle", ours, peer, { anon: 0.15, rss: 0.4, cpu: 0.1 });
   const reportMegabytes = (frequent.megabytesPerDay - never.megabytesPerDay) / 2880;
@@ -113,4 +117,12 @@ export async function measureIdle(rig: Rig, report: Report, timing: Timing): Pro
   const day = (cost: IdleCost, reports: number): number => cost.megabytesPerDay + reports * reportMegabytes;
   report.atMost("An idle day, with its 48 reports", day(ours, 48), "MB", 6.4, peer.megabytesPerDay);
   report.atMost("An idle day with --metered, with its 24 reports", day(frugal, 24), "MB", 3.3, peer.megabytesPerDay);
+  report.atMost("An idle day with a runtime", day(oursWithRuntime, 48), "MB", 6.4, peer.megabytesPerDay);
+  report.atMost(
+    "An idle day with a runtime and --metered",
+    day(frugalWithRuntime, 24),
+    "MB",
+    3.3,
+    peer.megabytesPerDay,
+  );
 }

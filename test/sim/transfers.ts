@@ -59,7 +59,8 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     world.note(`STEP: ${what}, ${size} bytes at ${wire.bytesPerSecond} a second`);
     const [fromMs, before] = [time.elapsedMs, spentBytes(world)];
     // A server that asks for a new connection must not cost a transfer either.
-    const cancel = time.after(dice.between(1, 60) * SECOND, () => dice.chance(0.4) && world.goAway.publish());
+    const goAwayMs = dice.between(1, Math.ceil(Math.max(60, size / wire.bytesPerSecond))) * SECOND;
+    const cancel = time.after(goAwayMs, () => dice.chance(0.4) && world.goAway.publish());
     const withinMs = 2 * MINUTE + (2 * copies() * size * SECOND) / wire.bytesPerSecond;
     await world.until(`at the end of the transfer (${what})`, isDone, withinMs);
     cancel();

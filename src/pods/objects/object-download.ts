@@ -142,11 +142,13 @@ export class ObjectDownloader {
         const isCompressed = wireBytes < 0.9 * (expected?.plainBytes ?? 0);
         const linkBytesPerMs = (now.linkBytes - from.linkBytes) / spanMs;
         // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
-        const willBeAlone = !list || (response.link?.().transfers ?? 1) === 1;
-        const bytesPerMs = Math.max((size - from.size) / spanMs, willBeAlone ? PAYLOAD_SHARE * linkBytesPerMs : 0);
+        const isAlone = (response.link?.().transfers ?? 1) === 1;
+        const bytesPerMs = Math.max((size - from.size) / spanMs, isAlone ? PAYLOAD_SHARE * linkBytesPerMs : 0);
         const totalMs = now.atMs - askedMs + (wireBytes - size) / bytesPerMs;
-        // The first seconds understate the pace, which is reason to wait only if a watch would cost more.
-        const isLate = list ? !list.hasTime && totalMs > LIST_LIMIT_MS : !isCompressed && totalMs > PLAIN_LIST_LIMIT_MS;
+        // The first seconds understate the pace, above all beside other downloads. That is reason to wait if a watch would cost more.
+        const isLate = list
+          ? !list.hasTime && totalMs > LIST_LIMIT_MS
+          : isAlone && !isCompressed && totalMs > PLAIN_LIST_LIMIT_MS;
         if (isLate) throw new TooSlowForList();
         if (list) beginning = undefined;
         else {

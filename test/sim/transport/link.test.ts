@@ -35,8 +35,10 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
         expect(dead.every((flow) => flow.closed)).toBe(true);
         await world.run(2 * SECOND);
         // On HTTP/1.1 the socket of the Event about it stays until the second heartbeat.
-        await world.until("tidy", () => world.wire.flows.size === sockets, protocol === "h2" ? 1 : 22 * SECOND);
+        expect(world.wire.flows.size - sockets).toBeOneOf(protocol === "h2" ? [0] : [0, 1]);
       }
+      await world.run(2 * MINUTE);
+      expect(world.wire.flows.size).toBe(sockets);
       expect(world.longestGapMs).toBeWithin(11 * SECOND, 15 * SECOND);
     },
   );

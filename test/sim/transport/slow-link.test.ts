@@ -87,6 +87,7 @@ describe.each(["h2", "http/1.1"])("on %s", (protocol) => {
     pods.create("reader", mounting(...names));
     await world.until("Ready", () => pods.isReady("reader"), 3 * MINUTE);
     expect(spentBytes(world) - before).toBeLessThan(1.2 * 1_500_000);
+    expect(world.seen.requests.filter(({ path, kind }) => kind === "call" && path.includes("watch=1"))).toEqual([]);
   });
 
   test("large ConfigMaps that all fit in the server's minute are each asked for once", async () => {

@@ -177,3 +177,15 @@ describe("the proxy from the environment", () => {
     ]).toEqual(["a", "b", undefined]);
   });
 });
+
+test.each([
+  ["127.0.0.1", "loopback"],
+  ["0:0::1", "loopback"],
+  ["::ffff:127.0.0.2", "loopback"],
+  ["169.254.3.4", "link-local"],
+  ["FE80::1%eth0", "link-local"],
+  ["224.0.0.1", "multicast"],
+  ["192.0.2.7,ff02::1", "multicast"],
+])("--node-ip=%s is refused as a %s address, as by the kubelet", async (addresses, kind) => {
+  expect(await refusal(undefined, `--node-ip=${addresses}`)).toMatch(new RegExp(`--node-ip.* is a ${kind} address`));
+});
