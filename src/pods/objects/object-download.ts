@@ -1,6 +1,6 @@
 /**
  * Downloads ConfigMaps and Secrets. A list is gzipped, but the API server cuts it after a minute. A watch is not gzipped,
- * and may take any time. Only a reply's first bytes tell an object's size, so a list is judged in its first seconds.
+ * and may take any time.
  */
 import { type Api, readDecoded } from "../../kube/api.ts";
 import { LONG_REPLY_MS } from "../../kube/informer.ts";
@@ -12,8 +12,9 @@ import type { Clock } from "../../system/clock.ts";
 import type { Response } from "../../transport/channel.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Reference } from "../spec/traits.ts";
-import { LongDownloads, type LongList } from "./long-downloads.ts";
-import { decodeEvent, decodeList, expectedSize, frames, PROTOBUF } from "./object-protobuf.ts";
+import { ListPace, NotItsTurn, PLAIN_LIST_LIMIT_MS, TooSlowForList } from "./list-pace.ts";
+import { LongDownloads } from "./long-downloads.ts";
+import { decodeEvent, decodeList, frames, PROTOBUF } from "./object-protobuf.ts";
 
 export interface ObjectId extends Pick<Reference, "kind" | "name"> {
   /** The path of its collection. */
@@ -26,22 +27,6 @@ export interface Download {
   /** A watch from this version misses no change. */
   watchFrom: string;
 }
-
-/** A list's size is read once it has got going, and its pace is measured from then. */
-const PACE = { fromMs: 3000, untilMs: 8000 };
-/** How much of the server's minute a list may be expected to take. */
-const LIST_LIMIT_MS = 54_000;
-/** An object that gzip does not shrink costs no more by watch, so its list must fit with room to spare. */
-const PLAIN_LIST_LIMIT_MS = 45_000;
-/** A list is long if this much of it is left when it has got going. */
-const LONG_BYTES = 32 << 10;
-/** The rest is framing and heartbeats. */
-const PAYLOAD_SHARE = 0.93;
-
-/** The list might be cut before its end, or was. */
-class TooSlowForList extends Error {}
-/** The list will take long, and so does another download. Side by side, one might be cut. */
-class NotItsTurn extends Error {}
 
 /** The cause is left out, since it may quote a Secret. */
 function unreadable({ collection, name }: ObjectId): ProblemError {
@@ -106,7 +91,8 @@ export class ObjectDownloader {
     let hasBegun = false;
     const read = (response: Response): Promise<Buffer> => {
       hasBegun = true;
-      return readDecoded({ ...response, body: this.#ifInTime(id, response, askedMs) });
+      const pace = new ListPace(response, this.clock, askedMs, (list, rate) => this.#long.claim(id, list, rate));
+      return readDecoded({ ...response, body: pace.body() });
     };
     const reply = await this.api
       .transfer({ method: "GET", path: id.collection, query, accept: PROTOBUF }, read, signal)
@@ -117,48 +103,6 @@ export class ObjectDownloader {
       });
     const { content, version } = readable(id, () => decodeList(id.kind, reply));
     return { content, watchFrom: version };
-  }
-
-  /** Passes a list on, and gives it up early if it may not end in time. */
-  async *#ifInTime(id: ObjectId, response: Response, askedMs: number): AsyncGenerator<Uint8Array> {
-    const isGzipped = response.header("content-encoding") === "gzip";
-    let size = 0;
-    const measure = (): { atMs: number; size: number; linkBytes: number } => ({
-      atMs: this.clock.monotonicMs(),
-      size,
-      linkBytes: response.link?.().receivedBytes ?? 0,
-    });
-    let from = measure();
-    let beginning: Uint8Array[] | undefined = [];
-    let list: LongList | undefined;
-    for await (const chunk of response.body) {
-      size += chunk.length;
-      beginning?.push(chunk);
-      const spanMs = this.clock.monotonicMs() - from.atMs;
-      if (beginning && spanMs >= (list ? PACE.untilMs - PACE.fromMs : PACE.fromMs)) {
-        const now = measure();
-        const expected = await expectedSize(Buffer.concat(beginning), isGzipped).catch(() => undefined);
-        const wireBytes = expected?.wireBytes ?? 0;
-        const isCompressed = wireBytes < 0.9 * (expected?.plainBytes ?? 0);
-        const linkBytesPerMs = (now.linkBytes - from.linkBytes) / spanMs;
-        // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
-        const isAlone = (response.link?.().transfers ?? 1) === 1;
-        const bytesPerMs = Math.max((size - from.size) / spanMs, isAlone ? PAYLOAD_SHARE * linkBytesPerMs : 0);
-        const totalMs = now.atMs - askedMs + (wireBytes - size) / bytesPerMs;
-        // The first seconds understate the pace, above all beside other downloads. That is reason to wait if a watch would cost more.
-        const isLate = list
-          ? !list.hasTime && totalMs > LIST_LIMIT_MS
-          : isAlone && !isCompressed && totalMs > PLAIN_LIST_LIMIT_MS;
-        if (isLate) throw new TooSlowForList();
-        if (list) beginning = undefined;
-        else {
-          list = { leftBytes: (): number => wireBytes - size, dueMs: askedMs + LIST_LIMIT_MS, hasTime: false };
-          if (list.leftBytes() > LONG_BYTES && !this.#long.claim(id, list, linkBytesPerMs)) throw new NotItsTurn();
-        }
-        from = now;
-      }
-      yield chunk;
-    }
   }
 
   /** A watch begins with the server's cache, which may be behind, so its events are read up to `notOlderThan`. */

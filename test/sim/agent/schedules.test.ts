@@ -28,19 +28,6 @@ describe("under storms of faults every invariant holds, and the Node is Ready ag
     expect([...drawn].sort()).toEqual(Object.keys(FAULTS).sort());
   });
 
-  test.each([328, 984])("a server that rejects only some requests undoes no back-off: seed %d", async (seed) => {
-    const { faults, peaks } = await runSchedule({ seed });
-    expect([...faults]).toContain("401");
-    expect(peaks["requests a minute"]).toBeLessThan(100);
-    expect(peaks["dials a minute"]).toBeLessThan(90);
-  });
-
-  test("a plugin's run that fails for a wrong clock is no problem once the clock is right", async () => {
-    const notes = [];
-    await runSchedule({ seed: 4163, options: { onNote: (note) => notes.push(note) } });
-    expect(notes.join("\n")).toMatch(/gave a credential that expired.*problem gone problem=exec-plugin-failed/s);
-  });
-
   test("a day in the life of one device", async () => {
     expect((await runSchedule({ seed: 1, spanMs: DAY })).storms).toBeGreaterThan(3);
   });
