@@ -69,7 +69,10 @@ export class ListPace {
     const isAlone = this.#isAlone();
     const bytesPerMs = Math.max(bytes / spanMs, isAlone ? PAYLOAD_SHARE * linkBytesPerMs : 0);
     const isGzipped = this.response.header("content-encoding") === "gzip";
-    const { wireBytes, plainBytes } = await expectedSize(beginning, isGzipped).catch(() => ({ wireBytes: 0, plainBytes: 0 }));
+    const { wireBytes, plainBytes } = await expectedSize(beginning, isGzipped).catch(() => ({
+      wireBytes: 0,
+      plainBytes: 0,
+    }));
     const leftBytes = (): number => wireBytes - this.#bytes;
     const totalMs = ageMs + leftBytes() / bytesPerMs;
     if (!this.#list) {

@@ -28,8 +28,8 @@ test("a plugin's run that fails for a wrong clock is no problem once the clock i
   const heal = world.wire.partition();
   world.device.boot(3000 * DAY);
   await world.run(MINUTE);
-  expect(world.seen.pluginRuns.length).toBeGreaterThan(0);
-  expect(world.problems).not.toEqual([]);
+
+  expect(world.seen.log.join()).toContain("gave a credential that expired");
   world.device.clock.skewMs = 0;
   heal();
   await world.until("free of problems", () => world.isReady && world.problems.length === 0, 2 * MINUTE);

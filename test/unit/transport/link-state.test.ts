@@ -35,7 +35,11 @@ test.each([
   ["the end of a trial", [{ type: "cleared" }], "idle waiting dialing up up rotating"],
   ["one silent heartbeat", [silent], "idle waiting dialing up suspect rotating"],
   ["two silent heartbeats", [silent, silent], "idle waiting dialing idle idle dialing"],
-  ["two with an answer between", [silent, { ...silent, wasSilent: false }, silent], "idle waiting dialing up suspect rotating"],
+  [
+    "two with an answer between",
+    [silent, { ...silent, wasSilent: false }, silent],
+    "idle waiting dialing up suspect rotating",
+  ],
 ])("%s leads from each phase to the next", (_, events, expected) => {
   expect(Object.keys(PHASES).map((name) => nameOf(after(inPhase(name), events)))).toEqual(expected.split(" "));
 });
@@ -73,7 +77,13 @@ test.each([
   [5, 1000, true],
   [6, 59_000, false],
   [6, 60_000, true],
-])("after %d failed heartbeats, and %d ms since the last forced dial, a new connection is tried: %p", (count, sinceMs, is) => {
-  const events = [{ type: "suspected", cause: "renewals-failing" }, ...Array(count).fill({ type: "heartbeat", failed: true })];
-  expect(isWorthReplacing(after(inPhase("up"), events), NOW.nowMs + sinceMs)).toBe(is);
-});
+])(
+  "after %d failed heartbeats, and %d ms since the last forced dial, a new connection is tried: %p",
+  (count, sinceMs, is) => {
+    const events = [
+      { type: "suspected", cause: "renewals-failing" },
+      ...Array(count).fill({ type: "heartbeat", failed: true }),
+    ];
+    expect(isWorthReplacing(after(inPhase("up"), events), NOW.nowMs + sinceMs)).toBe(is);
+  },
+);

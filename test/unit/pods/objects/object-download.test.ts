@@ -23,10 +23,13 @@ function serving(content, cached = []) {
   const sent = { list: 0, watch: 0 };
   async function send(request, signal) {
     const encoding = encodingFor(request, ID.collection);
-    const list = encoding.reply(request.path.includes("/large") ? object : { metadata: { resourceVersion: "9" }, items: [object] });
+    const list = encoding.reply(
+      request.path.includes("/large") ? object : { metadata: { resourceVersion: "9" }, items: [object] },
+    );
     const how = request.path.includes("watch=1") ? "watch" : Buffer.isBuffer(list) ? "list" : "table";
     const events = () => [...cached.map((data) => at("5", data)), object].map((each) => encoding.event("ADDED", each));
-    const bytes = how === "watch" ? Buffer.concat(events()) : how === "list" ? gzipSync(list) : Buffer.from(JSON.stringify(list));
+    const bytes =
+      how === "watch" ? Buffer.concat(events()) : how === "list" ? gzipSync(list) : Buffer.from(JSON.stringify(list));
     async function* body() {
       for (let from = 0; from < bytes.length; from += 4096) {
         if (how === "list" && from / BYTES_PER_MS > MINUTE) throw new Error("cut");

@@ -49,7 +49,11 @@ test.each([
   ["the first endpoint is silent", ({ address, wait }) => address.startsWith("a") && wait(DAY), "a1,a2,b1"],
   ["large packets are dropped", stallsLarge, "a1,a1 small"],
   ["every handshake hangs", () => fail(new HandshakeStalled("")), "a1,a1 small,a2,a2 small,b1,b1 small,b2,b2 small"],
-  ["TLS keeps asking for another handshake", ({ address }) => address === "a1" && fail(new HandshakeAgain("a")), "a1,a1,a1,a2"],
+  [
+    "TLS keeps asking for another handshake",
+    ({ address }) => address === "a1" && fail(new HandshakeAgain("a")),
+    "a1,a1,a1,a2",
+  ],
 ])("the attempts of a dial when %s", async (_, answer, expected) => {
   const { attempts, dial } = rig(answer);
   await dial();
@@ -72,7 +76,11 @@ test("small segments that worked are kept for an hour", async () => {
 });
 
 test("a dial whose handshakes never end takes as long as the manual says", async () => {
-  const { time, dial } = rig(({ tcp, wait }) => wait(50).then(tcp).then(() => wait(DAY)));
+  const { time, dial } = rig(({ tcp, wait }) =>
+    wait(50)
+      .then(tcp)
+      .then(() => wait(DAY)),
+  );
   expect((await dial()).problem.code).toBe("connection-timeout");
   expect(time.elapsedMs / SECOND).toBeCloseTo(stated(/A dial ends within (\d+) s/), 0);
 });
@@ -80,16 +88,19 @@ test("a dial whose handshakes never end takes as long as the manual says", async
 test.each([
   [7000, /at most (\d+) handshakes/],
   [14_000, /or (\d+) with `--metered`/],
-])("with one for each %d ms, callers that dial without pause cost the handshakes that the manual says", async (refillMs, figure) => {
-  const { time, attempts, open } = rig(async ({ tcp, wait }) => {
-    await wait(10).then(tcp);
-    throw new HandshakeStalled("stalled");
-  }, refillMs);
-  const again = () => open().then(again);
-  for (let caller = 0; caller < 3; caller++) again();
-  await time.run(HOUR);
-  expect(attempts).toHaveLength(stated(figure));
-});
+])(
+  "with one for each %d ms, callers that dial without pause cost the handshakes that the manual says",
+  async (refillMs, figure) => {
+    const { time, attempts, open } = rig(async ({ tcp, wait }) => {
+      await wait(10).then(tcp);
+      throw new HandshakeStalled("stalled");
+    }, refillMs);
+    const again = () => open().then(again);
+    for (let caller = 0; caller < 3; caller++) again();
+    await time.run(HOUR);
+    expect(attempts).toHaveLength(stated(figure));
+  },
+);
 
 test("attempts that get no connection use up none of those handshakes", async () => {
   const { time, dial } = rig(() => fail(refused));
