@@ -76,13 +76,15 @@ export class ModelRuntime {
   readonly slowMs = { ...SLOW_MS };
   /** Without this, it has no stream of exits. */
   tellsOfExits = true;
+  /** As CRI-O does. */
+  deletesFailedStarts = false;
+  lastId = 0;
   calls = 0;
   podCidr = "";
   networkPlugin: Json = { type: "bridge", ipam: { type: "host-local" } };
   readonly #exited = new Topic<string>();
   readonly #wentDown = new Topic();
   #up = true;
-  #ids = 0;
   #boots = 0;
 
   constructor(
@@ -212,6 +214,7 @@ export class ModelRuntime {
       const finishedAt = this.wallMs() * 1e6;
       Object.assign(container, { state: "exited", exitCode: 128, reason: "StartError", message, finishedAt });
       container.starting = false;
+      if (this.deletesFailedStarts) this.containers.delete(container.id);
       throw new GrpcError(GRPC.unknown, message);
     };
     container.starting = true;
@@ -241,7 +244,7 @@ export class ModelRuntime {
       );
     const reserve = (taken: boolean): string => {
       if (taken) throw new GrpcError(GRPC.unknown, "the name is reserved");
-      return `id${++this.#ids}`;
+      return `id${++this.lastId}`;
     };
     const { id, config } = request;
     if (method === "PullImage") this.pulls.push(request.image.image);

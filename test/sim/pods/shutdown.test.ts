@@ -144,6 +144,14 @@ test.each([
   expect(await finalPhase(podWorld, "app")).toBe("Failed");
 });
 
+test("a pod that always restarts fails if it is deleted while the device is off, though a full disk stored nothing", async () => {
+  const podWorld = await withPods({ app: POLICIES.Always });
+  podWorld.world.disk.full = true;
+  await shutDown(podWorld);
+  reboot(podWorld);
+  expect(await finalPhase(podWorld, "app")).toBe("Failed");
+});
+
 test("a pod that has returned after the boot succeeds when it is deleted and exits with 0", async () => {
   const podWorld = await withPods({ app: POLICIES.Always });
   await shutDown(podWorld);

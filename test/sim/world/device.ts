@@ -50,6 +50,11 @@ export class Device {
     this.clock = new DeviceClock(parts.time, 0);
   }
 
+  /** They are read at each boot. */
+  get flags(): string[] {
+    return this.parts.flags;
+  }
+
   get on(): boolean {
     return this.#power !== undefined;
   }

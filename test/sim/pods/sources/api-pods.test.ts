@@ -67,3 +67,13 @@ test("after an offline reboot pods are up in seconds, even if the runtime forgot
   );
   expect([podWorld.starts.get("app")?.length, podWorld.starts.get("once")?.length]).toEqual([2, 1]);
 });
+
+test("a list of pods that the API server keeps refusing is a problem, until it is given", async () => {
+  const { world } = PodWorld.off();
+  const mend = world.server.inject(({ path }) => path.startsWith("/api/v1/pods") && { status: 403 });
+  world.device.boot();
+  await world.run(3 * MINUTE);
+  expect(world.problems).toEqual(["forbidden"]);
+  mend();
+  await world.until("no problem", () => world.problems.length === 0, 10 * MINUTE);
+});

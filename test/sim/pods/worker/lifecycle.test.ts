@@ -295,3 +295,45 @@ test("a postStart hook that holds its pod back for minutes is a problem until it
   await world.run(3 * MINUTE);
   expect([podWorld.isReady("held"), world.problems]).toEqual([true, []]);
 });
+
+test("a start that fails counts as a run though the runtime deletes its container, as CRI-O does", async () => {
+  const podWorld = await PodWorld.ready();
+  podWorld.runtime.deletesFailedStarts = true;
+  podWorld.excused.add(podWorld.create("once", NEVER, ["missing"]).metadata.uid);
+  podWorld.create("always", {}, ["missing"]);
+  await podWorld.world.run(2 * MINUTE);
+  const [once, always] = ["once", "always"].map((name) => podWorld.pod(name).status);
+  expect(once).toMatchObject({
+    phase: "Failed",
+    containerStatuses: [{ restartCount: 0, state: { terminated: { reason: "StartError" } } }],
+  });
+  expect(always.containerStatuses).toMatchObject([
+    { restartCount: 4, state: { waiting: { reason: "CrashLoopBackOff" } } },
+  ]);
+});
+
+test("once the grace period is over, sidecars that ignore SIGTERM get it together, and 2 s", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, runtime } = podWorld;
+  const initContainers = [..."abcd"].map((name) => box(name, { restartPolicy: "Always", command: ["deaf"] }));
+  await podWorld.run("app", { initContainers, containers: [box("main", { command: ["deaf"] })] });
+  const deletionTimestamp = new Date(world.time.dateMs).toISOString();
+  world.server.objects.patch(`${PODS}/app`, { metadata: { deletionTimestamp, deletionGracePeriodSeconds: 3 } });
+  await world.run(4900);
+  expect(runtime.running().map(({ metadata }) => metadata.name)).toEqual([..."abcd"]);
+  await world.run(600);
+  expect(runtime.running()).toEqual([]);
+});
+
+test("reading the status, however often, changes nothing that the agent does", async () => {
+  const digestOf = async (reads: boolean): Promise<number> => {
+    const podWorld = await PodWorld.ready();
+    const { world } = podWorld;
+    world.time.checks.push(() => void (reads && podWorld.workloads.summaries() && podWorld.workloads.podList()));
+    podWorld.create("job", NEVER, BRIEF);
+    podWorld.create("crashing", {}, ["exit", "1", "1500"]);
+    await world.run(MINUTE);
+    return Bun.hash.crc32(JSON.stringify(world.server.objects.under(PODS).map(({ status }) => status)), world.digest);
+  };
+  expect(await digestOf(true)).toBe(await digestOf(false));
+});
