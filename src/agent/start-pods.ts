@@ -5,9 +5,9 @@ import type { Runtime } from "../cri/runtime.ts";
 import type { GatewayClient } from "../gateway/device/client.ts";
 import type { Host } from "../pods/host/host.ts";
 import { prepareHost } from "../pods/host/prepare.ts";
-import { realHost } from "../pods/host/real-host.ts";
 import { podsFolder } from "../pods/layout.ts";
 import { Pods } from "../pods/pods.ts";
+import { realHost } from "../pods/real-host.ts";
 import { NodeApi } from "../server/node-api.ts";
 import type { AgentParts, Workloads } from "./workloads.ts";
 

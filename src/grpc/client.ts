@@ -134,20 +134,20 @@ export class GrpcChannel {
     return this.#open;
   }
 
-  /** It looks once a second, since node:http2 takes the socket's data for itself. */
+  /** It polls once a second, since node:http2 takes the socket's data for itself. */
   #limitRate(connection: Connection, { burstBytes, bytesPerSecond }: ChannelLimits["rate"]): void {
     const { session, socket } = connection;
     let allowedBytes = burstBytes;
-    const look = (): void => {
+    const poll = (): void => {
       allowedBytes += bytesPerSecond;
       if (socket.bytesRead > allowedBytes) {
         connection.excess = new GrpcError(GRPC.internal, `it sends over ${bytesPerSecond >> 10} KiB a second`);
         return void session.destroy();
       }
       allowedBytes = Math.min(allowedBytes, socket.bytesRead + burstBytes);
-      cancel = this.clock.after(1000, look);
+      cancel = this.clock.after(1000, poll);
     };
-    let cancel = this.clock.after(1000, look);
+    let cancel = this.clock.after(1000, poll);
     session.on("close", () => cancel());
   }
 }

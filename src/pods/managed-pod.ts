@@ -9,7 +9,7 @@ import { Layout } from "./layout.ts";
 import type { Observed } from "./plan/runtime-state.ts";
 import { podIpsOf } from "./plan/runtime-state.ts";
 import { subjectOf } from "./pod-api.ts";
-import type { Surroundings } from "./spec/environment.ts";
+import type { DownwardValues } from "./spec/environment.ts";
 import type { Pod } from "./spec/pod.ts";
 import { withResourcesOf } from "./spec/resources.ts";
 import { fullName } from "./spec/traits.ts";
@@ -104,7 +104,7 @@ export class ManagedPod {
     return isDateKnown() ? nowMs() - Date.parse(this.shownStartTime) : clock.monotonicMs() - this.createdAtMs;
   }
 
-  surroundings(): Surroundings {
+  downwardValues(): DownwardValues {
     const hostIps = this.#hostIps();
     return {
       hostIps,

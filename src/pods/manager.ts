@@ -137,7 +137,7 @@ export class PodManager {
     }
   }
 
-  /** Says how long to wait if there is no news. So do the methods that it calls. */
+  /** Says how long to wait unless something changes. So do the methods that it calls. */
   #reconcile(): number {
     const { apiPods, pleg } = this.parts;
     const pods = [...(apiPods.pods?.values() ?? [])];

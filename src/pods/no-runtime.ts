@@ -92,7 +92,7 @@ export async function refusePods(parts: Parts, signal: AbortSignal): Promise<nev
     wakeup.ring();
   }
 
-  /** Says how long until the pod needs another look. */
+  /** Says how long until the pod is next due. */
   async function settle(refusal: Refusal): Promise<number> {
     const { metadata, status } = refusal.pod;
     if (!isTerminal(status)) {

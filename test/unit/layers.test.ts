@@ -8,6 +8,12 @@ const LAYERS =
   `main.ts cli join upgrade install doctor agent gateway health server pods cri grpc node identity kube http transport pki
   config problems values system`.split(/\s+/);
 
+/** The same, inside pods/. */
+const POD_LAYERS =
+  `pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts views.ts offline-forecast.ts lookup.ts
+  orphans.ts eviction stats worker status executor volumes sources admission objects images prober devices cgroups runtime
+  takeover pod-resource.ts managed-pod.ts checkpoint host plan spec chore.ts layout.ts pod-api.ts`.split(/\s+/);
+
 type Imports = Map<string, string[]>;
 
 async function readImports(): Promise<Imports> {
@@ -23,13 +29,19 @@ async function readImports(): Promise<Imports> {
   return imports;
 }
 
-function pointingUp(imports: Imports): string[] {
-  const depth = (file: string): number => LAYERS.indexOf(file.split("/")[0]);
+function pointingUp(imports: Imports, layers = LAYERS): string[] {
+  const depth = (file: string): number => layers.indexOf(file.split("/")[0]);
   return [...imports].flatMap(([file, targets]) =>
     depth(file) < 0
       ? `${file} is in no layer`
       : targets.filter((it) => depth(it) < depth(file)).map((it) => `${file} > ${it}`),
   );
+}
+
+/** The imports within pods/, by their paths there. */
+function withinPods(imports: Imports): Imports {
+  const inside = (files: string[]): string[] => files.flatMap((file) => /^pods\/(.*)/.exec(file)?.[1] ?? []);
+  return new Map([...imports].flatMap(([file, targets]) => inside([file]).map((own) => [own, inside(targets)])));
 }
 
 function cycles(imports: Imports): string[] {
@@ -49,6 +61,15 @@ const imports = await readImports();
 
 test("no import points up the layers", () => {
   expect(pointingUp(imports)).toEqual([]);
+});
+
+test("no import points up the layers of pods/", () => {
+  expect(pointingUp(withinPods(imports), POD_LAYERS)).toEqual([]);
+});
+
+test("an import that points up inside pods/ would be noticed", () => {
+  const bent = new Map([...imports, ["pods/plan/steps.ts", ["pods/worker/worker.ts"]]]);
+  expect(pointingUp(withinPods(bent), POD_LAYERS)).toEqual(["plan/steps.ts > worker/worker.ts"]);
 });
 
 test("no import closes a cycle", () => {

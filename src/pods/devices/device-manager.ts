@@ -133,7 +133,7 @@ export class DeviceManager {
     }
   }
 
-  /** Says how long to wait if there is no news. */
+  /** Says how long to wait unless something changes. */
   #recount(name: string, resource: Resource, nowMs: number): number {
     const devices = resource.offer?.source.devices;
     resource.lostAtMs = devices ? undefined : (resource.lostAtMs ?? nowMs);

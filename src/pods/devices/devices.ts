@@ -58,10 +58,10 @@ export class Devices {
 
   /** For a pod that asks for devices. It begins at once: what the pod holds must be known before another pod chooses. */
   attach(handle: PodHandle, stored: PodRecord["devices"], hooks: ResourceHooks): PodResource {
-    const { clock, disk, view } = this.parts;
+    const { clock, disk, view, runtimeMonitor } = this.parts;
     let loaded: PodDevices | undefined;
     const loading = Promise.all([this.open(), import("./pod-devices.ts")]).then(([devices, { PodDevices }]) => {
-      loaded = new PodDevices({ clock, disk, view, devices }, handle, stored, hooks);
+      loaded = new PodDevices({ clock, disk, view, devices, runtimeMonitor }, handle, stored, hooks);
       return loaded;
     });
     const release = async (): Promise<void> => (await loading).release();

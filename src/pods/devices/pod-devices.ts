@@ -9,19 +9,21 @@ import type { PodHandle } from "../managed-pod.ts";
 import { StepError, startKey } from "../plan/steps.ts";
 import { roleOf } from "../plan/sync-input.ts";
 import type { ResourceHooks } from "../pod-resource.ts";
-import { ANNOTATION } from "../runtime/annotations.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
+import { ANNOTATION } from "../spec/annotations.ts";
 import { type Grant, NO_GRANT } from "../spec/grant.ts";
 import type { Container, Pod } from "../spec/pod.ts";
 import { amountOf, extendedResources, requestOf } from "../spec/resources.ts";
 import { containerNamed, plannedContainers } from "../spec/traits.ts";
 import type { DeviceManager, Holder } from "./device-manager.ts";
-import type { DeviceSource } from "./source.ts";
+import { type DeviceSource, PLUGIN_FOLDER } from "./source.ts";
 
 interface DeviceParts {
   clock: Clock;
   disk: Disk;
   view: NodeView;
   devices: DeviceManager;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
 /** A device that is reset, or found late at a boot, is back within this time. Its container then gets no other. */
@@ -83,12 +85,10 @@ export class PodDevices implements Holder {
     if (this.#isKnown) return;
     const { pod, observed } = this.handle;
     const found = observed.runs.flatMap(({ devices }) => (devices ? annotated(devices) : []));
-    if (!this.assignments && observed.runs.some((run) => run.kubelet))
-      found.push(
-        ...(await (
-          await import("../takeover/device-checkpoint.ts")
-        ).kubeletsAssignments(this.parts.disk, pod.metadata.uid)),
-      );
+    if (!this.assignments && observed.runs.some((run) => run.kubelet)) {
+      const { kubeletsAssignments } = await import("../takeover/device-checkpoint.ts");
+      found.push(...(await kubeletsAssignments(this.parts.disk, PLUGIN_FOLDER, pod.metadata.uid)));
+    }
     // The newest run comes first, and has the last word.
     for (const held of found.reverse()) this.#assign(held);
     this.#isKnown = true;
@@ -140,6 +140,9 @@ export class PodDevices implements Holder {
         throw error;
       }));
     if (!kept) this.#grants.set(held, { source, grant });
+    // Such a runtime passes over the names, and would start the container without its device.
+    if (grant.cdiDevices.length > 0 && grant.devices.length === 0 && !this.parts.runtimeMonitor.facts?.cdi)
+      throw new Error("its plugin gives it only by a CDI name, which needs containerd 2, or 1.7 with enable_cdi");
     await source.preStart(held.ids, signal);
     return grant;
   }

@@ -10,7 +10,7 @@ import type { Host } from "../host/host.ts";
 import { cgroupPath } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Start } from "../plan/steps.ts";
-import { ANNOTATION } from "../runtime/annotations.ts";
+import { ANNOTATION } from "../spec/annotations.ts";
 import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";

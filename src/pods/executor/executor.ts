@@ -142,7 +142,7 @@ export class Executor {
     if (unsupported) throw new Error(unsupported);
     const sandboxNow = await sandboxConfig(this.parts, handle, sandbox.attempt, await inputs.resolver());
     const { image, services } = await this.#startInputsOf(container, sandboxNow, signal);
-    let env = await environmentOf(pod, container, handle.surroundings(), services, (it) => inputs.read(it, signal));
+    let env = await environmentOf(pod, container, handle.downwardValues(), services, (it) => inputs.read(it, signal));
     const grants: Partial<Grant>[] = [];
     for (const resource of all) {
       const granted = (await resource.forContainer?.({ container, attempt, env }, signal)) ?? [];

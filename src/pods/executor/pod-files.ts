@@ -80,7 +80,7 @@ export class PodFiles implements PodResource {
     // Containers that are running share the file, and may be reading it or have added to it.
     if (observed.runs.some((run) => run.state === "running") && (await files.sizeOf(layout.hostsFile))) return;
     const devicesOwn = pod.spec.hostNetwork ? await this.inputs.deviceFile("/etc/hosts") : "";
-    const text = hostsFile(pod, settings.clusterDomain, this.handle.surroundings().podIps, devicesOwn);
+    const text = hostsFile(pod, settings.clusterDomain, this.handle.downwardValues().podIps, devicesOwn);
     await files.writeFile(layout.hostsFile, text, 0o644);
   }
 }

@@ -6,7 +6,6 @@ import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
 import type { PodHandle } from "../managed-pod.ts";
-import type { PodObjects } from "../objects/pod-objects.ts";
 import { runsOf } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
@@ -14,7 +13,7 @@ import type { ImageName } from "../spec/image-name.ts";
 import { parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
-import { loginsFor } from "./keyring.ts";
+import { type Logins, loginsFor } from "./keyring.ts";
 import type { NodeLogins } from "./node-logins.ts";
 import type { PullQueue } from "./pull-queue.ts";
 
@@ -38,7 +37,7 @@ export class ImagePuller {
   constructor(
     private readonly parts: PullerParts,
     private readonly handle: PodHandle,
-    private readonly inputs: Pick<PodObjects, "pullSecrets">,
+    private readonly inputs: { pullSecrets(signal: AbortSignal): Promise<Logins[]> },
     ran: string[],
   ) {
     this.#ran = ran;

@@ -1,4 +1,4 @@
-/** Decides a pod's next state and steps. Pure: the worker runs the steps, looks again, and asks again. */
+/** Decides a pod's next state and steps. Pure: the worker runs the steps, observes again, and asks again. */
 
 import type { Container } from "../spec/pod.ts";
 import { containerNamed, isSidecar } from "../spec/traits.ts";
@@ -21,7 +21,7 @@ export interface Plan {
   cancel: string[];
   /** The steps that the pod needs, and that keep failing. */
   stuck: RetryState[];
-  /** When something falls due, though there is no news. */
+  /** When something falls due, though nothing changes. */
   wakeAtMs: number;
 }
 

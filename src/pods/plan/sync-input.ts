@@ -63,7 +63,7 @@ export function isCutShort(
 }
 
 /**
- * For an agent's first look at a pod. A container that always restarts succeeds only by exiting when its pod is deleted.
+ * For an agent's first observation of a pod. A container that always restarts succeeds only by exiting when its pod is deleted.
  * One that is found exited in a dead sandbox went down with the device, whether or not that could be stored.
  */
 export function endedWithDevice(pod: Pod, observed: Observed): Run[] {

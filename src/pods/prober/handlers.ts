@@ -77,7 +77,7 @@ export async function runHandler(
   if (exec) return execute(parts, action, commandOf(action, exec.command), signal);
   const network = httpGet ?? tcpSocket ?? grpc;
   const named = (httpGet ?? tcpSocket)?.host;
-  const [own = ""] = handle.surroundings().podIps;
+  const [own = ""] = handle.downwardValues().podIps;
   // A modem that drops takes the device's address with it, and that must not pass for a container's failure.
   const hasLostHostIp = network && !named && handle.pod.spec.hostNetwork && !machine.addresses().includes(own);
   const host = named || (hasLostHostIp ? (isIPv6(own) ? "::1" : "127.0.0.1") : own);

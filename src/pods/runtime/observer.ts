@@ -10,12 +10,12 @@ import type { PodHandle } from "../managed-pod.ts";
 import type { Observed, Run, Sandbox } from "../plan/runtime-state.ts";
 import { LOST_EXIT_CODE, LOST_REASON, neverRan } from "../plan/runtime-state.ts";
 import type { Start } from "../plan/steps.ts";
+import { ANNOTATION } from "../spec/annotations.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
 import { limitOf } from "../spec/resources.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
 import { kubeletsFiles } from "../takeover/containers.ts";
-import { ANNOTATION } from "./annotations.ts";
 
 interface ObserverParts {
   clock: Clock;

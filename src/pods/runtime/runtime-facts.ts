@@ -10,6 +10,8 @@ export interface RuntimeFacts {
   cgroupDriver: CgroupDriver;
   sandboxImage: string | undefined;
   strictGroups: boolean;
+  /** It gives a container the devices that are named by CDI. */
+  cdi: boolean;
   /** The types of the CNI plugins in use, with those for addresses. Only containerd tells them. */
   networkPlugins: string[] | undefined;
 }
@@ -28,6 +30,7 @@ const Dump = v.pipe(
   v.parseJson(),
   v.object({
     sandboxImage: v.optional(v.string()),
+    enableCDI: v.optional(v.boolean()),
     containerd: v.fallback(
       v.optional(v.object({ defaultRuntimeName: v.string(), runtimes: v.record(v.string(), v.unknown()) })),
       undefined,
@@ -73,6 +76,7 @@ export async function learnRuntimeFacts(
     version: runtimeVersion,
     cgroupDriver: told?.cgroupDriver ?? driverIn(dump) ?? fallback,
     sandboxImage: dump.sandboxImage || undefined,
+    cdi: dump.enableCDI ?? !(runtimeName === "containerd" && /^v?1\./.test(runtimeVersion)),
     strictGroups: features.supplementalGroupsPolicy,
     networkPlugins: v.parse(v.fallback(v.optional(NetworkPlugins), undefined), info.cniconfig),
   };

@@ -25,7 +25,7 @@ export class AbsenceChecks {
     return this.#checks.size === 0;
   }
 
-  /** Takes all the pods that are on the device and not in the list. Says how long to wait if there is no news. */
+  /** Takes all the pods that are on the device and not in the list. Says how long to wait unless something changes. */
   check(absent: PodId[]): number {
     for (const uid of this.#checks.keys()) if (!absent.some((pod) => pod.uid === uid)) this.#checks.delete(uid);
     return Math.min(IDLE_MS, ...absent.map((pod) => this.#ask(pod)));

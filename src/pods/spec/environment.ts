@@ -8,7 +8,7 @@ import { amountOf, limitOf, RESOURCES, requestOf } from "./resources.ts";
 import { plannedContainers, type Reference, referenceIn } from "./traits.ts";
 
 /** What the downward API may tell, besides the pod itself. */
-export interface Surroundings {
+export interface DownwardValues {
   hostIps: string[];
   podIps: string[];
   allocatable: Resources;
@@ -66,7 +66,7 @@ function goQuote(text: string): string {
   return `"${escaped}"`;
 }
 
-function fieldValue({ metadata, spec }: Pod, path: string, { hostIps, podIps }: Surroundings): string {
+function fieldValue({ metadata, spec }: Pod, path: string, { hostIps, podIps }: DownwardValues): string {
   const [, map, key] = /^metadata\.(labels|annotations)(?:\['(.*)'\])?$/.exec(path) ?? [];
   if (map) {
     const entries = map === "labels" ? metadata.labels : metadata.annotations;
@@ -90,14 +90,14 @@ function fieldValue({ metadata, spec }: Pod, path: string, { hostIps, podIps }: 
   return value;
 }
 
-export function downwardValue(pod: Pod, source: Downward, around: Surroundings, within?: Container): string {
-  if (source.fieldRef) return fieldValue(pod, source.fieldRef.fieldPath, around);
+export function downwardValue(pod: Pod, source: Downward, values: DownwardValues, within?: Container): string {
+  if (source.fieldRef) return fieldValue(pod, source.fieldRef.fieldPath, values);
   const { containerName, resource: path = "", divisor } = source.resourceFieldRef ?? {};
   const container = containerName ? plannedContainers(pod).find(({ name }) => name === containerName) : within;
   const resource = RESOURCES.find((name) => path === `limits.${name}` || path === `requests.${name}`);
   if (!container || !resource) throw new Error(`unsupported resourceFieldRef: ${path} of ${containerName}`);
   const amount = path.startsWith("limits")
-    ? limitOf(container, resource) || around.allocatable[resource]
+    ? limitOf(container, resource) || values.allocatable[resource]
     : requestOf(container, resource);
   return String(Math.ceil(amount / (amountOf(resource, divisor) || amountOf(resource, "1"))));
 }
@@ -111,7 +111,7 @@ function variablesIn({ kind }: Reference, content: Content | null): [string, str
 export async function environmentOf(
   pod: Pod,
   container: Container,
-  around: Surroundings,
+  values: DownwardValues,
   services: Record<string, string>,
   read: (reference: Reference) => Promise<Content | null>,
 ): Promise<Environment> {
@@ -124,7 +124,7 @@ export async function environmentOf(
   for (const { name, value, valueFrom } of container.env ?? []) {
     const reference = referenceIn(valueFrom?.configMapKeyRef, valueFrom?.secretKeyRef);
     if (value || !valueFrom) env.set(name, expand(value ?? "", env.get.bind(env)));
-    else if (!reference) env.set(name, downwardValue(pod, valueFrom, around, container));
+    else if (!reference) env.set(name, downwardValue(pod, valueFrom, values, container));
     else {
       const key = (valueFrom.configMapKeyRef ?? valueFrom.secretKeyRef)?.key;
       const found = variablesIn(reference, await read(reference)).find(([each]) => each === key);

@@ -45,7 +45,7 @@ function gistOf(status: PodStatus): number | bigint {
   return Bun.hash(JSON.stringify(status, (key, value) => (isCopied(key) ? undefined : value)));
 }
 
-/** How long to wait if there is no news, and what is wrong meanwhile. */
+/** How long to wait unless something changes, and what is wrong meanwhile. */
 interface Pause {
   waitMs: number;
   problem?: Problem | undefined;

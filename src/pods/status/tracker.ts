@@ -40,7 +40,7 @@ export class StatusTracker {
     if (this.isFinal) return this.last;
     return statusOf(input, {
       runtimeName: this.parts.runtimeMonitor.facts?.name ?? "",
-      hostIps: this.handle.surroundings().hostIps,
+      hostIps: this.handle.downwardValues().hostIps,
       startTime: this.handle.shownStartTime,
       nowMs: this.parts.nowMs(),
       dates: this.#dates(),

@@ -1,6 +1,6 @@
 import type { ReplyOf } from "../../cri/runtime.ts";
 import type { Run } from "../plan/runtime-state.ts";
-import { ANNOTATION } from "../runtime/annotations.ts";
+import { ANNOTATION } from "../spec/annotations.ts";
 
 /** A kubelet mounts into each container some files from its folder for the pod. */
 export function kubeletsFiles(

@@ -12,7 +12,7 @@ export function makeFolder(
   const limits = [
     amountOf("memory", emptyDir?.sizeLimit),
     podLimit(pod, "memory"),
-    handle.surroundings().allocatable.memory,
+    handle.downwardValues().allocatable.memory,
   ];
   const memoryBytes = inMemory ? Math.min(...limits.filter((limit) => limit > 0), 2 ** 40) : undefined;
   return mounts.makeVolume(layout.volume(name), { memoryBytes, group: pod.spec.securityContext?.fsGroup });

@@ -34,7 +34,7 @@ async function filesOf(
   if (!reference) {
     return (source.downwardAPI?.items ?? []).map((item) => ({
       path: item.path,
-      data: downwardValue(pod, item, handle.surroundings()),
+      data: downwardValue(pod, item, handle.downwardValues()),
       mode: item.mode ?? defaultMode,
     }));
   }

@@ -29,7 +29,7 @@ import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { extendedResources } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
-import { Takeover } from "../takeover/takeover.ts";
+import { Takeover } from "../volumes/takeover.ts";
 import { VolumeManager } from "../volumes/volume-manager.ts";
 
 export interface ResourceParts {

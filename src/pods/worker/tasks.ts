@@ -23,9 +23,9 @@ function overdueAtMs(step: Step, beganMs: number): number | undefined {
   return isBrief ? beganMs + STUCK.afterMs : undefined;
 }
 
-/** Runs one pod's steps beside its loop, so that a slow one keeps no news from being acted on. */
+/** Runs one pod's steps beside its loop, so that a slow one delays no other decision. */
 export class Tasks implements Progress {
-  /** A step stays in here until it is reaped, so that it is not planned again from a look taken before it ended. */
+  /** A step stays in here until it is reaped, so that it is not planned again from an observation made before it ended. */
   readonly busy = new Map<string, Step>();
   readonly done = new Map<string, Step>();
   readonly retries = new Map<string, RetryState>();

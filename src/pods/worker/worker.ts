@@ -255,7 +255,7 @@ export class PodWorker {
     });
   }
 
-  /** Says when it is next needed, if there is no news. */
+  /** Says when it is next needed, unless something changes. */
   async #sync(signal: AbortSignal): Promise<number> {
     const { clock, runtimeMonitor, reachability } = this.parts;
     const [pod, tasks, observer] = [this.#pod, this.#tasks, this.#observer];

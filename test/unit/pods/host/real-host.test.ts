@@ -8,8 +8,8 @@ import { checkHostPath } from "../../../../src/pods/host/host-paths.ts";
 import { bindSubPath } from "../../../../src/pods/host/mounts.ts";
 import { giveToGroup } from "../../../../src/pods/host/ownership.ts";
 import { project } from "../../../../src/pods/host/projection.ts";
-import { realHost } from "../../../../src/pods/host/real-host.ts";
 import { removeTree } from "../../../../src/pods/host/removal.ts";
+import { realHost } from "../../../../src/pods/real-host.ts";
 import { realSystem } from "../../../../src/system/system.ts";
 import { tempDir } from "../../../support/cleanup.ts";
 

@@ -1,9 +1,9 @@
 import { expect, test } from "bun:test";
 import { mkdir, mkdtemp, rm } from "node:fs/promises";
 import { join } from "node:path";
-import { realHost } from "../../../../src/pods/host/real-host.ts";
 import { Layout } from "../../../../src/pods/layout.ts";
-import { Takeover } from "../../../../src/pods/takeover/takeover.ts";
+import { realHost } from "../../../../src/pods/real-host.ts";
+import { Takeover } from "../../../../src/pods/volumes/takeover.ts";
 import { realSystem } from "../../../../src/system/system.ts";
 import { tempDir } from "../../../support/cleanup.ts";
 import { box, podOf } from "../examples.ts";

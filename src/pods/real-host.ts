@@ -1,16 +1,16 @@
-import { GrpcChannel } from "../../grpc/client.ts";
-import { Slots } from "../../system/async.ts";
-import type { System } from "../../system/system.ts";
-import { RealCgroups } from "./cgroups.ts";
-import { readHostFeatures } from "./features.ts";
-import { realFiles } from "./files.ts";
-import type { Host, Mounts } from "./host.ts";
-import { checkHostPath, missingMount, mountPointOf } from "./host-paths.ts";
-import { bindSubPath, makeVolume } from "./mounts.ts";
-import { servePlugins } from "./plugin-sockets.ts";
-import { realPrograms, type Tool, toolPath } from "./programs.ts";
-import { isProjected, makeMountPoint, project } from "./projection.ts";
-import { share } from "./propagation.ts";
+import { GrpcChannel } from "../grpc/client.ts";
+import { Slots } from "../system/async.ts";
+import type { System } from "../system/system.ts";
+import { RealCgroups } from "./host/cgroups.ts";
+import { readHostFeatures } from "./host/features.ts";
+import { realFiles } from "./host/files.ts";
+import type { Host, Mounts } from "./host/host.ts";
+import { checkHostPath, missingMount, mountPointOf } from "./host/host-paths.ts";
+import { bindSubPath, makeVolume } from "./host/mounts.ts";
+import { servePlugins } from "./host/plugin-sockets.ts";
+import { realPrograms, type Tool, toolPath } from "./host/programs.ts";
+import { isProjected, makeMountPoint, project } from "./host/projection.ts";
+import { share } from "./host/propagation.ts";
 
 function realMounts(tool: Tool, stopping: AbortSignal): Mounts {
   const projecting = new Slots(1);
@@ -26,7 +26,7 @@ function realMounts(tool: Tool, stopping: AbortSignal): Mounts {
     checkHostPath,
     mountPointOf,
     missingMount: (path) => missingMount(path),
-    giveToGroup: async (...args) => (await import("./ownership.ts")).giveToGroup(...args),
+    giveToGroup: async (...args) => (await import("./host/ownership.ts")).giveToGroup(...args),
     bindSubPath: (...args) => bindSubPath(tool, ...args),
     share: (folder) => share(tool, folder),
   };
@@ -53,8 +53,8 @@ export function realHost(system: Pick<System, "clock" | "run" | "env">, stopping
       dial: (socket, limits) => new GrpcChannel({ path: socket }, system.clock, limits),
     },
     kubelet: {
-      adoptVolumes: async (...args) => (await import("../takeover/volumes.ts")).adoptVolumes(tool, ...args),
-      unmountLeftovers: async (...args) => (await import("../takeover/leftovers.ts")).unmountLeftovers(tool, ...args),
+      adoptVolumes: async (...args) => (await import("./takeover/volumes.ts")).adoptVolumes(tool, ...args),
+      unmountLeftovers: async (...args) => (await import("./takeover/leftovers.ts")).unmountLeftovers(tool, ...args),
     },
     features: () => readHostFeatures(path),
     hintIptables: () => hintIptables(tool, path),
