@@ -140,7 +140,9 @@ export class Link implements Channel {
       try {
         return await work(session, signal);
       } finally {
-        if (session !== this.current) session.close();
+        // A credential that passes its test is paced by its own life, which may be shorter than the budget allows.
+        if (session === this.current) this.#dialer.refund();
+        else session.close();
       }
     });
   }

@@ -78,6 +78,9 @@ export class Dialer {
     endpoints.fail(session.server, cause === "unresponsive" ? "it stopped answering" : "renewals kept failing");
   }
 
+  /** Gives one handshake back to the budget. */
+  readonly refund = (): void => this.#handshakes.giveBack();
+
   #useSmallSegments(): void {
     this.#smallSegmentsUntilMs = this.parts.clock.monotonicMs() + SMALL_SEGMENTS_MS;
   }
@@ -88,6 +91,6 @@ export class Dialer {
     while (!this.#handshakes.take(clock.monotonicMs())) {
       await sleep(clock, Math.ceil(this.#handshakes.waitMs(clock.monotonicMs())), signal);
     }
-    return (): void => this.#handshakes.giveBack();
+    return this.refund;
   }
 }

@@ -36,7 +36,9 @@ export class NodeController {
     if (renewTime > remembered) this.#seen = { ...this.#seen, renewTime, atMs };
     if (atMs - this.#seen.atMs <= this.graceMs || ready?.status === "Unknown") return;
     const conditions = ["MemoryPressure", "DiskPressure", "PIDPressure", "Ready"].map((type) => ({
-      ...{ type, status: "Unknown", reason: "NodeStatusUnknown" },
+      type,
+      status: "Unknown",
+      reason: "NodeStatusUnknown",
       lastTransitionTime: formatTime(this.time.dateMs),
     }));
     objects.patch(nodePath(this.name), { status: { conditions } });

@@ -93,7 +93,11 @@ export class Device {
     const write = (line: string): unknown => signal.aborted || onLog(line.trimEnd());
     const system: System = {
       ...realSystem(),
-      ...{ clock, random: dice.random, env: {}, stdout: write, stderr: write },
+      clock,
+      random: dice.random,
+      env: {},
+      stdout: write,
+      stderr: write,
       generateKey: () => seededKey(dice),
       disk: disk.mount(clock, signal),
       machine: this.#machine(),
@@ -112,8 +116,13 @@ export class Device {
   #machine(): Machine {
     const { name, disk } = this.parts;
     const facts = {
-      ...{ machineId: "m1", systemUuid: "u1", bootId: `boot-${this.boots}` },
-      ...{ kernelVersion: "6.1.0", osImage: "Simulated Linux", architecture: "arm64", cpus: 4 },
+      machineId: "m1",
+      systemUuid: "u1",
+      bootId: `boot-${this.boots}`,
+      kernelVersion: "6.1.0",
+      osImage: "Simulated Linux",
+      architecture: "arm64",
+      cpus: 4,
     };
     return {
       hostname: () => name,

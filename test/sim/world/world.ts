@@ -85,7 +85,11 @@ export class World {
     this.disk = new SimDisk(new Dice(`${seed} disk`));
     this.plugin = new Plugin(authority, USER, credential === "plugin token" ? "token" : "certificate", lifeMs);
     this.device = new Device({
-      ...{ name: NAME, time, disk: this.disk, plugin: this.plugin, dice: new Dice(`${seed} device`) },
+      name: NAME,
+      time,
+      disk: this.disk,
+      plugin: this.plugin,
+      dice: new Dice(`${seed} device`),
       path: { wire, server, authority, protocol, goAway },
       flags: [...(bootstrap ? ["--bootstrap-kubeconfig=/etc/bootstrap.conf"] : []), ...(options.flags ?? [])],
       startWorkloads: options.startWorkloads ?? startWorkloads,
