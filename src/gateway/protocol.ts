@@ -22,7 +22,7 @@ export const HEADERS = {
 } as const;
 
 /** The gateway's refusals. It never answers 401 or 403, which are the API server's to give. */
-export const REFUSALS = { unproven: 409, ticketUnknown: 410, unreachable: 424, noPort: 507 } as const;
+export const REFUSALS = { unproven: 409, ticketUnknown: 410, misdirected: 421, unreachable: 424, noPort: 507 } as const;
 
 export function signedText(action: Action, nodeName: string, nonce: string): Buffer {
   return Buffer.from(`limpet gateway ${action} ${nodeName} ${nonce}`);

@@ -1,13 +1,19 @@
 import type { Context } from "hono";
-import { Hono } from "hono/tiny";
+import { type Exchange, FrontEnd, httpApp } from "../http/front-end.ts";
 import { METRICS_TYPE } from "../values/prometheus.ts";
 import type { HealthCheck, HealthSource } from "./status-report.ts";
 
+const ANSWER_MS = 10_000;
+
 /** Kubernetes's format: `ok`, or with `?verbose` and on failure a line for each check. */
-function verdict(c: Context, route: string, checks: HealthCheck[]): Response {
-  const excluded = c.req.queries("exclude") ?? [];
+function verdict(
+  c: Context<{ Bindings: Exchange; Variables: object }>,
+  route: string,
+  checks: HealthCheck[],
+): Response {
+  const excluded = c.env.query.getAll("exclude");
   const passed = checks.every(({ name, failure }) => !failure || excluded.includes(name));
-  if (passed && c.req.query("verbose") === undefined) return c.text("ok");
+  if (passed && !c.env.query.has("verbose")) return c.text("ok");
   const lines = checks.map(({ name, failure }) => {
     if (excluded.includes(name)) return `[+]${name} excluded: ok\n`;
     return failure ? `[-]${name} failed: reason withheld\n` : `[+]${name} ok\n`;
@@ -16,12 +22,12 @@ function verdict(c: Context, route: string, checks: HealthCheck[]): Response {
 }
 
 /** The read-only routes. */
-export function healthRoutes(source: HealthSource): Hono {
-  const app = new Hono({ strict: false });
+export function healthFrontEnd(source: HealthSource): FrontEnd {
+  const app = httpApp();
   app.use(async (c, next) => {
     c.header("X-Content-Type-Options", "nosniff");
     c.header("Cache-Control", "no-store");
-    if (c.req.method === "GET" || c.req.method === "HEAD") return next();
+    if (c.env.method === "GET" || c.env.method === "HEAD") return next();
     return c.text("only GET and HEAD are allowed\n", 405, { Allow: "GET, HEAD" });
   });
   const groups = { healthz: (): HealthCheck[] => source.liveness(), readyz: (): HealthCheck[] => source.readiness() };
@@ -36,5 +42,5 @@ export function healthRoutes(source: HealthSource): Hono {
   app.get("/status", (c) => c.json(source.report()));
   app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
   app.get("/metrics", (c) => c.body(source.metrics(), 200, { "Content-Type": METRICS_TYPE }));
-  return app;
+  return new FrontEnd({ app, answerMs: ANSWER_MS });
 }

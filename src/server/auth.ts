@@ -5,13 +5,13 @@
 import { createHash } from "node:crypto";
 import type { PeerCertificate } from "node:tls";
 import * as v from "valibot";
+import { HttpError } from "../http/http-error.ts";
 import { conform, type Schema } from "../kube/api.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { Slots, withDeadline } from "../system/async.ts";
 import { TokenBucket } from "../system/backoff.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Context } from "./context.ts";
-import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { ReviewCache } from "./review-cache.ts";
 

@@ -1,35 +1,22 @@
-import type { IncomingHttpHeaders, ServerResponse } from "node:http";
-import type { Duplex } from "node:stream";
-import type { InboundConnection } from "../http/listener.ts";
+import type { Exchange } from "../http/front-end.ts";
+import { HttpError } from "../http/http-error.ts";
 import type { ContainerView, PodLookup, PodView } from "../pods/lookup.ts";
 import { quote } from "../values/invalid.ts";
-import { HttpError } from "./http-error.ts";
 
 /** A request whose caller is authenticated and authorized. */
-export interface Call {
-  method: string;
-  /** As it was sent, but for a final slash. */
-  path: string;
+export interface Call extends Exchange {
   /** The path's first part, which decides the permission that it needs. */
   resource: string;
-  query: URLSearchParams;
-  headers: IncomingHttpHeaders;
   user: string;
-  connection: InboundConnection;
-  outlet: Outlet;
+}
+
+export interface CallEnv {
+  Bindings: Exchange;
+  Variables: { call: Call };
 }
 
 /** The names in a path. */
 export type Target = Partial<Record<"namespace" | "pod" | "uid" | "container", string>>;
-
-export interface Upgrade {
-  socket: Duplex;
-  /** What the caller sent after its headers. */
-  head: Buffer;
-}
-
-/** Where the answer goes. */
-export type Outlet = { response: ServerResponse } | Upgrade;
 
 /** Names from a URL are only ever compared with those of the pods. Every path and id comes from the pod that is found. */
 export function findPod(pods: PodLookup, { namespace = "", pod: name = "", uid }: Target): PodView {

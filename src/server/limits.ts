@@ -3,7 +3,6 @@ export const LIMITS = {
   connections: 192,
   /** Logs being read, and exec, attach and port-forward sessions. Each takes a connection. */
   streams: 128,
-  headerBytes: 16 << 10,
   /** From the connection's start to the end of its first request's headers. Also the slack in later deadlines. */
   requestMs: 10_000,
   /** Between the requests of an authorized caller. Go's clients give a connection up after 90 s. */

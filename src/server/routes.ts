@@ -1,28 +1,27 @@
-import type { Handler, MiddlewareHandler } from "hono";
-import { Hono } from "hono/tiny";
-import type { Call, Target } from "./call.ts";
+import type { Handler, Hono, MiddlewareHandler } from "hono";
+import { TAKEN_OVER } from "../http/front-end.ts";
+import { HttpError } from "../http/http-error.ts";
+import type { Call, CallEnv, Target } from "./call.ts";
 import type { Context } from "./context.ts";
-import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { serveLogs } from "./logs/route.ts";
 import type { Pages } from "./monitoring/monitoring.ts";
 import { isSession, type SessionKind, serveSession } from "./sessions.ts";
 
-type Env = { Bindings: Call };
-
 const GZIP_FROM_BYTES = 512;
 /** A weight of 0 refuses it. */
 const ACCEPTS_GZIP = /\bgzip\b(?!\s*;\s*q=0(\.0*)?\s*(,|$))/i;
 
-function reply({ headers }: Call, type: string, text: string): Response {
+function reply({ headers }: Pick<Call, "headers">, type: string, text: string): Response {
   const gzip = text.length >= GZIP_FROM_BYTES && ACCEPTS_GZIP.test(headers["accept-encoding"] ?? "");
   if (!gzip) return new Response(text, { headers: { "Content-Type": type } });
   return new Response(Bun.gzipSync(text), { headers: { "Content-Type": type, "Content-Encoding": "gzip" } });
 }
 
 /** Refuses what the settings turn off, and a method or an upgrade that the path does not take. */
-function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<Env> {
-  return ({ env: { method, resource, outlet } }, next) => {
+function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<CallEnv> {
+  return (c, next) => {
+    const { method, resource, sink } = c.var.call;
     const isLogs = resource === "containerLogs";
     if (!settings.enableDebuggingHandlers && (isLogs || isSession(resource))) {
       throw new HttpError(405, "Debug endpoints are disabled on this node (enableDebuggingHandlers).");
@@ -31,7 +30,7 @@ function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<Env> {
     if (method !== "GET" && !(method === "POST" && isSession(resource))) {
       throw new HttpError(405, `${method} is not allowed here`);
     }
-    if ("socket" in outlet && !isSession(resource)) {
+    if ("socket" in sink && !isSession(resource)) {
       throw new HttpError(400, "only exec, attach and portForward can be upgraded");
     }
     return next();
@@ -40,37 +39,36 @@ function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<Env> {
 
 /**
  * The part of the kubelet's API that limpet serves. A refusal is thrown as an `HttpError`. A stream is written straight
- * to the call's outlet, and its route returns when it has ended.
+ * to the call's sink, and its route returns when it has ended.
  */
-export function nodeRoutes(context: Context): Hono<Env> {
+export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
   let streams = 0;
   const stream =
-    (serve: (call: Call, target: Target) => Promise<void>): Handler<Env> =>
+    (serve: (call: Call, target: Target) => Promise<void>): Handler<CallEnv> =>
     async (c) => {
       if (streams >= LIMITS.streams) {
         throw new HttpError(429, `this node already serves ${LIMITS.streams} streams. Close one, and try again`);
       }
       streams++;
-      await serve(c.env, c.req.param()).finally(() => streams--);
-      return c.body(null);
+      await serve(c.var.call, c.req.param()).finally(() => streams--);
+      return TAKEN_OVER;
     };
-  const session = (kind: SessionKind): Handler<Env> =>
+  const session = (kind: SessionKind): Handler<CallEnv> =>
     stream((call, target) => serveSession(context, kind, call, target));
-  const healthz: Handler<Env> = ({ env }) => {
+  const healthz: Handler<CallEnv> = ({ env }) => {
     if (context.loops.health().some(({ failure }) => failure)) throw new HttpError(500, "healthz check failed");
     return reply(env, "text/plain; charset=utf-8", "ok");
   };
   let pages: Promise<Pages> | undefined;
   const page =
-    (name: keyof Pages): Handler<Env> =>
-    async ({ env }) => {
+    (name: keyof Pages): Handler<CallEnv> =>
+    async ({ var: { call } }) => {
       pages ??= import("./monitoring/monitoring.ts").then(({ monitoringPages }) => monitoringPages(context));
-      return reply(env, ...(await (await pages)[name](env)));
+      return reply(call, ...(await (await pages)[name](call)));
     };
   const logs = stream((call, target) => serveLogs(context, call, target));
 
-  // Routes match the path as it was sent and authorized. A normalised /metrics/../exec would be another route's.
-  return new Hono<Env>({ getPath: (_, options) => options?.env?.path ?? "" })
+  app
     .use(onlyWhatIsServed(context))
     .get("/healthz", healthz)
     .get("/healthz/syncloop", healthz)
@@ -91,8 +89,5 @@ export function nodeRoutes(context: Context): Hono<Env> {
     .all("/portForward/:namespace/:pod/:uid?", session("portForward"))
     .notFound(() => {
       throw new HttpError(404, "404 page not found");
-    })
-    .onError((error) => {
-      throw error;
     });
 }

@@ -1,14 +1,15 @@
 /** exec, attach and port-forward. The runtime's streaming server speaks their protocols, and limpet carries the bytes. */
 import { type IncomingMessage, request } from "node:http";
 import type { Socket } from "node:net";
+import type { Upgrade } from "../http/front-end.ts";
+import { HttpError } from "../http/http-error.ts";
 import { onAbort, withDeadline } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
 import { noteGarbage } from "../system/garbage.ts";
 import { resetSocket } from "../transport/sockets.ts";
 import { quote } from "../values/invalid.ts";
-import { type Call, findContainer, findPod, isOn, type Target, type Upgrade } from "./call.ts";
+import { type Call, findContainer, findPod, isOn, type Target } from "./call.ts";
 import type { Context } from "./context.ts";
-import { HttpError } from "./http-error.ts";
 import { LIMITS } from "./limits.ts";
 import { delayPingsWhileBehind, pingWhileInputStalls } from "./pings.ts";
 
@@ -160,7 +161,7 @@ function splice(
 }
 
 export async function serveSession(context: Context, kind: SessionKind, call: Call, target: Target): Promise<void> {
-  const { connection, outlet: caller } = call;
+  const { connection, sink: caller } = call;
   if ("response" in caller) throw new HttpError(400, "Upgrade request required");
   const late = (): Error => new HttpError(504, "the container runtime did not answer in time");
   const upstream = await withDeadline(

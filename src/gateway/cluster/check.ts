@@ -1,6 +1,6 @@
 /** For `limpet --once`. A node may not ask the API server to dial it, so the gateway dials as the API server would. */
 import { connect } from "node:tls";
-import { HttpError } from "../../server/http-error.ts";
+import { HttpError } from "../../http/http-error.ts";
 import { withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { reasonOf } from "../../system/errors.ts";

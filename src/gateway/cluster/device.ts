@@ -3,8 +3,11 @@ import { randomBytes } from "node:crypto";
 import { type InboundConnection, listen } from "../../http/listener.ts";
 import { onAbort, settlesWithin } from "../../system/async.ts";
 import { TokenBucket } from "../../system/backoff.ts";
+import { BoundedMap } from "../../system/bounded-map.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Message } from "../protocol.ts";
+import type { ApiServers } from "./api-servers.ts";
+import { tagged } from "./instance.ts";
 import { LIMITS } from "./limits.ts";
 import type { Counts } from "./metrics.ts";
 import { type DeviceEnd, Tunnel } from "./tunnel.ts";
@@ -20,8 +23,7 @@ export interface Stream {
 export interface DeviceParts {
   clock: Clock;
   counts: Counts;
-  /** The addresses that devices' streams have come from. */
-  apiServers: ReadonlySet<string>;
+  apiServers: ApiServers;
 }
 
 interface Call {
@@ -34,8 +36,9 @@ interface Call {
 
 /** The first byte of a TLS handshake. A scan that only connects, or speaks anything else, wakes nobody. */
 const TLS_HANDSHAKE = 0x16;
+const MAX_API_SERVERS = 16;
 
-const newTicket = (): string => randomBytes(16).toString("base64url");
+const newTicket = (): string => tagged(randomBytes(16).toString("base64url"));
 
 export class Device {
   /** The key that it last proved. */
@@ -48,10 +51,9 @@ export class Device {
   readonly #recentTickets = new Set<string>();
   /** Calls that wait for the others to be authorized, or to end. */
   readonly #queue = new Set<Call>();
-  readonly #budgets = {
-    apiServer: new TokenBucket(LIMITS.wakes.apiServer.burst, LIMITS.wakes.apiServer.refillMs),
-    stranger: new TokenBucket(LIMITS.wakes.stranger.burst, LIMITS.wakes.stranger.refillMs),
-  };
+  readonly #strangersBudget = new TokenBucket(LIMITS.wakes.stranger.burst, LIMITS.wakes.stranger.refillMs);
+  /** By address. Nodes that pass an address off as an API server's cannot spend a real one's budget. */
+  #apiServersBudgets: Map<string, TokenBucket> | undefined;
   readonly #closed = new AbortController();
   #stream: Stream | undefined;
   #heardMs = Number.NEGATIVE_INFINITY;
@@ -149,7 +151,7 @@ export class Device {
   #accept(caller: InboundConnection): void {
     if (!this.#stream) return void this.#refuse(caller, "offline");
     const { counts, apiServers } = this.parts;
-    const isStranger = !apiServers.has(caller.address);
+    const isStranger = !apiServers.isOneFor(this.name, caller.address);
     if (isStranger) {
       if (counts.strangers >= LIMITS.strangers) return void this.#refuse(caller, "limited");
       counts.strangers++;
@@ -161,7 +163,7 @@ export class Device {
       socket.pause().off("end", onEnd);
       if (head[0] !== TLS_HANDSHAKE || head.length > LIMITS.unauthorizedBytes) return this.#refuse(caller, "notTls");
       if (!this.#stream) return this.#refuse(caller, "offline");
-      const budget = this.#budgets[isStranger ? "stranger" : "apiServer"];
+      const budget = isStranger ? this.#strangersBudget : this.#budgetOf(caller.address);
       const call = { caller, head, budget };
       this.#queue.add(call);
       onAbort(caller.signal, () => this.#queue.delete(call));
@@ -169,6 +171,14 @@ export class Device {
       this.#wakeQueued();
     });
     socket.resume();
+  }
+
+  #budgetOf(apiServer: string): TokenBucket {
+    const { burst, refillMs } = LIMITS.wakes.apiServer;
+    this.#apiServersBudgets ??= new BoundedMap(MAX_API_SERVERS);
+    const budget = this.#apiServersBudgets.get(apiServer) ?? new TokenBucket(burst, refillMs);
+    this.#apiServersBudgets.set(apiServer, budget);
+    return budget;
   }
 
   #wakeQueued(): void {

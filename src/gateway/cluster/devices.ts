@@ -1,6 +1,6 @@
 /** Every device that has a port, by its Node's name. */
 
-import { HttpError } from "../../server/http-error.ts";
+import { HttpError } from "../../http/http-error.ts";
 import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf, reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
@@ -38,6 +38,11 @@ export class Devices {
 
   find(name: string): Device | undefined {
     return this.#byName.get(name);
+  }
+
+  /** Their devices then come again. */
+  disconnectAll(): void {
+    for (const device of this.#byName.values()) device.disconnect();
   }
 
   /** Opens the ports that the table has. One that cannot be opened is tried again when its device comes. */

@@ -4,13 +4,16 @@ import { ConfigError } from "../../config/config-error.ts";
 import { listen } from "../../http/listener.ts";
 import { ProblemBoard } from "../../problems/board.ts";
 import { hasCode, type Problem, problem, problemOf } from "../../problems/problem.ts";
+import { sleep } from "../../system/async.ts";
 import { Backoff } from "../../system/backoff.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import { Loops } from "../../system/loops.ts";
 import type { System } from "../../system/system.ts";
+import { ApiServers } from "./api-servers.ts";
 import { connectToCluster } from "./cluster.ts";
 import { Devices } from "./devices.ts";
+import { isAnotherAdvertised } from "./instance.ts";
 import { LIMITS } from "./limits.ts";
 import { Counts, metricsText } from "./metrics.ts";
 import { NodeIndex } from "./nodes.ts";
@@ -24,6 +27,8 @@ export interface GatewayOptions {
   port: number;
   range: PortRange;
 }
+
+const STANDBY_CHECK_MS = 10_000;
 
 function ownProblem(error: unknown): Problem | undefined {
   if (!hasCode(error, "forbidden")) return error === undefined ? undefined : problemOf(error);
@@ -41,18 +46,30 @@ export async function startGateway(
   const loops = new Loops(clock, log, signal);
   const problems = new ProblemBoard(clock, log);
   const { api, namespace } = await connectToCluster({ kubeconfig, system, loops, problems, signal });
-  const shared = { clock, log, counts: new Counts(), apiServers: new Set<string>(), index: new NodeIndex(api) };
-  const { index, counts } = shared;
+  const [counts, apiServers, index] = [new Counts(), new ApiServers(), new NodeIndex(api)];
   const table = new PortTable(api, namespace, range);
-  const devices = new Devices({ ...shared, table, range, signal });
+  const devices = new Devices({ clock, log, counts, apiServers, index, table, range, signal });
   const size = range.last - range.first + 1;
   let hasPorts = false;
+  let isStandby = false;
 
   // Once it has read both, it stays ready: an API server that restarts must find it among the Service's endpoints.
-  const whyNotReady = (): string | undefined =>
-    hasPorts && index.nodes ? undefined : (problems.list()[0]?.message ?? "it is reading the Nodes and its ports");
+  const whyNotReady = (): string | undefined => {
+    if (isStandby) return `another gateway answers at ${advertiseAddress}`;
+    return hasPorts && index.nodes
+      ? undefined
+      : (problems.list()[0]?.message ?? "it is reading the Nodes and its ports");
+  };
   const server = new GatewayServer({
-    ...{ ...shared, advertiseAddress, devices, whyNotReady },
+    advertiseAddress,
+    clock,
+    log,
+    counts,
+    index,
+    devices,
+    apiServers,
+    whyNotReady,
+    isStandby: () => isStandby,
     whyUnhealthy() {
       const stuck = loops.health().find(({ failure }) => failure);
       return stuck && `${stuck.name}: ${stuck.failure}`;
@@ -70,6 +87,16 @@ export async function startGateway(
   });
 
   loops.start("nodes", (own) => index.run(system, (error) => problems.report("nodes", ownProblem(error)), own));
+  // The API server's calls go to the advertised address, so no other gateway may hold a device's stream.
+  loops.start("standby", async (own) => {
+    for (;;) {
+      const wasStandby = isStandby;
+      isStandby = await isAnotherAdvertised(advertiseAddress, port);
+      if (isStandby && !wasStandby) log.warn("standing by, since another gateway answers at the advertised address");
+      if (isStandby) devices.disconnectAll();
+      await sleep(clock, STANDBY_CHECK_MS, own);
+    }
+  });
   loops.start("ports", async (own) => {
     for (const backoff = new Backoff(system.random, 500, 10_000); !hasPorts; ) {
       try {

@@ -8,7 +8,7 @@ export const LIMITS = {
   strangers: 3072,
   /** From a caller's connection to its tunnel. The API server gives up on its TLS handshake after 10 s. */
   wakeMs: 8000,
-  /** Wake-ups of one device that it does not go on to authorize: a burst, then one in each period. */
+  /** Wake-ups of one device, by one API server or by all strangers, that it does not go on to authorize: a burst, then one in each period. */
   wakes: {
     apiServer: { burst: 16, refillMs: 30_000 },
     stranger: { burst: 8, refillMs: 600_000 },
@@ -25,7 +25,6 @@ export const LIMITS = {
   nonceMs: 60_000,
   /** On the gateway's own port. */
   requestMs: 10_000,
-  headerBytes: 16 << 10,
   /** Go's clients give a connection up after 90 s. */
   keepAliveMs: 100_000,
   /** Besides one connection for each port of the range and each tunnel. */

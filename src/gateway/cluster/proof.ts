@@ -2,6 +2,7 @@
 import { createHmac, createPublicKey, randomBytes, timingSafeEqual, verify } from "node:crypto";
 import type { Clock } from "../../system/clock.ts";
 import { type Action, signedText } from "../protocol.ts";
+import { tagged } from "./instance.ts";
 import { LIMITS } from "./limits.ts";
 
 export interface Proof {
@@ -20,7 +21,7 @@ export class Proofs {
   constructor(private readonly clock: Clock) {}
 
   nonce(): string {
-    return this.#sealed(`${Math.floor(this.clock.monotonicMs())}.${this.#issued++}`);
+    return this.#sealed(tagged(`${Math.floor(this.clock.monotonicMs())}.${this.#issued++}`));
   }
 
   /** `key` is what the Node has published, which may be any text. A proof is accepted only once. */
@@ -39,8 +40,8 @@ export class Proofs {
   }
 
   #isFresh(nonce: string): boolean {
-    const [issuedMs, count] = nonce.split(".");
-    const [given, expected] = [Buffer.from(nonce), Buffer.from(this.#sealed(`${issuedMs}.${count}`))];
+    const [, issuedMs, count] = nonce.split(".");
+    const [given, expected] = [Buffer.from(nonce), Buffer.from(this.#sealed(tagged(`${issuedMs}.${count}`)))];
     const isOurs = given.length === expected.length && timingSafeEqual(given, expected);
     return isOurs && this.clock.monotonicMs() - Number(issuedMs) < LIMITS.nonceMs && !this.#used.has(nonce);
   }

@@ -1,16 +1,17 @@
 /** The gateway's own port: what devices ask through the API server's proxy, and the health routes. */
-import { createServer, type IncomingMessage, type ServerResponse, STATUS_CODES } from "node:http";
-import type { Duplex } from "node:stream";
+import { type Exchange, FrontEnd, httpApp, statusResponse, TAKEN_OVER } from "../../http/front-end.ts";
+import { HttpError } from "../../http/http-error.ts";
 import type { InboundConnection } from "../../http/listener.ts";
-import { HttpError } from "../../server/http-error.ts";
 import { onAbort } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import { METRICS_TYPE } from "../../values/prometheus.ts";
 import { type Action, HEADERS, KEEP_ALIVE_MS, REFUSALS, UPGRADE } from "../protocol.ts";
+import type { ApiServers } from "./api-servers.ts";
 import { checkPath } from "./check.ts";
 import type { Devices } from "./devices.ts";
+import { INSTANCE, INSTANCE_HEADER, refuseForeign } from "./instance.ts";
 import { LIMITS } from "./limits.ts";
 import type { Counts } from "./metrics.ts";
 import type { NodeIndex } from "./nodes.ts";
@@ -23,17 +24,12 @@ export interface ServerParts {
   counts: Counts;
   index: NodeIndex;
   devices: Devices;
-  apiServers: Set<string>;
+  apiServers: ApiServers;
+  isStandby(): boolean;
   /** Each gives the reason, if there is one. */
   whyUnhealthy(): string | undefined;
   whyNotReady(): string | undefined;
   metrics(): string;
-}
-
-interface Exchange {
-  request: IncomingMessage;
-  response: ServerResponse;
-  connection: InboundConnection;
 }
 
 /** A device publishes a new key just before it uses it, and the gateway's watch may be this much later. */
@@ -42,83 +38,61 @@ const KEY_LAG_MS = 2000;
 const ANSWER_MS = 120_000;
 const JSON_TYPE = "application/json";
 
-const header = (request: IncomingMessage, name: keyof typeof HEADERS): string =>
-  String(request.headers[HEADERS[name]] ?? "");
+const SWITCH = `HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: ${UPGRADE}\r\n\r\n`;
 
-function reply(response: ServerResponse, status: number, type: string, text: string): void {
-  response.writeHead(status, { "Content-Type": type, "Content-Length": Buffer.byteLength(text) }).end(text);
-}
+const header = ({ headers }: Exchange, name: keyof typeof HEADERS): string => String(headers[HEADERS[name]] ?? "");
 
-function verdict(response: ServerResponse, failure: string | undefined): void {
-  reply(response, failure ? 503 : 200, "text/plain; charset=utf-8", failure ?? "ok");
+function verdict(failure: string | undefined): Response {
+  const headers = { "Content-Type": "text/plain; charset=utf-8", [INSTANCE_HEADER]: INSTANCE };
+  return new Response(failure ?? "ok", { status: failure ? 503 : 200, headers });
 }
 
 export class GatewayServer {
-  readonly #http = createServer({ maxHeaderSize: LIMITS.headerBytes, keepAliveTimeout: 0 });
-  readonly #connections = new WeakMap<Duplex, InboundConnection>();
-  /** Connections on which a request is being answered. */
-  readonly #busy = new WeakSet<InboundConnection>();
   readonly #proofs: Proofs;
-  readonly #routes = new Map<string | undefined, (exchange: Exchange) => void | Promise<void>>([
-    ["/healthz", ({ response }) => verdict(response, this.parts.whyUnhealthy())],
-    ["/readyz", ({ response }) => verdict(response, this.parts.whyNotReady())],
-    ["/metrics", ({ response }) => reply(response, 200, METRICS_TYPE, this.parts.metrics())],
-    ["/v1/challenge", (exchange) => this.#challenge(exchange)],
-    ["/v1/wait", (exchange) => this.#wait(exchange)],
-    ["/v1/answer", (exchange) => this.#answer(exchange)],
-    ["/v1/check", (exchange) => this.#check(exchange)],
-  ]);
+  readonly #frontEnd: FrontEnd;
 
   constructor(private readonly parts: ServerParts) {
     this.#proofs = new Proofs(parts.clock);
-    this.#http.on("request", (request, response) => void this.#handle(request, response));
-    this.#http.on("upgrade", (request, socket) => this.#upgrade(request, socket));
-    this.#http.on("clientError", (_, socket) => this.#connections.get(socket)?.drop());
+    const app = httpApp()
+      .use(({ env }, next) => {
+        if (env.method !== "GET") throw new HttpError(405, "the gateway takes only GET");
+        refuseForeign(header(env, "nonce") || header(env, "ticket"));
+        return next();
+      })
+      .get("/healthz", () => verdict(parts.whyUnhealthy()))
+      .get("/readyz", () => verdict(parts.whyNotReady()))
+      .get("/metrics", (c) => c.body(parts.metrics(), 200, { "Content-Type": METRICS_TYPE }))
+      .get("/v1/challenge", () => this.#challenge())
+      .get("/v1/wait", ({ env }) => this.#wait(env))
+      .get("/v1/answer", ({ env }) => this.#answer(env))
+      .get("/v1/check", ({ env }) => this.#check(env))
+      .get("/v1/tunnel", ({ env }) => this.#tunnel(env))
+      .get("/v1/probe", ({ env }) => this.#probe(env))
+      .notFound(() => statusResponse(404, "the gateway has no such route"))
+      .onError((error, { env }) => {
+        const code = error instanceof HttpError ? error.status : 500;
+        const level = code === 500 && !env.connection.signal.aborted ? "warn" : "debug";
+        parts.log[level]("a request was refused", { code, cause: messageOf(error) });
+        return statusResponse(code, messageOf(error));
+      });
+    this.#frontEnd = new FrontEnd({ app, answerMs: ANSWER_MS, keepAliveMs: LIMITS.keepAliveMs });
   }
 
   accept(connection: InboundConnection): void {
-    this.#connections.set(connection.socket, connection);
-    this.#http.emit("connection", connection.socket);
-    connection.socket.resume();
+    this.#frontEnd.accept(connection);
   }
 
-  async #handle(request: IncomingMessage, response: ServerResponse): Promise<void> {
-    const connection = this.#connections.get(request.socket);
-    // Pipelining would let one connection hold any number of requests.
-    if (!connection || this.#busy.has(connection)) return connection?.drop();
-    this.#busy.add(connection);
-    connection.expireIn(ANSWER_MS);
-    response.once("finish", () => {
-      this.#busy.delete(connection);
-      connection.expireIn(LIMITS.keepAliveMs);
-    });
-    // A device sets its idea of the date by the API server's replies, which then adds its own.
-    response.sendDate = false;
-    try {
-      const route = this.#routes.get(request.url?.split("?")[0]);
-      if (!route) throw new HttpError(404, "the gateway has no such route");
-      if (request.method !== "GET") throw new HttpError(405, "the gateway takes only GET");
-      await route({ request, response, connection });
-    } catch (error) {
-      if (connection.signal.aborted || response.headersSent) return connection.drop();
-      const code = error instanceof HttpError ? error.status : 500;
-      const message = messageOf(error);
-      this.parts.log[code === 500 ? "warn" : "debug"]("a request was refused", { code, cause: message });
-      reply(response, code, JSON_TYPE, JSON.stringify({ kind: "Status", code, message }));
-    }
-  }
-
-  #challenge({ response }: Exchange): void {
+  #challenge(): Response {
     const notReady = this.parts.whyNotReady();
-    if (notReady) throw new HttpError(503, `the gateway is not ready: ${notReady}`);
-    reply(response, 200, JSON_TYPE, JSON.stringify({ nonce: this.#proofs.nonce() }));
+    if (!notReady) return Response.json({ nonce: this.#proofs.nonce() });
+    return statusResponse(this.parts.isStandby() ? REFUSALS.misdirected : 503, `the gateway is not ready: ${notReady}`);
   }
 
   /** Resolves to the name that the request proves, and the key that it does so with. */
-  async #prove(action: Action, { request, connection }: Exchange): Promise<{ node: string; key: string }> {
+  async #prove(action: Action, exchange: Exchange): Promise<{ node: string; key: string }> {
     const { index, clock, counts } = this.parts;
-    const node = header(request, "node");
-    const proof = { action, node, nonce: header(request, "nonce"), signature: header(request, "signature") };
+    const node = header(exchange, "node");
+    const proof = { action, node, nonce: header(exchange, "nonce"), signature: header(exchange, "signature") };
     const endMs = clock.monotonicMs() + KEY_LAG_MS;
     let tried: string | undefined;
     do {
@@ -128,13 +102,15 @@ export class GatewayServer {
         return { node, key };
       }
       tried = key;
-    } while (await index.keyChanged.next(clock, endMs - clock.monotonicMs(), connection.signal));
+    } while (await index.keyChanged.next(clock, endMs - clock.monotonicMs(), exchange.connection.signal));
     counts.proofs.refused++;
     throw new HttpError(REFUSALS.unproven, "the gateway cannot match the signature to a key on that Node");
   }
 
-  async #wait(exchange: Exchange): Promise<void> {
-    const { request, response, connection } = exchange;
+  async #wait(exchange: Exchange): Promise<Response> {
+    const { sink, connection } = exchange;
+    if ("socket" in sink) throw new HttpError(400, "a stream cannot be upgraded");
+    const { response } = sink;
     const { advertiseAddress: address, devices, apiServers, index, clock, log } = this.parts;
     const { node, key } = await this.#prove("wait", exchange);
     connection.trusted = true;
@@ -142,14 +118,14 @@ export class GatewayServer {
     connection.signal.throwIfAborted();
     if (index.nodes?.get(node)?.key !== key) throw new HttpError(REFUSALS.unproven, "the Node's key has just changed");
     connection.clearDeadline();
-    apiServers.add(connection.address);
+    apiServers.noteStream(node, connection.address);
     const send = (line: object): void => {
       // A line is tiny, so a stream that has filled its buffers is not being read.
       if (!response.writableEnded && !response.write(`${JSON.stringify(line)}\n`)) connection.drop();
     };
     response.writeHead(200, { "Content-Type": JSON_TYPE, Connection: "close" });
     send({ address, port: device.port });
-    if (header(request, "keepAlive")) {
+    if (header(exchange, "keepAlive")) {
       const keepAlive = (): void => {
         cancel = clock.after(KEEP_ALIVE_MS, keepAlive);
         send({});
@@ -158,40 +134,42 @@ export class GatewayServer {
       onAbort(connection.signal, () => cancel());
     }
     const stream = { send, end: (): void => void response.end(), signal: connection.signal };
-    device.attach(stream, key, Boolean(header(request, "lost")));
+    device.attach(stream, key, Boolean(header(exchange, "lost")));
     log.debug("a device is waiting", { node, port: device.port });
+    return TAKEN_OVER;
   }
 
-  #answer({ request, response }: Exchange): void {
-    this.parts.devices.find(header(request, "node"))?.answer(header(request, "ticket"));
-    response.writeHead(204).end();
+  #answer(exchange: Exchange): Response {
+    this.parts.devices.find(header(exchange, "node"))?.answer(header(exchange, "ticket"));
+    return new Response(null, { status: 204 });
   }
 
-  async #check(exchange: Exchange): Promise<void> {
+  async #check(exchange: Exchange): Promise<Response> {
     const { advertiseAddress: address, devices, clock } = this.parts;
     const device = devices.find((await this.#prove("check", exchange)).node);
     if (!device?.isWaiting) throw new HttpError(REFUSALS.unreachable, "this node holds no stream to the gateway");
     await checkPath(address, device, clock, exchange.connection.signal);
-    reply(exchange.response, 200, JSON_TYPE, JSON.stringify({ address, port: device.port }));
+    return Response.json({ address, port: device.port });
   }
 
-  /** A probe only shows that an upgrade gets through. */
-  #upgrade(request: IncomingMessage, socket: Duplex): void {
-    const connection = this.#connections.get(socket);
-    if (!connection || this.#busy.has(connection)) return void socket.destroy();
-    const ticket = header(request, "ticket");
-    const device = request.url === "/v1/tunnel" ? this.parts.devices.find(header(request, "node")) : undefined;
-    const isAwaited = device?.claim(ticket) ?? false;
-    const status = isAwaited || request.url === "/v1/probe" ? 101 : REFUSALS.ticketUnknown;
-    const headers = status === 101 ? `Connection: Upgrade\r\nUpgrade: ${UPGRADE}` : "Content-Length: 0";
-    socket.write(`HTTP/1.1 ${status} ${STATUS_CODES[status]}\r\n${headers}\r\n\r\n`);
-    if (!device || !isAwaited) {
-      connection.expireIn(LIMITS.requestMs);
-      socket.end(() => socket.destroy());
-      return;
-    }
+  #tunnel(exchange: Exchange): Response {
+    const { sink, connection } = exchange;
+    const ticket = header(exchange, "ticket");
+    const device = this.parts.devices.find(header(exchange, "node"));
+    if ("response" in sink || !device?.claim(ticket))
+      throw new HttpError(REFUSALS.ticketUnknown, "no caller waits for that ticket");
+    sink.socket.write(SWITCH);
     connection.trusted = true;
     connection.clearDeadline();
-    device.join(ticket, { connection, socket });
+    device.join(ticket, { connection, socket: sink.socket });
+    return TAKEN_OVER;
+  }
+
+  /** Only shows that an upgrade gets through. */
+  #probe({ sink, connection }: Exchange): Response {
+    if ("response" in sink) throw new HttpError(400, "a probe must be an upgrade");
+    connection.expireIn(LIMITS.requestMs);
+    sink.socket.end(SWITCH, () => sink.socket.destroy());
+    return TAKEN_OVER;
   }
 }

@@ -32,9 +32,8 @@ export interface GatewayClientParts {
 /** The gateway has the same limit. This one holds whatever the gateway does. */
 const MAX_TUNNELS = 32;
 /** A stream that opens ends the back-off only this often, which bounds what two devices with one name cost each other. */
-const FRESH_STARTS = [5, 60_000] as const;
-/** The first wait spreads a fleet's return. The second cap keeps it within a minute, and the third a long absence cheap. */
-const RETRY_MS = [4000, 45_000, 600_000] as const;
+const FRESH_STARTS = { burst: 5, refillMs: 60_000 };
+const RETRY = { firstMs: 4000, capMs: 45_000, longOutageCapMs: 600_000 };
 
 export class GatewayClient {
   /** Published when `route` may have changed. */
@@ -69,14 +68,15 @@ export class GatewayClient {
   async run(signal: AbortSignal): Promise<never> {
     const { system, api, view, problems } = this.parts;
     const { clock } = system;
-    const backoff = new Backoff(system.random, ...RETRY_MS);
-    const freshStarts = new TokenBucket(...FRESH_STARTS);
+    const backoff = new Backoff(system.random, RETRY.firstMs, RETRY.capMs, RETRY.longOutageCapMs);
+    const freshStarts = new TokenBucket(FRESH_STARTS.burst, FRESH_STARTS.refillMs);
     for (;;) {
       while (!view.node) await view.changed.next(clock, IDLE_MS, signal);
       let hasOpened = false;
       const opened = (): void => {
         hasOpened = true;
         problems.report("gateway", undefined);
+        problems.report("gateway tunnel", undefined);
       };
       const error = await scoped(signal, (own, abort) => this.#wait(opened, own, abort, signal)).catch((it) => it);
       signal.throwIfAborted();

@@ -27,6 +27,22 @@ const CHALLENGE_MS = 10_000;
 /** A ticket is worth nothing for longer than this. */
 const TUNNEL_MS = 30_000;
 
+const MAX_MISDIRECTED = 12;
+
+const isMisdirected = (error: unknown): boolean =>
+  hasStatus(error, REFUSALS.misdirected) || (error instanceof UpgradeRefused && error.status === REFUSALS.misdirected);
+
+/** With several gateways behind one Service, the API server picks one at random for each request. */
+async function untilRightGateway<T>(request: () => Promise<T>): Promise<T> {
+  for (let tries = 1; ; tries++) {
+    try {
+      return await request();
+    } catch (error) {
+      if (!isMisdirected(error) || tries === MAX_MISDIRECTED) throw error;
+    }
+  }
+}
+
 export class GatewayRequests {
   constructor(
     readonly service: ServicePort,
@@ -36,29 +52,37 @@ export class GatewayRequests {
   ) {}
 
   challenge(signal: AbortSignal): Promise<{ nonce: string }> {
-    return this.#api({}).call({ ...this.#call("challenge"), timeoutMs: CHALLENGE_MS }, ChallengeSchema, signal);
+    const call = { ...this.#call("challenge"), timeoutMs: CHALLENGE_MS };
+    return untilRightGateway(() => this.#api({}).call(call, ChallengeSchema, signal));
   }
 
   /** Opens the stream, which lasts until the signal aborts. */
   async wait(key: KeyObject, headers: Headers, signal: AbortSignal): Promise<AsyncGenerator<string>> {
-    const api = this.#api({ ...headers, ...(await this.#proof("wait", key, signal)) });
-    return api.watch(this.#call("wait"), "watch", signal);
+    return untilRightGateway(async () => {
+      const api = this.#api({ ...headers, ...(await this.#proof("wait", key, signal)) });
+      return api.watch(this.#call("wait"), "watch", signal);
+    });
   }
 
   async answer(ticket: string, signal: AbortSignal): Promise<void> {
-    await this.#api({ node: this.node, ticket }).write({ ...this.#call("answer"), accept: "application/json" }, signal);
+    const api = this.#api({ node: this.node, ticket });
+    await untilRightGateway(() => api.write({ ...this.#call("answer"), accept: "application/json" }, signal));
   }
 
   /** Has the gateway dial this node as the API server would. */
-  async check(key: KeyObject, signal: AbortSignal): Promise<Route> {
-    return this.#api(await this.#proof("check", key, signal)).call(this.#call("check"), RouteSchema, signal);
+  check(key: KeyObject, signal: AbortSignal): Promise<Route> {
+    return untilRightGateway(async () =>
+      this.#api(await this.#proof("check", key, signal)).call(this.#call("check"), RouteSchema, signal),
+    );
   }
 
   /** Without a ticket, the gateway closes the tunnel at once. `signal` ends only the wait for it. */
   tunnel(ticket: string | undefined, signal: AbortSignal): Promise<Duplex> {
     const headers = { ...named({ node: this.node, ticket }), upgrade: UPGRADE };
     const { path } = this.#call(ticket ? "tunnel" : "probe");
-    return this.link.upgrade({ method: "GET", path, headers, kind: "call" }, TUNNEL_MS, signal);
+    return untilRightGateway(() =>
+      this.link.upgrade({ method: "GET", path, headers, kind: "call" }, TUNNEL_MS, signal),
+    );
   }
 
   /** What a failed request means, with the remedy for whoever refused it. */
@@ -67,6 +91,13 @@ export class GatewayRequests {
     const cause =
       error instanceof StatusError ? error.message.replace(/^.*?the API server answered /, "") : messageOf(error);
     const message = `logs and exec cannot come through the gateway ${formatService(this.service)}: ${cause}`;
+    if (isMisdirected(error)) {
+      return problem(
+        "gateway-unavailable",
+        message,
+        "Run only one gateway behind the Service, on the node that it advertises.",
+      );
+    }
     const remedies: [status: number, remedy: string][] = [
       [
         403,

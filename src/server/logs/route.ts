@@ -1,10 +1,11 @@
 /** `/containerLogs/NAMESPACE/POD/CONTAINER` */
+
+import { HttpError } from "../../http/http-error.ts";
 import type { ContainerView, PodView, RunView } from "../../pods/lookup.ts";
 import { abortable } from "../../system/async.ts";
 import { quote } from "../../values/invalid.ts";
 import { type Call, findContainer, findPod, isOn, type Target } from "../call.ts";
 import type { Context } from "../context.ts";
-import { HttpError } from "../http-error.ts";
 import { type LogQuery, readLog } from "./reader.ts";
 
 function wholeNumber(query: URLSearchParams, name: string, min: number): number | undefined {
@@ -34,10 +35,10 @@ function runToRead(pod: PodView, container: ContainerView, previous: boolean): R
   throw new HttpError(400, `${which} is ${waitingReason ? `waiting to start: ${waitingReason}` : "not available"}`);
 }
 
-export async function serveLogs(context: Context, { query, connection, outlet }: Call, target: Target): Promise<void> {
+export async function serveLogs(context: Context, { query, connection, sink }: Call, target: Target): Promise<void> {
   const { pods, system, settings } = context;
-  if ("socket" in outlet) throw new HttpError(400, "logs cannot be upgraded");
-  const { response } = outlet;
+  if ("socket" in sink) throw new HttpError(400, "logs cannot be upgraded");
+  const { response } = sink;
   const pod = findPod(pods, target);
   const run = runToRead(pod, findContainer(pod, target.container), isOn(query, "previous"));
   if ((query.get("stream") ?? "All") !== "All")

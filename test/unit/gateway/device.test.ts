@@ -2,6 +2,7 @@ import { expect, test } from "bun:test";
 import { once } from "node:events";
 import { connect } from "node:net";
 import { duplexPair, Readable } from "node:stream";
+import { ApiServers } from "../../../src/gateway/cluster/api-servers.ts";
 import { Device } from "../../../src/gateway/cluster/device.ts";
 import { LIMITS } from "../../../src/gateway/cluster/limits.ts";
 import { Counts } from "../../../src/gateway/cluster/metrics.ts";
@@ -15,7 +16,9 @@ const HELLO = "\x16hello";
 /** A device's port, with a stream that records what the device is told. Callers from 127.0.0.1 are the API server. */
 async function start() {
   const [clock, counts, port] = [skippingClock(), new Counts(), await freePort()];
-  const device = new Device({ clock, counts, apiServers: new Set(["127.0.0.1"]) }, "edge", port);
+  const apiServers = new ApiServers();
+  apiServers.noteStream("edge", "127.0.0.1");
+  const device = new Device({ clock, counts, apiServers }, "edge", port);
   await device.listen();
   const told = [];
   const attach = (wasLost = false) =>
@@ -40,7 +43,7 @@ async function start() {
     await once(caller, "data");
     return open;
   }
-  return { clock, counts, device, told, attach, call, tunnel, [Symbol.dispose]: () => device.close() };
+  return { clock, counts, apiServers, device, told, attach, call, tunnel, [Symbol.dispose]: () => device.close() };
 }
 
 const untilClosed = (socket) => until("the caller to be closed", () => socket.destroyed, { intervalMs: 5 });
@@ -56,6 +59,20 @@ test("a caller that does not start like TLS wakes nobody", async () => {
   await untilClosed(rig.call("GET / HTTP/1.1\r\n\r\n"));
   await untilClosed(rig.call("").end());
   expect([rig.told, rig.counts.calls.notTls]).toEqual([[], 2]);
+});
+
+test.each([
+  ["one other node", ["b"], LIMITS.wakes.stranger.burst],
+  ["two other nodes", ["b", "c"], LIMITS.wakes.apiServer.burst],
+])("an address from which only %s opened a stream cannot spend the API server's allowance", async (_, nodes, burst) => {
+  using rig = await start();
+  for (const node of nodes) rig.apiServers.noteStream(node, "127.0.0.9");
+  const callers = Array.from({ length: 24 }, () => rig.call(HELLO, "127.0.0.9"));
+  await until("the wake-ups", () => rig.told.length === burst);
+  await rig.tunnel();
+  rig.clock.skip(LIMITS.wakeMs);
+  await Promise.all(callers.map(untilClosed));
+  expect(rig.told).toHaveLength(burst + 1);
 });
 
 test("strangers share a small allowance, which refills slowly and is not the API server's", async () => {

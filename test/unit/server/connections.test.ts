@@ -3,6 +3,7 @@ import { once } from "node:events";
 import { connect, createServer } from "node:net";
 import { duplexPair } from "node:stream";
 import { connect as secure } from "node:tls";
+import { MAX_HEADER_BYTES } from "../../../src/http/front-end.ts";
 import { listen as openPort } from "../../../src/http/listener.ts";
 import { LIMITS } from "../../../src/server/limits.ts";
 import { realClock } from "../../../src/system/clock.ts";
@@ -140,7 +141,7 @@ describe("the node API's port", () => {
     const ear = heard(socket);
     const send = (text) => new Promise((resolve) => socket.write(text, resolve));
     socket.on("error", () => {});
-    await send(`GET /exec?command=${"x".repeat(2 * LIMITS.headerBytes)}`);
+    await send(`GET /exec?command=${"x".repeat(2 * MAX_HEADER_BYTES)}`);
     await until("the refusal", () => ear.text.startsWith("HTTP/1.1 431"));
     for (let piece = 0; piece < 8; piece++) {
       await Bun.sleep(20);
@@ -152,7 +153,7 @@ describe("the node API's port", () => {
 
   test("refuses large headers, bodies and pipelining", async () => {
     using rig = await startRig();
-    expect((await ask(rig.port, "/pods", { ...admin, headers: { big: "x".repeat(LIMITS.headerBytes) } })).status).toBe(
+    expect((await ask(rig.port, "/pods", { ...admin, headers: { big: "x".repeat(MAX_HEADER_BYTES) } })).status).toBe(
       431,
     );
     expect(await exchange(await dial(rig.port, admin), "/pods", "Content-Length: 99999999\r\n")).toStartWith(
