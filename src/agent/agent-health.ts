@@ -4,9 +4,8 @@ import type { HealthCheck, HealthSource, StatusReport } from "../health/status-r
 import type { NodeClient } from "../identity/node-client.ts";
 import type { DataUse } from "../kube/data-use.ts";
 import { isReady } from "../node/node-view.ts";
-import type { Observer } from "../node/observer.ts";
+import type { NodeObserver } from "../node/observer.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Loops } from "../system/loops.ts";
 import { VERSION } from "../system/version.ts";
@@ -15,9 +14,9 @@ import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
 import { formatServer } from "../values/url.ts";
 import { MONTH_MS } from "./data-watch.ts";
+import type { Services } from "./feature.ts";
 import { RECONNECT_CAUSES } from "./node-events.ts";
 import type { NodeLoops } from "./node-loops.ts";
-import type { Workloads } from "./workloads.ts";
 
 export interface HealthParts {
   settings: Settings;
@@ -27,9 +26,9 @@ export interface HealthParts {
   loops: Loops;
   problems: ProblemBoard;
   client: NodeClient;
-  observer: Observer;
+  observer: NodeObserver;
   node: NodeLoops;
-  workloads(): Workloads | undefined;
+  services: Services;
 }
 
 /** The Lease counts as stale this long after a renewal was due, or when it runs out if that is sooner. */
@@ -63,13 +62,9 @@ export class AgentHealth implements HealthSource {
   }
 
   liveness(): HealthCheck[] {
-    const loops = this.parts.loops.health();
-    const stuck = loops.flatMap(({ name, failure }) => (failure ? [`the ${name} loop is stuck: ${failure}`] : []));
-    const failure = stuck.join("; ") || undefined;
-    this.parts.problems.report("loops", failure ? problem("loop-stuck", failure) : undefined);
     return [
       { name: "ping", failure: undefined },
-      { name: "syncloop", failure },
+      { name: "syncloop", failure: this.parts.loops.whyStuck() },
     ];
   }
 
@@ -93,7 +88,7 @@ export class AgentHealth implements HealthSource {
   }
 
   report(): StatusReport {
-    const { settings, clock, problems, node, observer, workloads } = this.parts;
+    const { settings, clock, problems, node, observer, services } = this.parts;
     const { heartbeat, view } = node;
     const passes = (checks: HealthCheck[]): boolean => checks.every(({ failure }) => !failure);
     return {
@@ -121,7 +116,7 @@ export class AgentHealth implements HealthSource {
         failures: heartbeat.failures,
       },
       bytes: this.#bytes(),
-      pods: workloads()?.summaries() ?? [],
+      pods: services.pods?.summaries() ?? [],
     };
   }
 
@@ -130,7 +125,7 @@ export class AgentHealth implements HealthSource {
   }
 
   podList(): unknown {
-    return this.parts.workloads()?.podList() ?? { kind: "PodList", apiVersion: "v1", metadata: {}, items: [] };
+    return this.parts.services.pods?.podList() ?? { kind: "PodList", apiVersion: "v1", metadata: {}, items: [] };
   }
 
   #connection(): StatusReport["connection"] {

@@ -6,7 +6,7 @@ import { Heartbeat } from "../node/heartbeat.ts";
 import { LeaseRenewer } from "../node/lease.ts";
 import { NodeView } from "../node/node-view.ts";
 import { watchNode } from "../node/node-watch.ts";
-import type { Observer } from "../node/observer.ts";
+import type { NodeObserver } from "../node/observer.ts";
 import { Registrar } from "../node/registration.ts";
 import { RestoreDetector } from "../node/restore-detector.ts";
 import { NodeStatusReporter } from "../node/status-reporter.ts";
@@ -26,7 +26,7 @@ export interface NodeLoopParts {
   link: Link;
   nowMs(): number;
   api: Api;
-  observer: Observer;
+  observer: NodeObserver;
   cordon: CordonMemory;
   beforeRegistering: (() => Promise<void>) | undefined;
 }

@@ -48,5 +48,5 @@ export async function shutDownIfGoingDown(
   }
   log.info("the device is shutting down, so pods are being stopped");
   askForTime(settings.shutdownGracePeriod + EXTRA_MS);
-  await agent.shutDown();
+  await agent.services.pods?.shutDown();
 }

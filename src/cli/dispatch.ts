@@ -50,7 +50,7 @@ async function help(argv: string[], name: string | undefined): Promise<string> {
 
 async function runAgent(args: Arguments, system: System): Promise<number> {
   const stop = untilStopped();
-  return (await import("../agent/run.ts")).runAgent({
+  return (await import("../agent/supervisor.ts")).runAgent({
     args,
     system,
     stop,

@@ -1,7 +1,7 @@
 import { type Arguments, isOn } from "../config/arguments.ts";
-import type { CheckResult } from "../doctor/checklist.ts";
 import { checkOnce } from "../doctor/once.ts";
 import { checkAsService, meansTheService } from "../install/check-as-service.ts";
+import type { CheckResult } from "../problems/checklist.ts";
 import { describe, problem } from "../problems/problem.ts";
 import { oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";

@@ -1,18 +1,26 @@
+import { FEATURES } from "../agent/features.ts";
 import type { Settings } from "../config/settings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { clientCertificateManager } from "../identity/certificates/renew-client.ts";
 import { checkIdentityFiles } from "../identity/files.ts";
 import { type NodeClient, openNodeClient } from "../identity/node-client.ts";
 import { CordonMemory } from "../node/cordon-memory.ts";
-import { Observer } from "../node/observer.ts";
+import { NodeObserver } from "../node/observer.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
 import { ProblemBoard } from "../problems/board.ts";
+import {
+  CHECK_TIMEOUT_MS,
+  type Check,
+  Checklist,
+  type CheckResult,
+  type Finding,
+  raise,
+  skip,
+} from "../problems/checklist.ts";
 import type { Problem } from "../problems/problem.ts";
-import { Topic } from "../system/async.ts";
 import { silentLog } from "../system/log.ts";
 import type { System } from "../system/system.ts";
 import type { Network } from "../transport/network.ts";
-import { CHECK_TIMEOUT_MS, type Check, Checklist, type CheckResult, type Finding, raise, skip } from "./checklist.ts";
 import { DialChecks } from "./dial-checks.ts";
 import { checkEndpoints } from "./endpoint-check.ts";
 import { IdentityChecks } from "./identity-checks.ts";
@@ -27,8 +35,6 @@ export interface DiagnosisParts {
   write: boolean;
   /** With `write`, takes the root folder or throws. Without, says whether an agent has it. */
   inspectRoot(): Promise<{ agentRunning: boolean }>;
-  /** Resolves to the runtime's name and version. */
-  checkRuntime: ((signal: AbortSignal) => Promise<string>) | undefined;
 }
 
 /** In the order that they run, after `config`. */
@@ -61,19 +67,17 @@ async function twinsNoticed(settings: Settings): Promise<Pick<Problem, "message"
 
 /** Walks the chain from the state folder to the watch. Throws a `ConfigError` for a mistake in a file. */
 export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Promise<CheckResult[]> {
-  const { settings, system, network, write, checkRuntime } = parts;
+  const { settings, system, network, write } = parts;
   const { clock } = system;
-  const { caConfigMap } = settings;
   const list = new Checklist(clock, signal);
   const dial = new DialChecks(clock);
   const client = await openNodeClient({ settings, system, network, signal, onStep: dial.onStep });
   const who = new IdentityChecks(client, settings.nodeName, clock, signal);
   const { link } = client;
-  const service = settings.gateway;
-  const observer = new Observer(settings, system, await system.machine.facts(), {
-    link,
-    kubeconfig: client.files.kubeconfig,
-  });
+  const features = await Promise.all(FEATURES.filter(({ enabled }) => enabled(settings)).map(({ load }) => load()));
+  let runtime: RuntimeReport | undefined;
+  const route = { link, kubeconfig: client.files.kubeconfig };
+  const observer = new NodeObserver(settings, system, await system.machine.facts(), route, () => runtime);
   let agentRunning = false;
 
   const state = await list.run("state-folder", async () => {
@@ -83,9 +87,16 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   });
   if (state.status !== "fail") await checkIdentityFiles(client.files, settings);
 
-  const runtime = checkRuntime && list.run("runtime", async (own) => ({ detail: await checkRuntime(own) }));
+  const device = Promise.all(features.map((it) => it.checkDevice?.(list, settings, system) ?? [])).then((all) =>
+    all.flat(),
+  );
   const node = new NodeChecks({
-    ...{ settings, clock, observer, write, channel: link, nowMs: client.time.nowMs },
+    settings,
+    clock,
+    observer,
+    write,
+    channel: link,
+    nowMs: client.time.nowMs,
     cordoned: (await CordonMemory.load(system.disk, settings.rootDir, settings.nodeName)).cordoned,
     agentProblems: async () => (agentRunning ? twinsNoticed(settings) : undefined),
   });
@@ -95,7 +106,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       if (who.bootstrapping && !write) return skip("the device has no certificate yet");
       if (who.bootstrapping) await bootstrap(client, settings, system, own);
       who.becomeNode();
-      if (runtime) observer.runtime ??= { report: runtimeReport(await runtime), changed: new Topic() };
+      runtime = runtimeReport((await device).find(({ name }) => name === "runtime"));
       return check(own);
     };
 
@@ -105,6 +116,8 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
     state.status === "fail" ? state.name : undefined,
     CHECK_TIMEOUT_MS + 2 * settings.execTimeout,
   );
+  const context = { settings, system, client, write, agentRunning };
+  const nodeChecks = [node.checks(), ...features.map((it) => it.clusterChecks?.(context) ?? {})];
   const rest = await list.chain(
     {
       ...(settings.apiServers.length > 0 && { endpoints: (own) => checkEndpoints(who.target(), clock, own) }),
@@ -112,33 +125,18 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       clock: async (): Promise<Finding> => dial.finding("clock") ?? who.checkClock(),
       authentication: () => who.authentication(),
       permissions: (own) => who.permissions(own),
-      ...(caConfigMap && {
-        "ca-bundle": async (own) =>
-          who.bootstrapping
-            ? skip("the device has no certificate yet")
-            : (await import("./ca-check.ts")).checkCaBundle(who.api, who.target(), caConfigMap, own),
-      }),
       version: (own) => checkVersion(who.api, observer.version, own),
-      ...Object.fromEntries(Object.entries(node.checks()).map(([name, check]) => [name, asNode(check)])),
-      ...(service && {
-        gateway: asNode(async (own) => {
-          const { checkGateway } = await import("./gateway-check.ts");
-          return checkGateway({ service, settings, system, link, write, agentRunning }, own);
-        }),
-      }),
+      ...Object.fromEntries(nodeChecks.flatMap(Object.entries).map(([name, check]) => [name, asNode(check)])),
     },
     [state, ...credential].find(({ status }) => status === "fail")?.name,
   );
-  if (!runtime) return [state, ...credential, ...rest];
-  const { checkHost } = await import("./host-checks.ts");
-  return [state, ...credential, ...rest, await runtime, ...(await checkHost(list, settings, system, await runtime))];
+  return [state, ...credential, ...rest, ...(await device)];
 }
 
-function runtimeReport({ problem }: CheckResult): () => RuntimeReport {
-  return () => ({
-    condition: problem ? { state: "not-ready", message: problem.message } : { state: "ready" },
-    version: undefined,
-    imageDiskFull: false,
-    servingPort: undefined,
-  });
+function runtimeReport(check: CheckResult | undefined): RuntimeReport | undefined {
+  if (!check) return undefined;
+  const condition = check.problem
+    ? ({ state: "not-ready", message: check.problem.message } as const)
+    : ({ state: "ready" } as const);
+  return { condition, version: undefined, servingPort: undefined };
 }

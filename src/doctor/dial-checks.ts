@@ -1,10 +1,10 @@
+import { type Check, type Finding, skip } from "../problems/checklist.ts";
 import { hasCode, type Problem, problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import type { ConnectionConfig } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import type { DialStep } from "../transport/network.ts";
 import type { Session } from "../transport/session.ts";
-import { type Check, type Finding, skip } from "./checklist.ts";
 
 function pathProblem({ server, connection }: Session): Problem | undefined {
   if (connection.hasSmallSegments) {

@@ -1,3 +1,4 @@
+import { CHECK_TIMEOUT_MS, type Finding } from "../problems/checklist.ts";
 import { ProblemError, problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
@@ -6,7 +7,6 @@ import { DATE_REQUEST } from "../transport/clock-diagnosis.ts";
 import type { Link } from "../transport/link.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatServer } from "../values/url.ts";
-import { CHECK_TIMEOUT_MS, type Finding } from "./checklist.ts";
 
 /** Tries every API server at once. The checks that follow use one that works, or find the cause if none does. */
 export async function checkEndpoints(

@@ -4,6 +4,7 @@ import { clockProblem, expiryProblem } from "../identity/problems.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import { nameMismatch, whoAmI } from "../kube/who-am-i.ts";
+import { type Finding, skip } from "../problems/checklist.ts";
 import { hasCode, ProblemError, problem } from "../problems/problem.ts";
 import { abortable } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
@@ -11,7 +12,6 @@ import { anonymous, type ConnectionConfig } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
 import { NODE_USER_PREFIX } from "../values/names.ts";
 import { formatTime } from "../values/time.ts";
-import { type Finding, skip } from "./checklist.ts";
 import { checkBootstrapPermissions, checkNodePermissions } from "./permissions.ts";
 
 const EXPIRY_WARNING_MS = 86_400_000;

@@ -5,22 +5,22 @@ import { leasePath } from "../kube/paths.ts";
 import { claimCall, LeaseRenewer } from "../node/lease.ts";
 import { isReady, NodeView } from "../node/node-view.ts";
 import { byName, NODES } from "../node/node-watch.ts";
-import type { Observer } from "../node/observer.ts";
+import type { NodeObserver } from "../node/observer.ts";
 import { INSTANCE_ANNOTATION, instanceId, Registrar } from "../node/registration.ts";
 import { statusPatch } from "../node/status.ts";
 import { statusCall } from "../node/status-reporter.ts";
+import { type Check, type Finding, raise, skip } from "../problems/checklist.ts";
 import { type Problem, ProblemError } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Channel } from "../transport/channel.ts";
 import { formatMicroTime } from "../values/time.ts";
-import { type Check, type Finding, raise, skip } from "./checklist.ts";
 
 export interface NodeCheckParts {
   settings: Settings;
   clock: Clock;
   channel: Channel;
-  observer: Observer;
+  observer: NodeObserver;
   write: boolean;
   cordoned: boolean;
   nowMs(): number;

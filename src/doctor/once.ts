@@ -9,13 +9,13 @@ import { settingWarnings } from "../config/warnings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { nodeIpProblem } from "../node/addresses.ts";
 import { CATALOGUE, type Code } from "../problems/catalogue.ts";
+import { Checklist, type CheckResult, type Finding, failed, skip } from "../problems/checklist.ts";
 import { type Problem, ProblemError } from "../problems/problem.ts";
 import { scoped } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { realNetwork } from "../transport/real-network.ts";
-import { Checklist, type CheckResult, type Finding, failed, skip } from "./checklist.ts";
 import { CHECK_NAMES, type DiagnosisParts, diagnose } from "./diagnosis.ts";
 
 /** A check has room for one problem, so all go under the code of the first. */
@@ -31,14 +31,8 @@ function walk(
   { write, inspectRoot }: Pick<DiagnosisParts, "write" | "inspectRoot">,
   signal: AbortSignal,
 ): Promise<CheckResult[]> {
-  const socket = settings.containerRuntimeEndpoint;
-  const checkRuntime = async (own: AbortSignal): Promise<string> =>
-    (await import("../cri/client.ts")).checkRuntime(socket ?? "", system.clock, own);
   const network = realNetwork(system.clock, loadLibc());
-  return diagnose(
-    { settings, system, network, write, inspectRoot, checkRuntime: socket ? checkRuntime : undefined },
-    signal,
-  );
+  return diagnose({ settings, system, network, write, inspectRoot }, signal);
 }
 
 /** For the running agent: whether other settings would renew the Lease, and reach their runtime. */

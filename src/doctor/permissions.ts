@@ -1,7 +1,7 @@
 import * as v from "valibot";
 import type { Api } from "../kube/api.ts";
+import type { Finding } from "../problems/checklist.ts";
 import { ProblemError, problem } from "../problems/problem.ts";
-import type { Finding } from "./checklist.ts";
 
 interface Permission {
   verb: string;

@@ -1,12 +1,12 @@
 import { dirname } from "node:path";
 import type { Settings } from "../config/settings.ts";
 import { unwritable } from "../identity/store.ts";
+import type { Finding } from "../problems/checklist.ts";
 import { problem } from "../problems/problem.ts";
 import type { Disk } from "../system/disk.ts";
 import { codeOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatBytes } from "../values/quantity.ts";
-import type { Finding } from "./checklist.ts";
 
 const LOW_BYTES = 10_000_000;
 const LOW_SHARE = 0.05;

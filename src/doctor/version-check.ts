@@ -1,7 +1,7 @@
 import type { Api } from "../kube/api.ts";
 import { hasStatus } from "../kube/status-error.ts";
 import type { ReportedVersion } from "../node/reported-version.ts";
-import { type Finding, skip } from "./checklist.ts";
+import { type Finding, skip } from "../problems/checklist.ts";
 
 export async function checkVersion(api: Api, version: ReportedVersion, signal: AbortSignal): Promise<Finding> {
   try {

@@ -3,7 +3,7 @@ import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
 import { basename, join } from "node:path";
 import type { Arguments } from "../config/arguments.ts";
 import { findAgent, namesSettings } from "../config/running-agent.ts";
-import { type CheckResult, failed } from "../doctor/checklist.ts";
+import { type CheckResult, failed } from "../problems/checklist.ts";
 import { problem } from "../problems/problem.ts";
 import { abortable } from "../system/async.ts";
 import type { System } from "../system/system.ts";

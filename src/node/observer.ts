@@ -4,13 +4,11 @@ import type { System } from "../system/system.ts";
 import { NodeAddresses, type RouteToServer } from "./addresses.ts";
 import { ReportedVersion } from "./reported-version.ts";
 import { ResourceMonitor } from "./resource-monitor.ts";
-import type { RuntimeSource } from "./runtime.ts";
+import type { RuntimeReport } from "./runtime.ts";
 import type { Observation } from "./status.ts";
 
 /** Looks at the device for the Node's status. */
-export class Observer {
-  /** Set once the code that runs pods is loaded. */
-  runtime: RuntimeSource | undefined;
+export class NodeObserver {
   readonly resources: ResourceMonitor;
   readonly addresses: NodeAddresses;
   readonly version: ReportedVersion;
@@ -20,6 +18,8 @@ export class Observer {
     system: System,
     readonly facts: MachineFacts,
     route: RouteToServer,
+    /** `undefined` on a node with no runtime. */
+    private readonly runtimeReport: () => RuntimeReport | undefined,
   ) {
     this.resources = new ResourceMonitor(settings, system, facts);
     this.addresses = new NodeAddresses(settings.nodeIP, system.machine, route);
@@ -38,7 +38,7 @@ export class Observer {
       capacity,
       allocatable,
       pressure,
-      runtime: this.runtime?.report(),
+      runtime: this.runtimeReport(),
       ips: this.nodeIps(),
       kubeletVersion: this.version.known,
     };

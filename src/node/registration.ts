@@ -15,7 +15,7 @@ import { NO_RUNTIME_TAINT } from "../values/taints.ts";
 import { isUnspecified } from "./addresses.ts";
 import { type NodeView, nodePath } from "./node-view.ts";
 import { NODES } from "./node-watch.ts";
-import type { Observer } from "./observer.ts";
+import type { NodeObserver } from "./observer.ts";
 import { type Observation, statusPatch } from "./status.ts";
 
 /** Names the device and state folder that last registered, so that `--once` can tell its own Node from another's. */
@@ -92,7 +92,7 @@ export interface RegistrarParts {
   problems?: ProblemBoard;
   api: Api;
   view: NodeView;
-  observer: Observer;
+  observer: NodeObserver;
   nowMs(): number;
   wasCordoned(): boolean;
   beforeRegistering?: (() => Promise<void>) | undefined;

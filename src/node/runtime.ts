@@ -1,5 +1,3 @@
-import type { Topic } from "../system/async.ts";
-
 /** Of one resource. A figure that is not known is left as the Node has it. */
 export interface DeviceCount {
   capacity?: number;
@@ -25,10 +23,4 @@ export interface RuntimeReport {
   servingPort: number | undefined;
   /** Where the API server must dial in its place, if that is a gateway. */
   gateway?: { address: string; port: number } | undefined;
-}
-
-export interface RuntimeSource {
-  report(): RuntimeReport;
-  /** Published when the report changes, so that the status follows at once. */
-  readonly changed: Topic;
 }

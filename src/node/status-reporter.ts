@@ -11,7 +11,7 @@ import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
 import type { Renewal } from "./heartbeat.ts";
 import { type NodeView, nodePath } from "./node-view.ts";
-import type { Observer } from "./observer.ts";
+import type { NodeObserver } from "./observer.ts";
 import { ShownProblem } from "./problem-condition.ts";
 import { INSTANCE_ANNOTATION } from "./registration.ts";
 import { type Observation, statusPatch } from "./status.ts";
@@ -22,7 +22,7 @@ export interface NodeStatusReporterParts {
   system: Pick<System, "clock" | "random">;
   api: Api;
   view: NodeView;
-  observer: Observer;
+  observer: NodeObserver;
   problems: ProblemBoard;
   nowMs(): number;
 }

@@ -56,7 +56,7 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
   const session = (kind: SessionKind): Handler<CallEnv> =>
     stream((call, target) => serveSession(context, kind, call, target));
   const healthz: Handler<CallEnv> = ({ env }) => {
-    if (context.loops.health().some(({ failure }) => failure)) throw new HttpError(500, "healthz check failed");
+    if (context.loops.whyStuck()) throw new HttpError(500, "healthz check failed");
     return reply(env, "text/plain; charset=utf-8", "ok");
   };
   let pages: Promise<Pages> | undefined;

@@ -31,8 +31,6 @@ export interface Libc {
   clampWindow(fd: number, bytes: number): void;
   /** Begins to connect, and gives the socket's descriptor. */
   connectTuned(address: string, port: number, tuning: TcpTuning): number | undefined;
-  /** Unmaps pages of a file, and puts them first in line for reuse. Any changes to them are lost. */
-  releasePages(address: bigint, bytes: bigint): void;
   isClockSynchronised(): boolean;
   setClock(wallMs: number): boolean;
 }
@@ -64,8 +62,6 @@ const INFO = {
   size: 228,
 };
 const CLOCK_REALTIME = 0;
-const MADV_DONTNEED = 4;
-const MADV_COLD = 20;
 
 function bind(): Libc {
   // musl's loader answers to this name too.
@@ -77,7 +73,6 @@ function bind(): Libc {
     inet_pton: { args: ["i32", "ptr", "ptr"], returns: "i32" },
     adjtimex: { args: ["ptr"], returns: "i32" },
     clock_settime: { args: ["i32", "ptr"], returns: "i32" },
-    madvise: { args: ["u64", "u64", "i32"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
     getsockopt: { args: ["i32", "i32", "i32", "ptr", "ptr"], returns: "i32" },
     setsockopt: { args: ["i32", "i32", "i32", "ptr", "u32"], returns: "i32" },
@@ -129,9 +124,6 @@ function bind(): Libc {
       if (windowBytes) clampWindow(fd, windowBytes);
       symbols.connect(fd, target, size);
       return fd;
-    },
-    releasePages(address: bigint, bytes: bigint): void {
-      for (const advice of [MADV_COLD, MADV_DONTNEED]) symbols.madvise(address, bytes, advice);
     },
     isClockSynchronised(): boolean {
       // With its modes zero, the call only reads.

@@ -68,6 +68,14 @@ export class Loops {
     return [...this.#states].map(([name, state]) => ({ name, failure: this.#failure(state) }));
   }
 
+  /** Which loops are stuck and why, if any is. */
+  whyStuck(): string | undefined {
+    const stuck = this.health().flatMap(({ name, failure }) =>
+      failure ? `the ${name} loop is stuck: ${failure}` : [],
+    );
+    return stuck.join("; ") || undefined;
+  }
+
   /** Resolves once every loop has ended, after the signal aborts. */
   async stopped(): Promise<void> {
     await Promise.all(this.#running);

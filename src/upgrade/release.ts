@@ -3,10 +3,8 @@ import type { KeyObject } from "node:crypto";
 import { open, statfs } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { digest, SELF } from "../install/files.ts";
-import { releaseCodePages } from "../system/code-pages.ts";
 import type { Disk } from "../system/disk.ts";
 import { codeOf, messageOf } from "../system/errors.ts";
-import { loadLibc } from "../system/libc.ts";
 import { PLATFORM } from "../system/version.ts";
 import { formatBytes } from "../values/quantity.ts";
 import { unpack } from "./delta.ts";
@@ -43,12 +41,6 @@ async function machineOf(path: string): Promise<string> {
   return header.toString("hex", 0, 6) + header.toString("hex", 18);
 }
 
-/** Reading the manifest, downloading and unpacking each run code that the next has no use for. */
-async function releaseCodeSoFar(): Promise<void> {
-  const libc = loadLibc();
-  if (libc) await releaseCodePages(libc);
-}
-
 export class Release {
   private constructor(
     readonly manifest: Manifest,
@@ -82,7 +74,6 @@ export class Release {
     for (const download of usable) {
       const part = join(dirname(path), `.${basename(path)}.${download.sha256.slice(0, 16)}.part`);
       await checkRoom(dirname(path), download.size - Bun.file(part).size + this.build.size + spareBytes);
-      await releaseCodeSoFar();
       try {
         progress.begin(download);
         await this.downloader.large(download, part, progress.advance).finally(progress.end);
@@ -100,7 +91,6 @@ export class Release {
   /** The file gets its name, and the right to run, only once it has been verified. */
   async #unpack(download: Download, part: string, base: string, path: string): Promise<void> {
     const { disk, build } = this;
-    await releaseCodeSoFar();
     const scratch = join(dirname(path), `.${basename(path)}.tmp`);
     await disk.remove(scratch);
     try {

@@ -20,7 +20,7 @@ for (const name of names) {
     network: realNetwork(system.clock, undefined),
     log: silentLog(),
     signal: new AbortController().signal,
-    startWorkloads: async () => undefined,
+    features: [],
   });
   await agent.start();
   // Real devices start at unrelated times, so their heartbeats fill the whole interval.

@@ -70,10 +70,7 @@ export async function startGateway(
     apiServers,
     whyNotReady,
     isStandby: () => isStandby,
-    whyUnhealthy() {
-      const stuck = loops.health().find(({ failure }) => failure);
-      return stuck && `${stuck.name}: ${stuck.failure}`;
-    },
+    whyUnhealthy: () => loops.whyStuck(),
     metrics() {
       const assigned = table.assigned().length;
       const ports = { assigned, free: size - assigned };

@@ -50,7 +50,9 @@ function podSpec({ image, advertiseAddress, node, port, range }: ManifestOptions
     // It has nowhere else to go, so no taint should evict it.
     ...(node && { nodeName: node, tolerations: [{ operator: "Exists" }] }),
     securityContext: {
-      ...{ runAsNonRoot: true, runAsUser: NOBODY, runAsGroup: NOBODY },
+      runAsNonRoot: true,
+      runAsUser: NOBODY,
+      runAsGroup: NOBODY,
       seccompProfile: { type: "RuntimeDefault" },
     },
     containers: [container],
@@ -64,7 +66,8 @@ export function manifestText(options: ManifestOptions): string {
   const nodes = { kind: "Group", apiGroup: RBAC, name: NODES_GROUP };
   const objects = [
     {
-      ...{ apiVersion: "v1", kind: "Namespace" },
+      apiVersion: "v1",
+      kind: "Namespace",
       // No lower level of Pod Security allows the host's network.
       metadata: { name: NAMESPACE, labels: { "pod-security.kubernetes.io/enforce": "privileged" } },
     },
@@ -78,10 +81,13 @@ export function manifestText(options: ManifestOptions): string {
     }),
     { apiVersion: "v1", kind: "Service", metadata, spec: { selector: LABELS, ports: [{ name: "http", port }] } },
     {
-      ...{ apiVersion: "apps/v1", kind: "Deployment", metadata },
+      apiVersion: "apps/v1",
+      kind: "Deployment",
+      metadata,
       spec: {
         // Two cannot share the host's ports.
-        ...{ replicas: 1, strategy: { type: "Recreate" } },
+        replicas: 1,
+        strategy: { type: "Recreate" },
         selector: { matchLabels: LABELS },
         template: { metadata: { labels: LABELS }, spec: podSpec(options) },
       },

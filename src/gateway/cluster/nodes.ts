@@ -45,7 +45,9 @@ export class NodeIndex {
 
   run(system: System, onHealth: ListWatch["onHealth"], signal: AbortSignal): Promise<never> {
     const source: ListWatch = {
-      ...{ path: NODES, kind: "watch", onHealth },
+      path: NODES,
+      kind: "watch",
+      onHealth,
       call: () => ({ method: "GET", path: NODES }),
       quiet: () => false,
       list: () => this.#list(signal),

@@ -142,7 +142,10 @@ export async function requestCertificate(
       }
     };
     new Informer<Csr>(api, system, {
-      ...{ path: CSRS, fieldSelector: `metadata.name=${name}`, schema: CsrSchema, notOlderThan: resourceVersion },
+      path: CSRS,
+      fieldSelector: `metadata.name=${name}`,
+      schema: CsrSchema,
+      notOlderThan: resourceVersion,
       onList: (items) => see(items[0]),
       onEvent: (type, item) => see(type === "DELETED" ? undefined : item),
       onHealth(error): void {

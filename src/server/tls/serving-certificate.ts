@@ -78,8 +78,9 @@ export class ServingCertificate implements CertificateUse {
   }
 
   #isDue(): boolean {
-    const { nodeIps, hasOtherIssuer, isDateKnown, nowMs } = this.context;
-    if (nodeIps().length === 0) return false;
+    const { settings, nodeIps, gatewayAddress, hasOtherIssuer, isDateKnown, nowMs } = this.context;
+    // Somebody approves each request, so none is made before all the names are known.
+    if (nodeIps().length === 0 || (settings.gateway && !gatewayAddress?.())) return false;
     if (!this.#active || !covers(this.#active.leaf, servingNames(this.context))) return true;
     if (hasOtherIssuer(this.#active.credential) && this.#askedUnder !== this.#bundleDigest()) return true;
     // A clock that is ahead would otherwise cause a request at every boot, each for somebody to approve.

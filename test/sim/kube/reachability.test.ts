@@ -1,18 +1,17 @@
 import { expect, test } from "bun:test";
-import { startWorkloads } from "../../../src/agent/start-workloads.ts";
+import { FEATURES } from "../../../src/agent/features.ts";
 import { MINUTE, SECOND } from "../world/time.ts";
 import { World } from "../world/world.ts";
 
 async function observed() {
   const found = { resumptions: 0, connections: 0 };
-  const world = await World.ready({
-    startWorkloads(parts) {
-      found.reachability = parts.api.reachability;
-      found.reachability.resumed.subscribe(() => found.resumptions++);
-      parts.link.connected.subscribe(() => found.connections++);
-      return startWorkloads(parts);
-    },
-  });
+  async function start({ api, client }) {
+    found.reachability = api.reachability;
+    found.reachability.resumed.subscribe(() => found.resumptions++);
+    client.link.connected.subscribe(() => found.connections++);
+    return {};
+  }
+  const world = await World.ready({ features: [{ enabled: () => true, load: async () => ({ start }) }, ...FEATURES] });
   return { world, found };
 }
 

@@ -1,9 +1,12 @@
 /** Adds pods to a simulated world: the real pod manager over a model runtime, and what must always hold of them. */
-import { startWorkloads } from "../../../src/agent/start-workloads.ts";
-import type { AgentParts, Workloads } from "../../../src/agent/workloads.ts";
+
+import type { Contribution, Core } from "../../../src/agent/feature.ts";
+import { startPods } from "../../../src/agent/features/pods.ts";
+import type { Pods } from "../../../src/pods/pods.ts";
 import { condition, type Json } from "../../support/api.ts";
 import { Dice, MINUTE } from "../world/time.ts";
 import { NAME, World, type WorldOptions } from "../world/world.ts";
+import { featuresWithPods } from "./features.ts";
 import { ModelHardware } from "./model-hardware.ts";
 import { ModelHost } from "./model-host.ts";
 import { ModelRuntime } from "./model-runtime.ts";
@@ -22,7 +25,7 @@ const isOver = (pod: Json): boolean => /^(Succeeded|Failed)$/.test(pod.status?.p
 export class PodWorld {
   world!: World;
   runtime!: ModelRuntime;
-  workloads!: Workloads;
+  workloads!: Pods;
   /** When each pod's containers were started, by pod name. */
   readonly starts = new Map<string, number[]>();
   /** The pods that the agent has cause to stop though they are wanted, by UID. */
@@ -47,7 +50,7 @@ export class PodWorld {
   }
 
   options(flags: string[] = []): WorldOptions {
-    return { flags: [...POD_FLAGS, ...flags], startWorkloads: (parts) => this.#startWorkloads(parts) };
+    return { flags: [...POD_FLAGS, ...flags], features: featuresWithPods((core) => this.#startPods(core)) };
   }
 
   attach(world: World): void {
@@ -172,17 +175,15 @@ export class PodWorld {
     return this.world.server.objects.under(PODS).some(({ metadata }) => metadata.uid === uid);
   }
 
-  async #startWorkloads(parts: AgentParts): Promise<Workloads> {
+  async #startPods(parts: Core): Promise<Contribution> {
     parts.signal.addEventListener("abort", () => {
       if (this.#agentOnly) return;
       this.runtime.cutPower();
       this.host.volumes.clear();
     });
     const runtime = this.runtime.client(parts.system.clock, parts.signal);
-    this.workloads = await startWorkloads(parts, {
-      runtime,
-      host: this.host.client(parts.system.clock),
-    });
-    return this.workloads;
+    const started = await startPods(parts, runtime, this.host.client(parts.system.clock));
+    this.workloads = started.services?.pods;
+    return started;
   }
 }

@@ -1,10 +1,11 @@
 /** A second device from a copy of the first one's card. It runs the same pods, on a runtime of its own. */
-import { startWorkloads } from "../../../src/agent/start-workloads.ts";
+import { startPods } from "../../../src/agent/features/pods.ts";
 import { Device } from "../world/device.ts";
 import { SimDisk, textIn } from "../world/disk.ts";
 import { Dice, HOUR, MINUTE } from "../world/time.ts";
 import { Wire } from "../world/wire.ts";
 import { NAME } from "../world/world.ts";
+import { featuresWithPods } from "./features.ts";
 import { ModelHost } from "./model-host.ts";
 import { ModelRuntime } from "./model-runtime.ts";
 import type { PodWorld } from "./pod-world.ts";
@@ -34,10 +35,10 @@ export class Twin {
       dice: new Dice("the twin"),
       path: { wire: this.wire, server, authority, protocol: options.protocol ?? "h2", goAway },
       flags: options.flags ?? [],
-      startWorkloads: (parts) => {
-        const { clock } = parts.system;
-        return startWorkloads(parts, { runtime: this.runtime.client(clock, parts.signal), host: host.client(clock) });
-      },
+      features: featuresWithPods((core) => {
+        const { clock } = core.system;
+        return startPods(core, this.runtime.client(clock, core.signal), host.client(clock));
+      }),
       onLog: (line) => podWorld.world.note(`the twin's log: ${line}`),
       onFailure: (error) => podWorld.world.fail(`the twin did not start: ${error}`),
     });

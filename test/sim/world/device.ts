@@ -24,7 +24,7 @@ export interface DeviceParts {
   path: Path;
   plugin: Plugin;
   flags: string[];
-  startWorkloads: AgentWorld["startWorkloads"];
+  features: AgentWorld["features"];
   onLog(line: string): void;
   /** The agent refused to start. */
   onFailure(error: unknown): void;
@@ -88,7 +88,7 @@ export class Device {
   }
 
   async #start(signal: AbortSignal): Promise<void> {
-    const { dice, disk, path, plugin, flags, startWorkloads, onLog } = this.parts;
+    const { dice, disk, path, plugin, flags, features, onLog } = this.parts;
     const { clock } = this;
     const write = (line: string): unknown => signal.aborted || onLog(line.trimEnd());
     const system: System = {
@@ -107,7 +107,7 @@ export class Device {
     const settings = await loadSettings(parseArguments(flags, SETTING_FLAGS), system);
     const log = createLog(clock, write, { format: "text", debug: false, journal: true });
     const network = new SimNetwork(path, clock);
-    const agent = await createAgent({ settings, system, network, log, signal, startWorkloads });
+    const agent = await createAgent({ settings, system, network, log, signal, features });
     if (signal.aborted) return;
     this.agent = agent;
     await agent.start();

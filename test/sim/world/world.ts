@@ -1,6 +1,5 @@
 /** One device, one cluster and the path between them, in simulated time. The same options give the same run. */
 import type { AgentWorld } from "../../../src/agent/agent.ts";
-import { startWorkloads } from "../../../src/agent/start-workloads.ts";
 import type { StatusReport } from "../../../src/health/status-report.ts";
 import { Topic } from "../../../src/system/async.ts";
 import { formatDuration } from "../../../src/values/duration.ts";
@@ -36,7 +35,7 @@ export interface WorldOptions {
   bootstrap?: boolean;
   flags?: string[];
   /** Called at each boot. */
-  startWorkloads?: AgentWorld["startWorkloads"];
+  features?: AgentWorld["features"];
   /** Told each line of the transcript. */
   onNote?(line: string): void;
 }
@@ -92,7 +91,7 @@ export class World {
       dice: new Dice(`${seed} device`),
       path: { wire, server, authority, protocol, goAway },
       flags: [...(bootstrap ? ["--bootstrap-kubeconfig=/etc/bootstrap.conf"] : []), ...(options.flags ?? [])],
-      startWorkloads: options.startWorkloads ?? startWorkloads,
+      features: options.features,
       onLog: (line) => this.logged.publish(line),
       onFailure: (error) => this.fail(`the agent did not start: ${error}`),
     });

@@ -5,12 +5,10 @@ import { loadSettings, type Settings } from "../config/settings.ts";
 import { serveHealth } from "../health/server.ts";
 import { awaited } from "../health/status-report.ts";
 import { unwritable } from "../identity/store.ts";
-import type { ProblemBoard } from "../problems/board.ts";
 import { describe, type Problem } from "../problems/problem.ts";
 import { onAbort, scoped, settlesWithin } from "../system/async.ts";
 import { Backoff, retry } from "../system/backoff.ts";
 import type { Cancel } from "../system/clock.ts";
-import { releaseCodePages } from "../system/code-pages.ts";
 import { messageOf } from "../system/errors.ts";
 import { type Libc, loadLibc } from "../system/libc.ts";
 import { createLog, type Log } from "../system/log.ts";
@@ -23,9 +21,8 @@ import { type Agent, createAgent } from "./agent.ts";
 import { hasReturned, untilTrialFails } from "./config-trial.ts";
 import { LastGoodConfig, type Setup } from "./last-good-config.ts";
 import { claimRootFolder } from "./root-folder.ts";
-import { startWorkloads } from "./start-workloads.ts";
-import { feedWatchdog, statusPublisher } from "./systemd-status.ts";
-import type { AgentParts, Workloads } from "./workloads.ts";
+import { shutDownIfGoingDown } from "./shutdown.ts";
+import { feedWatchdog, statusPublisher } from "./systemd.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
@@ -33,8 +30,6 @@ const STOP_MS = 1000;
 const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;
-/** By now the code that only a start needs has run. */
-const STARTED_MS = 30_000;
 
 function logStrayErrors(log: Log): void {
   const cause = (error: unknown): string => (error instanceof Error && error.stack) || messageOf(error);
@@ -65,8 +60,6 @@ interface Opened {
   agent: Agent;
   settings: Settings;
   log: Log;
-  /** Adds to the agent's problems, once it has started. */
-  report: ProblemBoard["report"];
   /** Why the config file is not in use, if it is not. */
   refusal: Problem | undefined;
   /** Aborts when the process is to stop, or `end` is called. */
@@ -90,14 +83,6 @@ async function open(
   const attempt = new AbortController();
   let release: Cancel = () => {};
   const signal = AbortSignal.any([stop.signal, attempt.signal]);
-  let problems: ProblemBoard | undefined;
-  const startReporting = (parts: AgentParts): Promise<Workloads | undefined> => {
-    problems = parts.problems;
-    problems.report("config", refusal);
-    const node = { kind: "Node", name: settings.nodeName, uid: settings.nodeName } as const;
-    if (refusal) parts.events.record(node, "Warning", "InvalidConfig", describe(refusal));
-    return startWorkloads(parts);
-  };
   const end = (): void => attempt.abort(new Error("finished"));
   const hasJoined = (): Promise<boolean> => Bun.file(settings.kubeconfig).exists();
   const waitsForJoin = !refusal && !settings.bootstrapKubeconfig && !(await hasJoined());
@@ -109,13 +94,11 @@ async function open(
   };
   try {
     const network = realNetwork(system.clock, libc);
-    const world = { settings, system: { ...system, env }, log, signal, network, beforeRegistering };
-    const agent = await createAgent({ ...world, startWorkloads: startReporting });
+    const agent = await createAgent({ settings, system: { ...system, env }, log, signal, network, beforeRegistering });
     release = await claimRootFolder(settings.rootDir, system, libc, signal);
     await serveHealth(settings, agent.health, system.clock, signal);
     await announceAgent(args, system, settings);
-    const report: Opened["report"] = (source, found) => problems?.report(source, found);
-    return { agent, settings, log, report, refusal, signal, end, release };
+    return { agent, settings, log, refusal, signal, end, release };
   } catch (error) {
     attempt.abort(error);
     release();
@@ -143,15 +126,15 @@ function passesTrial({ agent, signal }: Opened, config: LastGoodConfig, options:
 }
 
 async function rememberAsGood(opened: Opened, config: LastGoodConfig, { clock, disk, random }: System): Promise<void> {
-  const { settings, report, signal } = opened;
+  const { agent, settings, signal } = opened;
   const store = async (): Promise<void> => {
     await config.store();
     await nameFile(disk, settings.rootDir).write({ version: 1, name: settings.nodeName });
   };
   const failed = (error: unknown): void =>
-    report("last good config", { ...unwritable(settings.rootDir, error).problem, severity: "warning" });
+    agent.problems.report("last good config", { ...unwritable(settings.rootDir, error).problem, severity: "warning" });
   await retry(clock, new Backoff(random, 1000, 60_000), signal, store, failed);
-  report("last good config", undefined);
+  agent.problems.report("last good config", undefined);
 }
 
 /** Starts the agent, and resolves when it is to stop. */
@@ -168,8 +151,10 @@ async function serve(
   log.info("limpet started", { version: VERSION, node: settings.nodeName, config: settings.configFile });
   if (settings.ignored.length > 0)
     log.info("these kubelet settings have no effect", { fields: settings.ignored.join(",") });
+  agent.problems.report("config", refusal);
+  const node = { kind: "Node", name: settings.nodeName, uid: settings.nodeName } as const;
+  if (refusal) agent.events.record(node, "Warning", "InvalidConfig", describe(refusal));
   await agent.start();
-  if (libc) setTimeout(() => releaseCodePages(libc).catch(() => {}), STARTED_MS);
 
   const notify = systemdNotifier(system, libc, signal);
   if (notify) {
@@ -189,7 +174,6 @@ async function stopPodsIfGoingDown(opened: Opened, system: System, libc: Libc | 
   const { settings, signal } = opened;
   // systemd sets that variable for every service.
   if (!system.env.INVOCATION_ID || !settings.containerRuntimeEndpoint || settings.shutdownGracePeriod === 0) return;
-  const { shutDownIfGoingDown } = await import("./shutdown.ts");
   await shutDownIfGoingDown(opened, system, systemdNotifier(system, libc, signal), signal);
 }
 
@@ -210,7 +194,7 @@ export async function runAgent(options: RunOptions): Promise<number> {
     const cause = refusal ? "the config file is corrected" : "to start again with other settings";
     log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });
     opened.end();
-    const drained = settlesWithin(system.clock, DRAIN_MS, agent.drain());
+    const drained = settlesWithin(system.clock, DRAIN_MS, agent.services.runtime?.drain() ?? Promise.resolve());
     beforeExit(drained);
     await Promise.all([settlesWithin(system.clock, STOP_MS, agent.loops.stopped()), drained]);
     // After a refusal the service manager starts the agent again, on the corrected file.

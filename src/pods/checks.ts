@@ -1,32 +1,30 @@
-/** The checks of what pods need from the device. They are loaded only when a runtime is set. */
+/** For `--once`: what pods need of the device. */
 import type { Settings } from "../config/settings.ts";
-import { RuntimeClient } from "../cri/client.ts";
-import { readHostFeatures } from "../pods/host/features.ts";
-import { cgroupProblems, driverProblems, programProblems } from "../pods/host/host-problems.ts";
-import { toolPath } from "../pods/host/programs.ts";
-import { notShared, propagationOf } from "../pods/host/propagation.ts";
-import { podsFolder } from "../pods/layout.ts";
-import { learnRuntimeFacts } from "../pods/runtime/runtime-facts.ts";
+import { checkRuntime, RuntimeClient } from "../cri/client.ts";
+import { type Checklist, type CheckResult, type Finding, raise } from "../problems/checklist.ts";
 import type { Problem } from "../problems/problem.ts";
 import type { System } from "../system/system.ts";
-import { type Checklist, type CheckResult, type Finding, raise } from "./checklist.ts";
+import { readHostFeatures } from "./host/features.ts";
+import { cgroupProblems, driverProblems, programProblems } from "./host/host-problems.ts";
+import { toolPath } from "./host/programs.ts";
+import { notShared, propagationOf } from "./host/propagation.ts";
+import { podsFolder } from "./layout.ts";
+import { learnRuntimeFacts } from "./runtime/runtime-facts.ts";
 
 function finding(detail: string, [first]: Problem[]): Finding {
   return first?.severity === "error" ? raise(first) : { detail, warning: first };
 }
 
-/** `runtime` is the result of the runtime's own check. */
-export async function checkHost(
-  list: Checklist,
-  settings: Settings,
-  system: System,
-  runtime: CheckResult,
-): Promise<CheckResult[]> {
+export async function checkDevice(list: Checklist, settings: Settings, system: System): Promise<CheckResult[]> {
+  const socket = settings.containerRuntimeEndpoint ?? "";
+  const runtime = await list.run("runtime", async (signal) => ({
+    detail: await checkRuntime(socket, system.clock, signal),
+  }));
   const features = await readHostFeatures(toolPath(system.env));
   const cgroups = async (): Promise<Finding> =>
     finding(`version ${features.unified ? 2 : 1}, with ${features.controllers.join(", ")}`, cgroupProblems(features));
   const driver = async (signal: AbortSignal): Promise<Finding> => {
-    const client = new RuntimeClient(settings.containerRuntimeEndpoint ?? "", system.clock);
+    const client = new RuntimeClient(socket, system.clock);
     const facts = await learnRuntimeFacts(client, settings.cgroupDriver, signal).finally(() => client.close());
     const set = settings.given.has("cgroupDriver") ? settings.cgroupDriver : undefined;
     return finding(facts.cgroupDriver, driverProblems(features, facts.cgroupDriver, set));
@@ -39,6 +37,7 @@ export async function checkHost(
   };
   const unreachable = runtime.problem?.code === "runtime-unreachable";
   return [
+    runtime,
     await list.run("cgroups", cgroups),
     ...(await list.chain({ "cgroup-driver": driver }, unreachable ? runtime.name : undefined)),
     await list.run("mounts", mounts),

@@ -1,7 +1,7 @@
-import { type Problem, ProblemError, problemOf } from "../problems/problem.ts";
 import { withDeadline } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatDuration } from "../values/duration.ts";
+import { type Problem, ProblemError, problemOf } from "./problem.ts";
 
 export interface CheckResult {
   name: string;

@@ -1,16 +1,17 @@
-import type { EventSink } from "../kube/events.ts";
-import type { LabelSource } from "../node/own-labels.ts";
-import type { ProblemBoard } from "../problems/board.ts";
-import { problem } from "../problems/problem.ts";
-import { sleep, Topic } from "../system/async.ts";
-import type { System } from "../system/system.ts";
-import { VERSION } from "../system/version.ts";
-import { failureOf, readHistory } from "./upgrade-history.ts";
+import type { EventSink } from "../../kube/events.ts";
+import type { LabelSource } from "../../node/own-labels.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { problem } from "../../problems/problem.ts";
+import { sleep, Topic } from "../../system/async.ts";
+import type { System } from "../../system/system.ts";
+import { VERSION } from "../../system/version.ts";
+import type { Contribution, Core } from "../feature.ts";
+import { failureOf, readHistory } from "../upgrade-history.ts";
 
 const READ_EVERY_MS = 15_000;
 
 /** Tells the cluster what `limpet upgrade` could not do, since nobody is at the device to see it. */
-export class UpgradeWatch implements LabelSource {
+class UpgradeWatch implements LabelSource {
   readonly changed = new Topic();
   /** Undefined until the history has been read. */
   #failedVersion: string | null | undefined;
@@ -44,4 +45,10 @@ export class UpgradeWatch implements LabelSource {
       await sleep(system.clock, READ_EVERY_MS, signal);
     }
   }
+}
+
+export async function start({ settings, system, problems, events, loops }: Core): Promise<Contribution> {
+  const watch = new UpgradeWatch({ system, problems, events }, settings.nodeName);
+  loops.start("upgrade-watch", (signal) => watch.run(signal));
+  return { labels: watch };
 }

@@ -1,23 +1,23 @@
 /** The path of `kubectl logs` through the gateway, from the API server's proxy to a TLS handshake with this device. */
 import type { Duplex } from "node:stream";
 import { createSecureContext, TLSSocket } from "node:tls";
-import type { Settings } from "../config/settings.ts";
-import { GatewayClient, type GatewayClientParts } from "../gateway/device/client.ts";
-import { GatewayKey } from "../gateway/device/key.ts";
-import { GatewayRequests } from "../gateway/device/requests.ts";
-import type { Route } from "../gateway/protocol.ts";
-import { Api } from "../kube/api.ts";
-import { NodeView } from "../node/node-view.ts";
-import { advertisedGateway } from "../node/status.ts";
-import { selfSign } from "../pki/x509.ts";
-import { ProblemBoard } from "../problems/board.ts";
-import { problem } from "../problems/problem.ts";
-import { silentLog } from "../system/log.ts";
-import type { System } from "../system/system.ts";
-import type { Link } from "../transport/link.ts";
-import { formatService, type ServicePort } from "../values/service.ts";
-import { joinHostPort } from "../values/url.ts";
-import { type Finding, raise, skip } from "./checklist.ts";
+import type { Settings } from "../../config/settings.ts";
+import { Api } from "../../kube/api.ts";
+import { NodeView } from "../../node/node-view.ts";
+import { advertisedGateway } from "../../node/status.ts";
+import { selfSign } from "../../pki/x509.ts";
+import { ProblemBoard } from "../../problems/board.ts";
+import { type Finding, raise, skip } from "../../problems/checklist.ts";
+import { problem } from "../../problems/problem.ts";
+import { silentLog } from "../../system/log.ts";
+import type { System } from "../../system/system.ts";
+import type { Link } from "../../transport/link.ts";
+import { formatService, type ServicePort } from "../../values/service.ts";
+import { joinHostPort } from "../../values/url.ts";
+import type { Route } from "../protocol.ts";
+import { GatewayClient, type GatewayClientParts } from "./client.ts";
+import { GatewayKey } from "./key.ts";
+import { GatewayRequests } from "./requests.ts";
 
 export interface GatewayCheckParts {
   service: ServicePort;

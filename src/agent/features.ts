@@ -1,0 +1,46 @@
+/** All that the agent does beyond keeping a Node alive. A feature that is not enabled is never loaded. */
+import type { Settings } from "../config/settings.ts";
+import { keepOwnLabels } from "../node/own-labels.ts";
+import type { RuntimeReport } from "../node/runtime.ts";
+import { Topic } from "../system/async.ts";
+import type { Contribution, Core, FeatureEntry, Services } from "./feature.ts";
+
+const hasRuntime = (settings: Settings): boolean => Boolean(settings.containerRuntimeEndpoint);
+
+// biome-ignore format: one feature a line, in the order that they start
+export const FEATURES: FeatureEntry[] = [
+  { name: "no-runtime", enabled: (it) => !hasRuntime(it), load: () => import("./features/no-runtime.ts") },
+  { name: "pods", enabled: hasRuntime, load: () => import("./features/pods.ts") },
+  { name: "node-api", enabled: (it) => hasRuntime(it) && it.enableServer, load: () => import("./features/node-api.ts") },
+  { name: "gateway", enabled: (it) => Boolean(it.gateway), load: () => import("./features/gateway.ts") },
+  { name: "ca-bundle", enabled: (it) => Boolean(it.caConfigMap), load: () => import("./features/ca-bundle.ts") },
+  { name: "upgrade-watch", enabled: (it) => Boolean(it["upgrade.from"]), load: () => import("./features/upgrade-watch.ts") },
+];
+
+/** The features that have started, as the core sees them. */
+export class Features {
+  /** Published when `nodeStatus` may have changed. */
+  readonly statusChanged = new Topic();
+  readonly services: Services = {};
+  readonly #contributions: Contribution[] = [];
+
+  /** `undefined` on a node with no runtime. */
+  readonly nodeStatus = (): RuntimeReport | undefined => {
+    const parts = this.#contributions.flatMap(({ status }) => status?.report() ?? []);
+    return this.services.pods && Object.assign({}, ...parts);
+  };
+
+  async start(table: FeatureEntry[], core: Core): Promise<void> {
+    const { settings, system, loops, problems, api, view } = core;
+    for (const { enabled, load } of table) {
+      if (!enabled(settings)) continue;
+      const contribution = await (await load()).start(core, this.services);
+      this.#contributions.push(contribution);
+      Object.assign(this.services, contribution.services);
+      contribution.status?.changed.subscribe(() => this.statusChanged.publish());
+    }
+    const labels = this.#contributions.flatMap((it) => it.labels ?? []);
+    if (labels.length === 0) return;
+    loops.start("own-labels", (signal) => keepOwnLabels(labels, { api, view, clock: system.clock, problems }, signal));
+  }
+}
