@@ -5,7 +5,8 @@ import type { NodeClient } from "../identity/node-client.ts";
 import type { DataUse } from "../kube/data-use.ts";
 import { isReady } from "../node/node-view.ts";
 import type { NodeObserver } from "../node/observer.ts";
-import type { ProblemBoard } from "../problems/board.ts";
+import type { ActiveProblem, ProblemBoard } from "../problems/board.ts";
+import { problem } from "../problems/problem.ts";
 import type { Clock } from "../system/clock.ts";
 import type { Loops } from "../system/loops.ts";
 import { VERSION } from "../system/version.ts";
@@ -88,7 +89,7 @@ export class AgentHealth implements HealthSource {
   }
 
   report(): StatusReport {
-    const { settings, clock, problems, node, observer, services } = this.parts;
+    const { settings, clock, node, observer, services } = this.parts;
     const { heartbeat, view } = node;
     const passes = (checks: HealthCheck[]): boolean => checks.every(({ failure }) => !failure);
     return {
@@ -103,9 +104,10 @@ export class AgentHealth implements HealthSource {
         cordoned: view.node?.spec.unschedulable ?? false,
         addresses: observer.nodeIps(),
       },
-      problems: problems
-        .list()
-        .map(({ sinceMonotonicMs, ...rest }) => ({ ...rest, since: this.#dateOf(sinceMonotonicMs) })),
+      problems: this.#problems().map(({ sinceMonotonicMs, ...rest }) => ({
+        ...rest,
+        since: this.#dateOf(sinceMonotonicMs),
+      })),
       connection: this.#connection(),
       credential: this.#credential(),
       heartbeat: {
@@ -126,6 +128,14 @@ export class AgentHealth implements HealthSource {
 
   podList(): unknown {
     return this.parts.services.pods?.podList() ?? { kind: "PodList", apiVersion: "v1", metadata: {}, items: [] };
+  }
+
+  /** The board hears of a stuck loop only at its next check, and an unhealthy agent must show why at once. */
+  #problems(): ActiveProblem[] {
+    const { problems, loops, clock } = this.parts;
+    const [listed, why] = [problems.list(), loops.whyStuck()];
+    if (!why || listed.some(({ code }) => code === "loop-stuck")) return listed;
+    return [{ ...problem("loop-stuck", why), sinceMonotonicMs: clock.monotonicMs() }, ...listed];
   }
 
   #connection(): StatusReport["connection"] {

@@ -10,7 +10,7 @@ const LAYERS =
 
 /** The same, inside pods/. */
 const POD_LAYERS =
-  `pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts views.ts offline-forecast.ts lookup.ts
+  `checks.ts pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts views.ts offline-forecast.ts lookup.ts
   orphans.ts eviction stats worker status executor volumes sources admission objects images prober devices cgroups runtime
   takeover pod-resource.ts managed-pod.ts checkpoint host plan spec chore.ts layout.ts pod-api.ts`.split(/\s+/);
 
@@ -77,7 +77,7 @@ test("no import closes a cycle", () => {
 });
 
 test("both would be noticed", () => {
-  const bent = new Map([...imports, ["pods/spec/fields.ts", ["agent/start-pods.ts"]]]);
-  expect(pointingUp(bent)).toContain("pods/spec/fields.ts > agent/start-pods.ts");
-  expect(cycles(bent).join()).toContain("pods/spec/fields.ts > agent/start-pods.ts");
+  const bent = new Map([...imports, ["pods/spec/fields.ts", ["agent/features/pods.ts"]]]);
+  expect(pointingUp(bent)).toContain("pods/spec/fields.ts > agent/features/pods.ts");
+  expect(cycles(bent).join()).toContain("pods/spec/fields.ts > agent/features/pods.ts");
 });

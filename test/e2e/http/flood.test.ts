@@ -52,7 +52,7 @@ describe("the health port", () => {
       ["GET /hea", "lthz HTTP/1.1\r\nHost: a\r\n\r", "\n"],
       /^HTTP\/1.1 200 OK\r\n.*\r\n\r\nok$/s,
     ],
-    ["HTTP/1.0 with bare line feeds", ["GET /healthz HTTP/1.0\n\n"], /\r\n\r\nok$/],
+    ["HTTP/1.0 with bare line feeds", ["GET /healthz HTTP/1.0\nHost: a\n\n"], /\r\n\r\nok$/],
     ["HEAD with no body", ["HEAD /healthz HTTP/1.1\r\n\r\n"], /content-length: 2\r\n.*\r\n$/s],
     ["only the first of many requests", ["GET /healthz HTTP/1.1\r\n\r\n".repeat(50)], /^HTTP\/1.1 200 OK(?!.*HTTP)/s],
     [
