@@ -13,15 +13,23 @@ const POLL_MS = 250;
 /** An agent that has fallen back on an older config is Ready, and proves nothing about the present one. */
 type NodeState = "ready" | "not-ready" | "fallen-back";
 
+/** The line of `systemctl status`. systemd keeps that of a process which has gone. */
+async function statusLine(system: System): Promise<string> {
+  if ((await mainPid(system)) === 0) return "";
+  return systemctl(system, "show", "--value", "--property=StatusText", SERVICE);
+}
+
 async function stateOf(system: System, address: HealthAddress): Promise<NodeState> {
-  if (address.healthzPort === 0) {
-    const line = await systemctl(system, "show", "--value", "--property=StatusText", SERVICE);
-    if (line.includes("; config-invalid:")) return "fallen-back";
-    return /^Node \S+ is Ready/.test(line) ? "ready" : "not-ready";
+  const hasPort = address.healthzPort !== 0;
+  const report = hasPort && (await new LocalAgent(address).status(5000).catch(() => undefined))?.report;
+  if (report) {
+    if (report.problems.some(({ code }) => code === "config-invalid")) return "fallen-back";
+    return hasReturned(report) ? "ready" : "not-ready";
   }
-  const report = (await new LocalAgent(address).status(5000).catch(() => undefined))?.report;
-  if (report?.problems.some(({ code }) => code === "config-invalid")) return "fallen-back";
-  return report && hasReturned(report) ? "ready" : "not-ready";
+  // The older config may have another health port.
+  const line = await statusLine(system);
+  if (line.includes("; config-invalid:")) return "fallen-back";
+  return !hasPort && /^Node \S+ is Ready/.test(line) ? "ready" : "not-ready";
 }
 
 /** Whether the node is Ready on its config file. */
@@ -31,8 +39,8 @@ export async function isReady(system: System, address: HealthAddress): Promise<b
 
 /** Whether the node is Ready, if only on its last good config. */
 export async function isUp(system: System, address: HealthAddress): Promise<boolean> {
-  if ((await stateOf(system, address)) !== "fallen-back") return isReady(system, address);
-  return / is Ready/.test(await systemctl(system, "show", "--value", "--property=StatusText", SERVICE));
+  const state = await stateOf(system, address);
+  return state === "ready" || (state === "fallen-back" && /^Node \S+ is Ready/.test(await statusLine(system)));
 }
 
 /** Whether one process of the service becomes Ready within `timeoutMs` and stays so. An abort counts as no. */

@@ -100,6 +100,7 @@ export class JoinSettings {
 
   /** The node may be Ready with its old settings, and `install` puts those back if it does not return. */
   async #installOnTrial(binary: string): Promise<void> {
+    this.system.stdout("Restarting the service with these settings.\n");
     const { exit, stdout, stderr } = await attempt(this.system, [binary, "install"], INSTALL_TIMEOUT_MS);
     this.system.stdout(stdout);
     this.system.stderr(stderr);

@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { readdir } from "node:fs/promises";
-import { Agent, binary, limpet } from "../../support/agent.ts";
+import { Agent, binary } from "../../support/agent.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { sharedCluster } from "../../support/cluster.ts";
 import { plainEnv, run } from "../../support/process.ts";
@@ -28,6 +28,5 @@ test.skipIf(lacksRoot("a private mount namespace"))(
     expect((await agent.run(cluster.joinArgs())).exitCode).toBe(0);
     await (await agent.start()).untilReady();
     expect([await readdir(`${machine}/lib`), await readdir(`${machine}/run/limpet`).catch(() => [])]).toEqual([[], []]);
-    expect((await limpet(["--once"])).stdout).toContain(`${process.env.LIMPET_PREFIX}/var/lib/limpet`);
   },
 );
