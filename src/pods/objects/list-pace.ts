@@ -5,13 +5,15 @@ import type { LongList } from "./long-downloads.ts";
 import { expectedSize } from "./object-protobuf.ts";
 
 /** How much of the server's minute a list may be expected to take. */
-const LIST_LIMIT_MS = 54_000;
+const LIST_LIMIT_MS = 56_000;
 /** An object that gzip does not shrink costs no more by watch, so its list must fit with room to spare. */
 export const PLAIN_LIST_LIMIT_MS = 45_000;
 /** The first stretch gives the size. It understates the pace, which the second measures. */
 const STRETCH_MS = { first: 3000, later: 5000 };
-/** A stretch that other replies slowed is measured again, up to this age of the list. */
-const REMEASURE_MS = 15_000;
+/** A few seconds give the pace only this closely. A verdict that is closer waits for more of the list. */
+const PACE_ERROR = 0.25;
+/** At this age of the list, the verdict is given however close it is. */
+const LAST_VERDICT_MS = 20_000;
 /** A list is long if this much of it is left after the first stretch. */
 const LONG_BYTES = 32 << 10;
 /** The rest is framing and heartbeats. */
@@ -55,7 +57,6 @@ export class ListPace {
       const spanMs = this.clock.monotonicMs() - this.#stretch.fromMs;
       if (this.#chunks && spanMs >= STRETCH_MS[this.#list ? "later" : "first"]) {
         await this.#judge(Buffer.concat(this.#chunks), spanMs);
-        this.#stretch = this.#newStretch();
       }
       yield chunk;
     }
@@ -79,8 +80,13 @@ export class ListPace {
       if (isAlone && wireBytes > 0.9 * plainBytes && totalMs > PLAIN_LIST_LIMIT_MS) throw new TooSlowForList();
       this.#list = { leftBytes, dueMs: this.askedMs + LIST_LIMIT_MS, hasTime: false };
       if (leftBytes() > LONG_BYTES && !this.claimTurn(this.#list, linkBytesPerMs)) throw new NotItsTurn();
-    } else if (this.#list.hasTime || totalMs <= LIST_LIMIT_MS) this.#chunks = undefined;
-    else if (!wasShared || ageMs >= REMEASURE_MS) throw new TooSlowForList();
+      this.#stretch = this.#newStretch();
+      return;
+    }
+    const error = ageMs < LAST_VERDICT_MS ? PACE_ERROR : 0;
+    if (this.#list.hasTime || totalMs <= LIST_LIMIT_MS * (1 - error)) this.#chunks = undefined;
+    else if (wasShared && error > 0) this.#stretch = this.#newStretch();
+    else if (totalMs > LIST_LIMIT_MS * (1 + error)) throw new TooSlowForList();
   }
 
   #newStretch(): Stretch {
