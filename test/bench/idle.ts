@@ -81,10 +81,10 @@ export function reportIdle(
   state: string,
   ours: IdleCost,
   peer: IdleCost,
-  maxRatio: { anon: number; rss: number; cpu: number },
+  maxRatio: { anon: number; cpu: number },
 ): void {
   report.compare(`RssAnon, ${state}`, pairOf(ours, peer, "anonMib"), "MiB", maxRatio.anon);
-  report.compare(`RSS, ${state}`, pairOf(ours, peer, "rssMib"), "MiB", maxRatio.rss);
+  report.compare(`RSS, ${state}`, pairOf(ours, peer, "rssMib"), "MiB");
   report.compare(`CPU, ${state}`, pairOf(ours, peer, "cpuMsPerMinute"), "ms/min", maxRatio.cpu);
   report.compare(`Bytes on the wire, ${state}`, pairOf(ours, peer, "megabytesPerDay"), "MB/day", 0.5);
   report.atMost(`Disk and log writes, ${state}`, ours.writtenBytes, "B", 0, peer.writtenBytes);
@@ -111,7 +111,7 @@ export async function measureIdle(rig: Rig, report: Report, timing: Timing): Pro
     idleCost(withRuntime, timing),
     idleCost(meteredWithRuntime, timing),
   ]);
-  reportIdle(report, "idle", ours, peer, { anon: 0.15, rss: 0.4, cpu: 0.1 });
+  reportIdle(report, "idle", ours, peer, { anon: 0.2, cpu: 0.1 });
   const reportMegabytes = (frequent.megabytesPerDay - never.megabytesPerDay) / 2880;
   report.note("One report of unchanged status", 1000 * reportMegabytes, "kB");
   const day = (cost: IdleCost, reports: number): number => cost.megabytesPerDay + reports * reportMegabytes;

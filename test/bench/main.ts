@@ -6,6 +6,7 @@ import { Device, startRig } from "./device.ts";
 import { measureGatewayCalls, measureGatewayFleet, measureGatewayIdle } from "./gateway.ts";
 import { type IdleCost, measureIdle } from "./idle.ts";
 import { measureLogs } from "./logs.ts";
+import { measureMemoryCap } from "./memory-cap.ts";
 import { measureMeteredPods } from "./metered-pods.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { Report } from "./report.ts";
@@ -14,6 +15,7 @@ import { measureStart } from "./start.ts";
 import { measureUpgrade } from "./upgrade.ts";
 
 const PARTS = [
+  "memory-cap",
   "idle",
   "dead-flow",
   "start",
@@ -51,6 +53,7 @@ const part = async (name: string, measure: () => Promise<void>): Promise<void> =
   wanted.has(name) ? report.part(name, measure) : undefined;
 
 // What only waits shares one window. What is timed, or loads the machine, comes alone.
+await part("memory-cap", () => measureMemoryCap(rig, report));
 await part("start", () => measureStart(rig, report, repeats));
 await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));

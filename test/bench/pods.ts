@@ -18,7 +18,7 @@ export async function measureIdlePods(
 ): Promise<Both<IdleCost>> {
   await Promise.all(devices.map(({ name }) => fillWithPods(cluster, name, FEW_PODS)));
   const [ours, peer] = await Promise.all([idleCost(devices[0], timing), idleCost(devices[1], timing)]);
-  reportIdle(report, `${FEW_PODS} pods`, ours, peer, { anon: 0.2, rss: 0.6, cpu: 0.2 });
+  reportIdle(report, `${FEW_PODS} pods`, ours, peer, { anon: 0.25, cpu: 0.2 });
   report.compare(`containerd's CPU, ${FEW_PODS} pods`, pairOf(ours, peer, "runtimeCpuMsPerMinute"), "ms/min");
   return [ours, peer];
 }

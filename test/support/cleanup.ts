@@ -1,5 +1,5 @@
 /** Whatever the harness starts or creates is undone at the end of the run, also on Ctrl-C. */
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { constants, tmpdir } from "node:os";
 import { join } from "node:path";
 
@@ -33,6 +33,11 @@ export function cleanUp(): void {
 /** A new private folder, removed at the end of the run unless LIMPET_KEEP_FILES is set. */
 export function tempDir(label = "test"): string {
   const dir = mkdtempSync(join(tmpdir(), `limpet-${label}-`));
-  if (!process.env.LIMPET_KEEP_FILES) atExit(() => rmSync(dir, { recursive: true, force: true, maxRetries: 5 }));
+  if (process.env.LIMPET_KEEP_FILES) return dir;
+  atExit(() => {
+    // Run as root with a runtime set, an agent makes its folder of pods a shared mount.
+    if (readFileSync("/proc/self/mounts", "utf8").includes(` ${dir}/pods `)) Bun.spawnSync(["umount", `${dir}/pods`]);
+    rmSync(dir, { recursive: true, force: true, maxRetries: 5 });
+  });
   return dir;
 }

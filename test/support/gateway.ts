@@ -42,8 +42,8 @@ export interface GatewayOptions {
 }
 
 export class Gateway {
-  readonly namespace = uniqueName("gateway");
   process!: Child;
+  #leave?: () => Promise<void>;
   #exposed?: Promise<number>;
 
   private constructor(
@@ -51,6 +51,7 @@ export class Gateway {
     private readonly place: Placement,
     readonly port: number,
     private readonly options: GatewayOptions,
+    readonly namespace = uniqueName("gateway"),
   ) {}
 
   /** Makes what the API server's proxy needs, and starts nothing. */
@@ -78,6 +79,39 @@ export class Gateway {
     return gateway;
   }
 
+  /** Another gateway, not started, that the same Service leads to for as long as it is not disposed of. */
+  async replica(network: Network): Promise<Gateway> {
+    const { cluster, namespace, port } = this;
+    const holder = new Child(["unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity"]);
+    await until("a network namespace", () => holder.output.includes("ready"));
+    const wire = network.newWire();
+    await wire.plug(holder.pid);
+    const place: Placement = {
+      address: wire.address,
+      wrap: (command) => ["nsenter", `--net=/proc/${holder.pid}/ns/net`, ...command],
+      expose: (inner) => network.expose(inner, wire.address),
+    };
+    const [base, name] = [`/api/v1/namespaces/${namespace}`, uniqueName("replica")];
+    const spec = {
+      containers: [{ name: "gateway", image: "none" }],
+      serviceAccountName: "gateway",
+      schedulerName: "none",
+    };
+    await cluster.api.create(`${base}/pods`, { metadata: { name }, spec });
+    await cluster.api.patch(`${base}/pods/${name}/status`, { status: { podIP: wire.address } });
+    const { subsets } = await cluster.api.get(`${base}/endpoints/gateway`);
+    const added = { ip: wire.address, targetRef: { kind: "Pod", namespace, name } };
+    await cluster.api.patch(`${base}/endpoints/gateway`, {
+      subsets: [{ ...subsets[0], addresses: [...subsets[0].addresses, added] }],
+    });
+    const replica = new Gateway(cluster, place, port, { address: wire.address }, namespace);
+    replica.#leave = async () => {
+      await cluster.api.patch(`${base}/endpoints/gateway`, { subsets });
+      await holder.stop();
+    };
+    return replica;
+  }
+
   /** For a device. */
   get flag(): string {
     return `--gateway=${this.namespace}/gateway:${this.port}`;
@@ -92,7 +126,10 @@ export class Gateway {
     const flags = [`--kubeconfig=${kubeconfig}`, `--advertise-address=${address}`, `--port=${this.port}`];
     const command = [program ?? (await binary()), "gateway", ...flags, `--port-range=${range}`];
     this.process = new Child(this.place.wrap(command), { env: plainEnv() });
-    await this.until("the gateway to be ready", async () => (await this.get("/readyz")).ok);
+    await this.until("the gateway to be ready, or to stand by", async () => {
+      const answer = await this.get("/readyz");
+      return answer.ok || (await answer.text()).includes("another gateway");
+    });
     return this;
   }
 
@@ -113,6 +150,7 @@ export class Gateway {
 
   async [Symbol.asyncDispose](): Promise<void> {
     await this.process?.stop();
+    await this.#leave?.();
   }
 }
 

@@ -32,6 +32,8 @@ export interface KubeletOptions {
   server?: string;
   /** Gets its certificate by TLS bootstrap, into /var/lib/kubelet/pki, and is not handed one. */
   bootstrap?: boolean;
+  /** What to run in place of the kubelet alone. */
+  command?: string[];
 }
 
 export class Host extends Sandbox {
@@ -117,6 +119,7 @@ export class Host extends Sandbox {
     } else {
       await Bun.write(this.path(file("kubeconfig")), await cluster.nodeKubeconfig(this.name, { server }));
     }
-    return this.spawn([await program("kubelet"), ...flags, ...(options.flags ?? [])], { env: plainEnv(options.env) });
+    const command = options.command ?? [await program("kubelet")];
+    return this.spawn([...command, ...flags, ...(options.flags ?? [])], { env: plainEnv(options.env) });
   }
 }

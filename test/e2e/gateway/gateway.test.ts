@@ -2,6 +2,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { createPrivateKey, generateKeyPairSync, randomBytes, sign } from "node:crypto";
 import { connect } from "node:net";
 import { join } from "node:path";
+import { REPOSITORY } from "../../../build/compile.ts";
 import { buildImageArchive, imageName } from "../../../build/image.ts";
 import { version } from "../../../package.json";
 import { binary, limpet } from "../../support/agent.ts";
@@ -24,7 +25,7 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
   let network: Network;
   let cluster: Cluster;
   let gateway: Gateway;
-  let one, two, hub;
+  let place, one, two, hub;
 
   /** A device with a pod that prints and serves the device's name. */
   async function startDevice(flags: string[], { isHidden = true, hasToken = false } = {}) {
@@ -65,7 +66,7 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
 
   beforeAll(async () => {
     network = await Network.create();
-    const place = await withGatewayName(network);
+    place = await withGatewayName(network);
     cluster = await Cluster.start({ network: place });
     gateway = await (await Gateway.prepare(cluster, place)).start();
     [one, two, hub] = await Promise.all([
@@ -287,6 +288,49 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     await Promise.all([one, two].map(untilLogsWork));
     expect(await Promise.all([one, two].map(portOf))).toEqual(before);
     await one.agent.until("no problem", async () => (await one.agent.status()).problems.length === 0);
+  });
+
+  test.each([
+    ["the same address", () => ({ address: network.address })],
+    ["its own address", () => ({})],
+  ])("exec works beside a second gateway behind the Service, which advertises %s", async (_, options) => {
+    {
+      await using replica = await gateway.replica(network);
+      await replica.start(options());
+      // The devices open their streams anew, on either gateway.
+      await gateway.process.stop();
+      await gateway.start();
+      await Promise.all([one, two].map(untilLogsWork));
+      for (let round = 0; round < 5; round++) expect(await one.kubectl("exec", "web", "--", "echo", "in")).toBe("in\n");
+    }
+    await one.agent.until("the first gateway", async () => (await gateway.metric("devices")) === 2);
+    await Promise.all([one, two].map(untilLogsWork));
+  });
+
+  test("the manual's Prometheus job scrapes a device through the gateway", async () => {
+    const page = await Bun.file(join(REPOSITORY, "docs/health.md")).text();
+    const [job] = Bun.YAML.parse(/```yaml\n(scrape_configs:[^`]*)```/.exec(page)[1]).scrape_configs;
+    const folder = tempDir("prometheus");
+    const admin = await cluster.ca.issue("O=system:masters, CN=prometheus");
+    await Promise.all([Bun.write(`${folder}/cert`, admin.cert), Bun.write(`${folder}/key`, admin.key)]);
+    // Outside a pod there is no service account to take the place of these.
+    job.kubernetes_sd_configs[0].kubeconfig_file = cluster.innerKubeconfig;
+    job.authorization = undefined;
+    Object.assign(job.tls_config, { cert_file: `${folder}/cert`, key_file: `${folder}/key` });
+    await Bun.write(`${folder}/config`, JSON.stringify({ global: { scrape_interval: "3s" }, scrape_configs: [job] }));
+    const flags = [
+      `--config.file=${folder}/config`,
+      `--storage.tsdb.path=${folder}/data`,
+      "--web.listen-address=127.0.0.1:9090",
+    ];
+    const prometheus = new Child(place.wrap(["prometheus", ...flags]));
+    const query = new URLSearchParams({ query: `container_memory_working_set_bytes{pod="web", node="${one.name}"}` });
+    const url = `http://127.0.0.1:${await network.expose(9090, "127.0.0.1")}/api/v1/query?${query}`;
+    const scraped = async () => (await (await fetch(url)).json()).data.result[0];
+    const { metric } = await until("a scrape", scraped, { explain: () => lastLines(prometheus.output) }).finally(() =>
+      prometheus.stop(),
+    );
+    expect(metric.namespace).toBe(one.site.namespace);
   });
 
   test("--once on a new device stores no port, unless it may write", async () => {
