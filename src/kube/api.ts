@@ -1,5 +1,5 @@
 import * as v from "valibot";
-import { ProblemError } from "../problems/problem.ts";
+import { hasCode, type Problem, ProblemError } from "../problems/problem.ts";
 import { onAbort, scoped, sleep, type Topic } from "../system/async.ts";
 import type { Backoff } from "../system/backoff.ts";
 import type { Clock } from "../system/clock.ts";
@@ -119,6 +119,12 @@ export class Api {
       onPart?.();
     };
     return lines(this.#counted(response.body, time));
+  }
+
+  /** The problem to report for a failed call, unless it only repeats the outage that the heartbeat reports. */
+  ownProblem(error: unknown): Problem | undefined {
+    const isAnswer = hasCode(error, "forbidden", "request-refused", "server-error");
+    return isAnswer && this.reachability.isReachable ? error.problem : undefined;
   }
 
   /** Waits before a retry: as long as the server asked, and less if the trouble was a connection that is now back. */

@@ -1,7 +1,6 @@
 import type { Api } from "../kube/api.ts";
 import { Informer } from "../kube/informer.ts";
 import { type Node, NodeSchema } from "../kube/objects.ts";
-import { hasStatus } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import type { System } from "../system/system.ts";
 import type { NodeView } from "./node-view.ts";
@@ -43,6 +42,6 @@ export async function watchNode(
       see(node);
       if (type === "DELETED") recheck();
     },
-    onHealth: (error) => problems.report("node-watch", hasStatus(error, 403) ? error.problem : undefined),
+    onHealth: (error) => problems.report("node-watch", api.ownProblem(error)),
   }).run(signal);
 }

@@ -1,6 +1,5 @@
 import type { Api } from "../kube/api.ts";
 import { NodeSchema } from "../kube/objects.ts";
-import { StatusError } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { IDLE_MS, sleep, type Topic, Wakeup } from "../system/async.ts";
 import { TokenBucket } from "../system/backoff.ts";
@@ -37,8 +36,8 @@ export async function keepOwnLabels(
           await api.call({ method: "PATCH", path: nodePath(view.name), patch: "merge", body }, NodeSchema, signal),
         );
       } catch (error) {
-        const isRefused = error instanceof StatusError && [400, 403, 422].includes(error.status);
-        problems.report("own labels", isRefused ? { ...error.problem, severity: "warning" } : undefined);
+        const found = api.ownProblem(error);
+        problems.report("own labels", found && { ...found, severity: "warning" });
         await sleep(clock, 15_000, signal);
       }
     } else await sleep(clock, writes.waitMs(clock.monotonicMs()), signal);

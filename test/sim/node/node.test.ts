@@ -256,6 +256,16 @@ describe("the view of the Node", () => {
   });
 });
 
+test("a watch on the Node that the server keeps failing is a problem while it lasts", async () => {
+  const world = await World.ready();
+  const mend = world.server.inject(({ path }) => path.startsWith("/api/v1/nodes?watch") && { status: 500 });
+  world.wire.resetFlows();
+  await world.run(5 * MINUTE);
+  expect(world.problems).toEqual(["server-error"]);
+  mend();
+  await world.until("free of problems", () => world.problems.length === 0, MINUTE);
+});
+
 test("a loop that is stuck fails liveness, and the heartbeat goes on", async () => {
   const world = await World.ready();
   world.device.mountHung = true;
