@@ -275,9 +275,15 @@ export class ModelRuntime {
       case "ListContainers":
         return { containers: selected(containers) };
       case "PodSandboxStatus":
-        return { status: { network: { ip: `10.88.0.${Number(id.slice(2)) % 250}` } } };
+        return {
+          status: { network: { ip: `10.88.0.${Number(id.slice(2)) % 250}` } },
+          // As in containerd 2, only this names the sandbox's image.
+          info: request.verbose ? { info: '{"image":"registry.example/pause:3"}' } : {},
+        };
       case "ContainerStatus":
         return { status: this.#found(containers, id) };
+      case "ReopenContainerLog":
+        return {};
       case "ListContainerStats": {
         const bytes = ({ labels }: ModelContainer): number =>
           this.memoryBytes.get(labels["io.kubernetes.pod.name"]) ?? 0;

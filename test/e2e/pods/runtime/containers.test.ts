@@ -1,10 +1,14 @@
 /** What limpet asks of the runtime for a container: restarts, probes, handlers and profiles. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { join } from "node:path";
+import { RuntimeClient } from "../../../../src/cri/client.ts";
+import { sandboxImageOf } from "../../../../src/pods/runtime/runtime-facts.ts";
+import { realSystem } from "../../../../src/system/system.ts";
 import type { Agent } from "../../../support/agent.ts";
 import { type Json, nodePath } from "../../../support/api.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
+import { PAUSE } from "../../../support/images.ts";
 import type { Network } from "../../../support/network.ts";
 import { container, isReady, mainStatus, podCluster, type Site, startSite, staying } from "../../../support/pods.ts";
 import { lacksRoot, program } from "../../../support/tools.ts";
@@ -111,6 +115,15 @@ describe.skipIf(lacksRoot("containers in the runtime"))("pods", () => {
       const told = (): boolean | undefined =>
         host.runtimeProcess?.output.includes("No cni config template is specified");
       expect(await agent.until("containerd to hear of it", told)).toBe(true);
+    });
+
+    test.concurrent("a sandbox's status names its image, which containerd 2 tells nowhere else", async () => {
+      await site.run("paused");
+      const runtime = new RuntimeClient(host.containerd.socket, realSystem().clock);
+      const { signal } = new AbortController();
+      const filter = { labels: { "io.kubernetes.pod.name": "paused" } };
+      const [{ id }] = (await runtime.call("ListPodSandbox", { filter }, signal)).sandboxes;
+      expect(await sandboxImageOf(runtime, id, signal).finally(() => runtime.close())).toBe(PAUSE);
     });
 
     test.concurrent("a RuntimeClass chooses the runtime's handler", async () => {

@@ -25,3 +25,13 @@ test("the runtime is told the Node's pod CIDR, again after it restarts, and a sh
   expect(await world.time.run(MINUTE, () => !world.isReady)).toBe(false);
   expect(runtime.podCidr).toBe("10.5.0.0/24");
 });
+
+test("the sandbox's image is asked of a sandbox, once, where the runtime's own status lacks it", async () => {
+  const podWorld = await PodWorld.ready();
+  const asked: string[] = [];
+  podWorld.runtime.fault = (method, { id, verbose }) =>
+    void (method === "PodSandboxStatus" && verbose && asked.push(id)) ?? false;
+  await podWorld.run("app");
+  await podWorld.world.run(5 * MINUTE);
+  expect(asked).toEqual([...podWorld.runtime.sandboxes.keys()]);
+});

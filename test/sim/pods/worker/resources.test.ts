@@ -86,3 +86,15 @@ test("a pod CIDR that the runtime refuses is a problem, and is sent until it is 
   await world.run(2 * MINUTE);
   expect([runtime.podCidr, world.problems]).toEqual(["10.244.7.0/24", []]);
 });
+
+test("a log that cannot be rotated is a problem, until it can be", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world, host } = podWorld;
+  await podWorld.run("app");
+  host.files.sizeOf = async () => 1 << 30;
+  host.files.rename = () => Promise.reject(systemError("EROFS"));
+  await world.run(30 * SECOND);
+  expect(world.problems).toEqual(["pod-support-failing"]);
+  host.files.rename = async () => {};
+  await world.until("no problem", () => world.problems.length === 0, 15 * SECOND);
+});
