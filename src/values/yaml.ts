@@ -1,4 +1,4 @@
-import { legacyHookDecode } from "@exodus/bytes/encoding-lite.js";
+import { getBOMEncoding } from "@exodus/bytes/encoding-lite.js";
 import { type Document, isScalar, Lexer, LineCounter, Parser, parseAllDocuments, visit, type YAMLError } from "yaml";
 import { InvalidValue, quote } from "./invalid.ts";
 import { isRecord, MAX_NESTING } from "./json.ts";
@@ -34,7 +34,8 @@ const OTHER_MISTAKE: Mistake = ["this is not valid YAML or JSON", "Check its ind
 
 /** Text as editors save it: in the encoding that its byte order mark names, or else in UTF-8. */
 export function decodeText(bytes: Uint8Array): string {
-  return legacyHookDecode(bytes);
+  // The library's own decoder would cost 0.3 MiB of private memory.
+  return new TextDecoder(getBOMEncoding(bytes) ?? "utf-8").decode(bytes);
 }
 
 function tooDeep(): InvalidValue {

@@ -573,6 +573,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
         "resource_scrape_error 0",
       );
       expect(await box.journal("limpet", "--priority=warning")).not.toMatch(/permi|denied/i);
+      expect(await succeeds(box, "limpet", "--once")).toMatch(/^ok +runtime .*^ok +agent /ms);
 
       await box.systemctl("restart", "limpet");
       await untilReady(box);
