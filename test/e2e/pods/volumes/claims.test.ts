@@ -1,6 +1,7 @@
 /** Claims on local and hostPath volumes, beside the real kubelet and through reboots. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { REPOSITORY } from "../../../../build/compile.ts";
+import { PURGED } from "../../../../src/install/purge.ts";
 import type { Agent } from "../../../support/agent.ts";
 import { type Json, nodePath } from "../../../support/api.ts";
 import { addClaim, addVolume, SMALL_CLAIM } from "../../../support/claims.ts";
@@ -233,7 +234,9 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
     await using device = await Host.start({ runtime: false });
     await device.sh(`mount -t tmpfs tmpfs /var; mkdir -p /var/disk/limpet/subpath /var/data; ln -s disk /var/lib
       echo kept >/var/data/file; mount --bind /var/data /var/lib/limpet/subpath`);
-    const purge = ["sh", `${REPOSITORY}/build/debian/postrm`, "purge"];
+    const template = await Bun.file(`${REPOSITORY}/build/debian/postrm`).text();
+    const script = template.replace("@PURGED@", PURGED.map((row) => row.join(" ")).join("\n"));
+    const purge = ["sh", "-c", script, "postrm", "purge"];
     expect((await device.run(purge)).stderr).toContain("still mounted");
     await device.sh("umount /var/lib/limpet/subpath");
     await device.must(purge);
