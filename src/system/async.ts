@@ -80,16 +80,16 @@ export class Topic<T = void> {
     for (const listener of [...this.#listeners]) listener(value);
   }
 
-  /** Waits for the next publication, or for `timeoutMs`. Says whether there was one. */
+  /** Waits for the next publication, or for `timeoutMs`, which may be Infinity. Says whether there was one. */
   async next(clock: Clock, timeoutMs: number, signal: AbortSignal): Promise<boolean> {
     const { promise, resolve } = Promise.withResolvers<boolean>();
     const unsubscribe = this.subscribe(() => resolve(true));
-    const cancel = clock.after(timeoutMs, () => resolve(false));
+    const cancel = timeoutMs === Infinity ? undefined : clock.after(timeoutMs, () => resolve(false));
     try {
       return await abortable(promise, signal);
     } finally {
       unsubscribe();
-      cancel();
+      cancel?.();
     }
   }
 }

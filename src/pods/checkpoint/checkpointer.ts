@@ -1,4 +1,4 @@
-import { IDLE_MS, Slots, Wakeup } from "../../system/async.ts";
+import { Slots, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import { Backoff } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
@@ -52,7 +52,7 @@ export class Checkpointer {
     for (;;) {
       await this.flush(signal);
       if (this.isCurrent) backoff.reset();
-      await this.#wakeup.wait(clock, this.isCurrent || !this.#wanted ? IDLE_MS : backoff.nextMs(), signal);
+      await this.#wakeup.wait(clock, this.isCurrent || !this.#wanted ? Infinity : backoff.nextMs(), signal);
     }
   }
 }

@@ -2,7 +2,7 @@ import { join } from "node:path";
 import type { NodeView } from "../../node/node-view.ts";
 import type { DeviceCount } from "../../node/runtime.ts";
 import { problem } from "../../problems/problem.ts";
-import { IDLE_MS, sleep, Topic } from "../../system/async.ts";
+import { sleep, Topic } from "../../system/async.ts";
 import { orMissing } from "../../system/disk.ts";
 import { reasonOf } from "../../system/errors.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
@@ -80,7 +80,7 @@ export class Devices {
     const { clock, runtimeMonitor, host, problems } = this.parts;
     const socket = join(PLUGIN_FOLDER, "kubelet.sock");
     const register = async (request: Buffer): Promise<Uint8Array> => (await this.open()).register(request);
-    while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, IDLE_MS, signal);
+    while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, Infinity, signal);
     for (;;) {
       try {
         await host.pluginSockets.serve(socket, register, signal);
@@ -104,7 +104,7 @@ export class Devices {
       this.countsChanged.publish();
     };
     if (!this.manager) report({});
-    while (!this.manager) await this.#opened.next(this.parts.clock, IDLE_MS, signal);
+    while (!this.manager) await this.#opened.next(this.parts.clock, Infinity, signal);
     return this.manager.run(report, signal);
   }
 }

@@ -3,7 +3,7 @@ import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { problem } from "../../problems/problem.ts";
-import { IDLE_MS, Wakeup } from "../../system/async.ts";
+import { Wakeup } from "../../system/async.ts";
 import { Backoff, type Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -46,7 +46,7 @@ export async function sendPodCidr(parts: PodCidrParts, signal: AbortSignal): Pro
       if (podCidr && podCidr !== sent && runtimeMonitor.state.kind === "up") await send(podCidr);
       backoff.reset();
       problems.report("pod CIDR", undefined);
-      await wakeup.wait(clock, IDLE_MS, signal);
+      await wakeup.wait(clock, Infinity, signal);
     } catch (error) {
       signal.throwIfAborted();
       const message = `the container runtime does not take the Node's pod CIDR ${podCidr}: ${messageOf(error)}`;

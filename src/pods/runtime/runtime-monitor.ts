@@ -3,7 +3,7 @@ import { noPodNetwork, runtimeUnreachable, unmetCondition } from "../../cri/clie
 import type { Runtime } from "../../cri/runtime.ts";
 import type { RuntimeReport } from "../../node/runtime.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
-import { IDLE_MS, Topic, Wakeup } from "../../system/async.ts";
+import { Topic, Wakeup } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Pulse } from "../../system/loops.ts";
 import type { Host } from "../host/host.ts";
@@ -71,7 +71,7 @@ export class RuntimeMonitor {
   }
 
   async untilUp(signal: AbortSignal): Promise<void> {
-    while (this.state.kind !== "up") await this.changed.next(this.parts.clock, IDLE_MS, signal);
+    while (this.state.kind !== "up") await this.changed.next(this.parts.clock, Infinity, signal);
   }
 
   /** What the state means for the Node's Ready condition. */

@@ -1,4 +1,3 @@
-import { IDLE_MS } from "../../system/async.ts";
 import { Backoff, type Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { PodId } from "../pod-api.ts";
@@ -28,7 +27,7 @@ export class AbsenceChecks {
   /** Takes all the pods that are on the device and not in the list. Says how long to wait unless something changes. */
   check(absent: PodId[]): number {
     for (const uid of this.#checks.keys()) if (!absent.some((pod) => pod.uid === uid)) this.#checks.delete(uid);
-    return Math.min(IDLE_MS, ...absent.map((pod) => this.#ask(pod)));
+    return Math.min(...absent.map((pod) => this.#ask(pod)));
   }
 
   #ask(pod: PodId): number {
@@ -42,6 +41,6 @@ export class AbsenceChecks {
       this.onAnswer(pod, isGone);
     };
     apiPods.isGone(pod, stopping).then(conclude, () => conclude(false));
-    return IDLE_MS;
+    return Infinity;
   }
 }

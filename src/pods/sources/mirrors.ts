@@ -9,7 +9,7 @@ import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { problem } from "../../problems/problem.ts";
 import type { Topic } from "../../system/async.ts";
-import { IDLE_MS, Wakeup } from "../../system/async.ts";
+import { Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import { Backoff, TokenBucket } from "../../system/backoff.ts";
 import { BoundedMap } from "../../system/bounded-map.ts";
@@ -137,7 +137,7 @@ export async function keepMirrors(
       }
       attempt.atMs = clock.monotonicMs() + attempt.backoff.nextMs();
     }
-    const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - clock.monotonicMs()), IDLE_MS);
+    const nextMs = Math.min(...[...tries.values()].map(({ atMs }) => atMs - clock.monotonicMs()));
     await wakeup.wait(clock, nextMs, signal);
   }
 }

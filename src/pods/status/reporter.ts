@@ -3,7 +3,7 @@ import type { Api } from "../../kube/api.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { type Problem, problem } from "../../problems/problem.ts";
-import { IDLE_MS, onAbort, Wakeup } from "../../system/async.ts";
+import { onAbort, Wakeup } from "../../system/async.ts";
 import type { Random } from "../../system/backoff.ts";
 import { Backoff, TokenBucket } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
@@ -124,7 +124,7 @@ export class PodStatusReporter {
     const { lifecycle } = this.source;
     const target = this.#target;
     const status = target && api.reachability.isReachable ? this.source.status() : undefined;
-    if (!target || !status) return { waitMs: IDLE_MS };
+    if (!target || !status) return { waitMs: Infinity };
     const ending = endingOf(lifecycle);
     const inTransit = ending ? !isTerminal(status) : status.phase === "Pending";
     // A pod that is being deleted already gets no traffic. One that ends for another reason must show it soon.
@@ -139,7 +139,7 @@ export class PodStatusReporter {
       await apiPods.deletePod(target.metadata, signal);
       this.#deleted = true;
     }
-    return { waitMs: IDLE_MS };
+    return { waitMs: Infinity };
   }
 
   async #write({ metadata }: Pod, patch: unknown, status: PodStatus, signal: AbortSignal): Promise<Pause> {

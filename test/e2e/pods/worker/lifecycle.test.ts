@@ -151,6 +151,28 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
   );
 
   test(
+    "that a second device of the same name runs too cost little data, and that is shown",
+    async () => {
+      await using host = await Host.start({ network });
+      await using twinHost = await Host.start({ network });
+      const { agent, site } = await startSite(cluster, host);
+      await site.run("a");
+      const twin = await twinHost.startAgent(cluster, { ...agentOptions(), name: agent.name });
+      await twin.until("the twin to run the pod", async () => (await twin.status()).pods[0]?.ready);
+      const versions = new Set<string>();
+      for (let polls = 0; polls < 100; polls++) {
+        versions.add((await cluster.api.get(site.path("pods", "a"))).metadata.resourceVersion);
+        await Bun.sleep(100);
+      }
+      // Each device writes its own status, and five corrections.
+      expect(versions.size).toBeLessThan(16);
+      const problems = [...(await agent.status()).problems, ...(await twin.status()).problems];
+      expect(problems.map(({ code }) => code)).toContain("pod-status-contested");
+    },
+    STORY_MS,
+  );
+
+  test(
     "that are being stopped get all their preStop hooks at once, and keep their mirror until they have stopped",
     async () => {
       await using host = await Host.start({ network });
