@@ -3,7 +3,7 @@
  * take several steps, and are given up at the next one once the caller has gone. Other calls go through.
  */
 
-import { METHODS, type Method, type Runtime } from "../../../src/cri/runtime.ts";
+import { METHODS, type Method, RUNTIME_TIMEOUT_MS, type Runtime } from "../../../src/cri/runtime.ts";
 import { GRPC, GrpcError } from "../../../src/grpc/protocol.ts";
 import { onAbort, Topic } from "../../../src/system/async.ts";
 import type { Clock } from "../../../src/system/clock.ts";
@@ -127,7 +127,7 @@ export class ModelRuntime {
   /** Replies go through the real schema, and reach the agent on its own clock, so a dead agent hears none. */
   client(clock: Clock, killed: AbortSignal): Runtime {
     const unavailable = (): Error => new GrpcError(GRPC.unavailable, "connection refused");
-    const call = (method: Method, request: Json, signal: AbortSignal): Promise<Json> =>
+    const call = (method: Method, request: Json, signal: AbortSignal, timeoutMs?: number): Promise<Json> =>
       new Promise((resolve, reject) => {
         signal.throwIfAborted();
         if (killed.aborted) return;
@@ -148,6 +148,8 @@ export class ModelRuntime {
           return reply;
         };
         this.calls++;
+        if (method === "PullImage" && timeoutMs !== 0)
+          clock.after(timeoutMs ?? RUNTIME_TIMEOUT_MS, () => reject(new GrpcError(GRPC.deadline, "no answer")));
         // It may last a whole grace period, and the real client does not wait that out.
         if (method === "StopContainer") onAbort(signal, () => clock.after(0, () => reject(signal.reason)));
         serve().then(
