@@ -89,17 +89,17 @@ export async function runTransfers(seed: number, options: WorldOptions = {}): Pr
     server.objects.compact();
     wire.resetFlows();
     await step("a reconnect, with every version too old", 0, () => world.isWatching(CONFIG_MAPS));
+    outcome.longestGapMs = world.longestGapMs;
     pods.killAgent();
     world.device.boot();
     await step("a restart of the agent", 0, () => world.isWatching(CONFIG_MAPS));
 
-    outcome.longestGapMs = world.longestGapMs;
     const start = server.stop();
     restore();
     time.after(5 * SECOND, start);
     await step("a restore of etcd", first.length, () => isMounted(pods, first));
 
-    // The gap while the server was down is not the agent's doing.
+    // While the agent or the server was down, only Ready is asked for.
     const { lostReady } = world.seen;
     world.observe();
 
