@@ -1,5 +1,6 @@
 /** Dials, TLS and both HTTP versions over the simulated wire. It stands where src/transport/real-network.ts does. */
 
+import { TrustedTime } from "../../../src/pki/trusted-time.ts";
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
@@ -65,7 +66,7 @@ export class SimNetwork implements Network {
   #verify({ endpoint }: ConnectionConfig, { time }: DialOptions): void {
     const { roles, serving } = this.path.authority;
     if (!endpoint.ca?.includes(roles.server.pem)) throw untrustedError(HOST, "it leads to no trusted CA");
-    checkDates(HOST, [serving], time);
+    checkDates(HOST, [serving], time ?? new TrustedTime(this.clock));
   }
 
   async #dial(access: ConnectionConfig, options: DialOptions, signal: AbortSignal): Promise<Flow> {
