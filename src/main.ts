@@ -1,9 +1,11 @@
 import { dispatch } from "./cli/dispatch.ts";
 import { describeWithCode, hasCode, ProblemError } from "./problems/problem.ts";
 import { messageOf, oneLine } from "./system/errors.ts";
+import { stopReadingAhead } from "./system/read-ahead.ts";
 import { realSystem } from "./system/system.ts";
 
 async function main(): Promise<number> {
+  stopReadingAhead();
   const system = realSystem();
   // A reader that has gone, such as `head` or a restarted journal, is no reason to stop.
   for (const stream of [process.stdout, process.stderr]) stream.on("error", () => {});

@@ -31,6 +31,7 @@ export interface Libc {
   clampWindow(fd: number, bytes: number): void;
   /** Begins to connect, and gives the socket's descriptor. */
   connectTuned(address: string, port: number, tuning: TcpTuning): number | undefined;
+  madvise(address: bigint, bytes: bigint, advice: number): void;
   isClockSynchronised(): boolean;
   setClock(wallMs: number): boolean;
 }
@@ -71,6 +72,7 @@ function bind(): Libc {
     sendto: { args: ["i32", "ptr", "u64", "i32", "ptr", "u32"], returns: "i32" },
     connect: { args: ["i32", "ptr", "u32"], returns: "i32" },
     inet_pton: { args: ["i32", "ptr", "ptr"], returns: "i32" },
+    madvise: { args: ["u64", "u64", "i32"], returns: "i32" },
     adjtimex: { args: ["ptr"], returns: "i32" },
     clock_settime: { args: ["i32", "ptr"], returns: "i32" },
     close: { args: ["i32"], returns: "i32" },
@@ -125,6 +127,7 @@ function bind(): Libc {
       symbols.connect(fd, target, size);
       return fd;
     },
+    madvise: (address: bigint, bytes: bigint, advice: number): void => void symbols.madvise(address, bytes, advice),
     isClockSynchronised(): boolean {
       // With its modes zero, the call only reads.
       const timex = Buffer.alloc(TIMEX_BYTES);

@@ -33,7 +33,7 @@ async function startCapped({ cluster }: Rig, kind: Kind, host: Host, file: strin
   return (await host.startAgent(cluster, { command, flags: ["--cluster-dns=10.96.0.10"] })).process;
 }
 
-async function worksUnder(rig: Rig, kind: Kind, file: string, capMib: number): Promise<boolean> {
+export async function worksUnder(rig: Rig, kind: Kind, file: string, capMib: number): Promise<boolean> {
   const { cluster, network } = rig;
   const { api } = cluster;
   await using host = await Host.start({ network, name: uniqueName(kind) });

@@ -313,8 +313,10 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     const folder = tempDir("prometheus");
     const admin = await cluster.ca.issue("O=system:masters, CN=prometheus");
     await Promise.all([Bun.write(`${folder}/cert`, admin.cert), Bun.write(`${folder}/key`, admin.key)]);
-    // Outside a pod there is no service account to take the place of these.
-    job.kubernetes_sd_configs[0].kubeconfig_file = cluster.innerKubeconfig;
+    // Debian's Prometheus cannot discover Nodes, so it is given what that would find. Nor is there a service account.
+    const { address, port } = await advertised(cluster, one.name);
+    job.static_configs = [{ targets: [`${address}:${port}`], labels: { __meta_kubernetes_node_name: one.name } }];
+    job.kubernetes_sd_configs = undefined;
     job.authorization = undefined;
     Object.assign(job.tls_config, { cert_file: `${folder}/cert`, key_file: `${folder}/key` });
     await Bun.write(`${folder}/config`, JSON.stringify({ global: { scrape_interval: "3s" }, scrape_configs: [job] }));
