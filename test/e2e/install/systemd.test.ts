@@ -365,6 +365,18 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     });
   });
 
+  test("--once fails while the service keeps exiting, though a stopped one passes", async () => {
+    await using box = await readyDevice();
+    await box.systemctl("stop", "limpet");
+    await succeeds(box, "limpet", "--once");
+    await box.write("/etc/systemd/system/limpet.service.d/broken.conf", "[Service]\nExecStartPre=/bin/false\n");
+    await box.sh("systemctl daemon-reload; systemctl start limpet || true");
+    expect(await box.run(["limpet", "--once"])).toMatchObject({
+      exitCode: 1,
+      stdout: expect.stringContaining("service-failing"),
+    });
+  });
+
   test("--purge removes the key behind a linked state folder, and nothing of others", async () => {
     await using box = await device();
     await box.sh("mkdir '/my data'; touch '/my data/precious'; ln -s '/my data' /var/lib/limpet");
