@@ -1,6 +1,6 @@
 /** The device's end of the gateway: one quiet stream on the agent's connection, and a tunnel each time it is woken. */
 import type { Duplex } from "node:stream";
-import { type Api, CALL_TIMEOUT_MS, decode } from "../../kube/api.ts";
+import { type Api, decode } from "../../kube/api.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import { advertisedGateway } from "../../node/status.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
@@ -14,7 +14,7 @@ import type { Link } from "../../transport/link.ts";
 import type { ServicePort } from "../../values/service.ts";
 import { KEEP_ALIVE_MS, MessageSchema, REFUSALS, type Route, RouteSchema } from "../protocol.ts";
 import { GatewayKey } from "./key.ts";
-import { GatewayRequests } from "./requests.ts";
+import { GatewayRequests, OPEN_MS } from "./requests.ts";
 
 export interface GatewayClientParts {
   service: ServicePort;
@@ -104,7 +104,7 @@ export class GatewayClient {
       cancel = delayMs ? system.clock.after(delayMs, () => abort(new Error("it does not answer"))) : undefined;
     };
     onAbort(signal, () => cancel?.());
-    expectWithin(2 * CALL_TIMEOUT_MS);
+    expectWithin(2 * OPEN_MS);
     // On HTTP/2 the heartbeat shows that the stream's connection is alive.
     const silenceMs = link.current?.connection.protocol === "http/1.1" ? 1.5 * KEEP_ALIVE_MS : undefined;
     const flags = { ...(silenceMs && { keepAlive: "1" }), ...(this.#wasLost && { lost: "1" }) };

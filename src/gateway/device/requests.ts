@@ -23,7 +23,12 @@ import {
 
 type Headers = Partial<Record<keyof typeof HEADERS, string>>;
 
-const CHALLENGE_MS = 10_000;
+const CHECK_MS = 10_000;
+/**
+ * When a whole fleet returns at once, requests queue at the API server. A device that gave up sooner would waste its
+ * place, and then sit out a longer pause. A nonce lasts a minute.
+ */
+export const OPEN_MS = 50_000;
 /** A ticket is worth nothing for longer than this. */
 const TUNNEL_MS = 30_000;
 
@@ -51,8 +56,8 @@ export class GatewayRequests {
     private readonly clock: Clock,
   ) {}
 
-  challenge(signal: AbortSignal): Promise<{ nonce: string }> {
-    const call = { ...this.#call("challenge"), timeoutMs: CHALLENGE_MS };
+  challenge(signal: AbortSignal, timeoutMs = CHECK_MS): Promise<{ nonce: string }> {
+    const call = { ...this.#call("challenge"), timeoutMs };
     return untilRightGateway(() => this.#api({}).call(call, ChallengeSchema, signal));
   }
 
@@ -118,7 +123,7 @@ export class GatewayRequests {
   }
 
   async #proof(action: Action, key: KeyObject, signal: AbortSignal): Promise<Headers> {
-    const { nonce } = await this.challenge(signal);
+    const { nonce } = await this.challenge(signal, action === "wait" ? OPEN_MS : CHECK_MS);
     const signature = sign("sha256", signedText(action, this.node, nonce), key).toString("base64");
     return { node: this.node, nonce, signature };
   }
