@@ -1,6 +1,9 @@
 /** containerd's files and images on a throw-away machine. */
+
 import { join } from "node:path";
+import { containerd2Path } from "./containerd2.ts";
 import { BUSYBOX, buildImage, type ImageOptions, imageArchive, PAUSE } from "./images.ts";
+import { plainEnv } from "./process.ts";
 import type { Sandbox } from "./sandbox.ts";
 import { DEBIAN_PACKAGES, debianPackages } from "./tools.ts";
 import { until } from "./wait.ts";
@@ -10,7 +13,11 @@ export interface ContainerdOptions {
   podCidr?: string | false;
   /** Only on a machine with systemd. */
   systemdCgroup?: boolean;
+  /** 1 is the one that Debian installs. Default: LIMPET_CONTAINERD, or 1. */
+  containerdVersion?: 1 | 2;
 }
+
+export const DEFAULT_CONTAINERD = process.env.LIMPET_CONTAINERD === "2" ? 2 : 1;
 
 export class Containerd {
   /** Its files, at the same path here and on the machine. */
@@ -19,18 +26,24 @@ export class Containerd {
   readonly socket: string;
   /** For `--container-runtime-endpoint`. */
   readonly endpoint: string;
-  readonly command: string[];
+  /** What goes before containerd and ctr, to choose their version. */
+  #prefix: string[] = [];
   #hasImages = false;
 
   constructor(private readonly machine: Sandbox) {
     this.dir = join(machine.dir, "runtime");
     this.socket = join(this.dir, "containerd.sock");
     this.endpoint = `unix://${this.socket}`;
-    this.command = ["containerd", "--config", join(this.dir, "config.toml")];
   }
 
-  async configure({ podCidr = "10.88.0.0/24", systemdCgroup = false }: ContainerdOptions): Promise<void> {
+  get command(): string[] {
+    return [...this.#prefix, "containerd", "--config", join(this.dir, "config.toml")];
+  }
+
+  async configure(options: ContainerdOptions): Promise<void> {
+    const { podCidr = "10.88.0.0/24", systemdCgroup = false, containerdVersion = DEFAULT_CONTAINERD } = options;
     await debianPackages(...DEBIAN_PACKAGES.runtime);
+    if (containerdVersion === 2) this.#prefix = ["env", `PATH=${await containerd2Path()}:${plainEnv().PATH}`];
     const config = `
       version = 2
       grpc.address = "${this.socket}"
@@ -85,7 +98,7 @@ export class Containerd {
 
   /** Runs ctr in the namespace of CRI, and returns its output. */
   ctr(...args: string[]): Promise<string> {
-    return this.machine.must(["ctr", "--address", this.socket, "--namespace", "k8s.io", ...args]);
+    return this.machine.must([...this.#prefix, "ctr", "--address", this.socket, "--namespace", "k8s.io", ...args]);
   }
 
   /** Adds a variant of busybox under a name such as "localhost/app:2". */
