@@ -119,6 +119,7 @@ export class AgentHealth implements HealthSource {
       },
       bytes: this.#bytes(),
       pods: services.pods?.summaries() ?? [],
+      pulls: services.pods?.pulls() ?? [],
     };
   }
 

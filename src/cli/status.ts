@@ -107,6 +107,15 @@ function podRows({ pods }: StatusReport): string[][] {
     : [];
 }
 
+function rolloutRows({ pulls, pods }: StatusReport): string[][] {
+  const pullRows = pulls.map(({ image, state, bytes, totalBytes }) => {
+    const share = `${Math.floor((100 * bytes) / totalBytes)}%, ${formatBytes(bytes)} of ${formatBytes(totalBytes)}`;
+    return ["Pulling", listed(image, totalBytes > 0 && share, state !== "pulling" && state)];
+  });
+  const notes = pods.flatMap(({ namespace, name, message }) => (message ? [[`${namespace}/${name}`, message]] : []));
+  return [...pullRows, ...notes];
+}
+
 function renderStatus(report: StatusReport, paint: Paint): string {
   const table = (rows: string[][]): string =>
     aligned(rows)
@@ -117,7 +126,9 @@ function renderStatus(report: StatusReport, paint: Paint): string {
       `${paint(severity === "error" ? "red" : "yellow", oneLine(code))} since ${oneLine(since)}\n  ${oneLine(message)}\n  ${oneLine(remedy)}\n`,
   );
   const verdict = report.ready ? "No problems.\n" : `Not Ready: ${awaited(report)}.\n`;
-  return [table(summary(report)), table(podRows(report)), problems.join("") || verdict].filter(Boolean).join("\n");
+  return [table(summary(report)), table(podRows(report)), table(rolloutRows(report)), problems.join("") || verdict]
+    .filter(Boolean)
+    .join("\n");
 }
 
 /** `limpet status`: what the running agent knows. It fails only if no agent answers. */

@@ -111,6 +111,16 @@ function checkSysctlPattern(text: string): string {
 
 export const sysctls: Kind<string[]> = orFlagText("NAME,...", commaList, listOf(textAs(checkSysctlPattern)));
 
+function checkImagePattern(text: string): string {
+  if (/^[^\s*@]+$/.test(text.replace(/\/\*$/, "")) && !/:[^/]*$/.test(text)) return text;
+  throw new InvalidValue(
+    `${quote(text)} is not an image's name without a tag or digest`,
+    "Write one like registry.example/app, or registry.example/* for all below it.",
+  );
+}
+
+export const imagePatterns: Kind<string[]> = single("IMAGE,...", listOf(textAs(checkImagePattern)));
+
 export function duration(minMs: number, maxMs: number): Kind<number> {
   const parse = (text: string): number => {
     const ms = parseDuration(text);

@@ -48,9 +48,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   refused("--exit-on-lock-contention --lock-file=", "limpet locks only its own state folder", off),
 
   warned("staticPodURL --manifest-url=", "limpet reads static pods from files only"),
-  warned("imagePullCredentialsVerificationPolicy", "any pod may run an image that is on the device", only(/^NeverVerify$/)),
   warned("imageServiceEndpoint --image-service-endpoint=", "limpet asks the runtime's own socket for images"),
-  warned("imageMaximumGCAge", "limpet removes images only when the disk fills", zero),
   warned("defaultPodSysctls", "a pod gets only the sysctls that it names"),
   warned("cpuCFSQuotaPeriod --cpu-cfs-quota-period=", "limpet's period is 100ms", only(/^(0s|100ms)$/)),
   warned("cgroupsPerQOS --cgroups-per-qos", "limpet always makes a cgroup for each class and each pod", on),
@@ -72,7 +70,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   ignored("syncFrequency --sync-frequency= fileCheckFrequency --file-check-frequency= configMapAndSecretChangeDetectionStrategy runtimeRequestTimeout --runtime-request-timeout= volumeStatsAggPeriod --volume-stats-agg-period= containerLogMaxWorkers containerLogMonitorInterval kernelMemcgNotification --kernel-memcg-notification", "limpet has its own timing"),
   ignored("registryPullQPS --registry-qps= registryBurst --registry-burst= eventRecordQPS --event-qps= eventBurst --event-burst= kubeAPIQPS --kube-api-qps= kubeAPIBurst --kube-api-burst= contentType --kube-api-content-type= maxOpenFiles --max-open-files=", "limpet has its own limits on traffic"),
   ignored("--maximum-dead-containers= --maximum-dead-containers-per-container= --minimum-container-ttl-duration=", "limpet removes dead containers by its own rule"),
-  ignored("httpCheckFrequency --http-check-frequency= staticPodURLHeader --manifest-url-header= preloadedImagesVerificationAllowlist cpuManagerPolicyOptions --cpu-manager-policy-options= cpuManagerReconcilePeriod --cpu-manager-reconcile-period= reservedMemory --reserved-memory= topologyManagerScope --topology-manager-scope= topologyManagerPolicyOptions --topology-manager-policy-options= evictionSoftGracePeriod --eviction-soft-grace-period= evictionMaxPodGracePeriod --eviction-max-pod-grace-period= systemReservedCgroup --system-reserved-cgroup= kubeReservedCgroup --kube-reserved-cgroup= memoryThrottlingFactor", "they only tune what limpet refuses or warns of"),
+  ignored("httpCheckFrequency --http-check-frequency= staticPodURLHeader --manifest-url-header= cpuManagerPolicyOptions --cpu-manager-policy-options= cpuManagerReconcilePeriod --cpu-manager-reconcile-period= reservedMemory --reserved-memory= topologyManagerScope --topology-manager-scope= topologyManagerPolicyOptions --topology-manager-policy-options= evictionSoftGracePeriod --eviction-soft-grace-period= evictionMaxPodGracePeriod --eviction-max-pod-grace-period= systemReservedCgroup --system-reserved-cgroup= kubeReservedCgroup --kube-reserved-cgroup= memoryThrottlingFactor", "they only tune what limpet refuses or warns of"),
   ignored("featureGates --feature-gates= userNamespaces volumePluginDir --volume-plugin-dir= enableControllerAttachDetach --enable-controller-attach-detach --experimental-mounter-path=", "a pod that needs what limpet lacks is rejected, by the field's name"),
   ignored("kubeletCgroups --kubelet-cgroups= systemCgroups --system-cgroups= --runtime-cgroups=", "the service manager places the agent and the runtime"),
   ignored("failSwapOn --fail-swap-on failCgroupV1 --fail-cgroupv1", "limpet runs with swap, and on either version of cgroups"),

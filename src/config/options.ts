@@ -120,6 +120,9 @@ export const OPTION_GROUPS = {
     imageGCHighThresholdPercent: option("image-gc-high-threshold", count(0, 100), 85, "Disk use at which unused images go (85)"),
     imageGCLowThresholdPercent: option("image-gc-low-threshold", count(0, 100), 80, "Disk use at which that stops (80)"),
     imageMinimumGCAge: option("minimum-image-ttl-duration", duration(0, 24 * 365 * HOUR), 120 * SECOND, "How long an image must be unused first (2m)"),
+    imageMaximumGCAge: fileOnly(duration(0, 24 * 365 * HOUR), "Remove an image that has been unused this long, however empty the disk (0s: never)"),
+    imagePullCredentialsVerificationPolicy: fileOnly(single("POLICY", oneOf("NeverVerify", "NeverVerifyPreloadedImages", "NeverVerifyAllowlistedImages", "AlwaysVerify")), "Which images a pod must prove its right to (NeverVerifyPreloadedImages)"),
+    preloadedImagesVerificationAllowlist: fileOnly(kinds.imagePatterns, "The preloaded images that NeverVerifyAllowlistedImages lets any pod run"),
   },
   "Node API": {
     enableServer: option("enable-server", toggle, true, "Serve the node API when there is a runtime (on)"),

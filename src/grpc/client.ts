@@ -43,13 +43,19 @@ export class GrpcChannel {
     private readonly limits?: ChannelLimits,
   ) {}
 
-  async call(path: string, request: Uint8Array, timeoutMs: number, signal: AbortSignal): Promise<Buffer> {
+  async call(
+    path: string,
+    request: Uint8Array,
+    timeoutMs: number,
+    signal: AbortSignal,
+    headers?: Record<string, string>,
+  ): Promise<Buffer> {
     let reply: Buffer | undefined;
     const take = (message: Buffer): void => {
       if (reply) throw new GrpcError(GRPC.internal, "the reply has more than one message");
       reply = message;
     };
-    await this.stream(path, request, take, signal, timeoutMs);
+    await this.stream(path, request, take, signal, timeoutMs, headers);
     if (!reply) throw new GrpcError(GRPC.internal, "the reply has no message");
     return reply;
   }
@@ -61,6 +67,7 @@ export class GrpcChannel {
     onMessage: (message: Buffer) => void,
     signal: AbortSignal,
     timeoutMs?: number,
+    headers?: Record<string, string>,
   ): Promise<void> {
     const reader = new FrameReader(this.limits?.messageBytes);
     return new Promise<IncomingHttpHeaders>((resolve, reject) => {
@@ -71,6 +78,7 @@ export class GrpcChannel {
         ":path": path,
         "content-type": "application/grpc",
         te: "trailers",
+        ...headers,
         ...(timeoutMs && { "grpc-timeout": `${Math.min(99_999_999, Math.ceil(timeoutMs / 1000))}S` }),
       });
       let trailers: IncomingHttpHeaders = {};

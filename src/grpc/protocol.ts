@@ -1,7 +1,15 @@
 /** What both ends of gRPC share: statuses, and the framing of messages. */
 import { oneLine } from "../system/errors.ts";
 
-export const GRPC = { unknown: 2, deadline: 4, notFound: 5, unimplemented: 12, internal: 13, unavailable: 14 } as const;
+export const GRPC = {
+  unknown: 2,
+  deadline: 4,
+  notFound: 5,
+  alreadyExists: 6,
+  unimplemented: 12,
+  internal: 13,
+  unavailable: 14,
+} as const;
 
 /** The kubelet's limit too. */
 export const MAX_MESSAGE_BYTES = 16 << 20;

@@ -36,6 +36,8 @@ export function renderMetrics(report: StatusReport, residentBytes: number): stri
     family("limpet_api_bytes_total", "Bytes sent and received, by what they were for.", purposes),
     family("limpet_api_endpoint_info", "Each API server, and whether it is in use, on standby or has failed.", endpoints),
     family("limpet_pods", "Pods, by phase.", countsBy("phase", report.pods.map(({ phase }) => phase))),
+    family("limpet_image_pull_bytes", "How much of each image that is being pulled has arrived.", report.pulls.map(({ image, bytes }): Sample => [{ image }, bytes])),
+    family("limpet_image_pull_size_bytes", "The size of each such image; 0 if it is not known.", report.pulls.map(({ image, totalBytes }): Sample => [{ image }, totalBytes])),
     family("process_resident_memory_bytes", "The agent's resident memory.", residentBytes),
   ].join("");
 }

@@ -62,10 +62,14 @@ export const StatusReportSchema = v.object({
       phase: text,
       ready: flag,
       restarts: count,
+      /** What really runs, while a new version waits for its images. */
+      message: v.optional(text),
       offline: v.object({ starts: v.optional(flag), survives: flag, reason: v.optional(text) }),
       toleratesOutageSeconds: maybe(count),
     }),
   ),
+  /** Each is `waiting`, `pulling` or `stalled`. `totalBytes` is 0 while the size is not known. */
+  pulls: v.optional(v.array(v.object({ image: text, state: text, bytes: count, totalBytes: count })), []),
 });
 
 export type StatusReport = v.InferOutput<typeof StatusReportSchema>;

@@ -4,23 +4,21 @@ import { type Chore, shared } from "./chore.ts";
 import { enforceDiskLimits } from "./eviction/evict.ts";
 import { EvictionManager, type EvictionParts } from "./eviction/eviction-manager.ts";
 import { Reserve } from "./eviction/reserve.ts";
-import { type CollectorParts, ImageGarbageCollector } from "./images/garbage-collector.ts";
+import type { Images } from "./images/images.ts";
 import { OrphanSweeper, type SweeperParts } from "./orphans.ts";
 import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import type { StaticPods } from "./sources/static-pods.ts";
-import type { Pod } from "./spec/pod.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
 type HousekeepingParts = EvictionParts &
-  CollectorParts &
   SweeperParts & {
     runtimeMonitor: Pick<RuntimeMonitor, "state">;
+    images: Pick<Images, "collect">;
     statics: Pick<StaticPods, "pods">;
   };
 
 interface KnownPods {
   workers: ReadonlyMap<string, PodWorker>;
-  wantedPods(): Pod[];
   isUnknown(uid: string): boolean;
 }
 
@@ -35,10 +33,9 @@ function hasSpaceToReclaim({ lifecycle, handle, admission, isCheckpointed }: Pod
 
 /** By the name of their loop. */
 export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<string, Chore> {
-  const { settings, host, checkpoints, resources, cgroups, runtimeMonitor, statics } = parts;
+  const { settings, host, checkpoints, resources, cgroups, runtimeMonitor, statics, images } = parts;
   const workers = (): PodWorker[] => [...pods.workers.values()];
   const eviction = new EvictionManager(parts, workers);
-  const images = new ImageGarbageCollector(parts, () => pods.wantedPods());
   const orphans = new OrphanSweeper(parts, (uid) => pods.isUnknown(uid));
   const collectImages = shared((signal) => images.collect(signal));
   const sweepOrphans = shared(() => orphans.sweep());

@@ -1,5 +1,6 @@
 import * as v from "valibot";
 import type { Settings } from "../config/settings.ts";
+import type { Api } from "../kube/api.ts";
 import type { Reachability } from "../kube/reachability.ts";
 import type { NodeView } from "../node/node-view.ts";
 import type { ResourceMonitor } from "../node/resource-monitor.ts";
@@ -14,8 +15,9 @@ import { refusal } from "./admission/predicates.ts";
 import type { Rejections } from "./admission/rejections.ts";
 import { newRecord, type PodRecord } from "./checkpoint/record.ts";
 import type { Devices } from "./devices/devices.ts";
+import { Handovers } from "./handovers.ts";
 import type { Admission, Lifecycle } from "./plan/lifecycle.ts";
-import { endingOf, firstState, hasStopped, hasTerminated, isBeingRemoved } from "./plan/lifecycle.ts";
+import { endingOf, firstState, hasStopped, hasTerminated, isBeingRemoved, isEvicted } from "./plan/lifecycle.ts";
 import { isTerminal, type PodId } from "./pod-api.ts";
 import type { Pleg, RuntimePod } from "./runtime/pleg.ts";
 import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
@@ -33,6 +35,7 @@ interface ManagerParts {
   facts: MachineFacts;
   view: NodeView;
   resources: ResourceMonitor;
+  api: Api;
   reachability: Reachability;
   apiPods: ApiPods;
   statics: StaticPods;
@@ -60,13 +63,14 @@ export class PodManager {
   readonly #wakeup = new Wakeup();
   readonly #admitter: Admitter;
   readonly #absences: AbsenceChecks;
+  readonly #handovers: Handovers;
   /** The UIDs of pods that are gone, and that the runtime's last list may still show. */
   readonly #staleInList = new Set<string>();
   readonly #holdUntilMs: number;
 
   constructor(private readonly parts: ManagerParts) {
     const { settings, clock, random, facts, view, resources, rejections, devices, stopping } = parts;
-    const { apiPods, reachability, statics, runtimeMonitor, pleg } = parts;
+    const { api, apiPods, reachability, statics, runtimeMonitor, pleg } = parts;
     const { ring } = this.#wakeup;
     this.#admitter = new Admitter(
       { settings, clock, random, facts, view, resources, rejections, devices, runtimeMonitor },
@@ -76,6 +80,7 @@ export class PodManager {
       if (isGone) this.#remove(pod);
       ring();
     });
+    this.#handovers = new Handovers({ settings, clock, api, apiPods, statics, pleg, stopping }, this.workers, ring);
     this.#holdUntilMs = clock.monotonicMs() + BOOT_HOLD_MS;
     for (const { changed } of [apiPods, reachability, statics, runtimeMonitor, pleg, view]) changed.subscribe(ring);
     pleg.podChanged.subscribe((uid) => this.workers.get(uid)?.observeAgain());
@@ -97,6 +102,11 @@ export class PodManager {
       // There is nothing left to stop by mistake, so the watch's word is enough.
       if (worker && hasTerminated(worker.lifecycle)) worker.request({ type: "remove" });
     });
+  }
+
+  /** Has it look at all pods again. */
+  wake(): void {
+    this.#wakeup.ring();
   }
 
   restore(records: PodRecord[]): void {
@@ -128,6 +138,17 @@ export class PodManager {
     return [...running.map(({ handle }) => handle.pod), ...bound, ...(statics.pods?.values() ?? [])];
   }
 
+  /** The pods that the node has evicted or rejected, or whose replacement its full disk keeps away. */
+  turnedOutPods(): Pod[] {
+    const isTurnedOut = ({ lifecycle, handle }: PodWorker): boolean => {
+      const ending = endingOf(lifecycle);
+      if (!ending) return false;
+      const isRejected = ending.admission === "rejected" && Boolean(handle.pod.status.reason);
+      return isEvicted(ending) || isRejected || (this.parts.resources.pressure.disk && ending.keep === "nothing");
+    };
+    return [...this.workers.values()].filter(isTurnedOut).map(({ handle }) => handle.pod);
+  }
+
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
     for (;;) {
       pulse(RECONCILE_MS);
@@ -149,16 +170,19 @@ export class PodManager {
       worker.update(handle.manifest ? mirrors.get(uid) : apiPods.pods?.get(uid));
       if (handle.isResizePending && this.#admitter.fitsResized(handle, this.#activePods())) worker.allocate();
     }
-    return Math.min(this.#admitNew(pods), this.#checkAbsent(), this.#runRestored());
+    return Math.min(this.#admitNew(pods), this.#checkAbsent(), this.#handovers.reconcile(), this.#runRestored());
   }
 
   #reconcileStatic(): void {
     const { pods, hasUnknown } = this.parts.statics;
     if (!pods) return;
     const wanted = new Map([...pods].map(([file, pod]) => [pod.metadata.uid, newRecord(pod, file)]));
-    for (const [uid, worker] of this.workers)
-      if (worker.handle.manifest && !wanted.has(uid) && !isBeingRemoved(worker.lifecycle))
+    for (const [uid, worker] of this.workers) {
+      // One that runs is stopped by its handover, once its new version can start or if it has none.
+      const mayLinger = worker.images.hasRun && !endingOf(worker.lifecycle);
+      if (worker.handle.manifest && !wanted.has(uid) && !isBeingRemoved(worker.lifecycle) && !mayLinger)
         worker.request({ type: "remove" });
+    }
     const names = new Set([...pods.values()].map(fullName));
     for (const pod of this.#orphans().filter(({ isStatic, uid }) => isStatic && !wanted.has(uid))) {
       // While a file is broken, this may be the pod that it stood for.
@@ -169,9 +193,7 @@ export class PodManager {
     for (const [uid, record] of wanted) {
       const worker = this.workers.get(uid);
       if (worker?.lifecycle.state === "leftover") worker.request({ type: "replace" });
-      const isNameTaken = ({ lifecycle, handle }: PodWorker): boolean =>
-        !hasTerminated(lifecycle) && fullName(handle.pod) === fullName(record.pod);
-      if (!worker && !this.workers.values().some(isNameTaken)) this.#startWorker(record, { state: "running" });
+      if (!worker) this.#startWorker(record, { state: "running" });
     }
   }
 
@@ -207,7 +229,7 @@ export class PodManager {
     const { pods } = this.parts.apiPods;
     if (!pods || !this.parts.reachability.isReachable) return Infinity;
     const ours = [...this.workers.values()].filter(
-      ({ lifecycle, handle }) => !isBeingRemoved(lifecycle) && !handle.manifest,
+      ({ lifecycle, handle, isLingering }) => !isBeingRemoved(lifecycle) && !handle.manifest && !isLingering,
     );
     const onDevice = [
       ...ours.map(({ handle }) => handle.pod.metadata),
@@ -220,10 +242,13 @@ export class PodManager {
   #runRestored(): number {
     const { clock, apiPods, reachability, statics } = this.parts;
     const hasHeard = (apiPods.pods && this.#absences.isIdle) || reachability.state === "unreachable";
-    const holdMs = hasHeard ? 0 : this.#holdUntilMs - clock.monotonicMs();
+    const holdMs = this.#holdUntilMs - clock.monotonicMs();
     for (const worker of this.workers.values()) {
-      const mayRun = worker.handle.manifest ? statics.pods : holdMs <= 0;
-      if (mayRun && worker.lifecycle.state === "restored") worker.request({ type: "run" });
+      const { handle, images, lifecycle } = worker;
+      if (lifecycle.state !== "restored" || (handle.manifest && !statics.pods)) continue;
+      // A pod that is being replaced gives its successor a moment to show that it can start.
+      const isSettled = (handle.manifest || hasHeard) && !images.puller.isSuperseded;
+      if (isSettled || holdMs <= 0) worker.request({ type: "run" });
     }
     return holdMs > 0 ? holdMs : Infinity;
   }
@@ -248,7 +273,7 @@ export class PodManager {
       const pod = v.parse(PodSchema, { metadata: { namespace, name, uid }, spec: { containers: [] } });
       this.#startWorker(newRecord(pod), firstState("orphan", this.parts.clock.monotonicMs()));
     }
-    this.workers.get(uid)?.request({ type: "remove" });
+    this.workers.get(uid)?.noteGone();
   }
 
   #startWorker(record: PodRecord, lifecycle: Lifecycle, object?: Pod): void {

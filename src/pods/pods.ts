@@ -8,11 +8,16 @@ import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
 import { repeatChore } from "./chore.ts";
 import { cgroupPath } from "./host/host.ts";
 import { housekeeping } from "./housekeeping.ts";
+import { PrePuller } from "./images/pre-pull.ts";
+import type { PullReport } from "./images/pull-board.ts";
+import type { Login } from "./images/pull-records.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
+import { endingOf } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { rotateLogs } from "./runtime/log-rotation.ts";
 import { sendPodCidr } from "./runtime/pod-cidr.ts";
 import { keepMirrors } from "./sources/mirrors.ts";
+import type { ImageName } from "./spec/image-name.ts";
 import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { StatsSource, StatsSources } from "./stats/source.ts";
@@ -35,7 +40,10 @@ export class Pods implements PodLookup {
 
   constructor(private readonly parts: PodsParts) {
     this.#shared = wire(parts);
-    const { runtimeMonitor, devices, nodeImages, manager } = this.#shared;
+    const { runtimeMonitor, devices, images, nodeImages, manager } = this.#shared;
+    manager.changed.subscribe(() => images.awaited.update(manager.wantedPods(), manager.turnedOutPods()));
+    // A predecessor's status tells of its successor's pull.
+    images.board.changed.subscribe(() => manager.wake());
     nodeImages.changed.subscribe(() => this.changed.publish());
     for (const topic of [runtimeMonitor.changed, devices.countsChanged]) topic.subscribe(() => this.#reviseReport());
     if (parts.settings.clusterDNS.length === 0)
@@ -44,7 +52,7 @@ export class Pods implements PodLookup {
 
   /** Returns at once. */
   start(loops: Loops): void {
-    const { settings, clock, random, machine, log, problems, api, view, resources, runtime, host, nowMs } = this.parts;
+    const { settings, clock, random, log, problems, api, view, resources, runtime, host, nowMs } = this.parts;
     const { runtimeMonitor, pleg, apiPods, statics, checkpoints, devices, cgroups, nodeImages, manager } = this.#shared;
     const { reachability } = api;
     const restored = this.#restore();
@@ -70,8 +78,16 @@ export class Pods implements PodLookup {
     afterRestore("mirrors", (signal) =>
       keepMirrors({ clock, random, problems, api, reachability, view, apiPods, statics, nowMs }, manager, signal),
     );
+    const { images, nodeLogins } = this.#shared;
+    // biome-ignore format: the agent's parts, then those for images
+    const prePuller = new PrePuller({
+      clock, random, log, problems, view, reachability, resources, runtimeMonitor,
+      nodeLogins, imageFile: images.file, downloads: images.downloads,
+      podLogins: (name, signal) => this.#podLogins(name, signal),
+    });
+    afterRestore("pre-pull", (signal) => prePuller.run(signal));
     const chores = housekeeping(
-      { settings, clock, machine, log, resources, runtime, host, runtimeMonitor, statics, checkpoints, cgroups },
+      { settings, clock, resources, runtime, host, runtimeMonitor, statics, checkpoints, cgroups, images },
       manager,
     );
     for (const [name, chore] of Object.entries(chores))
@@ -108,13 +124,18 @@ export class Pods implements PodLookup {
     return [...known, ...waiting.map(waitingSummary)].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }
 
+  pulls(): PullReport[] {
+    return this.#shared.images.board.list();
+  }
+
   podList(): unknown {
     return { kind: "PodList", apiVersion: "v1", metadata: {}, items: this.#workers().map(redactedPod) };
   }
 
   find(namespace: string, name: string): PodView | undefined {
     // A pod that is still leaving may share its name with the one that replaces it.
-    const worker = this.#workers().findLast(({ handle }) => fullName(handle.pod) === `${namespace}/${name}`);
+    const named = this.#workers().filter(({ handle }) => fullName(handle.pod) === `${namespace}/${name}`);
+    const worker = named.findLast(({ images }) => images.ready) ?? named[0];
     return worker && viewOf(worker);
   }
 
@@ -142,12 +163,19 @@ export class Pods implements PodLookup {
     );
   }
 
+  async #podLogins(name: ImageName, signal: AbortSignal): Promise<Login[]> {
+    const present = this.#workers().filter(({ lifecycle, isLingering }) => !endingOf(lifecycle) && !isLingering);
+    const logins = (await Promise.all(present.map(({ images }) => images.puller.loginsFor(name, signal)))).flat();
+    return logins.filter((login, at) => logins.findIndex((other) => Bun.deepEquals(other, login)) === at);
+  }
+
   /** Gives the static pods that the checkpoint has, by file. */
   async #restore(): Promise<Map<string, Pod>> {
     const [records] = await Promise.all([
       this.#shared.checkpoints.load(),
       this.parts.resources.measure(),
       this.#shared.devices.load(),
+      this.#shared.images.file.load(),
     ]);
     this.#shared.manager.restore(records);
     return new Map(records.flatMap(({ manifest, pod }) => (manifest ? [[manifest, { ...pod, status: {} }]] : [])));

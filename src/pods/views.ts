@@ -19,6 +19,8 @@ export interface Summary {
   phase: string;
   ready: boolean;
   restarts: number;
+  /** What really runs, while a new version waits for its images. */
+  message?: string | undefined;
   /** After a reboot with no network. */
   offline: Forecast;
   /** How long the Node may be unreachable before the control plane evicts the pod. `null` is for ever. */
@@ -35,6 +37,7 @@ export function summaryOf(worker: PodWorker, parts: ForecastParts): Summary {
     phase: status.phase ?? "Unknown",
     ready: status.conditions?.some((it) => it.type === "Ready" && it.status === "True") ?? false,
     restarts: allStatuses(status).reduce((sum, { restartCount }) => sum + restartCount, 0),
+    message: isEnding ? undefined : status.message,
     offline: forecast(parts, { record: worker.record(), isEnding, isCheckpointed: worker.isCheckpointed }),
     toleratesOutageSeconds: manifest ? null : outageToleranceSeconds(pod),
   };

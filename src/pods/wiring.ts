@@ -15,9 +15,10 @@ import { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import { CheckpointStore } from "./checkpoint/store.ts";
 import { Devices } from "./devices/devices.ts";
 import type { Host } from "./host/host.ts";
+import type { Containerd } from "./images/containerd.ts";
+import { Images } from "./images/images.ts";
 import { NodeImages } from "./images/node-images.ts";
 import { NodeLogins } from "./images/node-logins.ts";
-import { PullQueue } from "./images/pull-queue.ts";
 import { PodManager } from "./manager.ts";
 import { ClusterObjects } from "./objects/cluster-objects.ts";
 import { ObjectCache } from "./objects/object-cache.ts";
@@ -38,6 +39,8 @@ export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "m
   view: NodeView;
   resources: ResourceMonitor;
   runtime: Runtime;
+  /** Used only if the runtime turns out to be containerd. */
+  containerd: Containerd | undefined;
   host: Host;
   /** Aborts when the agent stops. */
   stopping: AbortSignal;
@@ -54,6 +57,8 @@ export interface SharedParts {
   checkpoints: CheckpointStore;
   devices: Devices;
   cgroups: CgroupManager;
+  images: Images;
+  nodeLogins: NodeLogins;
   nodeImages: NodeImages;
   /** The paths of the claims that are set up. */
   claimedPaths: Map<string, string>;
@@ -62,7 +67,7 @@ export interface SharedParts {
 
 export function wire(given: PodsParts): SharedParts {
   const { settings, clock, random, disk, machine, run, env, facts, log, problems, api, events, view } = given;
-  const { resources, runtime, host, stopping, nowMs, isDateKnown, nodeIps } = given;
+  const { resources, runtime, containerd, host, stopping, nowMs, isDateKnown, nodeIps } = given;
   const { reachability } = api;
   const runtimeMonitor = new RuntimeMonitor({ settings, clock, problems, runtime, host });
   const pleg = new Pleg({ clock, runtime, runtimeMonitor });
@@ -72,7 +77,15 @@ export function wire(given: PodsParts): SharedParts {
   const rejections = new Rejections(events);
   const devices = new Devices({ settings, clock, disk, log, problems, view, host, runtimeMonitor, stopping });
   const cgroups = new CgroupManager({ settings, resources, host, runtimeMonitor });
-  const nodeImages = new NodeImages({ settings, clock, runtime, runtimeMonitor, pleg });
+  // biome-ignore format: the agent's parts, then what it asks of the pods
+  const images: Images = new Images({
+    settings, clock, disk, machine, log, problems, resources, runtime, containerd, runtimeMonitor,
+    wantedPods: () => manager.wantedPods(),
+    isOnline: () => reachability.isReachable && apiPods.pods !== undefined,
+  });
+  const { downloads, file: imageFile } = images;
+  const nodeImages = new NodeImages({ settings, clock, runtime, runtimeMonitor, pleg, downloads, imageFile });
+  const nodeLogins = new NodeLogins({ settings, clock, disk, run, env, problems, stopping });
   const claimedPaths = new Map<string, string>();
   // biome-ignore format: the agent's parts, then those that all pods share
   const forWorkers: WorkerParts = {
@@ -81,14 +94,27 @@ export function wire(given: PodsParts): SharedParts {
     runtimeMonitor, pleg, apiPods, checkpoints, rejections, devices, cgroups, claimedPaths,
     objects: new ClusterObjects(api, clock, stopping),
     objectCache: new ObjectCache(api, { clock, random }, stopping),
-    pulls: new PullQueue(settings, { clock, disk }),
-    nodeLogins: new NodeLogins({ settings, clock, disk, run, env, problems, stopping }),
+    nodeWideImages: images,
+    nodeLogins,
   };
   // biome-ignore format: as above
   const manager = new PodManager({
-    settings, clock, random, facts, view, resources, reachability, stopping, nowMs,
+    settings, clock, random, facts, view, resources, api, reachability, stopping, nowMs,
     runtimeMonitor, pleg, apiPods, statics, rejections, devices,
     newWorker: (record, lifecycle, onLifecycle) => new PodWorker(forWorkers, record, lifecycle, onLifecycle),
   });
-  return { runtimeMonitor, pleg, apiPods, statics, checkpoints, devices, cgroups, nodeImages, claimedPaths, manager };
+  return {
+    runtimeMonitor,
+    pleg,
+    apiPods,
+    statics,
+    checkpoints,
+    devices,
+    cgroups,
+    images,
+    nodeLogins,
+    nodeImages,
+    claimedPaths,
+    manager,
+  };
 }

@@ -280,12 +280,16 @@ export const CATALOGUE = {
     "limpet cannot see or update what the runtime has of a pod.",
     "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",
   ),
+  "image-pull-failing": warning(
+    "A pull keeps stalling, or an image that the Node lists for pre-pulling cannot be had.",
+    "Check the image's name, and the way from the device to its registry. limpet keeps trying, and resumes.",
+  ),
   "pod-not-starting": warning(
     "A pod keeps failing to start.",
     "Mend what the pod lacks. Its Events say more: kubectl describe pod NAME",
   ),
   "pod-update-failing": warning(
-    "A pod runs, but its limits, volumes or log links cannot be brought up to date.",
+    "A pod runs, but its images, limits, volumes or log links cannot be brought up to date.",
     "Mend what the message names. limpet tries again every minute.",
   ),
   "pod-status-contested": warning(

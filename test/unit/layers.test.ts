@@ -10,7 +10,7 @@ const LAYERS =
 
 /** The same, inside pods/. */
 const POD_LAYERS =
-  `checks.ts pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts views.ts offline-forecast.ts lookup.ts
+  `checks.ts pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts handovers.ts views.ts offline-forecast.ts lookup.ts
   orphans.ts eviction stats worker status executor volumes sources admission objects images prober devices cgroups runtime
   takeover pod-resource.ts managed-pod.ts checkpoint host plan spec chore.ts layout.ts pod-api.ts`.split(/\s+/);
 

@@ -9,7 +9,7 @@ import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
 import type { Reference } from "../spec/traits.ts";
 
 const strings = v.optional(v.array(v.string()), []);
-export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text, type: text });
+export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text, type: text, uid: text });
 const ClaimedVolumeSchema = v.object({
   /** The PersistentVolume's. */
   name: v.string(),
@@ -29,6 +29,8 @@ export const RecordSchema = v.object({
   failure: v.optional(v.object({ reason: v.string(), message: v.string(), disruption: flag })),
   /** The images that it has run here, and so may run again without asking the registry. */
   images: strings,
+  /** The images that have been pulled for it while an older version ran. */
+  pulledAhead: v.optional(v.array(v.string())),
   /** The runs that have passed their startup probe. */
   started: strings,
   /** The runs that limpet stopped, whose exit code therefore says nothing of their work. */

@@ -2,18 +2,17 @@ import type { Settings } from "../../config/settings.ts";
 import type { Image } from "../../cri/messages.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import { unlessGone } from "../../grpc/protocol.ts";
-import { isDiskShort } from "../../node/pressure.ts";
+import { isDiskShort, scarceNow } from "../../node/pressure.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
-import type { Machine } from "../../system/machine.ts";
+import type { DiskUsage, Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import { forEachDespiteFailures } from "../chore.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { parseImageName } from "../spec/image-name.ts";
-import type { Pod } from "../spec/pod.ts";
-import { allContainers } from "../spec/traits.ts";
+import { cameFromRegistry } from "./names.ts";
 
 export interface CollectorParts {
   settings: Settings;
@@ -25,10 +24,30 @@ export interface CollectorParts {
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
 }
 
+export interface Wants {
+  /** The images that pods or the Node's annotation name. */
+  named(): string[];
+  /** Those that a pod is likely to name again. */
+  awaited(): string[];
+  /** The API server answers, and has told of the node's pods. */
+  isOnline(): boolean;
+}
+
 /** By its id, its digest, or its name under any registry. */
 function mayBeMeantBy(reference: string, { id, repoTags, repoDigests }: Image): boolean {
   const end = `/${reference}`.replace(/.*(?=[/@])/, "");
   return [id, ...repoTags, ...repoDigests].some((name) => `/${name}`.endsWith(end));
+}
+
+/** By their figures, since subvolumes and bind mounts share their space whatever their device numbers say. */
+function shareSpace(one: DiskUsage | undefined, other: DiskUsage | undefined): boolean {
+  if (!one || !other) return true;
+  const { total, available } = one.bytes;
+  return total === other.bytes.total && Math.abs(available - other.bytes.available) < total / 100;
+}
+
+function referencesOf(images: string[]): Set<string> {
+  return new Set(images.flatMap((image) => parseImageName(image)?.reference ?? []));
 }
 
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
@@ -38,39 +57,59 @@ export class ImageGarbageCollector {
 
   constructor(
     private readonly parts: CollectorParts,
-    private readonly pods: () => Pod[],
+    private readonly wants: Wants,
   ) {}
 
-  /** Measures the disk that holds images, and frees it if it is past the high threshold or any disk is short. */
-  async collect(signal: AbortSignal): Promise<void> {
-    const { runtime, machine, settings, resources } = this.parts;
+  /** Frees the disk that holds images if it is past the high threshold or short. Says whether it is still short. */
+  async collect(signal: AbortSignal): Promise<boolean> {
+    const { runtime, settings } = this.parts;
     const { imageGCHighThresholdPercent: highPercent, imageGCLowThresholdPercent: lowPercent } = settings;
     this.#imageFolder ??= (await runtime.call("ImageFsInfo", {}, signal)).filesystems[0]?.mountpoint;
-    const usedPercent = async (): Promise<number> => {
-      const imageDisk = (await machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
-      await resources.measure({ imageDisk });
-      const { available = 1, total = 1 } = imageDisk?.bytes ?? {};
-      return 100 - (100 * available) / total;
-    };
-    const high = (await usedPercent()) >= highPercent && highPercent < 100;
-    const enough = async (): Promise<boolean> =>
-      ((await usedPercent()) <= lowPercent || !high) && !isDiskShort(resources.scarce);
-    if (high || isDiskShort(resources.scarce)) await this.#removeUnused(isDiskShort(resources.scarce), enough, signal);
+    const { usedPercent, isShort } = await this.#measure();
+    const isHigh = usedPercent >= highPercent && highPercent < 100;
+    if (!isHigh && !isShort && !settings.imageMaximumGCAge) return false;
+    await this.#removeUnused(async (ageMs) => {
+      if (settings.imageMaximumGCAge && ageMs >= settings.imageMaximumGCAge) return true;
+      const now = await this.#measure();
+      return now.isShort || (isHigh && now.usedPercent > lowPercent && ageMs >= settings.imageMinimumGCAge);
+    }, signal);
+    return (await this.#measure()).isShort;
   }
 
-  /** Those unused for longest go first, until `enough` holds. `urgent` spares no image for being new. */
-  async #removeUnused(urgent: boolean, enough: () => Promise<boolean>, signal: AbortSignal): Promise<void> {
-    const { runtime, log, clock, settings } = this.parts;
+  /** The root folder's disk may be short while images are on another, where removing them would free nothing. */
+  async #measure(): Promise<{ usedPercent: number; isShort: boolean }> {
+    const { machine, settings, resources } = this.parts;
+    const imageDisk = (await machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
+    const { disk } = await resources.measure({ imageDisk });
+    const { available = 1, total = 1 } = imageDisk?.bytes ?? {};
+    const nothingElse = { memoryBytes: undefined, pids: undefined, disk: undefined };
+    const scarce = shareSpace(disk, imageDisk)
+      ? resources.scarce
+      : scarceNow(nothingElse, { imageDisk }, settings.evictionHard);
+    return { usedPercent: 100 - (100 * available) / total, isShort: isDiskShort(scarce) };
+  }
+
+  /** Those that can be pulled again go first, and of them those unused for longest. */
+  async #removeUnused(mustGo: (ageMs: number) => Promise<boolean>, signal: AbortSignal): Promise<void> {
+    const { runtime, log, clock } = this.parts;
     const nowMs = clock.monotonicMs();
     const named = this.#named();
-    const unused = await this.#unused(named, signal);
+    const { images } = await runtime.call("ListImages", {}, signal);
+    const unused = await this.#unused(images, named, signal);
     for (const id of this.#unusedSinceMs.keys())
       if (!unused.some((image) => image.id === id)) this.#unusedSinceMs.delete(id);
     for (const { id } of unused) if (!this.#unusedSinceMs.has(id)) this.#unusedSinceMs.set(id, nowMs);
     const since = ({ id }: Image): number => this.#unusedSinceMs.get(id) ?? nowMs;
-    const oldestFirst = unused.sort((a, b) => since(a) - since(b) || b.sizeBytes - a.sizeBytes);
-    await forEachDespiteFailures(oldestFirst, async (image) => {
-      if ((!urgent && nowMs - since(image) < settings.imageMinimumGCAge) || (await enough())) return;
+    const isLoaded = (image: Image): boolean => image.repoTags.length > 0 && !cameFromRegistry(image);
+    const awaited = await this.#idsOf(referencesOf(this.wants.awaited()), images, signal);
+    // Offline, nothing can be pulled, and nobody knows which pods are on their way.
+    const isSpared = (image: Image): boolean =>
+      this.wants.isOnline() ? isLoaded(image) && awaited.has(image.id) : isLoaded(image) || awaited.has(image.id);
+    unused.sort(
+      (a, b) => Number(isLoaded(a)) - Number(isLoaded(b)) || since(a) - since(b) || b.sizeBytes - a.sizeBytes,
+    );
+    await forEachDespiteFailures(unused, async (image) => {
+      if (isSpared(image) || !(await mustGo(nowMs - since(image)))) return;
       // A pod that has arrived meanwhile may need this very image.
       if (!this.#named().isSubsetOf(named)) return;
       const name = image.repoTags[0] ?? image.id;
@@ -82,34 +121,34 @@ export class ImageGarbageCollector {
   }
 
   #named(): Set<string> {
-    const images = this.pods()
-      .flatMap(allContainers)
-      .map(({ image }) => image);
-    const sandboxImage = this.parts.runtimeMonitor.facts?.sandboxImage;
-    return new Set([...images, sandboxImage ?? ""].flatMap((image) => parseImageName(image)?.reference ?? []));
+    return referencesOf([...this.wants.named(), this.parts.runtimeMonitor.facts?.sandboxImage ?? ""]);
   }
 
-  async #unused(named: Set<string>, signal: AbortSignal): Promise<Image[]> {
+  async #unused(images: Image[], named: Set<string>, signal: AbortSignal): Promise<Image[]> {
     const { runtime } = this.parts;
-    const { images } = await runtime.call("ListImages", {}, signal);
     const references = new Set(named);
     for (const { id } of (await runtime.call("ListContainers", {}, signal)).containers) {
       const status = (await unlessGone(runtime.call("ContainerStatus", { id }, signal)))?.status;
       if (status) references.add(status.imageRef || status.image.image);
     }
-    const needed = new Set<string | undefined>();
-    for (const image of references) {
-      try {
-        needed.add((await runtime.call("ImageStatus", { image: { image } }, signal)).image?.id);
-      } catch {
-        signal.throwIfAborted();
-        // CRI-O gives an error for a short name that it cannot resolve.
-        for (const each of images) if (mayBeMeantBy(image, each)) needed.add(each.id);
-      }
-    }
+    const needed = await this.#idsOf(references, images, signal);
     // Not every runtime pins or names its sandbox image, and without it no pod starts.
     return images.filter(
       ({ id, pinned, repoTags }) => !needed.has(id) && !pinned && !repoTags.some((tag) => /[/-]pause:/.test(tag)),
     );
+  }
+
+  async #idsOf(references: Set<string>, images: Image[], signal: AbortSignal): Promise<Set<string | undefined>> {
+    const ids = new Set<string | undefined>();
+    for (const image of references) {
+      try {
+        ids.add((await this.parts.runtime.call("ImageStatus", { image: { image } }, signal)).image?.id);
+      } catch {
+        signal.throwIfAborted();
+        // CRI-O gives an error for a short name that it cannot resolve.
+        for (const each of images) if (mayBeMeantBy(image, each)) ids.add(each.id);
+      }
+    }
+    return ids;
   }
 }

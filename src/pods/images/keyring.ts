@@ -5,6 +5,11 @@ import type { ImageName } from "../spec/image-name.ts";
 /** By a pattern of images. */
 export type Logins = Record<string, Auth>;
 
+export interface PullSecret {
+  uid: string | undefined;
+  logins: Logins;
+}
+
 const DOCKER_HUB_KEY = "index.docker.io";
 
 function splitHost(hostAndPort: string): { labels: string[]; port: string } {

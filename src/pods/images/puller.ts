@@ -1,46 +1,47 @@
 import type * as cri from "../../cri/messages.ts";
-import type { Runtime } from "../../cri/runtime.ts";
 import type { Reachability } from "../../kube/reachability.ts";
 import { onAbort, scoped } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import { formatDuration } from "../../values/duration.ts";
+import type { PodRecord } from "../checkpoint/record.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { runsOf } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
-import type { ImageName } from "../spec/image-name.ts";
-import { parseImageName, pullPolicyOf } from "../spec/image-name.ts";
+import { type ImageName, parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
 import { allContainers } from "../spec/traits.ts";
-import { type Logins, loginsFor } from "./keyring.ts";
+import type { Download, Downloads } from "./downloads.ts";
+import { loginsFor, type PullSecret } from "./keyring.ts";
 import type { NodeLogins } from "./node-logins.ts";
-import type { PullQueue } from "./pull-queue.ts";
+import type { Login, PullRecords } from "./pull-records.ts";
 
 export interface PullerParts {
   clock: Clock;
-  runtime: Runtime;
   reachability: Reachability;
-  pulls: PullQueue;
+  downloads: Downloads;
+  pullRecords: PullRecords;
   nodeLogins: NodeLogins;
 }
-
-/** On a slow link a pull may take days, and one that is cancelled starts again from nothing. */
-const NO_DEADLINE = 0;
 
 export const PULL_FAILED = "ErrImagePull";
 
 /** Gets one pod's images. */
 export class ImagePuller {
+  /** Its replacement is being pulled, and a restart must not wait behind that. */
+  isSuperseded = false;
   #ran: string[];
+  #pulledAhead: string[];
 
   constructor(
     private readonly parts: PullerParts,
     private readonly handle: PodHandle,
-    private readonly inputs: { pullSecrets(signal: AbortSignal): Promise<Logins[]> },
-    ran: string[],
+    private readonly inputs: { pullSecrets(signal: AbortSignal): Promise<PullSecret[]> },
+    { images, pulledAhead = [] }: Pick<PodRecord, "images" | "pulledAhead">,
   ) {
-    this.#ran = ran;
+    this.#ran = images;
+    this.#pulledAhead = pulledAhead;
   }
 
   /** The images that the pod has run here, and so may run again without asking the registry. */
@@ -48,59 +49,90 @@ export class ImagePuller {
     return this.#ran;
   }
 
-  noteRuns(): void {
+  /** The images that it has yet to run, and whose first start needs no registry, whatever their policy. */
+  get pulledAhead(): string[] {
+    return this.#pulledAhead;
+  }
+
+  has(image: string): boolean {
+    return this.#ran.includes(image) || this.#pulledAhead.includes(image);
+  }
+
+  /** `wanted` are the images that the pod's source names now. */
+  noteRuns(wanted: string[]): void {
     const { pod, observed } = this.handle;
     const hasRun = (container: Container): boolean =>
       this.#ran.includes(container.image) ||
       runsOf(observed, container.name).some((run) => !run.lost && !imageChanged(container, run));
-    this.#ran = [
-      ...new Set(
-        allContainers(pod)
-          .filter(hasRun)
-          .map(({ image }) => image),
-      ),
-    ];
+    const images = allContainers(pod)
+      .filter(hasRun)
+      .map(({ image }) => image);
+    this.#ran = [...new Set(images)];
+    this.#pulledAhead = this.#pulledAhead.filter((image) => wanted.includes(image) && !this.#ran.includes(image));
+  }
+
+  async pullAhead(container: Container, signal: AbortSignal): Promise<void> {
+    if (this.has(container.image)) return;
+    const { name, namespace, uid } = this.handle.pod.metadata;
+    await this.ensure(container, { metadata: { name, namespace, uid } }, signal);
+    this.#pulledAhead = [...this.#pulledAhead, container.image];
+  }
+
+  /** The logins for an image in the pod's Secrets. */
+  async loginsFor(name: ImageName, signal: AbortSignal): Promise<Login[]> {
+    const secrets = await this.inputs.pullSecrets(signal);
+    const uidOf = (auth: cri.Auth): string | undefined =>
+      secrets.find(({ logins }) => Object.values(logins).includes(auth))?.uid;
+    const all = secrets.map(({ logins }) => logins);
+    return loginsFor(name, all).map((auth) => ({ auth, secret: { uid: uidOf(auth) } }));
   }
 
   /**
-   * The image to run, pulled if the policy says so. Under `Always`, the copy on the device serves when the registry
-   * cannot be asked, but only for a pod that has run it here before: for a new pod the pull is also a check of its rights.
+   * The image to run. It is pulled if the policy says so, or if the pod must prove its right to the copy on the device.
+   * Under `Always`, that copy serves when the registry cannot be asked, but only for a static pod or one that has run it.
    */
   async ensure(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
     const { handle } = this;
-    const { clock, runtime, reachability, pulls } = this.parts;
+    const { clock, reachability, downloads, pullRecords, nodeLogins } = this.parts;
     const { image } = container;
     const name = parseImageName(image);
     if (!name)
       throw new StepError("InvalidImageName", `couldn't parse image name "${image}": invalid reference format`);
-    const find = async (reference: string): Promise<cri.Image | undefined> =>
-      (await runtime.call("ImageStatus", { image: { image: reference } }, signal)).image;
-    const local = await find(name.reference);
     const policy = pullPolicyOf(container);
-    const fallback = this.#ran.includes(image) || handle.manifest ? local : undefined;
-    if (local && (policy !== "Always" || (this.#ran.includes(image) && !reachability.isReachable))) {
+    const local = await downloads.find(name.reference, signal);
+    const needsNoSecret = (copy: cri.Image): boolean => this.has(image) || pullRecords.isOpen(image, copy);
+    const skipsCheck =
+      this.#pulledAhead.includes(image) || (this.has(image) && (this.isSuperseded || !reachability.isReachable));
+    const usesCopy = policy !== "Always" || skipsCheck;
+    const own = local && usesCopy && needsNoSecret(local) ? [] : await this.loginsFor(name, signal);
+    const mayRun = (copy: cri.Image): boolean => needsNoSecret(copy) || pullRecords.wasPulledWith(copy, own);
+    if (local && usesCopy && mayRun(local)) {
       handle.recordRoutineEvent("Pulled", `Container image "${image}" already present on machine`, container.name);
       return local;
     }
     if (policy === "Never") {
       throw new StepError("ErrImageNeverPull", `Container image "${image}" is not present with pull policy of Never`);
     }
-    const logins = loginsFor(name, await this.inputs.pullSecrets(signal));
+    const fallback = local && (this.has(image) || handle.manifest) && mayRun(local) ? local : undefined;
+    const download: Download = {
+      name,
+      sandboxConfig,
+      urgency: fallback ? "optional" : "needed",
+      accepts: (copy) => policy !== "Always" && mayRun(copy),
+      async logins(scope) {
+        const logins = [...own, ...(await nodeLogins.for(name, scope)).map((auth) => ({ auth }))];
+        return logins.length > 0 ? logins : [{ auth: undefined }];
+      },
+    };
     const startedMs = clock.monotonicMs();
     handle.recordEvent("Normal", "Pulling", `Pulling image "${image}"`, container.name);
     try {
-      const reference = await scoped(signal, (scope, abort) => {
+      const pulled = await scoped(signal, (scope, abort) => {
         const giveUp = (): void =>
           void (fallback && !reachability.isReachable && abort(new Error("the network is down")));
         onAbort(scope, reachability.changed.subscribe(giveUp));
-        return pulls.run(scope, async () => {
-          // Another pod may have pulled it while this one waited.
-          const arrived = policy !== "Always" && (await find(name.reference));
-          return arrived ? name.reference : this.#pull(name, logins, sandboxConfig, scope);
-        });
+        return downloads.pull(download, scope);
       });
-      const pulled = await find(reference);
-      if (!pulled) throw new Error("it was removed as soon as it was pulled");
       const took = formatDuration(clock.monotonicMs() - startedMs);
       handle.recordEvent("Normal", "Pulled", `Successfully pulled image "${image}" in ${took}`, container.name);
       return pulled;
@@ -111,25 +143,5 @@ export class ImagePuller {
       handle.recordEvent("Warning", "Failed", `${message}. The copy on the device is used`, container.name);
       return fallback;
     }
-  }
-
-  async #pull(
-    name: ImageName,
-    own: cri.Auth[],
-    sandboxConfig: cri.SandboxConfig,
-    signal: AbortSignal,
-  ): Promise<string> {
-    const logins = [...own, ...(await this.parts.nodeLogins.for(name, signal))];
-    let failure: unknown;
-    for (const auth of logins.length > 0 ? logins : [undefined]) {
-      try {
-        const request = { image: { image: name.reference }, auth, sandboxConfig };
-        return (await this.parts.runtime.call("PullImage", request, signal, NO_DEADLINE)).imageRef;
-      } catch (error) {
-        signal.throwIfAborted();
-        failure ??= error;
-      }
-    }
-    throw failure;
   }
 }

@@ -8,7 +8,7 @@ import type { Reference } from "../spec/traits.ts";
 
 export const PROTOBUF = "application/vnd.kubernetes.protobuf";
 
-const Metadata = message({ version: [6, string] });
+const Metadata = message({ uid: [5, string], version: [6, string] });
 const Entries = repeated(message({ key: [1, string], value: [2, bytes] }));
 const ConfigMap = message({ metadata: [1, Metadata], data: [2, Entries], binaryData: [3, Entries] });
 const Secret = message({ metadata: [1, Metadata], data: [2, Entries], type: [3, string] });
@@ -28,7 +28,13 @@ function contentOf(kind: Reference["kind"], object: Uint8Array): Content {
     Object.fromEntries(entries.map(({ key, value }) => [key, view(value).toString(encoding)]));
   if (kind === "Secret") {
     const { metadata, data, type } = Secret.decode(object);
-    return { text: {}, binary: record(data, "base64"), version: metadata.version, ...(type && { type }) };
+    return {
+      text: {},
+      binary: record(data, "base64"),
+      version: metadata.version,
+      ...(type && { type }),
+      ...(metadata.uid && { uid: metadata.uid }),
+    };
   }
   const { metadata, data, binaryData } = ConfigMap.decode(object);
   return { text: record(data, "utf8"), binary: record(binaryData, "base64"), version: metadata.version };

@@ -8,7 +8,7 @@ import type { Log } from "../../system/log.ts";
 import type { ObjectStore } from "../checkpoint/object-store.ts";
 import { keyOfReference, keyOfServices, type PodRecord, sharedKey } from "../checkpoint/record.ts";
 import { loginsInSecret } from "../images/docker-config.ts";
-import type { Logins } from "../images/keyring.ts";
+import type { PullSecret } from "../images/keyring.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Content } from "../spec/environment.ts";
 import type { Resolver } from "../spec/naming.ts";
@@ -118,9 +118,9 @@ export class PodObjects {
   }
 
   /** Those that can be read. They are never stored: offline there is nothing to pull from. */
-  async pullSecrets(signal: AbortSignal): Promise<Logins[]> {
+  async pullSecrets(signal: AbortSignal): Promise<PullSecret[]> {
     const { pod } = this.handle;
-    const secrets: Logins[] = [];
+    const secrets: PullSecret[] = [];
     for (const { name } of pod.spec.imagePullSecrets ?? []) {
       if (!name) continue;
       const reference = { kind: "Secret", name } as const;
@@ -130,7 +130,7 @@ export class PodObjects {
       const warn = (message: string): void =>
         this.handle.recordEvent("Warning", "FailedToRetrieveImagePullSecret", message);
       try {
-        if (content) secrets.push(loginsInSecret(content));
+        if (content) secrets.push({ uid: content.uid, logins: loginsInSecret(content) });
         else warn(`Unable to retrieve the image pull secret ${name}`);
       } catch (error) {
         warn(`Unable to use the image pull secret ${name}: ${reasonOf(error)}`);

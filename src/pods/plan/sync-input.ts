@@ -7,6 +7,12 @@ import type { KillReason, Observed, Run } from "./runtime-state.ts";
 import { currentSandbox, neverRan, runsOf } from "./runtime-state.ts";
 import type { Progress } from "./steps.ts";
 
+/** What the status is to say of pulls, and of an older version that runs meanwhile. */
+export interface PullNotes {
+  message: string | undefined;
+  waiting(container: Container): { reason: string; message: string | undefined } | undefined;
+}
+
 export interface SyncInput {
   readonly pod: Pod;
   readonly lifecycle: Lifecycle;
@@ -18,6 +24,7 @@ export interface SyncInput {
   /** By run id. */
   readonly containersToKill: ReadonlyMap<string, KillReason>;
   readonly progress: Progress;
+  readonly pulls?: PullNotes;
   /** A container of a pod that may not restart has been, or may have been, started. This is stored first. */
   readonly mayHaveRun: boolean;
   /** What its stored spec asks for that this version cannot honour. */

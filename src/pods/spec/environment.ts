@@ -22,6 +22,7 @@ export interface Content {
   version?: string | undefined;
   /** A Secret's. */
   type?: string | undefined;
+  uid?: string | undefined;
 }
 
 export type Environment = Map<string, string>;

@@ -60,6 +60,9 @@ export function waitingOf(input: SyncInput, container: Container): ContainerStat
   if (lifecycle.state === "suspended" && run?.state === "exited" && restarts(input, container, run))
     return { reason: "NodeShutdown", message: "It starts again at the next boot" };
   if (run && (run.state !== "exited" || lifecycle.state !== "running")) return undefined;
+  const pull =
+    lifecycle.state === "running" && (!run || restarts(input, container, run)) && input.pulls?.waiting(container);
+  if (pull) return pull;
   const retry = progress.retries.get(startKey(container.name));
   const again = run && restarts(input, container, run);
   const seconds = again ? restartDelayMs(observed, container, run) / 1000 : 0;
@@ -183,6 +186,7 @@ export function statusOf(input: SyncInput, now: StatusInput): PodStatus {
     now.earlier.findLast(({ podIPs }) => endingOf(lifecycle) && podIPs)?.podIPs;
   const status: PodStatus = {
     phase: phaseOf(input),
+    message: endingOf(lifecycle) ? undefined : input.pulls?.message,
     ...(failure && { reason: failure.reason, message: failure.message }),
     observedGeneration: pod.metadata.generation,
     startTime: now.startTime,

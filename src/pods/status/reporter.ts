@@ -55,6 +55,8 @@ interface StatusSource {
   /** Undefined until the runtime has been asked. */
   status(): PodStatus | undefined;
   readonly lifecycle: Lifecycle;
+  /** It runs on after its deletion, which is confirmed at once so that its successor is made. */
+  readonly isLingering: boolean;
 }
 
 /** Keeps the API server's copy of one pod's status right, and deletes the object once the pod has gone. */
@@ -120,11 +122,12 @@ export class PodStatusReporter {
   }
 
   async #report(signal: AbortSignal): Promise<Pause> {
-    const { clock, api, apiPods, settings } = this.parts;
+    const { clock, api, settings } = this.parts;
     const { lifecycle } = this.source;
     const target = this.#target;
     const status = target && api.reachability.isReachable ? this.source.status() : undefined;
     if (!target || !status) return { waitMs: Infinity };
+    if (this.source.isLingering) return this.#confirmDeletion(target, signal);
     const ending = endingOf(lifecycle);
     const inTransit = ending ? !isTerminal(status) : status.phase === "Pending";
     // A pod that is being deleted already gets no traffic. One that ends for another reason must show it soon.
@@ -133,10 +136,13 @@ export class PodStatusReporter {
     if (inTransit && holdUntilMs > clock.monotonicMs()) return { waitMs: holdUntilMs - clock.monotonicMs() };
     const patch = statusPatch(this.#reported, status);
     if (patch) return this.#write(target, patch, status, signal);
-    const { deletionTimestamp, deletionGracePeriodSeconds } = target.metadata;
-    const awaited = deletionTimestamp && deletionGracePeriodSeconds !== 0 && !this.handle.manifest;
-    if (awaited && hasTerminated(lifecycle) && !this.#deleted) {
-      await apiPods.deletePod(target.metadata, signal);
+    return hasTerminated(lifecycle) ? this.#confirmDeletion(target, signal) : { waitMs: Infinity };
+  }
+
+  async #confirmDeletion({ metadata }: Pod, signal: AbortSignal): Promise<Pause> {
+    const awaited = metadata.deletionTimestamp && metadata.deletionGracePeriodSeconds !== 0 && !this.handle.manifest;
+    if (awaited && !this.#deleted) {
+      await this.parts.apiPods.deletePod(metadata, signal);
       this.#deleted = true;
     }
     return { waitMs: Infinity };

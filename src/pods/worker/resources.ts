@@ -16,8 +16,9 @@ import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { Devices } from "../devices/devices.ts";
 import { PodFiles } from "../executor/pod-files.ts";
 import type { Host } from "../host/host.ts";
+import type { Images } from "../images/images.ts";
 import type { NodeLogins } from "../images/node-logins.ts";
-import type { PullQueue } from "../images/pull-queue.ts";
+import { type ImageHooks, PodImages } from "../images/pod-images.ts";
 import { ImagePuller } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { ClusterObjects } from "../objects/cluster-objects.ts";
@@ -46,7 +47,7 @@ export interface ResourceParts {
   objects: ClusterObjects;
   objectCache: ObjectCache;
   checkpoints: CheckpointStore;
-  pulls: PullQueue;
+  nodeWideImages: Images;
   nodeLogins: NodeLogins;
   rejections: Rejections;
   claimedPaths: Map<string, string>;
@@ -61,6 +62,7 @@ export interface PodResources {
   inputs: PodObjects;
   images: ImagePuller;
   files: PodFiles;
+  podImages: PodImages;
 }
 
 /** Read ahead of need, so that the checkpoint is whole before a container must start offline. */
@@ -78,10 +80,6 @@ function objectsResource(inputs: PodObjects): PodResource {
     },
   };
   return resource;
-}
-
-function imagesResource(images: ImagePuller): PodResource {
-  return { name: "images", observe: () => images.noteRuns(), save: () => ({ images: images.ran }) };
 }
 
 /** With their claims and tokens. Those that a kubelet left are adopted first. */
@@ -126,15 +124,18 @@ export function attachResources(
   record: PodRecord,
   admission: Admission,
   hooks: ResourceHooks,
+  imageHooks: ImageHooks,
 ): PodResources {
-  const { settings, clock, random, disk, log, host, view, reachability, runtime, runtimeMonitor } = parts;
-  const { objects, objectCache, checkpoints, pulls, nodeLogins, rejections, claimedPaths, cgroups, devices } = parts;
+  const { settings, clock, random, disk, log, host, view, reachability, runtimeMonitor } = parts;
+  const { objects, objectCache, checkpoints, nodeLogins, rejections, claimedPaths, cgroups, devices } = parts;
   const inputs = new PodObjects(
     { settings, clock, disk, log, reachability, objects, objectCache, checkpoints },
     handle,
     record,
   );
-  const images = new ImagePuller({ clock, runtime, reachability, pulls, nodeLogins }, handle, inputs, record.images);
+  const { downloads, records: pullRecords, board } = parts.nodeWideImages;
+  const images = new ImagePuller({ clock, reachability, downloads, pullRecords, nodeLogins }, handle, inputs, record);
+  const podImages = new PodImages(board, handle, images, imageHooks);
   const volumes = new VolumeManager(
     { settings, clock, random, host, view, reachability, objects, rejections, claimedPaths },
     handle,
@@ -149,10 +150,10 @@ export function attachResources(
   const all = [
     new PodCgroup(cgroups, handle, admission),
     objectsResource(inputs),
-    imagesResource(images),
+    podImages,
     ...(hasDevices ? [devices.attach(handle, record.devices, hooks)] : []),
     volumesResource(volumes, takeover),
     files,
   ];
-  return { all, inputs, images, files };
+  return { all, inputs, images, files, podImages };
 }

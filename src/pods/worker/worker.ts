@@ -6,11 +6,14 @@ import { type Problem, problem } from "../../problems/problem.ts";
 import { onAbort, scoped, Wakeup } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Machine } from "../../system/machine.ts";
+import { formatTime } from "../../values/time.ts";
 import { refusal } from "../admission/predicates.ts";
 import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import { newRecord, type PodRecord, storedPod } from "../checkpoint/record.ts";
 import { Executor } from "../executor/executor.ts";
+import type { PodImages } from "../images/pod-images.ts";
 import { ManagedPod, type PodHandle } from "../managed-pod.ts";
+import { asksForHandover } from "../plan/handover.ts";
 import type { Admission, Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
 import * as life from "../plan/lifecycle.ts";
 import { plan } from "../plan/planner.ts";
@@ -98,7 +101,18 @@ export class PodWorker {
     const pod = new ManagedPod({ settings, clock, log, events, resources, nodeIps, nowMs, isDateKnown }, record);
     this.#pod = pod;
     this.#tasks = new Tasks(clock, pod, ring);
-    this.#resources = attachResources(parts, pod, record, this.admission, { retryNow, kill });
+    this.#resources = attachResources(
+      parts,
+      pod,
+      record,
+      this.admission,
+      { retryNow, kill },
+      {
+        changed: ring,
+        cancelPull: () => this.#tasks.cancel(setUpKey("images")),
+        pulled: () => this.#want(this.images.latest),
+      },
+    );
     this.#observer = new Observer({ clock, runtime, host }, pod);
     this.#executor = new Executor(
       { settings, clock, machine, problems, resources, host, cgroups, runtime, runtimeMonitor, pleg },
@@ -134,6 +148,15 @@ export class PodWorker {
     return life.admissionOf(this.#lifecycle);
   }
 
+  get images(): PodImages {
+    return this.#resources.podImages;
+  }
+
+  /** It has been deleted, and runs on until its successor can start. */
+  get isLingering(): boolean {
+    return Boolean(this.#pod.pod.metadata.deletionTimestamp) && this.#mayLinger();
+  }
+
   /** Whether a reboot now would find all that is known of the pod. */
   get isCheckpointed(): boolean {
     return this.#checkpointer.isCurrent;
@@ -162,14 +185,19 @@ export class PodWorker {
     if (!this.#reporter.setTarget(object) || !object) return;
     this.#wakeup.ring();
     if (manifest) return;
-    // A mended image name waits neither for the old one's pull nor for its back-off.
-    for (const { name, image } of allContainers(object))
-      if (containerNamed(pod, name)?.image !== image) this.#tasks.cancel(startKey(name));
-    this.#pod.want(object.unreadable ? { ...pod, metadata: object.metadata } : object);
+    this.#want(object.unreadable ? { ...pod, metadata: object.metadata } : object);
     const [before, after] = [pod, object].map(({ metadata }) => [metadata.labels, metadata.annotations]);
     if (!Bun.deepEquals(before, after)) for (const each of this.#resources.all) each.invalidate?.();
     this.#status.adoptIfFinal(object.status);
     this.#endIfOver();
+  }
+
+  /** The API server no longer has the pod. One that may linger does so as if its deletion had been seen. */
+  noteGone(): void {
+    const { latest } = this.images;
+    const deletionTimestamp = latest.metadata.deletionTimestamp ?? formatTime(this.parts.nowMs());
+    if (this.#mayLinger()) this.#want({ ...latest, metadata: { ...latest.metadata, deletionTimestamp } });
+    else this.request({ type: "remove" });
   }
 
   /** Gives the pod the resources that its spec now asks for. */
@@ -211,6 +239,7 @@ export class PodWorker {
       resources: all,
       containersToKill: this.#containersToKill,
       progress: this.#tasks,
+      pulls: this.images.notes(this.#tasks),
       mayHaveRun: this.#mayHaveRun,
       refusal: this.#refusal ?? all.find((each) => each.refusal)?.refusal,
       ageMs: this.#pod.ageMs,
@@ -259,7 +288,10 @@ export class PodWorker {
   async #sync(signal: AbortSignal): Promise<number> {
     const { clock, runtimeMonitor, reachability } = this.parts;
     const [pod, tasks, observer] = [this.#pod, this.#tasks, this.#observer];
-    if (tasks.reap().some(isRuntimeStep)) observer.invalidate();
+    const ended = tasks.reap();
+    if (ended.some(isRuntimeStep)) observer.invalidate();
+    // Its predecessor may wait for what was being set up.
+    if (ended.length > 0 && !this.images.ready) this.onLifecycle();
     if (!observer.isFresh && runtimeMonitor.state.kind === "up") await this.#observe(signal);
     const isLacking = !reachability.isReachable || this.#resources.all.some((each) => each.isIncomplete);
     if (pod.hasBeenObserved) pod.observed = this.#outage.resetCrashCounts(pod.observed, isLacking, clock.monotonicMs());
@@ -276,7 +308,8 @@ export class PodWorker {
     for (const key of cancel) tasks.cancel(key);
     for (const step of steps) tasks.launch(step, (own) => this.#perform(step, own));
     this.#prober.sync(this.syncInput(), this.#executor.inPostStart);
-    if (observer.isFresh) this.#report(podProblem(pod, stuck, this.#resources.all, reachability.isReachable));
+    const failing = stuck.filter((retry) => !this.images.isRecovering(retry));
+    if (observer.isFresh) this.#report(podProblem(pod, failing, this.#resources.all, reachability.isReachable));
     this.#reporter.wakeup.ring();
     return wakeAtMs;
   }
@@ -339,7 +372,25 @@ export class PodWorker {
   #endIfOver(): void {
     const { pod } = this.#pod;
     if (this.#status.isFinal) this.#move({ type: "terminate" });
-    if (pod.metadata.deletionTimestamp) this.#move({ type: "terminate", graceSeconds: life.graceSecondsOf(pod) });
+    if (!pod.metadata.deletionTimestamp || this.isLingering) return;
+    // Confirming the deletion of a pod that lingers sets its grace period to 0.
+    const hasLingered = asksForHandover(pod) && pod.metadata.deletionGracePeriodSeconds === 0;
+    const graceSeconds = hasLingered ? pod.spec.terminationGracePeriodSeconds : life.graceSecondsOf(pod);
+    this.#move({ type: "terminate", graceSeconds });
+  }
+
+  #mayLinger(): boolean {
+    const { pod, manifest } = this.#pod;
+    return !manifest && asksForHandover(pod) && this.images.hasRun && !life.endingOf(this.#lifecycle);
+  }
+
+  #want(latest: Pod): void {
+    const held = this.images.hold(latest);
+    // A mended image name waits neither for the old one's pull nor for its back-off.
+    for (const { name, image } of allContainers(held))
+      if (containerNamed(this.#pod.pod, name)?.image !== image) this.#tasks.cancel(startKey(name));
+    this.#pod.want(held);
+    this.#wakeup.ring();
   }
 
   #move(asked: LifecycleRequest): void {

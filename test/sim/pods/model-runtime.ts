@@ -68,6 +68,8 @@ export class ModelRuntime {
   readonly execs: string[] = [];
   /** The images that have been asked for, in order. */
   readonly pulls: string[] = [];
+  /** Any other image is on the device. */
+  readonly absentImages = new Set<string>();
   /** Gives the error with which a call is to fail, if it is to. */
   fault: (method: Method, request: Json) => string | false = () => false;
   /** The same, for a call that has had its effect. */
@@ -266,8 +268,9 @@ export class ModelRuntime {
         this.podCidr = config.podCidr;
         return {};
       case "ImageStatus":
-        return { image: { id: request.image.image } };
+        return this.absentImages.has(request.image.image) ? {} : { image: { id: request.image.image } };
       case "PullImage":
+        this.absentImages.delete(request.image.image);
         return { imageRef: request.image.image };
       case "ListImages":
       case "ImageFsInfo":

@@ -12,6 +12,8 @@ import { ModelHost } from "./model-host.ts";
 import { ModelRuntime } from "./model-runtime.ts";
 
 export const PODS = "/api/v1/namespaces/default/pods";
+/** Pods with the same value of this label are versions of one thing, and no two of them may run at once. */
+export const EXCLUSIVE = "example.com/exclusive";
 export const POD_FLAGS = [
   "--container-runtime-endpoint=/run/model.sock",
   "--enable-server=false",
@@ -75,6 +77,12 @@ export class PodWorld {
       world.note(`runtime: ${name}/${metadata.name} starts`);
       this.starts.set(name, [...(this.starts.get(name) ?? []), world.time.elapsedMs]);
       if (twins.some(({ state }) => state === "running")) world.fail(`${name}/${metadata.name} runs twice at once`);
+      const groupOf = ({ sandboxId }: Json): string => this.runtime.sandboxes.get(sandboxId)?.labels[EXCLUSIVE];
+      if (
+        groupOf(container) &&
+        this.runtime.running().some((it) => it.uid !== uid && groupOf(it) === groupOf(container))
+      )
+        world.fail(`${name} starts while another version of it runs`);
       const once = spec?.restartPolicy === "Never" && spec.containers.some((it: Json) => it.name === metadata.name);
       if (once && ran.has(`${uid} ${metadata.name}`)) world.fail(`${name} runs a second time`);
       ran.add(`${uid} ${metadata.name}`);

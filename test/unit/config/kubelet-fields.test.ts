@@ -39,7 +39,6 @@ test.each([
 });
 
 test.each([
-  { imagePullCredentialsVerificationPolicy: "AlwaysVerify" },
   { defaultPodSysctls: { "net.core.somaxconn": "1" } },
   { imageServiceEndpoint: "unix:///other.sock" },
   { evictionSoft: { "memory.available": "1Gi" } },

@@ -1,7 +1,6 @@
 import { expect, test } from "bun:test";
 import { ImageGarbageCollector } from "../../../../src/pods/images/garbage-collector.ts";
 import { silentLog } from "../../../../src/system/log.ts";
-import { box, podOf } from "../examples.ts";
 
 /** A device whose disk is short, with one pod that names the image `app:1`. */
 function collect(replies) {
@@ -24,12 +23,12 @@ function collect(replies) {
     clock: { monotonicMs: () => 0 },
     machine: { usage: async () => ({}) },
     log: silentLog(),
-    resources: { measure: async () => {}, scarce: ["ephemeral-storage"] },
+    resources: { measure: async () => ({}), scarce: ["ephemeral-storage"] },
     runtime: { call },
     runtimeMonitor: {},
   };
-  const pods = () => [podOf({ containers: [box("main", { image: "app:1" })] })];
-  return { removed, done: new ImageGarbageCollector(parts, pods).collect(new AbortController().signal) };
+  const wants = { named: () => ["app:1"], awaited: () => [], isOnline: () => true };
+  return { removed, done: new ImageGarbageCollector(parts, wants).collect(new AbortController().signal) };
 }
 
 test("a short name that CRI-O cannot resolve spares the images it may mean, and no others", async () => {
