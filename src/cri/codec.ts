@@ -55,7 +55,7 @@ export function enumeration<const Names extends readonly [string, ...string[]]>(
   );
 }
 
-/** Numbers are written unpacked, which every parser accepts. No reply that limpet reads has a list of them. */
+/** Numbers are written unpacked, which every parser accepts. A reply has them as `packedInts`. */
 export function repeated<Out, In>(item: Codec<Out, In>): Codec<Out[], readonly In[]> {
   return {
     wire: item.wire,
@@ -69,6 +69,20 @@ export function repeated<Out, In>(item: Codec<Out, In>): Codec<Out[], readonly I
     },
   };
 }
+
+export const packedInts: Codec<number[]> = {
+  wire: LengthDelimited,
+  zero: () => [],
+  read(reader: BinaryReader, held: number[]): number[] {
+    for (const end = reader.uint32() + reader.pos; reader.pos < end; ) held.push(Number(reader.int64()));
+    return held;
+  },
+  write(writer: BinaryWriter, field: number, values: number[]): void {
+    writer.tag(field, LengthDelimited).fork();
+    for (const value of values) writer.int64(toInt64(value));
+    writer.join();
+  },
+};
 
 /** A field whose absence means something other than its zero. */
 export function optional<Out, In>(codec: Codec<Out, In>): Codec<Out | undefined, In> {

@@ -6,11 +6,13 @@ const strings = repeated(string);
 const maybeInt = boxed(int64);
 
 const NamespaceMode = enumeration("pod", "container", "node", "target");
+const IdMappings = repeated(message({ hostId: [1, int64], containerId: [2, int64], length: [3, int64] }));
 const Namespaces = message({
   network: [1, NamespaceMode],
   pid: [2, NamespaceMode],
   ipc: [3, NamespaceMode],
   targetId: [4, string],
+  user: [5, optional(message({ mode: [1, NamespaceMode], uids: [2, IdMappings], gids: [3, IdMappings] }))],
 });
 const SeLinux = message({ user: [1, string], role: [2, string], type: [3, string], level: [4, string] });
 const Profile = message({
@@ -18,7 +20,7 @@ const Profile = message({
   localhostRef: [2, string],
 });
 const GroupsPolicy = enumeration("Merge", "Strict");
-const Resources = message({
+export const Resources = message({
   cpuPeriod: [1, int64],
   cpuQuota: [2, int64],
   cpuShares: [3, int64],
@@ -74,6 +76,7 @@ export const Sandbox = message({
 export const SandboxStatus = message({
   state: [3, SandboxState],
   network: [5, message({ ip: [1, string], additionalIps: [2, repeated(message({ ip: [1, string] }))] })],
+  linux: [6, message({ namespaces: [1, message({ options: [2, Namespaces] })] })],
 });
 
 export const ImageSpec = message({ image: [1, string], userSpecifiedImage: [18, string] });
@@ -105,6 +108,12 @@ export const Mount = message({
   readOnly: [3, bool],
   seLinuxRelabel: [4, bool],
   propagation: [5, enumeration("None", "HostToContainer", "Bidirectional")],
+  uidMappings: [6, IdMappings],
+  gidMappings: [7, IdMappings],
+  recursiveReadOnly: [8, bool],
+  /** In place of `hostPath`. */
+  image: [9, optional(ImageSpec)],
+  imageSubPath: [10, string],
 });
 const ContainerSecurity = message({
   capabilities: [1, message({ add: [1, strings], drop: [2, strings] })],
@@ -143,11 +152,14 @@ export const ContainerConfig = message({
   tty: [14, bool],
   linux: [15, message({ resources: [1, Resources], security: [2, ContainerSecurity] })],
   cdiDevices: [17, repeated(message({ name: [1, string] }))],
+  /** As `signalNumber` gives it. */
+  stopSignal: [18, int32],
 });
 
 export const ContainerState = enumeration("created", "running", "exited", "unknown");
 /** Listed at each of the PLEG's polls, so it leaves out the labels and annotations, which are most of the bytes. */
 export const Container = message({ id: [1, string], sandboxId: [2, string], state: [6, ContainerState] });
+const LinuxUser = message({ uid: [1, int64], gid: [2, int64], supplementalGroups: [3, pb.packedInts] });
 export const ContainerStatus = message({
   id: [1, string],
   metadata: [2, ContainerMetadata],
@@ -162,6 +174,7 @@ export const ContainerStatus = message({
   annotations: [13, stringMap],
   mounts: [14, repeated(Mount)],
   logPath: [15, string],
+  user: [18, message({ linux: [1, optional(LinuxUser)] })],
 });
 
 const Cpu = message({ timestamp: [1, int64], usageCoreNanoSeconds: [2, maybeInt] });

@@ -32,6 +32,7 @@ export const METHODS = {
     message({
       status: [1, message({ conditions: [1, repeated(cri.RuntimeCondition)] })],
       info: [2, stringMap],
+      handlers: [3, repeated(message({ name: [1, string], features: [2, message({ recursiveReadOnlyMounts: [1, bool], userNamespaces: [2, bool] })] }))],
       features: [4, message({ supplementalGroupsPolicy: [1, bool] })],
     }),
   ],
@@ -50,6 +51,7 @@ export const METHODS = {
   CreateContainer: [message({ sandboxId: [1, string], config: [2, cri.ContainerConfig], sandboxConfig: [3, cri.SandboxConfig] }), Id],
   StartContainer: [Id, Nothing],
   StopContainer: [message({ id: [1, string], timeoutSeconds: [2, int64] }), Nothing],
+  UpdateContainerResources: [message({ id: [1, string], resources: [2, cri.Resources] }), Nothing],
   RemoveContainer: [Id, Nothing],
   ContainerStatus: [Id, message({ status: [1, cri.ContainerStatus] })],
   ListContainers: [

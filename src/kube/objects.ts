@@ -47,6 +47,9 @@ export const NodeSchema = v.object({
       images: v.optional(
         v.array(v.object({ names: v.nullish(v.array(v.string()), []), sizeBytes: v.optional(v.number(), 0) })),
       ),
+      runtimeHandlers: v.optional(v.unknown()),
+      features: v.optional(v.unknown()),
+      declaredFeatures: v.optional(v.unknown()),
       nodeInfo: v.optional(v.record(v.string(), v.unknown()), {}),
     }),
     {},

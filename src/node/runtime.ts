@@ -15,6 +15,8 @@ export interface RuntimeReport {
   condition: { state: "unknown" } | { state: "ready" } | { state: "not-ready"; message: string };
   /** Like `containerd://1.6.20`. */
   version: string | undefined;
+  /** Undefined until the runtime has answered. */
+  features?: { handlers: { name: string; features: object }[]; supplementalGroupsPolicy: boolean } | undefined;
   /** By resource. Undefined until it is known which of the Node's resources are devices. */
   devices?: Record<string, DeviceCount> | undefined;
   /** Undefined until the runtime has listed them. */

@@ -7,6 +7,7 @@ import type { MachineFacts, MachineUsage } from "../system/machine.ts";
 import { minorOf, versionBeside } from "../system/version.ts";
 import { parseMilliQuantity } from "../values/quantity.ts";
 import { formatTime } from "../values/time.ts";
+import { featuresPatch } from "./declared-features.ts";
 import type { Pressure } from "./pressure.ts";
 import { problemConditionPatch } from "./problem-condition.ts";
 import type { Resources } from "./resources.ts";
@@ -188,6 +189,12 @@ export function statusPatch(
       Port === (held?.daemonEndpoints?.kubeletEndpoint?.Port ?? 0) ? undefined : { kubeletEndpoint: { Port } },
     nodeInfo: differing(nodeInfo, held?.nodeInfo),
     ...(isNewAgent && { ...KUBELETS_FIELDS, nodeInfo: { ...nodeInfo, kubeProxyVersion: "", swap: null } }),
+    ...featuresPatch(
+      runtime?.features,
+      held,
+      minorOf(kubeletVersion),
+      isNewAgent || Boolean(differing(nodeInfo, held?.nodeInfo)),
+    ),
     ...(runtime?.images &&
       (isNewAgent || !Bun.deepEquals(runtime.images, held?.images ?? [])) && { images: runtime.images }),
   };

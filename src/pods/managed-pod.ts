@@ -25,6 +25,12 @@ export interface ManagedPodParts {
   isDateKnown(): boolean;
 }
 
+/** Why a pod keeps its old resources. A deferred resize is admitted once there is room. */
+export interface PendingResize {
+  reason: "Deferred" | "Infeasible";
+  message: string;
+}
+
 const NOT_OBSERVED: Observed = { sandboxes: [], runs: [] };
 
 /** How the parts that run a pod see it. Only its worker changes it. */
@@ -36,6 +42,8 @@ export class ManagedPod {
   wanted: Pod;
   /** The wanted pod, with the resources that it has been allocated. This is what runs, is counted and is stored. */
   pod: Pod;
+  /** Set while `wanted` has been judged, and not admitted. */
+  pendingResize: PendingResize | undefined;
   /** The file of a static pod. */
   readonly manifest: string | undefined;
   /** The Node's addresses, as they were when last known. */
@@ -71,10 +79,12 @@ export class ManagedPod {
   want(pod: Pod): void {
     this.wanted = pod;
     this.pod = withResourcesOf(this.pod, pod);
+    if (!this.isResizePending) this.pendingResize = undefined;
   }
 
   allocate(): void {
     this.pod = this.wanted;
+    this.pendingResize = undefined;
   }
 
   setObserved(observed: Observed): void {

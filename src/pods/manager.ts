@@ -13,6 +13,7 @@ import { formatTime } from "../values/time.ts";
 import { Admitter } from "./admission/admitter.ts";
 import { refusal } from "./admission/predicates.ts";
 import type { Rejections } from "./admission/rejections.ts";
+import { admitResize } from "./admission/resize.ts";
 import { newRecord, type PodRecord } from "./checkpoint/record.ts";
 import type { Devices } from "./devices/devices.ts";
 import { Handovers } from "./handovers.ts";
@@ -25,6 +26,7 @@ import { AbsenceChecks } from "./sources/absence.ts";
 import type { ApiPods } from "./sources/api-pods.ts";
 import type { StaticPods } from "./sources/static-pods.ts";
 import { type Pod, PodSchema } from "./spec/pod.ts";
+import { asAllocated } from "./spec/resources.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
@@ -168,7 +170,8 @@ export class PodManager {
     for (const [uid, worker] of this.workers) {
       const { handle } = worker;
       worker.update(handle.manifest ? mirrors.get(uid) : apiPods.pods?.get(uid));
-      if (handle.isResizePending && this.#admitter.fitsResized(handle, this.#activePods())) worker.allocate();
+      if (handle.isResizePending)
+        worker.resize(admitResize(handle, this.#activePods(), this.parts.resources.allocatable));
     }
     return Math.min(this.#admitNew(pods), this.#checkAbsent(), this.#handovers.reconcile(), this.#runRestored());
   }
@@ -211,7 +214,7 @@ export class PodManager {
     let waitMs = Infinity;
     for (const pod of fresh.sort((a, b) => age(a).localeCompare(age(b)))) {
       const add = (admission: Admission, status = pod.status): void =>
-        this.#startWorker(newRecord({ ...pod, status }), firstState(admission, clock.monotonicMs()), pod);
+        this.#startWorker(newRecord({ ...asAllocated(pod), status }), firstState(admission, clock.monotonicMs()), pod);
       if (isTerminal(pod.status) || pod.metadata.deletionTimestamp) add("rejected");
       // Its checkpoint entry is lost, but it was let in once and is not judged again.
       else if (wasAdmitted(pod)) add("admitted");

@@ -8,6 +8,7 @@ import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { own } from "./spec/fields.ts";
 import { wantsClusterDns } from "./spec/naming.ts";
 import { extendedResources } from "./spec/resources.ts";
+import { podRestartPolicy } from "./spec/restart-policy.ts";
 import {
   environmentReferences,
   isClaim,
@@ -38,7 +39,7 @@ function obstacle({ settings, checkpoints }: ForecastParts, state: PodState): st
   const { pod, read } = record;
   const isStored = (key: string): boolean => read[key] === true && checkpoints.objects.isStored(sharedKey(pod, key));
   if (state.isEnding) return isTerminal(pod.status) ? "it has finished" : "it is being stopped";
-  if (pod.spec.restartPolicy === "Never") return "its restartPolicy is Never";
+  if (podRestartPolicy(pod) === "Never") return "its restartPolicy is Never";
   for (const reference of [...volumeReferences(pod), ...environmentReferences(pod)]) {
     const key = keyOfReference(reference);
     if (isStored(key) || (read[key] === false && reference.optional)) continue;

@@ -1,14 +1,16 @@
+import type { ContainerConfig, SandboxConfig } from "../cri/messages.ts";
 import type { PodRecord } from "./checkpoint/record.ts";
 import type { Failure } from "./plan/lifecycle.ts";
 import type { KillReason } from "./plan/runtime-state.ts";
 import type { Environment } from "./spec/environment.ts";
 import type { Grant } from "./spec/grant.ts";
-import type { Container } from "./spec/pod.ts";
+import type { Container, FileKeyRef } from "./spec/pod.ts";
 
 /** A run of a container that is about to be made. */
 export interface NewContainer {
   container: Container;
   attempt: number;
+  sandbox: SandboxConfig;
   /** Its own variables, and those that earlier resources have granted. */
   env: Environment;
 }
@@ -35,6 +37,12 @@ export interface PodResource {
   setUp?(signal: AbortSignal): Promise<void>;
   /** What the container is to be made with. Throws while that cannot be had. */
   forContainer?(request: NewContainer, signal: AbortSignal): Promise<Partial<Grant>[]>;
+  /** Gives the sandbox's config with its own part added. It is asked for each container too, which is made with it. */
+  adjustSandbox?(config: SandboxConfig, isNew: boolean, signal: AbortSignal): Promise<SandboxConfig>;
+  /** The same for a container, once all grants are in its config. */
+  adjustContainer?(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig>;
+  /** The value of a variable that is in a file. Undefined if it is optional and missing. */
+  readFileKey?(reference: FileKeyRef): Promise<string | undefined>;
   /** Undoes `setUp`, however far that got, once the pod has stopped for good. */
   tearDown?(): Promise<void>;
   /** Its part of the pod's checkpoint entry. It changes nothing. */
@@ -53,4 +61,6 @@ export interface ResourceHooks {
   /** Plans again, with no back-off for the steps of these keys. */
   retryNow(...keys: string[]): void;
   kill(runId: string, reason: KillReason): void;
+  /** Writes the pod's checkpoint entry now, and says whether that worked. */
+  store(signal: AbortSignal): Promise<boolean>;
 }

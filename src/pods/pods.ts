@@ -202,6 +202,7 @@ export class Pods implements PodLookup {
         : runtimeMonitor.condition(this.#report.condition.state === "ready"),
       version: facts && `${facts.name}://${facts.version}`,
       devices: this.#shared.devices.counts,
+      features: facts && { handlers: facts.handlers, supplementalGroupsPolicy: facts.strictGroups },
     };
     if (Bun.deepEquals(report, this.#report)) return;
     this.#report = report;

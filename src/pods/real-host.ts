@@ -6,7 +6,7 @@ import { readHostFeatures } from "./host/features.ts";
 import { realFiles } from "./host/files.ts";
 import type { Host, Mounts } from "./host/host.ts";
 import { checkHostPath, missingMount, mountPointOf } from "./host/host-paths.ts";
-import { bindSubPath, makeVolume } from "./host/mounts.ts";
+import { bindSubPath, makeVolume, readInVolume } from "./host/mounts.ts";
 import { servePlugins } from "./host/plugin-sockets.ts";
 import { realPrograms, type Tool, toolPath } from "./host/programs.ts";
 import { isProjected, makeMountPoint, project } from "./host/projection.ts";
@@ -24,6 +24,7 @@ function realMounts(tool: Tool, stopping: AbortSignal): Mounts {
     isProjected,
     makeMountPoint,
     checkHostPath,
+    readInVolume,
     mountPointOf,
     missingMount: (path) => missingMount(path),
     giveToGroup: async (...args) => (await import("./host/ownership.ts")).giveToGroup(...args),

@@ -92,6 +92,7 @@ export function wire(given: PodsParts): SharedParts {
     settings, clock, random, disk, machine, log, problems, events, view, resources, api, reachability, runtime, host,
     nowMs, isDateKnown, nodeIps,
     runtimeMonitor, pleg, apiPods, checkpoints, rejections, devices, cgroups, claimedPaths,
+    idRanges: new Map(),
     objects: new ClusterObjects(api, clock, stopping),
     objectCache: new ObjectCache(api, { clock, random }, stopping),
     nodeWideImages: images,

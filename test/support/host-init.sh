@@ -34,6 +34,10 @@ for name in kernel/{panic,panic_on_oops,keys/root_max{keys,bytes},random/boot_id
   mount --bind "/run/${name//\//.}" "/proc/sys/$name"
 done
 
+# The kernel lets a user namespace mount /proc only where one is mounted with nothing covered.
+mkdir /run/whole-proc
+mount -t proc proc /run/whole-proc
+
 mount --make-rshared /
 hostname "$NAME"
 ip link set lo up

@@ -26,13 +26,25 @@ export function agentOptions(config: Json = {}, flags: string[] = []): AgentOpti
   return { config: { ...ROOMY, clusterDNS: ["10.96.0.10"], clusterDomain: "cluster.local", ...config }, flags };
 }
 
+/** The pod fields that the tests' version of Kubernetes has, but leaves off. */
+export const FEATURE_GATES = Object.fromEntries(
+  `ClusterTrustBundle ClusterTrustBundleProjection ContainerRestartRules ContainerStopSignals EnvFiles HostnameOverride
+  ImageVolume PodCertificateRequest`
+    .split(/\s+/)
+    .map((name) => [name, true]),
+);
+const apiServerFlags = [
+  `--feature-gates=${Object.keys(FEATURE_GATES).map((name) => `${name}=true`)}`,
+  "--runtime-config=certificates.k8s.io/v1beta1=true,certificates.k8s.io/v1alpha1=true",
+];
+
 let shared: Promise<{ network: Network; cluster: Cluster }> | undefined;
 
 /** One network and control plane, with a scheduler, for all the files of a run that need pods. */
 export function podCluster(): Promise<{ network: Network; cluster: Cluster }> {
   shared ??= Network.create().then(async (network) => ({
     network,
-    cluster: await Cluster.start({ network, scheduler: true }),
+    cluster: await Cluster.start({ network, scheduler: true, apiServerFlags }),
   }));
   return shared;
 }
@@ -80,6 +92,12 @@ export class Site {
   async run(name: string, spec: Json = {}, metadata: Json = {}): Promise<Json> {
     await this.create(name, spec, metadata);
     return this.untilReady(name);
+  }
+
+  /** Gives a container other resources, as `kubectl patch --subresource=resize` does. */
+  resize(name: string, resources: Json, containerName = "main"): Promise<Json> {
+    const patch = { spec: { containers: [{ name: containerName, resources }] } };
+    return this.api.patch(`${this.path("pods", name)}/resize`, patch, "strategic");
   }
 
   get(name: string): Promise<Json> {

@@ -10,7 +10,7 @@ import type { Devices } from "../devices/devices.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import type { PodStatus } from "../spec/pod-status.ts";
-import { amountOf, extendedResources, podRequest } from "../spec/resources.ts";
+import { amountOf, extendedResources } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
 import { admit } from "./predicates.ts";
 import type { Rejections } from "./rejections.ts";
@@ -67,6 +67,8 @@ export class Admitter {
       allocatable: { ...resources.allocatable, ...this.#extendedCapacity(pod) },
       strictGroups: runtimeMonitor.facts.strictGroups,
       appArmor: runtimeMonitor.facts.appArmor,
+      runtime: runtimeMonitor.facts,
+      kernelVersion: facts.kernelVersion,
       allowedUnsafeSysctls: settings.allowedUnsafeSysctls,
       pressure: resources.pressure,
       others,
@@ -81,15 +83,6 @@ export class Admitter {
     if (waitMs > 0) return { kind: "wait", waitMs };
     if (rejection.restsOnNode && nowMs - this.#lastRead.endedAtMs > FRESH_MS) return this.#readNode(nowMs, signal);
     return { kind: "reject", status: this.parts.rejections.reject(pod.metadata, rejection, nowMs) };
-  }
-
-  /** Whether the node has room for what a pod now asks for. `active` may include the pod itself. */
-  fitsResized({ pod, wanted }: { pod: Pod; wanted: Pod }, active: Pod[]): boolean {
-    const others = active.filter(({ metadata }) => metadata.uid !== pod.metadata.uid);
-    return (["cpu", "memory"] as const).every((name) => {
-      const used = others.reduce((sum, other) => sum + podRequest(other, name), 0);
-      return podRequest(wanted, name) <= Math.max(podRequest(pod, name), this.parts.resources.allocatable[name] - used);
-    });
   }
 
   /** Forgets the pods that have been decided on, or are gone. */

@@ -1,4 +1,5 @@
 /** Whether a pod that is bound to this Node may run on it. Reasons are the kubelet's, where it has one. */
+
 import type { Pressure } from "../../node/pressure.ts";
 import type { Resources } from "../../node/resources.ts";
 import { isExtendedResource } from "../../values/labels.ts";
@@ -6,6 +7,7 @@ import type { Taint } from "../../values/taints.ts";
 import { matchesNode, tolerationOf } from "../spec/placement.ts";
 import type { Container, Pod } from "../spec/pod.ts";
 import { podRequest, qosOf } from "../spec/resources.ts";
+import { type RuntimeSupport, unsupportedByKernel, unsupportedByRuntime } from "../spec/runtime-support.ts";
 import { appArmorOf, forbiddenSysctl } from "../spec/security.ts";
 import { type HostPort, hasCriticalPriority, hostPorts, plannedContainers } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
@@ -20,6 +22,8 @@ export interface AdmitAttributes {
   strictGroups: boolean;
   /** The device can enforce an AppArmor profile. */
   appArmor: boolean;
+  runtime: RuntimeSupport;
+  kernelVersion: string;
   allowedUnsafeSysctls: string[];
   /** The pods that hold resources now. */
   others: Pod[];
@@ -103,9 +107,17 @@ export function unconfinable(pod: Pod, containers: Container[], appArmor: boolea
   return { reason: "AppArmor", message: "Cannot enforce AppArmor: AppArmor is not enabled on the host" };
 }
 
+function unsupportedHere(pod: Pod, { runtime, kernelVersion }: AdmitAttributes): Rejection | undefined {
+  const handler = pod.spec.runtimeClassName ? undefined : "";
+  const message =
+    unsupportedByRuntime(pod, plannedContainers(pod), runtime, handler) ?? unsupportedByKernel(pod, kernelVersion);
+  return message ? { reason: "UnsupportedField", message } : undefined;
+}
+
 export function admit(pod: Pod, attributes: AdmitAttributes): Rejection | undefined {
   return (
     refusal(pod, attributes.allowedUnsafeSysctls) ??
+    unsupportedHere(pod, attributes) ??
     unconfinable(pod, plannedContainers(pod), attributes.appArmor) ??
     pressed(pod, attributes.pressure) ??
     shortage(pod, attributes) ??

@@ -58,8 +58,12 @@ export class CgroupManager {
     return this.#cgroup([...(qos === "Guaranteed" ? [] : [qos.toLowerCase()]), `pod${pod.metadata.uid}`]);
   }
 
-  /** For a pod that has a sandbox. */
-  async enforce(pod: Pod): Promise<void> {
+  /** For a pod that has a sandbox. Its limits leave room for `actuated` too, which is the pod as it still runs. */
+  async enforce(pod: Pod, actuated = pod): Promise<void> {
+    const limitOf = (resource: string): number => {
+      const limits = [pod, actuated].map((each) => podLimit(each, resource));
+      return limits.includes(0) ? 0 : Math.max(...limits);
+    };
     const { cpuCFSQuota, podPidsLimit } = this.parts.settings;
     const qos = qosOf(pod);
     const milliCpu = podRequest(pod, "cpu");
@@ -71,8 +75,8 @@ export class CgroupManager {
         this.#limitShared([qos.toLowerCase()], { ...UNLIMITED, cpuShares: cpuShares(classMilliCpu) }),
       this.#limit(this.cgroupOf(pod), {
         cpuShares: cpuShares(milliCpu),
-        cpuQuotaUs: cpuCFSQuota ? cpuQuotaUs(podLimit(pod, "cpu")) : 0,
-        memoryBytes: podLimit(pod, "memory"),
+        cpuQuotaUs: cpuCFSQuota ? cpuQuotaUs(limitOf("cpu")) : 0,
+        memoryBytes: limitOf("memory"),
         pids: Math.max(0, podPidsLimit),
       }),
     ]);

@@ -3,12 +3,14 @@ import type { Admission } from "../plan/lifecycle.ts";
 import { currentSandbox } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import type { PodResource } from "../pod-resource.ts";
+import type { Pod } from "../spec/pod.ts";
+import { plannedContainers } from "../spec/traits.ts";
 import type { CgroupManager } from "./cgroup-manager.ts";
 
 /** One pod's cgroup. The runtime makes it with the sandbox, and limpet sets its limits and removes it. */
 export class PodCgroup implements PodResource {
   readonly name = "cgroup";
-  /** The sandbox and the version of the spec that the limits were last set for. */
+  /** The sandbox and the resources that the limits were last set for. */
   #limited: string | undefined;
   #attempt: Promise<void> | undefined;
 
@@ -16,6 +18,8 @@ export class PodCgroup implements PodResource {
     private readonly cgroups: Pick<CgroupManager, "enforce" | "release">,
     private readonly handle: PodHandle,
     private readonly admission: Admission,
+    /** The pod with the resources that its containers run with. */
+    private readonly actuated: () => Pod,
   ) {}
 
   get dueAtMs(): number {
@@ -24,10 +28,15 @@ export class PodCgroup implements PodResource {
   }
 
   async setUp(): Promise<void> {
-    const version = this.#version();
-    this.#attempt = this.cgroups.enforce(this.handle.pod);
+    // A resize calls this too, and an older write must not overtake a newer one.
+    this.#attempt = Promise.allSettled([this.#attempt]).then(async () => {
+      const version = this.#version();
+      if (version === this.#limited) return;
+      this.#limited = undefined;
+      await this.cgroups.enforce(this.handle.pod, this.actuated());
+      this.#limited = version;
+    });
     await this.#attempt.catch((error) => Promise.reject(new StepError("FailedToSetLimits", error)));
-    this.#limited = version;
   }
 
   /** A container waits for the attempt, but not for its success: the runtime sets the container's own limits. */
@@ -44,6 +53,7 @@ export class PodCgroup implements PodResource {
 
   #version(): string | undefined {
     const sandbox = currentSandbox(this.handle.observed);
-    return sandbox && `${sandbox.id} ${this.handle.pod.metadata.generation}`;
+    const sizes = [this.handle.pod, this.actuated()].flatMap(plannedContainers).map(({ resources }) => resources);
+    return sandbox && `${sandbox.id} ${Bun.hash(JSON.stringify(sizes))}`;
   }
 }

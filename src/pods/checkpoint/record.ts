@@ -5,8 +5,9 @@ import { isTerminal } from "../pod-api.ts";
 import { byName, flag, Strings, text } from "../spec/fields.ts";
 import type { Pod } from "../spec/pod.ts";
 import { PodSchema } from "../spec/pod.ts";
-import type { ContainerStatus, PodStatus } from "../spec/pod-status.ts";
-import type { Reference } from "../spec/traits.ts";
+import { type ContainerStatus, type PodStatus, RequirementsSchema } from "../spec/pod-status.ts";
+import { neverRestarts } from "../spec/restart-policy.ts";
+import { plannedContainers, type Reference } from "../spec/traits.ts";
 
 const strings = v.optional(v.array(v.string()), []);
 export const ContentSchema = v.object({ text: Strings, binary: Strings, version: text, type: text, uid: text });
@@ -50,6 +51,8 @@ export const RecordSchema = v.object({
   /** The hostPath volumes with no type that were found to be no folder, such as a device's file. */
   hostFiles: v.optional(v.array(v.string())),
   devices: v.optional(v.array(AssignmentSchema)),
+  /** The resources that containers still run with, while a resize is under way. */
+  actuated: v.optional(v.array(v.object({ container: v.string(), resources: RequirementsSchema }))),
 });
 
 export type Assignment = v.InferOutput<typeof AssignmentSchema>;
@@ -65,7 +68,7 @@ export function storedPod(pod: Pod, status: PodStatus, startTime: string | undef
   const steady = (statuses: ContainerStatus[] | undefined): ContainerStatus[] | undefined =>
     statuses?.filter(({ containerID }) => containerID).map((each) => ({ ...each, ready: false, started: false }));
   // Some runtimes forget their containers at a reboot, and these may not run twice.
-  const once = pod.spec.restartPolicy === "Never" && {
+  const once = plannedContainers(pod).some((each) => neverRestarts(pod, each)) && {
     initContainerStatuses: steady(status.initContainerStatuses),
     containerStatuses: steady(status.containerStatuses),
   };

@@ -15,6 +15,7 @@ import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
 import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
+import { signalNumber } from "../spec/stop-signal.ts";
 import { CONFIG_SOURCE, hostPorts, POD_UID_LABEL } from "../spec/traits.ts";
 import { containerResources, sandboxResources } from "./linux-resources.ts";
 
@@ -97,6 +98,7 @@ export async function containerConfig(
     stdin: container.stdin,
     stdinOnce: container.stdinOnce,
     tty: container.tty,
+    stopSignal: container.lifecycle?.stopSignal ? signalNumber(container.lifecycle.stopSignal) : undefined,
     linux: {
       security: containerSecurity(pod, container, image, node, target?.id),
       resources: containerResources(pod, container, features, resources.capacity.memory || 1, settings),

@@ -116,10 +116,17 @@ export class Executor {
       handle.recordEvent("Warning", "MissingClusterDNS", 'clusterDNS is not set, so the "Default" DNS policy is used');
     }
     const runtimeHandler = await inputs.runtimeHandler(signal);
-    const config = await sandboxConfig(this.parts, handle, attempt, await inputs.resolver());
+    const config = await this.#sandboxConfig(attempt, true, signal);
     await host.files.makeFolder(handle.layout.logs);
     signal.throwIfAborted();
     await runtime.call("RunPodSandbox", { config, runtimeHandler }, NEVER_CANCELLED, SANDBOX_TIMEOUT_MS);
+  }
+
+  async #sandboxConfig(attempt: number, isNew: boolean, signal: AbortSignal): Promise<SandboxConfig> {
+    const { all, inputs } = this.resources;
+    let config = await sandboxConfig(this.parts, this.handle, attempt, await inputs.resolver());
+    for (const resource of all) config = (await resource.adjustSandbox?.(config, isNew, signal)) ?? config;
+    return config;
   }
 
   async #endSandbox(method: "StopPodSandbox" | "RemovePodSandbox", id: string, signal: AbortSignal): Promise<void> {
@@ -140,17 +147,25 @@ export class Executor {
     // Admission has seen every container but one that was added for debugging.
     const unsupported = roleOf(pod, container) === "ephemeral" && unsupportedFields(pod);
     if (unsupported) throw new Error(unsupported);
-    const sandboxNow = await sandboxConfig(this.parts, handle, sandbox.attempt, await inputs.resolver());
+    const sandboxNow = await this.#sandboxConfig(sandbox.attempt, false, signal);
     const { image, services } = await this.#startInputsOf(container, sandboxNow, signal);
-    let env = await environmentOf(pod, container, handle.downwardValues(), services, (it) => inputs.read(it, signal));
+    let env = await environmentOf(
+      pod,
+      container,
+      handle.downwardValues(),
+      services,
+      (it) => inputs.read(it, signal),
+      (it) => all.find((each) => each.readFileKey)?.readFileKey?.(it),
+    );
     const grants: Partial<Grant>[] = [];
     for (const resource of all) {
-      const granted = (await resource.forContainer?.({ container, attempt, env }, signal)) ?? [];
+      const granted = (await resource.forContainer?.({ container, attempt, sandbox: sandboxNow, env }, signal)) ?? [];
       const added = granted.flatMap(({ envs = {} }) => Object.entries(envs));
       if (added.length > 0) env = new Map([...added, ...env]);
       grants.push(...granted);
     }
-    const config = grants.reduceRight(withGrant, await containerConfig(this.parts, handle, step, image, env));
+    let config = grants.reduceRight(withGrant, await containerConfig(this.parts, handle, step, image, env));
+    for (const resource of all) config = (await resource.adjustContainer?.(config, container, signal)) ?? config;
     signal.throwIfAborted();
     const { id } = await this.parts.runtime
       .call("CreateContainer", { sandboxId: sandbox.id, config, sandboxConfig: sandboxNow }, NEVER_CANCELLED)

@@ -61,7 +61,9 @@ export function containerResources(
   memoryCapacityBytes: number,
   settings: ResourceSettings,
 ): LinuxResources {
-  const memoryLimitBytes = resources.limitOf(container, "memory");
+  const memoryLimitBytes = resources.enforcedLimit(pod, container, "memory");
+  const milliLimit = resources.enforcedLimit(pod, container, "cpu");
+  const hasRequest = container.resources?.requests?.cpu !== undefined;
   const hasMemory = features.controllers.includes("memory");
   if (memoryLimitBytes > 0 && !hasMemory) {
     throw new Error("resources.limits.memory cannot be enforced: the device's memory cgroup is off. See limpet status");
@@ -76,7 +78,7 @@ export function containerResources(
     ...(features.swapLimit && { "memory.swap.max": String(swapBytes) }),
   };
   return {
-    ...cpu(features, settings, resources.requestOf(container, "cpu"), resources.limitOf(container, "cpu")),
+    ...cpu(features, settings, hasRequest ? resources.requestOf(container, "cpu") : milliLimit, milliLimit),
     memoryLimitBytes,
     oomScoreAdj: resources.oomScoreAdjustment(pod, container, memoryCapacityBytes),
     unified: features.unified && hasMemory ? unified : undefined,

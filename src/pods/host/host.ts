@@ -101,6 +101,8 @@ export interface Mounts {
   giveToGroup(folder: string, group: number, trustTop: boolean, signal: AbortSignal): Promise<void>;
   /** Mounts a part of a volume at `target`, and throws if it leads outside. `twoWay` lets mounts spread back. */
   bindSubPath(volume: string, subPath: string, target: string, twoWay: boolean): Promise<void>;
+  /** Reads a file that a container has written. Throws if it is too large, is no plain file, or leads outside. */
+  readInVolume(volume: string, path: string, maxBytes: number): Promise<string>;
   /** Makes a folder a shared mount, unless it is on one. Gives the problem if it cannot. */
   share(folder: string): Promise<Problem | undefined>;
 }

@@ -85,3 +85,16 @@ export async function bindSubPath(
     await source.close();
   }
 }
+
+export async function readInVolume(volume: string, path: string, maxBytes: number): Promise<string> {
+  checkRelative(path);
+  const root = await fs.realpath(volume);
+  // A running container may swap links meanwhile, so what is checked and read is the descriptor.
+  await using found = await fs.open(join(root, path), O_PATH);
+  const held = `/proc/self/fd/${found.fd}`;
+  if (!(await fs.readlink(held)).startsWith(`${root}/`)) throw new Error("it leads outside its volume");
+  const stats = await found.stat();
+  if (!stats.isFile()) throw new Error("it is not a plain file");
+  if (stats.size > maxBytes) throw new Error(`it is larger than ${maxBytes} bytes`);
+  return await Bun.file(held).slice(0, maxBytes).text();
+}

@@ -2,10 +2,10 @@
 import type { Image } from "../../cri/messages.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Pod } from "../spec/pod.ts";
-import { allContainers } from "../spec/traits.ts";
+import { allContainers, withVolumeImages } from "../spec/traits.ts";
 
 export function imagesOf(pod: Pod): string[] {
-  return allContainers(pod).map(({ image }) => image);
+  return withVolumeImages(pod, allContainers(pod)).map(({ image }) => image);
 }
 
 /** With its registry, and with neither tag nor digest. */

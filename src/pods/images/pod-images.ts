@@ -6,7 +6,7 @@ import type { PullNotes } from "../plan/sync-input.ts";
 import type { PodResource } from "../pod-resource.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import type { Container, Pod } from "../spec/pod.ts";
-import { containerNamed, plannedContainers } from "../spec/traits.ts";
+import { containerNamed, plannedContainers, withVolumeImages } from "../spec/traits.ts";
 import { imagesOf } from "./names.ts";
 import type { PullBoard } from "./pull-board.ts";
 import { type ImagePuller, PULL_FAILED } from "./puller.ts";
@@ -56,7 +56,7 @@ export class PodImages implements PodResource {
   }
 
   get hasAll(): boolean {
-    return plannedContainers(this.#latest).every(({ image }) => this.puller.has(image));
+    return this.#needed().every(({ image }) => this.puller.has(image));
   }
 
   /** Whether it has got as far as running its containers on this device. */
@@ -162,8 +162,12 @@ export class PodImages implements PodResource {
     });
   }
 
+  #needed(): Container[] {
+    return withVolumeImages(this.#latest, plannedContainers(this.#latest));
+  }
+
   #lacking(): Container[] {
-    const containers = this.#predecessor ? plannedContainers(this.#latest) : this.#changed();
+    const containers = this.#predecessor ? this.#needed() : this.#changed();
     return containers.filter(({ image }) => !this.puller.has(image));
   }
 

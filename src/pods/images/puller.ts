@@ -11,7 +11,7 @@ import { StepError } from "../plan/steps.ts";
 import { imageChanged } from "../plan/sync-input.ts";
 import { type ImageName, parseImageName, pullPolicyOf } from "../spec/image-name.ts";
 import type { Container } from "../spec/pod.ts";
-import { allContainers } from "../spec/traits.ts";
+import { allContainers, withVolumeImages } from "../spec/traits.ts";
 import type { Download, Downloads } from "./downloads.ts";
 import { loginsFor, type PullSecret } from "./keyring.ts";
 import type { NodeLogins } from "./node-logins.ts";
@@ -64,9 +64,7 @@ export class ImagePuller {
     const hasRun = (container: Container): boolean =>
       this.#ran.includes(container.image) ||
       runsOf(observed, container.name).some((run) => !run.lost && !imageChanged(container, run));
-    const images = allContainers(pod)
-      .filter(hasRun)
-      .map(({ image }) => image);
+    const images = withVolumeImages(pod, allContainers(pod).filter(hasRun)).map(({ image }) => image);
     this.#ran = [...new Set(images)];
     this.#pulledAhead = this.#pulledAhead.filter((image) => wanted.includes(image) && !this.#ran.includes(image));
   }

@@ -6,6 +6,7 @@
  */
 
 import type { Pod } from "../spec/pod.ts";
+import { podRestartPolicy } from "../spec/restart-policy.ts";
 
 /** Why the node, and not its own containers, ended a pod. */
 export interface Failure {
@@ -114,7 +115,7 @@ export function shutdownRequest(
   maxSeconds: number,
 ): LifecycleRequest {
   const graceSeconds = Math.min(maxSeconds, graceSecondsOf(pod));
-  const fails = pod.spec.restartPolicy === "Never" && hasBegun && (state === "running" || state === "restored");
+  const fails = podRestartPolicy(pod) === "Never" && hasBegun && (state === "running" || state === "restored");
   return fails ? { type: "terminate", failure: SHUTDOWN, graceSeconds } : { type: "suspend", graceSeconds };
 }
 

@@ -1,6 +1,7 @@
 /** Decides a pod's next state and steps. Pure: the worker runs the steps, observes again, and asks again. */
 
 import type { Container } from "../spec/pod.ts";
+import { podRestartPolicy } from "../spec/restart-policy.ts";
 import { containerNamed, isSidecar } from "../spec/traits.ts";
 import type { Ending, Failure, Grace, Lifecycle } from "./lifecycle.ts";
 import { isEvicted, request, SHUTDOWN } from "./lifecycle.ts";
@@ -75,7 +76,7 @@ function shutDown(input: SyncInput, grace: Grace, reason?: KillReason): Timed[] 
   const { pod, observed, progress } = input;
   const alive = observed.runs.filter(isAlive);
   const store: Step = { kind: "store-shutdown", runIds: reason ? alive.map(({ id }) => id) : [] };
-  if (pod.spec.restartPolicy === "Always" || alive.length === 0 || progress.done.has(keyOf(store)))
+  if (podRestartPolicy(pod) === "Always" || alive.length === 0 || progress.done.has(keyOf(store)))
     return windDown(input, grace, reason);
   const killAtMs = grace.deadlineMs;
   const kills = alive.map((run): Step => ({ kind: "stop", run, reason, killAtMs, force: true }));

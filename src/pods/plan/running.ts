@@ -1,6 +1,7 @@
 /** The steps that keep a running pod as its spec asks. */
 
 import type { Container } from "../spec/pod.ts";
+import { podRestartPolicy } from "../spec/restart-policy.ts";
 import { containerNamed, isSidecar } from "../spec/traits.ts";
 import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
 import { currentSandbox, isAlive, neverRan, runsOf } from "./runtime-state.ts";
@@ -31,7 +32,7 @@ function startOf(input: SyncInput, sandbox: Sandbox, container: Container, again
   if (all.some(isAlive) || (last && !again && !restarts(input, container, last))) return [];
   const crashes = last?.sandboxId === sandbox.id ? crashesBefore(container, last) + 1 : 0;
   const attempt = last ? last.attempt + 1 : 0;
-  const mustStore = pod.spec.restartPolicy === "Never" && !input.mayHaveRun;
+  const mustStore = podRestartPolicy(pod) === "Never" && !input.mayHaveRun;
   const kind = mustStore ? "create" : "start";
   const step: Start = { kind, container, sandbox, attempt, crashes, createdId: undefined };
   const atMs = last ? last.sinceMs + restartDelayMs(observed, container, last) : 0;

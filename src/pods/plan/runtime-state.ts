@@ -2,6 +2,7 @@
 
 import type { ContainerState } from "../../cri/messages.ts";
 import type { Pod } from "../spec/pod.ts";
+import type { ContainerUser } from "../spec/pod-status.ts";
 
 /** How a run ended that the runtime has forgotten. */
 export const LOST_REASON = "ContainerStatusUnknown";
@@ -40,6 +41,10 @@ export interface Run {
   kubelet?: { folder: string; terminationFile: string | undefined } | undefined;
   /** The devices that it was given, as JSON. */
   devices?: string | undefined;
+  /** Whom its first process ran as, if the runtime tells. */
+  user?: ContainerUser | undefined;
+  /** The paths of its mounts that are read-only all the way down. */
+  recursiveMounts?: string[] | undefined;
   /** How many short runs came straight before it. */
   crashes: number;
   graceSeconds: number | undefined;

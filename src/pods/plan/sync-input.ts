@@ -1,6 +1,7 @@
 /** All that is known of one pod, and the questions that both the planner and the status ask of it. */
 
 import type { Container, Pod } from "../spec/pod.ts";
+import { matchesRestartRule, neverRestarts, podRestartPolicy, restartPolicyOf } from "../spec/restart-policy.ts";
 import { isSidecar } from "../spec/traits.ts";
 import type { Failure, Lifecycle } from "./lifecycle.ts";
 import type { KillReason, Observed, Run } from "./runtime-state.ts";
@@ -48,7 +49,7 @@ export function imageChanged(container: Container, run: Run): boolean {
 
 export function runsOnce(pod: Pod, container: Container): boolean {
   const role = roleOf(pod, container);
-  return role === "ephemeral" || (role !== "sidecar" && pod.spec.restartPolicy === "Never");
+  return role === "ephemeral" || neverRestarts(pod, container);
 }
 
 /** Whether a run that has exited is to be followed by another. */
@@ -56,8 +57,10 @@ export function restarts({ pod, containersToKill }: SyncInput, container: Contai
   const role = roleOf(pod, container);
   if (role === "sidecar" || role === "ephemeral") return role === "sidecar";
   if (containersToKill.has(run.id) && imageChanged(container, run)) return true;
-  if (pod.spec.restartPolicy === "Never") return false;
-  return run.exitCode !== 0 || containersToKill.has(run.id) || (role === "main" && pod.spec.restartPolicy === "Always");
+  if (matchesRestartRule(container, run.exitCode)) return role === "main" || run.exitCode !== 0;
+  const policy = restartPolicyOf(pod, container);
+  if (policy === "Never") return false;
+  return run.exitCode !== 0 || containersToKill.has(run.id) || (role === "main" && policy === "Always");
 }
 
 /** Whether limpet stopped a run so as to start it again, so that its exit with 0 does not make the pod succeed. */
@@ -66,7 +69,7 @@ export function isCutShort(
   runId: string,
 ): boolean {
   const reason = containersToKill.get(runId);
-  return reason !== undefined && (reason.neverSucceeds || pod.spec.restartPolicy === "OnFailure");
+  return reason !== undefined && (reason.neverSucceeds || podRestartPolicy(pod) === "OnFailure");
 }
 
 /**
@@ -74,7 +77,7 @@ export function isCutShort(
  * One that is found exited in a dead sandbox went down with the device, whether or not that could be stored.
  */
 export function endedWithDevice(pod: Pod, observed: Observed): Run[] {
-  if (pod.spec.restartPolicy !== "Always" || currentSandbox(observed)) return [];
+  if (podRestartPolicy(pod) !== "Always" || currentSandbox(observed)) return [];
   const lastRuns = pod.spec.containers.flatMap(({ name }) => runsOf(observed, name)[0] ?? []);
   return lastRuns.filter(({ state, exitCode }) => state === "exited" && exitCode === 0);
 }
@@ -110,15 +113,16 @@ export function pendingInit(input: SyncInput): Container[] {
   return inits.slice(passed ? reached + 1 : reached);
 }
 
-/** Whether nothing is left to run, by the pod's own restart policy. */
+/** Whether nothing is left to run, by its restart policies. */
 export function hasRunItsCourse(input: SyncInput): boolean {
   const { pod, observed } = input;
   const last = ({ name }: Container): Run | undefined => runsOf(observed, name)[0];
-  if (pod.spec.restartPolicy === "Never") {
-    // Its containers may not run twice, and a new sandbox would start from the first of them.
-    if (!currentSandbox(observed) && (input.mayHaveRun || observed.runs.some((run) => !neverRan(run)))) return true;
-    const inits = (pod.spec.initContainers ?? []).filter((each) => !isSidecar(each)).map(last);
-    if (inits.some((run) => run?.state === "exited" && run.exitCode !== 0)) return true;
+  // Its containers may not run twice, and a new sandbox would start from the first of them.
+  const hasBegun = input.mayHaveRun || observed.runs.some((run) => !neverRan(run));
+  if (hasBegun && !currentSandbox(observed) && podRestartPolicy(pod) === "Never") return true;
+  for (const container of pod.spec.initContainers ?? []) {
+    const run = last(container);
+    if (run?.state === "exited" && run.exitCode !== 0 && !restarts(input, container, run)) return true;
   }
   return pod.spec.containers.every((container) => {
     const run = last(container);

@@ -13,7 +13,7 @@ import type { Start } from "../plan/steps.ts";
 import { ANNOTATION } from "../spec/annotations.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
-import { limitOf } from "../spec/resources.ts";
+import { enforcedLimit } from "../spec/resources.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
 import { kubeletsFiles } from "../takeover/containers.ts";
 
@@ -105,6 +105,8 @@ async function runFrom(
     specImage: annotations[ANNOTATION.image],
     kubelet: kubeletsFiles(handle.pod.metadata.uid, status),
     devices: annotations[ANNOTATION.devices],
+    user: status.user.linux,
+    recursiveMounts: status.mounts.filter((it) => it.recursiveReadOnly).map((it) => it.containerPath),
     crashes: Number(annotations[ANNOTATION.crashes]) || 0,
     graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,
     lost: false,
@@ -183,7 +185,9 @@ async function askRuntime(
     // A final status cannot be corrected, so where an OOM kill is likely the news of it is waited for.
     const container = run && mayBeOom(run) && containerNamed(handle.pod, run.name);
     const waitMs =
-      container && limitOf(container, "memory") > 0 ? run.sinceMs + OOM_NEWS_MS - parts.clock.monotonicMs() : 0;
+      container && enforcedLimit(handle.pod, container, "memory") > 0
+        ? run.sinceMs + OOM_NEWS_MS - parts.clock.monotonicMs()
+        : 0;
     const settled = waitMs > 0 ? await sleep(parts.clock, waitMs, signal).then(ask) : run;
     return settled ? [settled] : [];
   });

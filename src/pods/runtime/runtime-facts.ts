@@ -2,11 +2,10 @@ import * as v from "valibot";
 import type { Runtime } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import type { CgroupDriver } from "../host/host.ts";
+import type { RuntimeSupport } from "../spec/runtime-support.ts";
 
 /** What is learnt each time the runtime comes up. */
-export interface RuntimeFacts {
-  name: string;
-  version: string;
+export interface RuntimeFacts extends RuntimeSupport {
   cgroupDriver: CgroupDriver;
   sandboxImage: string | undefined;
   strictGroups: boolean;
@@ -66,7 +65,7 @@ export async function learnRuntimeFacts(
   signal: AbortSignal,
 ): Promise<RuntimeFacts> {
   const { runtimeName, runtimeVersion } = await runtime.call("Version", {}, signal, CALL_TIMEOUT_MS);
-  const { info, features } = await runtime.call("Status", { verbose: true }, signal, CALL_TIMEOUT_MS);
+  const { info, features, handlers } = await runtime.call("Status", { verbose: true }, signal, CALL_TIMEOUT_MS);
   const told = await runtime.call("RuntimeConfig", {}, signal, CALL_TIMEOUT_MS).catch((error) => {
     if (!hasGrpcStatus(error, GRPC.unimplemented)) throw error;
   });
@@ -74,6 +73,7 @@ export async function learnRuntimeFacts(
   return {
     name: runtimeName,
     version: runtimeVersion,
+    handlers: handlers.toSorted((a, b) => (a.name < b.name ? -1 : 1)),
     cgroupDriver: told?.cgroupDriver ?? driverIn(dump) ?? fallback,
     sandboxImage: dump.sandboxImage || undefined,
     cdi: dump.enableCDI ?? !(runtimeName === "containerd" && /^v?1\./.test(runtimeVersion)),

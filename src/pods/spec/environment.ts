@@ -3,8 +3,8 @@
 import type { Resources } from "../../node/resources.ts";
 import { joinHostPort } from "../../values/url.ts";
 import { own } from "./fields.ts";
-import type { Container, Downward, Pod } from "./pod.ts";
-import { amountOf, limitOf, RESOURCES, requestOf } from "./resources.ts";
+import type { Container, Downward, FileKeyRef, Pod } from "./pod.ts";
+import { amountOf, enforcedLimit, RESOURCES, requestOf } from "./resources.ts";
 import { plannedContainers, type Reference, referenceIn } from "./traits.ts";
 
 /** What the downward API may tell, besides the pod itself. */
@@ -98,7 +98,7 @@ export function downwardValue(pod: Pod, source: Downward, values: DownwardValues
   const resource = RESOURCES.find((name) => path === `limits.${name}` || path === `requests.${name}`);
   if (!container || !resource) throw new Error(`unsupported resourceFieldRef: ${path} of ${containerName}`);
   const amount = path.startsWith("limits")
-    ? limitOf(container, resource) || values.allocatable[resource]
+    ? enforcedLimit(pod, container, resource) || values.allocatable[resource]
     : requestOf(container, resource);
   return String(Math.ceil(amount / (amountOf(resource, divisor) || amountOf(resource, "1"))));
 }
@@ -115,6 +115,7 @@ export async function environmentOf(
   values: DownwardValues,
   services: Record<string, string>,
   read: (reference: Reference) => Promise<Content | null>,
+  readFileKey?: (reference: FileKeyRef) => Promise<string | undefined> | undefined,
 ): Promise<Environment> {
   const env: Environment = new Map(Object.entries(services));
   for (const { configMapRef, secretRef, prefix = "" } of container.envFrom ?? []) {
@@ -125,7 +126,10 @@ export async function environmentOf(
   for (const { name, value, valueFrom } of container.env ?? []) {
     const reference = referenceIn(valueFrom?.configMapKeyRef, valueFrom?.secretKeyRef);
     if (value || !valueFrom) env.set(name, expand(value ?? "", env.get.bind(env)));
-    else if (!reference) env.set(name, downwardValue(pod, valueFrom, values, container));
+    else if (valueFrom.fileKeyRef) {
+      const found = await readFileKey?.(valueFrom.fileKeyRef);
+      if (found !== undefined) env.set(name, found);
+    } else if (!reference) env.set(name, downwardValue(pod, valueFrom, values, container));
     else {
       const key = (valueFrom.configMapKeyRef ?? valueFrom.secretKeyRef)?.key;
       const found = variablesIn(reference, await read(reference)).find(([each]) => each === key);

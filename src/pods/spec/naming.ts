@@ -13,6 +13,7 @@ const MAX_SERVERS = 3;
 const MAX_SEARCHES = 32;
 
 function names({ metadata, spec }: Pod, clusterDomain: string): { short: string; full: string | undefined } {
+  if (spec.hostnameOverride) return { short: spec.hostnameOverride, full: undefined };
   const short = (spec.hostname || metadata.name).slice(0, 63).replace(/[-.]+$/, "");
   return { short, full: spec.subdomain && `${short}.${spec.subdomain}.${metadata.namespace}.svc.${clusterDomain}` };
 }

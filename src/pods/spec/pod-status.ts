@@ -1,6 +1,6 @@
 /** The fields of a pod's status that its node writes. */
 import * as v from "valibot";
-import { flag, int, list, text } from "./fields.ts";
+import { flag, int, list, Quantities, text } from "./fields.ts";
 
 const time = v.nullish(v.string());
 const Ips = list(v.object({ ip: v.string() }));
@@ -20,6 +20,9 @@ const StateSchema = v.object({
   ),
 });
 
+export const RequirementsSchema = v.object({ requests: Quantities, limits: Quantities });
+const UserSchema = v.object({ uid: v.number(), gid: v.number(), supplementalGroups: list(v.number()) });
+
 const ContainerStatusSchema = v.object({
   name: v.string(),
   image: v.string(),
@@ -30,6 +33,10 @@ const ContainerStatusSchema = v.object({
   restartCount: v.number(),
   state: v.optional(StateSchema, {}),
   lastState: v.optional(StateSchema, {}),
+  resources: v.optional(RequirementsSchema),
+  allocatedResources: Quantities,
+  user: v.optional(v.object({ linux: v.optional(UserSchema) })),
+  volumeMounts: list(v.object({ name: v.string(), mountPath: v.string(), readOnly: flag, recursiveReadOnly: text })),
 });
 
 const ConditionSchema = v.object({
@@ -59,6 +66,8 @@ export const PodStatusSchema = v.object({
 });
 
 export type PodStatus = v.InferOutput<typeof PodStatusSchema>;
+export type Requirements = v.InferOutput<typeof RequirementsSchema>;
+export type ContainerUser = v.InferOutput<typeof UserSchema>;
 export type PodCondition = v.InferOutput<typeof ConditionSchema>;
 export type ContainerStatus = v.InferOutput<typeof ContainerStatusSchema>;
 export type ContainerStateStatus = v.InferOutput<typeof StateSchema>;
@@ -67,4 +76,9 @@ export function allStatuses(status: PodStatus): ContainerStatus[] {
   return [status.initContainerStatuses, status.containerStatuses, status.ephemeralContainerStatuses].flatMap(
     (statuses) => statuses ?? [],
   );
+}
+
+/** The conditions that a node removes once they no longer hold. */
+export function isResizeCondition({ type }: PodCondition): boolean {
+  return type === "PodResizePending" || type === "PodResizeInProgress";
 }

@@ -53,6 +53,9 @@ const downward = {
 };
 const named = { name: optional(string(), ""), optional: flag };
 const KeyRef = optional(object({ ...named, key: string() }));
+const FileKeyRefSchema = object({ volumeName: string(), path: string(), key: string(), optional: flag });
+const Requirements = optional(object({ requests: Quantities, limits: Quantities }));
+const PullPolicy = optional(v.picklist(["Always", "IfNotPresent", "Never"]));
 
 const MountSchema = object({
   name: string(),
@@ -67,14 +70,16 @@ const MountSchema = object({
 const ContainerSchema = object({
   name: string(),
   image: string(),
-  imagePullPolicy: optional(v.picklist(["Always", "IfNotPresent", "Never"])),
+  imagePullPolicy: PullPolicy,
   command: strings,
   args: strings,
   workingDir: text,
   env: list(
     object({
       ...NameValue.entries,
-      valueFrom: optional(object({ ...downward, configMapKeyRef: KeyRef, secretKeyRef: KeyRef })),
+      valueFrom: optional(
+        object({ ...downward, configMapKeyRef: KeyRef, secretKeyRef: KeyRef, fileKeyRef: optional(FileKeyRefSchema) }),
+      ),
     }),
   ),
   envFrom: list(object({ prefix: text, configMapRef: optional(object(named)), secretRef: optional(object(named)) })),
@@ -87,14 +92,19 @@ const ContainerSchema = object({
       protocol: optional(v.picklist(["TCP", "UDP", "SCTP"]), "TCP"),
     }),
   ),
-  resources: optional(object({ requests: Quantities, limits: Quantities })),
-  resizePolicy: optional(v.unknown()),
+  resources: Requirements,
+  resizePolicy: list(object({ resourceName: text, restartPolicy: text })),
   restartPolicy: text,
+  restartPolicyRules: list(
+    object({ action: text, exitCodes: optional(object({ operator: text, values: list(Int) })) }),
+  ),
   volumeMounts: list(MountSchema),
   startupProbe: optional(ProbeSchema),
   livenessProbe: optional(ProbeSchema),
   readinessProbe: optional(ProbeSchema),
-  lifecycle: optional(object({ postStart: optional(HandlerSchema), preStop: optional(HandlerSchema) })),
+  lifecycle: optional(
+    object({ postStart: optional(HandlerSchema), preStop: optional(HandlerSchema), stopSignal: text }),
+  ),
   terminationMessagePath: optional(string(), "/dev/termination-log"),
   terminationMessagePolicy: optional(string(), "File"),
   securityContext: optional(
@@ -133,6 +143,7 @@ const VolumeSchema = object({
   downwardAPI: optional(object({ ...downwardItems, defaultMode: Mode })),
   projected: optional(object({ sources: v.nullish(v.array(ProjectionSchema)), defaultMode: Mode })),
   persistentVolumeClaim: optional(object({ claimName: string(), readOnly: flag })),
+  image: optional(object({ reference: optional(string(), ""), pullPolicy: PullPolicy })),
   /** A controller makes the claim. */
   ephemeral: optional(object({ volumeClaimTemplate: optional(v.unknown()) })),
 });
@@ -158,6 +169,7 @@ export const PodSpecSchema = object({
   enableServiceLinks: flag,
   runtimeClassName: text,
   overhead: Quantities,
+  resources: Requirements,
   os: optional(object({ name: string() })),
   priority: int,
   priorityClassName: text,
@@ -168,6 +180,7 @@ export const PodSpecSchema = object({
   hostUsers: flag,
   shareProcessNamespace: flag,
   hostname: text,
+  hostnameOverride: text,
   subdomain: text,
   setHostnameAsFQDN: flag,
   hostAliases: list(object({ ip: string(), hostnames: strings })),
@@ -238,6 +251,8 @@ export const BoundPodSchema = v.pipe(
 
 export type Pod = v.InferOutput<typeof PodSchema>;
 export type Container = v.InferOutput<typeof ContainerSchema>;
+export type FileKeyRef = v.InferOutput<typeof FileKeyRefSchema>;
+export type VolumeMount = v.InferOutput<typeof MountSchema>;
 export type Handler = v.InferOutput<typeof HandlerSchema>;
 export type Probe = v.InferOutput<typeof ProbeSchema>;
 export type Profile = v.InferOutput<typeof ProfileSchema>;

@@ -1,5 +1,5 @@
 /** Plain facts that follow from a pod's spec. */
-import type { Container, Pod, Projection, Volume } from "./pod.ts";
+import type { Container, Pod, Projection, Volume, VolumeMount } from "./pod.ts";
 
 export const POD_UID_LABEL = "io.kubernetes.pod.uid";
 export const CONFIG_SOURCE = "kubernetes.io/config.source";
@@ -53,6 +53,24 @@ export function hostPorts(pod: Pod): HostPort[] {
 export function mountedVolumes(pod: Pod): Volume[] {
   const mounts = plannedContainers(pod).flatMap(({ volumeMounts = [] }) => volumeMounts);
   return (pod.spec.volumes ?? []).filter(({ name }) => mounts.some((mount) => mount.name === name));
+}
+
+export function mountPathOf({ mountPath }: VolumeMount): string {
+  return mountPath.replace(/^\/?/, "/");
+}
+
+/** For a mount of an image volume: the container, as if that were its image, which is how it is pulled. */
+export function volumeImageOf({ spec }: Pod, container: Container, mount: VolumeMount): Container | undefined {
+  const source = spec.volumes?.find(({ name }) => name === mount.name)?.image;
+  return source && { ...container, image: source.reference, imagePullPolicy: source.pullPolicy };
+}
+
+/** The containers, and one more for each image that one of them mounts. */
+export function withVolumeImages(pod: Pod, containers: Container[]): Container[] {
+  return containers.flatMap((each) => [
+    each,
+    ...(each.volumeMounts ?? []).flatMap((mount) => volumeImageOf(pod, each, mount) ?? []),
+  ]);
 }
 
 export function isClaim({ persistentVolumeClaim, ephemeral }: Volume): boolean {

@@ -1,9 +1,11 @@
 /** Finds what a pod asks for that limpet cannot honour, so that it is refused and never passed over. */
+
 import { isRecord } from "../../values/json.ts";
 import { isExtendedResource } from "../../values/labels.ts";
 import { type Container, type Pod, PodSpecSchema } from "./pod.ts";
 import { RESOURCES } from "./resources.ts";
 import { appArmorAnnotation, appArmorOf } from "./security.ts";
+import { signalNumber } from "./stop-signal.ts";
 import { plannedContainers } from "./traits.ts";
 
 /** As much of a valibot schema as says which fields it lists. */
@@ -38,10 +40,21 @@ function* unknownFields(shape: Shape, value: unknown, path: string): Generator<s
   }
 }
 
-function* containerFields(container: Container, path: string, isInit: boolean): Generator<string> {
-  const { resources, restartPolicy, securityContext, volumeMounts = [] } = container;
-  if (restartPolicy && !(isInit && restartPolicy === "Always")) yield `${path}.restartPolicy`;
-  if ((securityContext?.procMount ?? "Default") !== "Default") yield `${path}.securityContext.procMount`;
+function* containerFields({ spec }: Pod, container: Container, path: string): Generator<string> {
+  const { resources, restartPolicy, restartPolicyRules = [], securityContext, env = [] } = container;
+  if (restartPolicy && !["Always", "OnFailure", "Never"].includes(restartPolicy)) yield `${path}.restartPolicy`;
+  for (const [at, { action, exitCodes }] of restartPolicyRules.entries()) {
+    if (action !== "Restart") yield `${path}.restartPolicyRules[${at}].action`;
+    if (!["In", "NotIn"].includes(exitCodes?.operator ?? "")) yield `${path}.restartPolicyRules[${at}].exitCodes`;
+  }
+  // The API server checks these two, and a manifest may have them wrong.
+  const procMounts = spec.hostUsers === false ? ["Default", "Unmasked"] : ["Default"];
+  if (!procMounts.includes(securityContext?.procMount ?? "Default")) yield `${path}.securityContext.procMount`;
+  for (const [at, { valueFrom }] of env.entries()) {
+    const volumeName = valueFrom?.fileKeyRef?.volumeName;
+    if (volumeName !== undefined && !spec.volumes?.some(({ name, emptyDir }) => emptyDir && name === volumeName))
+      yield `${path}.env[${at}].valueFrom.fileKeyRef.volumeName, which is no emptyDir`;
+  }
   for (const kind of ["limits", "requests"] as const) {
     for (const [name, amount] of Object.entries(resources?.[kind] ?? {})) {
       const isKnown = RESOURCES.some((known) => known === name) || isExtendedResource(name);
@@ -54,19 +67,22 @@ function* containerFields(container: Container, path: string, isInit: boolean): 
     if ((handler?.httpGet?.protocol || "HTTP1") !== "HTTP1") yield `${path}.${name}.httpGet.protocol`;
     if ((handler?.grpc?.mode || "Plaintext") !== "Plaintext") yield `${path}.${name}.grpc.mode`;
   }
-  for (const [at, mount] of volumeMounts.entries()) {
-    if (mount.recursiveReadOnly === "Enabled") yield `${path}.volumeMounts[${at}].recursiveReadOnly`;
-  }
+  if (lifecycle?.stopSignal && !signalNumber(lifecycle.stopSignal)) yield `${path}.lifecycle.stopSignal`;
 }
 
 function* fields(pod: Pod): Generator<string> {
   const { spec, metadata } = pod;
   if (pod.unreadable) yield `the value of ${pod.unreadable}`;
   yield* unknownFields(PodSpecSchema, spec, "spec");
-  if (spec.hostUsers === false) yield "spec.hostUsers";
+  if (spec.hostUsers === false && (spec.hostNetwork || spec.hostPID || spec.hostIPC))
+    yield "spec.hostUsers: false beside a namespace of the host's";
+  for (const kind of ["limits", "requests"] as const) {
+    for (const name of Object.keys(spec.resources?.[kind] ?? {}))
+      if (name !== "cpu" && name !== "memory") yield `spec.resources.${kind}[${name}]`;
+  }
   for (const kind of ["initContainers", "containers", "ephemeralContainers"] as const) {
     for (const [at, container] of (spec[kind] ?? []).entries()) {
-      yield* containerFields(container, `spec.${kind}[${at}]`, kind === "initContainers");
+      yield* containerFields(pod, container, `spec.${kind}[${at}]`);
     }
   }
   for (const [at, { emptyDir }] of (spec.volumes ?? []).entries()) {

@@ -1,18 +1,20 @@
 /** A pod's status, as the kubelet would put it. */
 
 import { formatTime } from "../../values/time.ts";
+import type { PendingResize } from "../managed-pod.ts";
 import { endingOf, hasStopped } from "../plan/lifecycle.ts";
 import type { Run } from "../plan/runtime-state.ts";
 import { currentSandbox, LOST_EXIT_CODE, LOST_REASON, podIpsOf, runsOf } from "../plan/runtime-state.ts";
-import { startKey } from "../plan/steps.ts";
+import { setUpKey, startKey } from "../plan/steps.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
 import { isCutShort, pendingInit, restartDelayMs, restarts, roleOf } from "../plan/sync-input.ts";
-import type { Container } from "../spec/pod.ts";
+import type { Container, Pod } from "../spec/pod.ts";
 import type { ContainerStateStatus, ContainerStatus, PodCondition, PodStatus } from "../spec/pod-status.ts";
 import { allStatuses } from "../spec/pod-status.ts";
 import { qosOf } from "../spec/resources.ts";
 import { isSidecar } from "../spec/traits.ts";
 import { type Dates, serverTimeMs } from "./dates.ts";
+import { detailsOf } from "./details.ts";
 
 type RunTime = "startedAt" | "finishedAt";
 type ShownTimes = Partial<Record<RunTime, string | null | undefined>> | undefined;
@@ -27,6 +29,12 @@ export interface StatusInput {
   /** What the API server holds, then what was last worked out here. */
   earlier: PodStatus[];
   isReady(run: Run): boolean;
+  metered: boolean;
+  /** The pod with the resources that its containers run with. */
+  actuatedPod: Pod;
+  pendingResize: PendingResize | undefined;
+  /** Of the latest spec, whose resize may be pending. */
+  generation: number | undefined;
 }
 
 /** A time that the API server holds for the run stays, whatever the device's clock has done since. */
@@ -102,16 +110,17 @@ function containerStatus(input: SyncInput, now: StatusInput, container: Containe
     restartCount: run?.attempt ?? 0,
     state,
     lastState: last?.state === "exited" ? stateOf(last, now) : {},
+    ...detailsOf(container, run, now),
   };
 }
 
 /**
- * An init container runs again in a new sandbox, but under OnFailure the API server refuses any status in which one that
+ * An init container runs again in a new sandbox, but unless the pod's policy is Always the API server refuses any status in which one that
  * succeeded is no longer terminated. So it is shown as it was until it ends again.
  */
 function initStatus(input: SyncInput, now: StatusInput, container: Container): ContainerStatus {
   const status = containerStatus(input, now, container);
-  if (input.pod.spec.restartPolicy !== "OnFailure" || isSidecar(container) || status.state.terminated) return status;
+  if (input.pod.spec.restartPolicy === "Always" || isSidecar(container) || status.state.terminated) return status;
   const held = now.earlier[0]?.initContainerStatuses?.find(({ name }) => name === container.name);
   if (held?.state.terminated?.exitCode !== 0) return status;
   // Once it has been shown to fail, any state may follow.
@@ -167,11 +176,17 @@ function conditionsOf(input: SyncInput, now: StatusInput, status: PodStatus): Po
   };
   if (failure?.disruption)
     verdicts.DisruptionTarget = { ...HOLDS, reason: "TerminationByKubelet", message: failure.message };
+  if (!stopped && now.pendingResize) verdicts.PodResizePending = { ...HOLDS, ...now.pendingResize };
+  if (!stopped && now.actuatedPod !== pod) {
+    const message = input.progress.retries.get(setUpKey("resources"))?.message;
+    const { generation } = pod.metadata;
+    verdicts.PodResizeInProgress = { ...HOLDS, reason: message && "Error", message, observedGeneration: generation };
+  }
   const earlier = now.earlier.flatMap(({ conditions = [] }) => conditions);
   return Object.entries(verdicts).map(([type, verdict]) => {
     const same = earlier.find((condition) => condition.type === type && condition.status === verdict.status);
     const lastTransitionTime = same?.lastTransitionTime ?? formatTime(now.nowMs);
-    return { type, ...verdict, lastTransitionTime, observedGeneration: pod.metadata.generation };
+    return { type, observedGeneration: now.generation, ...verdict, lastTransitionTime };
   });
 }
 
@@ -188,7 +203,7 @@ export function statusOf(input: SyncInput, now: StatusInput): PodStatus {
     phase: phaseOf(input),
     message: endingOf(lifecycle) ? undefined : input.pulls?.message,
     ...(failure && { reason: failure.reason, message: failure.message }),
-    observedGeneration: pod.metadata.generation,
+    observedGeneration: now.generation,
     startTime: now.startTime,
     qosClass: now.earlier[0]?.qosClass ?? qosOf(pod),
     hostIP: now.hostIps[0],

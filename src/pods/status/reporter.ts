@@ -15,7 +15,7 @@ import { endingOf, hasTerminated } from "../plan/lifecycle.ts";
 import { isRefusal, isTerminal, LASTING_REFUSALS } from "../pod-api.ts";
 import type { ApiPods } from "../sources/api-pods.ts";
 import type { Pod } from "../spec/pod.ts";
-import type { PodStatus } from "../spec/pod-status.ts";
+import { isResizeCondition, type PodStatus } from "../spec/pod-status.ts";
 import { fullName } from "../spec/traits.ts";
 import { statusPatch } from "./patch.ts";
 
@@ -174,7 +174,9 @@ export class PodStatusReporter {
   #with(status: PodStatus): PodStatus {
     const held = this.#reported;
     const ours = status.conditions ?? [];
-    const others = (held.conditions ?? []).filter(({ type }) => !ours.some((each) => each.type === type));
+    const others = (held.conditions ?? []).filter(
+      (it) => !isResizeCondition(it) && !ours.some(({ type }) => type === it.type),
+    );
     return { ...held, ...status, conditions: [...others, ...ours] };
   }
 }

@@ -1,3 +1,4 @@
+import type { Settings } from "../../config/settings.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { SyncInput } from "../plan/sync-input.ts";
@@ -8,6 +9,7 @@ import { type Dates, withServerTimes } from "./dates.ts";
 import { type StatusInput, statusOf } from "./generate.ts";
 
 interface TrackerParts {
+  settings: Pick<Settings, "metered">;
   clock: Clock;
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
   nowMs(): number;
@@ -23,6 +25,7 @@ export class StatusTracker {
   constructor(
     private readonly parts: TrackerParts,
     private readonly handle: PodHandle,
+    private readonly resize: Pick<StatusInput, "actuatedPod">,
   ) {}
 
   get isFinal(): boolean {
@@ -46,6 +49,10 @@ export class StatusTracker {
       dates: this.#dates(),
       earlier: [reported, this.last],
       isReady,
+      metered: this.parts.settings.metered,
+      actuatedPod: this.resize.actuatedPod,
+      pendingResize: this.handle.pendingResize,
+      generation: this.handle.wanted.metadata.generation,
     });
   }
 

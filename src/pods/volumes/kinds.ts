@@ -24,6 +24,8 @@ const KINDS: Record<string, VolumeKind> = {
   downwardAPI: projected,
   persistentVolumeClaim: claim,
   ephemeral: claim,
+  // Its empty folder only serves to make mount points. See image-volumes.ts.
+  image: emptyDir,
 };
 
 /** The field that names the volume's kind. As for the API server, a volume with none is an emptyDir. */

@@ -3,9 +3,19 @@ import type { Mount } from "../../cri/messages.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Environment } from "../spec/environment.ts";
 import { expand } from "../spec/environment.ts";
-import type { Container } from "../spec/pod.ts";
+import type { Container, VolumeMount } from "../spec/pod.ts";
+import { mountPathOf } from "../spec/traits.ts";
 import type { VolumeBasics } from "./kind.ts";
 import { kindOf } from "./kinds.ts";
+
+export function subPathOf({ subPath, subPathExpr }: VolumeMount, env: Environment): string | undefined {
+  const needed = (name: string): string => {
+    const value = env.get(name);
+    if (!value) throw new Error(`missing value for ${name}`);
+    return value;
+  };
+  return subPathExpr ? expand(subPathExpr, needed) : subPath;
+}
 
 /** The mounts that the runtime is to give a container, with each subPath bound and each mount point made. */
 export async function mountsOf(basics: VolumeBasics, container: Container, env: Environment): Promise<Mount[]> {
@@ -15,12 +25,7 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
   for (const [index, mount] of (container.volumeMounts ?? []).entries()) {
     const volume = pod.spec.volumes?.find(({ name }) => name === mount.name);
     if (!volume) throw new Error(`cannot find volume "${mount.name}" to mount into container "${container.name}"`);
-    const needed = (name: string): string => {
-      const value = env.get(name);
-      if (!value) throw new Error(`missing value for ${name}`);
-      return value;
-    };
-    const subPath = mount.subPathExpr ? expand(mount.subPathExpr, needed) : mount.subPath;
+    const subPath = subPathOf(mount, env);
     const { path: whole, readOnly, relabel, isProjected } = await kindOf(volume).locate(volume, basics);
     const hostPath = subPath ? layout.subPath(container.name, index) : whole;
     if (subPath) {
@@ -35,7 +40,7 @@ export async function mountsOf(basics: VolumeBasics, container: Container, env: 
     }
     if (isProjected) projected.add(whole);
     mounts.push({
-      containerPath: mount.mountPath.replace(/^\/?/, "/"),
+      containerPath: mountPathOf(mount),
       hostPath,
       readOnly: mount.readOnly || readOnly || false,
       seLinuxRelabel: relabel,

@@ -1,4 +1,5 @@
 /** What a kubelet left of a pod that limpet has taken over. */
+
 import { join } from "node:path";
 import { DEFAULT_ROOT, KUBELETS_ROOT } from "../../config/options.ts";
 import type { Settings } from "../../config/settings.ts";
@@ -7,6 +8,7 @@ import type { PodHandle } from "../managed-pod.ts";
 import { isAlive, type KillReason, type Run } from "../plan/runtime-state.ts";
 import { StepError } from "../plan/steps.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
+import { podRestartPolicy } from "../spec/restart-policy.ts";
 import { containerNamed, projectionOf } from "../spec/traits.ts";
 
 interface TakeoverParts {
@@ -60,7 +62,7 @@ export class Takeover {
         return { name, path: layout.volume(name), inMemory: emptyDir ? emptyDir.medium === "Memory" : !configMap };
       });
     await host.kubelet.adoptVolumes(folder, movable);
-    for (const run of pod.spec.restartPolicy === "Never" ? [] : kubelets.filter(isAlive)) {
+    for (const run of podRestartPolicy(pod) === "Never" ? [] : kubelets.filter(isAlive)) {
       if (mountedBy(run).some((name) => inUse.includes(name)))
         this.kill(run.id, { message: `Container ${run.name} has the kubelet's volumes, will be restarted` });
     }

@@ -29,7 +29,7 @@ function blockingProblem(pod: Pod, { step, reason, message }: RetryState): Probl
 
 /** The pod's worst problem: first what holds it back, then what only leaves it out of date. */
 export function podProblem(
-  { pod, isResizePending }: PodHandle,
+  { pod, pendingResize }: PodHandle,
   stuck: RetryState[],
   resources: PodResource[],
   isOnline: boolean,
@@ -45,7 +45,7 @@ export function podProblem(
         problem("pod-update-failing", `cannot update the ${inUse.name} of the pod ${fullName(pod)}: ${message}`),
       );
   }
-  if (!isResizePending) return outdated[0];
-  const message = `the pod ${fullName(pod)} keeps its old resources, as the node has no room for its new ones`;
+  if (!pendingResize) return outdated[0];
+  const message = `the pod ${fullName(pod)} keeps its old resources: ${pendingResize.message}`;
   return problem("pod-update-failing", message, "Ask for less, or remove another pod from the node.");
 }

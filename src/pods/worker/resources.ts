@@ -4,6 +4,7 @@ import type { Settings } from "../../config/settings.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import type { Reachability } from "../../kube/reachability.ts";
 import type { NodeView } from "../../node/node-view.ts";
+import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { Random } from "../../system/backoff.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
@@ -15,6 +16,9 @@ import type { PodRecord } from "../checkpoint/record.ts";
 import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { Devices } from "../devices/devices.ts";
 import { PodFiles } from "../executor/pod-files.ts";
+import { Resize } from "../executor/resize.ts";
+import { RuntimeFeatures } from "../executor/runtime-features.ts";
+import { UserNamespace } from "../executor/user-namespace.ts";
 import type { Host } from "../host/host.ts";
 import type { Images } from "../images/images.ts";
 import type { NodeLogins } from "../images/node-logins.ts";
@@ -30,6 +34,8 @@ import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { extendedResources } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
+import { envFiles } from "../volumes/env-files.ts";
+import { ImageVolumes } from "../volumes/image-volumes.ts";
 import { Takeover } from "../volumes/takeover.ts";
 import { VolumeManager } from "../volumes/volume-manager.ts";
 
@@ -53,6 +59,8 @@ export interface ResourceParts {
   claimedPaths: Map<string, string>;
   cgroups: CgroupManager;
   devices: Devices;
+  resources: ResourceMonitor;
+  idRanges: Map<string, number>;
 }
 
 export interface PodResources {
@@ -63,6 +71,8 @@ export interface PodResources {
   images: ImagePuller;
   files: PodFiles;
   podImages: PodImages;
+  /** The status shows how far it has got. */
+  resize: Resize;
 }
 
 /** Read ahead of need, so that the checkpoint is whole before a container must start offline. */
@@ -147,13 +157,24 @@ export function attachResources(
   const takeover = new Takeover({ settings, host, runtimeMonitor }, handle, hooks.kill);
   const files = new PodFiles({ settings, files: host.files }, handle, inputs);
   const hasDevices = admission === "admitted" && extendedResources(plannedContainers(handle.pod)).length > 0;
+  const { runtime, resources, idRanges } = parts;
+  const { hostUsers, volumes: specVolumes = [] } = handle.pod.spec;
+  const cgroup: PodCgroup = new PodCgroup(cgroups, handle, admission, () => resize.actuatedPod);
+  const resize = new Resize({ settings, runtime, host, resources }, handle, record.actuated, hooks, () =>
+    cgroup.setUp(),
+  );
   const all = [
-    new PodCgroup(cgroups, handle, admission),
+    new RuntimeFeatures(runtimeMonitor, handle, inputs),
+    cgroup,
+    resize,
+    ...(hostUsers === false ? [new UserNamespace({ runtime, idRanges }, handle)] : []),
+    ...(specVolumes.some(({ emptyDir }) => emptyDir) ? [envFiles(host.mounts, handle)] : []),
     objectsResource(inputs),
     podImages,
     ...(hasDevices ? [devices.attach(handle, record.devices, hooks)] : []),
     volumesResource(volumes, takeover),
+    ...(specVolumes.some(({ image }) => image) ? [new ImageVolumes(handle, images)] : []),
     files,
   ];
-  return { all, inputs, images, files, podImages };
+  return { all, inputs, images, files, podImages, resize };
 }

@@ -1,6 +1,5 @@
 import type { Api } from "../../kube/api.ts";
 import type { EventSink } from "../../kube/events.ts";
-import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { type Problem, problem } from "../../problems/problem.ts";
 import { onAbort, scoped, Wakeup } from "../../system/async.ts";
@@ -12,7 +11,7 @@ import { Checkpointer } from "../checkpoint/checkpointer.ts";
 import { newRecord, type PodRecord, storedPod } from "../checkpoint/record.ts";
 import { Executor } from "../executor/executor.ts";
 import type { PodImages } from "../images/pod-images.ts";
-import { ManagedPod, type PodHandle } from "../managed-pod.ts";
+import { ManagedPod, type PendingResize, type PodHandle } from "../managed-pod.ts";
 import { asksForHandover } from "../plan/handover.ts";
 import type { Admission, Failure, Lifecycle, LifecycleRequest } from "../plan/lifecycle.ts";
 import * as life from "../plan/lifecycle.ts";
@@ -39,7 +38,6 @@ export interface WorkerParts extends ResourceParts {
   machine: Machine;
   problems: ProblemBoard;
   events: EventSink;
-  resources: ResourceMonitor;
   api: Api;
   apiPods: ApiPods;
   pleg: Pleg;
@@ -106,7 +104,7 @@ export class PodWorker {
       pod,
       record,
       this.admission,
-      { retryNow, kill },
+      { retryNow, kill, store: (signal) => this.#store(signal) },
       {
         changed: ring,
         cancelPull: () => this.#tasks.cancel(setUpKey("images")),
@@ -126,7 +124,11 @@ export class PodWorker {
       kill,
       changed: ring,
     });
-    this.#status = new StatusTracker({ clock, runtimeMonitor, nowMs, isDateKnown }, pod);
+    this.#status = new StatusTracker(
+      { settings, clock, runtimeMonitor, nowMs, isDateKnown },
+      pod,
+      this.#resources.resize,
+    );
     this.#reporter = new PodStatusReporter({ settings, clock, random, log, problems, view, api, apiPods }, pod, this);
     this.#checkpointer = new Checkpointer({ clock, random, checkpoints }, record.pod.metadata.uid);
 
@@ -200,9 +202,14 @@ export class PodWorker {
     else this.request({ type: "remove" });
   }
 
-  /** Gives the pod the resources that its spec now asks for. */
-  allocate(): void {
-    this.#pod.allocate();
+  /** Gives the pod the resources that its spec now asks for, unless there is a reason why it must wait. */
+  resize(pending: PendingResize | undefined): void {
+    if (pending && Bun.deepEquals(pending, this.#pod.pendingResize)) return;
+    if (pending) this.#pod.pendingResize = pending;
+    else {
+      this.#pod.allocate();
+      this.retryNow();
+    }
     this.#wakeup.ring();
   }
 

@@ -1,9 +1,20 @@
 /** One set of manifests on limpet and on the real kubelet: containers must see the same, and statuses say the same. */
+
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
-import type { Json } from "../../support/api.ts";
+import { condition, type Json } from "../../support/api.ts";
 import { Host } from "../../support/host.ts";
+import { BUSYBOX } from "../../support/images.ts";
 import { base64 } from "../../support/kubeconfig.ts";
-import { agentOptions, container, isReady, mainStatus, podCluster, Site, staying } from "../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  FEATURE_GATES,
+  isReady,
+  mainStatus,
+  podCluster,
+  Site,
+  staying,
+} from "../../support/pods.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
 const ENVIRONMENT = "env | sort";
@@ -68,6 +79,13 @@ const withVolumes = (securityContext: Json): Json => ({
   securityContext,
   volumes: VOLUMES,
   containers: printing(FILES, { volumeMounts: MOUNTS, env: [{ name: "PART", value: "here" }] }),
+});
+
+const recursive = (recursiveReadOnly: string): Json => ({
+  volumes: [{ name: "v", hostPath: { path: "/run/outer" } }],
+  containers: printing("touch /v/x /v/inner/x", {
+    volumeMounts: [{ name: "v", mountPath: "/v", readOnly: true, recursiveReadOnly }],
+  }),
 });
 
 /** Pods whose output is compared. */
@@ -184,6 +202,47 @@ const SEEING: Record<string, Json> = {
     }),
   },
   guaranteed: { containers: printing(LIMITS, { resources: { limits: { cpu: "300m", memory: "48Mi" } } }) },
+  "pod-level": {
+    resources: { requests: { cpu: "40m", memory: "30Mi" }, limits: { cpu: "400m", memory: "56Mi" } },
+    containers: printing(LIMITS),
+  },
+  overridden: { hostnameOverride: "box.site.test", hostname: "other", subdomain: "sub", containers: printing(NAMING) },
+  "env-file": {
+    volumes: [{ name: "v", emptyDir: {} }],
+    initContainers: exiting(`printf "# note\\n\\nA=one two\\nB=x=y\\n" >/v/env`, {
+      name: "init",
+      volumeMounts: [{ name: "v", mountPath: "/v" }],
+    }),
+    containers: printing("env | grep ^MY_ | sort", {
+      env: [
+        { name: "MY_A", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "A" } } },
+        { name: "MY_B", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "B" } } },
+        { name: "MY_C", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "C", optional: true } } },
+        { name: "MY_D", value: "$(MY_A)!" },
+      ],
+    }),
+  },
+  "if-possible": recursive("IfPossible"),
+};
+
+/** The same, for what needs containerd 2. */
+const SEEING_ON_2: Record<string, Json> = {
+  recursive: recursive("Enabled"),
+  "image-volume": {
+    volumes: [{ name: "v", image: { reference: BUSYBOX } }],
+    containers: printing("ls /v; touch /v/x", { volumeMounts: [{ name: "v", mountPath: "/v" }] }),
+  },
+  "own-users": {
+    hostUsers: false,
+    volumes: VOLUMES,
+    containers: printing(`awk '{print $1, $2 != 0, $3}' /proc/self/[ug]id_map; id; touch /v/scratch/x; ${FILES}`, {
+      volumeMounts: MOUNTS.slice(0, -1),
+    }),
+  },
+  unmasked: {
+    hostUsers: false,
+    containers: printing("grep -c ' /proc/' /proc/mounts", { securityContext: { procMount: "Unmasked" } }),
+  },
 };
 
 const phase = (name: string) => (pod: Json) => pod.status.phase === name;
@@ -191,6 +250,7 @@ const waiting = (reason: string) => (pod: Json) => mainStatus(pod).state.waiting
 const finished = (name: string) => (pod: Json) =>
   phase(name)(pod) &&
   pod.status.conditions.some((it: Json) => it.type === "PodReadyToStartContainers" && it.status === "False");
+const hasLimit = (memory: string) => (pod: Json) => mainStatus(pod).resources.limits.memory === memory;
 const init = (fields: Json): Json[] => [container({ name: "init", ...fields })];
 
 /** Pods whose status is compared, once it has settled. */
@@ -226,6 +286,27 @@ const SAYING: Record<string, [spec: Json, settled: (pod: Json) => unknown]> = {
     },
     waiting("CreateContainerConfigError"),
   ],
+  sized: [
+    {
+      securityContext: { runAsUser: 7, runAsGroup: 8, supplementalGroups: [9, 300] },
+      containers: [container({ resources: { requests: { cpu: "10m" }, limits: { cpu: "0.5", memory: "32Mi" } } })],
+    },
+    isReady,
+  ],
+  "own-policy": [{ containers: exiting("exit 3", { restartPolicy: "Never" }) }, finished("Failed")],
+  "own-init-policy": [{ initContainers: init({ command: ["false"], restartPolicy: "Never" }) }, finished("Failed")],
+  "restart-rule": [
+    {
+      restartPolicy: "Never",
+      volumes: [{ name: "v", emptyDir: {} }],
+      containers: exiting("[ -e /v/ran ] && exec sleep 9999; touch /v/ran; exit 42", {
+        volumeMounts: [{ name: "v", mountPath: "/v" }],
+        restartPolicy: "Never",
+        restartPolicyRules: [{ action: "Restart", exitCodes: { operator: "In", values: [42] } }],
+      }),
+    },
+    (pod) => isReady(pod) && mainStatus(pod).restartCount === 1,
+  ],
   "wrong-node": [{ nodeSelector: { site: "elsewhere" } }, phase("Failed")],
   "wrong-os": [{ os: { name: "windows" } }, phase("Failed")],
   "too-big": [{ containers: [container({ resources: { requests: { cpu: "9999" } } })] }, phase("Failed")],
@@ -239,6 +320,10 @@ function gist({ status }: Json): Json {
     ...{ name, ready, started, restartCount, image, imageID },
     state: state(rest.state),
     lastState: state(rest.lastState),
+    resources: rest.resources,
+    allocatedResources: rest.allocatedResources,
+    user: rest.user,
+    volumeMounts: rest.volumeMounts?.map((it: Json) => ({ ...it, name: it.name.replace(/access-.*/, "") })),
   });
   return {
     ...{ phase: status.phase, reason: status.reason, qosClass: status.qosClass, hostIP: status.hostIP },
@@ -251,84 +336,138 @@ function gist({ status }: Json): Json {
   };
 }
 
-describe.skipIf(lacksRoot("the comparison with the kubelet"))("beside the kubelet", () => {
-  let hosts: Host[] = [];
-  let sites: Site[] = [];
+describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as const)(
+  "beside the kubelet, on containerd %d",
+  (containerdVersion) => {
+    const seeing = { ...SEEING, ...(containerdVersion === 2 && SEEING_ON_2) };
+    let hosts: Host[] = [];
+    let sites: Site[] = [];
 
-  beforeAll(async () => {
-    const { network, cluster } = await podCluster();
-    const [ours, theirs] = await Promise.all([Host.start({ network }), Host.start({ network })]);
-    hosts = [ours, theirs];
-    const agent = await ours.startAgent(cluster, agentOptions());
-    const kubelet = await theirs.startKubelet(cluster, { config: { clusterDomain: "cluster.local" } });
-    sites = await Promise.all([Site.create(cluster, ours, agent), Site.create(cluster, theirs)]);
-    for (const [at, site] of sites.entries()) {
-      await site.add("configmaps", "config", {
-        data: { a: "1", "b.c": "$(PLAIN)" },
-        binaryData: { raw: base64("bytes") },
+    beforeAll(async () => {
+      const { network, cluster } = await podCluster();
+      const [ours, theirs] = await Promise.all([1, 2].map(() => Host.start({ network, containerdVersion })));
+      hosts = [ours, theirs];
+      for (const host of hosts) await host.sh("mkdir -p /run/outer/inner; mount -t tmpfs tmpfs /run/outer/inner");
+      const agent = await ours.startAgent(cluster, agentOptions());
+      const kubelet = await theirs.startKubelet(cluster, {
+        config: { clusterDomain: "cluster.local", featureGates: FEATURE_GATES },
       });
-      await site.add("secrets", "secret", { data: { password: base64("p w") } });
-      const ports = [
-        { name: "web-ui", port: 80 },
-        { name: "dns", port: 53, protocol: "UDP" },
-      ];
-      await site.add("services", "web", { spec: { clusterIP: `10.96.0.${101 + at}`, ports } });
-      await site.add("services", "headless", { spec: { clusterIP: "None", ports } });
-    }
-    await Promise.all([agent.untilReady(), cluster.api.untilReady(theirs.name, () => kubelet.output)]);
-  }, 240_000);
-
-  afterAll(() => Promise.all(hosts.map((host) => host.powerCut())), 60_000);
-
-  /** Replaces what must differ between two devices. */
-  function neutral(text: string, site: Site, { metadata, status }: Json): string {
-    const names = {
-      [site.namespace]: "NAMESPACE",
-      [site.host.name]: "NODE",
-      [metadata.uid]: "UID",
-      [status.hostIP]: "HOST_IP",
-    };
-    return Object.entries(names)
-      .reduce((result, [name, stand]) => result.replaceAll(name, stand), text)
-      .replace(/10\.88\.0\.\d+/g, "POD_IP")
-      .replace(/10\.96\.0\.10[12]/g, "SERVICE_IP");
-  }
-
-  const metadata = { labels: { app: "x", "example.com/tier": "edge" }, annotations: { note: 'a "b"\n\té' } };
-
-  test.concurrent.each(Object.keys(SEEING))("the container of the pod %s sees the same", async (name) => {
-    const [ours, theirs] = await Promise.all(
-      sites.map(async (site) => {
-        const pod = await site.run(name, SEEING[name], metadata);
-        return neutral(await site.untilOutput(name, /DONE/), site, pod);
-      }),
-    );
-    expect(ours).toBe(theirs);
-  });
-
-  test.concurrent.each(Object.entries(SAYING))(
-    "the status of the pod %s says the same",
-    async (name, [spec, settled]) => {
-      await Promise.all(sites.map((site) => site.create(name, spec)));
-      const look = (site: Site): Promise<Json> =>
-        site
-          .untilPod(name, "to settle", settled)
-          .then((pod) => JSON.parse(neutral(JSON.stringify(gist(pod)), site, pod)));
-      let [ours, theirs] = await Promise.all(sites.map(look));
-      // The kubelet may take several writes to get there.
-      for (let tries = 0; tries < 30 && !Bun.deepEquals(ours, theirs); tries++) {
-        await Bun.sleep(500);
-        [ours, theirs] = await Promise.all(sites.map(look));
+      sites = await Promise.all([Site.create(cluster, ours, agent), Site.create(cluster, theirs)]);
+      for (const [at, site] of sites.entries()) {
+        await site.add("configmaps", "config", {
+          data: { a: "1", "b.c": "$(PLAIN)" },
+          binaryData: { raw: base64("bytes") },
+        });
+        await site.add("secrets", "secret", { data: { password: base64("p w") } });
+        const ports = [
+          { name: "web-ui", port: 80 },
+          { name: "dns", port: 53, protocol: "UDP" },
+        ];
+        await site.add("services", "web", { spec: { clusterIP: `10.96.0.${containerdVersion}0${1 + at}`, ports } });
+        await site.add("services", "headless", { spec: { clusterIP: "None", ports } });
       }
-      expect(ours).toEqual(theirs);
-    },
-  );
+      await Promise.all([agent.untilReady(), cluster.api.untilReady(theirs.name, () => kubelet.output)]);
+    }, 240_000);
 
-  test("pods' cgroups have the same limits", async () => {
-    const script = `cd /sys/fs/cgroup; cat kubepods/pod*/memory.max kubepods/pod*/cpu.max kubepods/pod*/cpu.weight \\
+    afterAll(() => Promise.all(hosts.map((host) => host.powerCut())), 60_000);
+
+    /** Replaces what must differ between two devices. */
+    function neutral(text: string, site: Site, { metadata, status }: Json): string {
+      const names = {
+        [site.namespace]: "NAMESPACE",
+        [site.host.name]: "NODE",
+        [metadata.uid]: "UID",
+        [status.hostIP]: "HOST_IP",
+      };
+      return Object.entries(names)
+        .reduce((result, [name, stand]) => result.replaceAll(name, stand), text)
+        .replace(/10\.88\.0\.\d+/g, "POD_IP")
+        .replace(/10\.96\.0\.[12]0[12]/g, "SERVICE_IP");
+    }
+
+    const metadata = { labels: { app: "x", "example.com/tier": "edge" }, annotations: { note: 'a "b"\n\té' } };
+
+    test.concurrent.each(Object.keys(seeing))("the container of the pod %s sees the same", async (name) => {
+      const [ours, theirs] = await Promise.all(
+        sites.map(async (site) => {
+          const pod = await site.run(name, seeing[name], metadata);
+          return neutral(await site.untilOutput(name, /DONE/), site, pod);
+        }),
+      );
+      expect(ours).toBe(theirs);
+    });
+
+    test.concurrent.each(Object.entries(SAYING))(
+      "the status of the pod %s says the same",
+      async (name, [spec, settled]) => {
+        await Promise.all(sites.map((site) => site.create(name, spec)));
+        const look = (site: Site): Promise<Json> =>
+          site
+            .untilPod(name, "to settle", settled)
+            .then((pod) => JSON.parse(neutral(JSON.stringify(gist(pod)), site, pod)));
+        let [ours, theirs] = await Promise.all(sites.map(look));
+        // The kubelet may take several writes to get there.
+        for (let tries = 0; tries < 30 && !Bun.deepEquals(ours, theirs); tries++) {
+          await Bun.sleep(500);
+          [ours, theirs] = await Promise.all(sites.map(look));
+        }
+        expect(ours).toEqual(theirs);
+      },
+    );
+
+    const RESIZES: Record<string, [resizePolicy: Json[], resources: Json, settled: (pod: Json) => unknown]> = {
+      grown: [
+        [],
+        { requests: { cpu: "30m", memory: "24Mi" }, limits: { cpu: "900m", memory: "80Mi" } },
+        hasLimit("80Mi"),
+      ],
+      shrunk: [[], { requests: { cpu: "10m" }, limits: { cpu: "100m", memory: "32Mi" } }, hasLimit("32Mi")],
+      restarted: [
+        [{ resourceName: "memory", restartPolicy: "RestartContainer" }],
+        { limits: { memory: "80Mi" } },
+        (pod) => hasLimit("80Mi")(pod) && mainStatus(pod).restartCount === 1,
+      ],
+      infeasible: [
+        [],
+        { requests: { cpu: "999" }, limits: { cpu: "999" } },
+        (pod) => condition(pod, "PodResizePending"),
+      ],
+    };
+
+    test.concurrent.each(Object.entries(RESIZES))(
+      "the resize of the pod %s ends the same",
+      async (name, [resizePolicy, resources, settled]) => {
+        const before = { requests: { cpu: "20m", memory: "16Mi" }, limits: { cpu: "500m", memory: "64Mi" } };
+        const [ours, theirs] = await Promise.all(
+          sites.map(async (site) => {
+            await site.run(name, { containers: [container({ resizePolicy, resources: before })] });
+            await site.resize(name, resources);
+            const isOver = (pod: Json): unknown =>
+              settled(pod) && isReady(pod) && !condition(pod, "PodResizeInProgress");
+            const pod = await site.untilPod(name, "to be resized", isOver);
+            const { conditions, containers } = gist(pod);
+            return [conditions, containers, pod.status.observedGeneration, await site.exec(pod, LIMITS)];
+          }),
+        );
+        expect(ours).toEqual(theirs);
+      },
+    );
+
+    test("the Nodes declare the same runtime handlers and features", async () => {
+      const [ours, theirs] = await Promise.all(sites.map(({ api, host }) => api.get(`/api/v1/nodes/${host.name}`)));
+      expect(ours.status.runtimeHandlers?.length).toBe(containerdVersion === 2 ? 2 : undefined);
+      expect(ours.status.runtimeHandlers).toEqual(theirs.status.runtimeHandlers);
+      expect(Boolean(ours.status.features.supplementalGroupsPolicy)).toBe(
+        Boolean(theirs.status.features?.supplementalGroupsPolicy),
+      );
+    });
+
+    test("pods' cgroups have the same limits", async () => {
+      const script = `cd /sys/fs/cgroup; cat kubepods/pod*/memory.max kubepods/pod*/cpu.max kubepods/pod*/cpu.weight \\
       memory/kubepods/pod*/memory.limit_in_bytes cpu/kubepods/pod*/cpu.shares cpu/kubepods/pod*/cpu.cfs_quota_us 2>/dev/null || true`;
-    const [ours, theirs] = await Promise.all(hosts.map((host) => host.sh(script)));
-    expect(ours).toContain(String(48 << 20));
-    expect(ours).toBe(theirs);
-  });
-});
+      const [ours, theirs] = await Promise.all(hosts.map((host) => host.sh(script)));
+      expect(ours).toContain(String(48 << 20));
+      expect(ours).toBe(theirs);
+    });
+  },
+);

@@ -378,7 +378,7 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
     });
 
     test("a ReplicaSet of pods that are rejected is held back after a few", async () => {
-      const doomed = template("doomed", { hostUsers: false });
+      const doomed = template("doomed", { volumes: [{ name: "v", nfs: { server: "nas", path: "/" } }] });
       await site.add("replicasets", "doomed", {
         spec: { selector: { matchLabels: { app: "doomed" } }, template: doomed },
       });
@@ -387,7 +387,7 @@ describe.skipIf(lacksRoot("running pods"))("a device with containerd", () => {
       await site.until(
         "doomed",
         "to be held back",
-        async () => (await events()).some(({ message }) => /hostUsers.*stays Pending/.test(message)),
+        async () => (await events()).some(({ message }) => /nfs.*stays Pending/.test(message)),
         110_000,
       );
       const pods = await cluster.api.list(`${site.path("pods")}?labelSelector=app=doomed`);

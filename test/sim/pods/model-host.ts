@@ -68,6 +68,7 @@ export class ModelHost {
     bindSubPath: nothing,
     makeMountPoint: nothing,
     share: async () => undefined,
+    readInVolume: async () => "",
     checkHostPath: async (path) => {
       if (this.missingPaths.has(path)) throw new Error(`${path} is missing`);
     },

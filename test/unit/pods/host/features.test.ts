@@ -105,7 +105,11 @@ test.each([
   };
   const call = async (method) => {
     if (method === "RuntimeConfig") throw new GrpcError(GRPC.unimplemented, "");
-    return { info: { config: JSON.stringify({ containerd: { defaultRuntimeName, runtimes } }) }, features: {} };
+    return {
+      info: { config: JSON.stringify({ containerd: { defaultRuntimeName, runtimes } }) },
+      features: {},
+      handlers: [],
+    };
   };
   expect((await learnRuntimeFacts({ call }, set, new AbortController().signal)).cgroupDriver).toBe(used);
 });

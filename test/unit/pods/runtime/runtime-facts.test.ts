@@ -3,7 +3,7 @@ import { learnRuntimeFacts } from "../../../../src/pods/runtime/runtime-facts.ts
 import type { Json } from "../../../support/api.ts";
 
 function runtimeOf(runtimeName: string, runtimeVersion: string, config?: Json): Json {
-  const status = { info: config ? { config: JSON.stringify(config) } : {}, features: {} };
+  const status = { info: config ? { config: JSON.stringify(config) } : {}, features: {}, handlers: [] };
   return { call: async (method) => ({ Version: { runtimeName, runtimeVersion }, Status: status })[method] };
 }
 

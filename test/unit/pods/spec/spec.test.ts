@@ -74,16 +74,16 @@ describe("admission", () => {
 // biome-ignore format: a field a line
 test.each<[string, Json]>([
   ["spec.volumes[0].csi (the driver d)", { volumes: [{ name: "v", csi: { driver: "d" } }] }],
-  ["spec.volumes[0].image", { volumes: [{ name: "v", image: {} }] }],
   ["spec.volumes[0].projected.sources[0].clusterTrustBundle", { volumes: [{ name: "v", projected: { sources: [{ clusterTrustBundle: { path: "p" } }] } }] }],
   ["spec.volumes[0].emptyDir.medium", { volumes: [{ name: "v", emptyDir: { medium: "HugePages" } }] }],
-  ["spec.hostUsers", { hostUsers: false }],
-  ["spec.resources", { resources: { limits: { cpu: "1" } } }],
+  ["spec.hostUsers: false beside a namespace of the host's", { hostUsers: false, hostPID: true }],
+  ["spec.resources.limits[hugepages-2Mi]", { resources: { limits: { "hugepages-2Mi": "2Mi" } } }],
   ["spec.resourceClaims", { resourceClaims: [{ name: "gpu" }] }],
   ["spec.containers[0].resources.limits[kubernetes.io/gpu]", main({ resources: { limits: { "kubernetes.io/gpu": 1 } } })],
-  ["spec.containers[0].restartPolicy", main({ restartPolicy: "Never" })],
-  ["spec.containers[0].lifecycle.stopSignal", main({ lifecycle: { stopSignal: "SIGUSR1" } })],
-  ["spec.containers[0].volumeMounts[0].recursiveReadOnly", main({ volumeMounts: [{ name: "v", mountPath: "/v", recursiveReadOnly: "Enabled" }] })],
+  ["spec.containers[0].restartPolicy", main({ restartPolicy: "Sometimes" })],
+  ["spec.containers[0].restartPolicyRules[0].action", main({ restartPolicyRules: [{ action: "RestartAllContainers", exitCodes: { operator: "In" } }] })],
+  ["spec.containers[0].lifecycle.stopSignal", main({ lifecycle: { stopSignal: "SIGNONE" } })],
+  ["spec.containers[0].securityContext.procMount", main({ securityContext: { procMount: "Unmasked" } })],
   ["spec.containers[0].securityContext.fromTheFuture", main({ securityContext: { fromTheFuture: true }, switchedOff: false })],
   ["spec.securityContext.allowPrivilegeEscalation", { securityContext: { allowPrivilegeEscalation: false } }],
 ])("%s is refused by name", (field, spec) => {
