@@ -10,6 +10,7 @@ import { measureMemoryCap } from "./memory-cap.ts";
 import { measureMeteredPods } from "./metered-pods.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { Report } from "./report.ts";
+import { measureRollouts } from "./rollouts.ts";
 import { measureSlowLink } from "./slow-link.ts";
 import { measureStart } from "./start.ts";
 import { measureUpgrade } from "./upgrade.ts";
@@ -23,6 +24,7 @@ const PARTS = [
   "logs",
   "config-maps",
   "slow-link",
+  "rollouts",
   "metered",
   "upgrade",
   "gateway-idle",
@@ -58,6 +60,7 @@ await part("start", () => measureStart(rig, report, repeats));
 await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));
 await part("slow-link", () => measureSlowLink(rig, report));
+await part("rollouts", () => measureRollouts(report));
 await part("upgrade", () => measureUpgrade(rig, report));
 await part("gateway-calls", () => measureGatewayCalls(rig, report));
 await part("gateway-fleet", () => measureGatewayFleet(rig, report));

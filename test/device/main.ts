@@ -10,6 +10,7 @@ import { limits } from "./stories/limits.ts";
 import { plugin } from "./stories/plugin.ts";
 import { power } from "./stories/power.ts";
 import { release } from "./stories/release.ts";
+import { rollout } from "./stories/rollout.ts";
 import { short } from "./stories/short.ts";
 import { shutdown } from "./stories/shutdown.ts";
 import { upgrade } from "./stories/upgrade.ts";
@@ -24,6 +25,7 @@ const STORIES: Record<string, (story: Story) => Promise<void>> = {
   upgrade,
   release,
   power,
+  rollout,
   shutdown,
   clock,
   arm64,

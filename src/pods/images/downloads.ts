@@ -29,7 +29,7 @@ export interface Download {
   sandboxConfig?: cri.SandboxConfig | undefined;
   /** Whether a copy that is on the device by the time of its turn will do. */
   accepts(image: cri.Image): boolean;
-  /** A `background` pull yields to all others. An `optional` one has a copy to fall back on, and ends if it stalls. */
+  /** A `background` pull yields to all others. */
   urgency: "needed" | "optional" | "background";
 }
 
@@ -37,10 +37,17 @@ export interface Download {
 const NO_DEADLINE = 0;
 const POLL_MS = { first: 2000, later: 5000 };
 const RESUME_MS = 1000;
+/** In a row. An optional pull has a copy to fall back on, and one in the background keeps the next waiting. */
+const MAX_STALLS = { needed: Infinity, optional: 1, background: 3 };
 
 /** A try that has failed in a way that the next one may well mend. */
 class Interrupted extends Error {}
-class Stalled extends Interrupted {}
+
+class Stalled extends Interrupted {
+  constructor(readonly hasAdvanced: boolean) {
+    super(`the registry has sent nothing for ${STALLED_MS / 1000} s`);
+  }
+}
 
 /** Pulls images for the whole node. With containerd, each try goes on from where the last one ended. */
 export class Downloads {
@@ -67,17 +74,17 @@ export class Downloads {
     const work = (scope: AbortSignal): Promise<cri.Image> => this.#inTurn(download, scope);
     const leave = board.enter(name.reference);
     try {
-      for (let hasStalled = false; ; ) {
+      for (let stalls = 0; ; ) {
         try {
           return await (urgency === "background"
             ? queue.runWhenIdle(signal, work, leases.containerd !== undefined)
-            : queue.run(signal, work, !hasStalled));
+            : queue.run(signal, work, stalls === 0));
         } catch (error) {
           signal.throwIfAborted();
-          hasStalled = error instanceof Stalled;
-          if (!(error instanceof Interrupted) || (hasStalled && urgency === "optional")) throw error;
+          stalls = error instanceof Stalled && !error.hasAdvanced ? stalls + 1 : Number(error instanceof Stalled);
+          if (!(error instanceof Interrupted) || stalls >= MAX_STALLS[urgency]) throw error;
           log.debug("resuming a pull", { image: name.reference, cause: error.message });
-          if (hasStalled) board.noteStall(name.reference);
+          if (stalls > 0) board.noteStall(name.reference);
         }
         await sleep(clock, RESUME_MS, signal);
       }
@@ -169,7 +176,7 @@ export class Downloads {
       await monitor.poll(signal);
       signal.throwIfAborted();
       board.noteProgress(reference, monitor.progress);
-      if (monitor.hasStalled) throw new Stalled(`the registry has sent nothing for ${STALLED_MS / 1000} s`);
+      if (monitor.hasStalled) throw new Stalled(monitor.hasAdvanced);
     }
   }
 }

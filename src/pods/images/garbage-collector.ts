@@ -29,6 +29,8 @@ export interface Wants {
   named(): string[];
   /** Those that a pod is likely to name again. */
   awaited(): string[];
+  /** limpet itself has pulled it, so it can do that again. */
+  wasPulled(image: Image): boolean;
   /** The API server answers, and has told of the node's pods. */
   isOnline(): boolean;
 }
@@ -104,7 +106,9 @@ export class ImageGarbageCollector {
     const awaited = await this.#idsOf(referencesOf(this.wants.awaited()), images, signal);
     // Offline, nothing can be pulled, and nobody knows which pods are on their way.
     const isSpared = (image: Image): boolean =>
-      this.wants.isOnline() ? isLoaded(image) && awaited.has(image.id) : isLoaded(image) || awaited.has(image.id);
+      this.wants.isOnline()
+        ? awaited.has(image.id) && !this.wants.wasPulled(image)
+        : awaited.has(image.id) || isLoaded(image);
     unused.sort(
       (a, b) => Number(isLoaded(a)) - Number(isLoaded(b)) || since(a) - since(b) || b.sizeBytes - a.sizeBytes,
     );

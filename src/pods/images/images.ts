@@ -69,7 +69,12 @@ export class Images {
     });
     this.#collector = new ImageGarbageCollector(
       { settings, clock, machine, log, resources, runtime, runtimeMonitor },
-      { named: () => this.#named(), awaited: () => this.awaited.list(), isOnline },
+      {
+        named: () => this.#named(),
+        awaited: () => this.awaited.list(),
+        wasPulled: (image) => this.records.wasPulled(image),
+        isOnline,
+      },
     );
   }
 

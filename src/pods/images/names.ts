@@ -25,7 +25,7 @@ export function isNamed({ repoTags, repoDigests }: Pick<Image, "repoTags" | "rep
   return [...repoTags, ...repoDigests].some((name) => canonicalName(name) === wanted);
 }
 
-/** Only a pull gives an image a digest, except in CRI-O, which files what is loaded under localhost/. */
+/** Only a pull gives an image a digest, but for the names under which CRI-O and `ctr` file what they load. */
 export function cameFromRegistry({ repoDigests }: Image): boolean {
-  return repoDigests.some((name) => !name.startsWith("localhost/"));
+  return repoDigests.some((name) => !/^localhost\/|(^|\/)import-\d{4}-/.test(name));
 }

@@ -42,6 +42,11 @@ export class PullRecords {
     return policy !== "NeverVerifyAllowlistedImages" || isListed(reference, preloadedImagesVerificationAllowlist);
   }
 
+  wasPulled({ id }: Image): boolean {
+    const record = this.file.state.pulled[id];
+    return record !== undefined && (record.open || record.secrets.length > 0);
+  }
+
   /** Whether one of these Secrets has pulled it, or holds the same login as one that has. */
   wasPulledWith(image: Image, logins: Login[]): boolean {
     const secrets = this.file.state.pulled[image.id]?.secrets ?? [];

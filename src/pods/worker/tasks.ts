@@ -129,6 +129,7 @@ export class Tasks implements Progress {
     const isStarting = isStart(step) || step.kind === "set-up";
     if (before?.message === message && !(isStarting && Number.isInteger(Math.log2(count)))) return;
     const name = "container" in step ? step.container.name : undefined;
-    this.handle.recordEvent("Warning", name && reason !== "ErrImageNeverPull" ? "Failed" : reason, message, name);
+    const isPlainFailure = reason === PULL_FAILED || (name && reason !== "ErrImageNeverPull");
+    this.handle.recordEvent("Warning", isPlainFailure ? "Failed" : reason, message, name);
   }
 }

@@ -316,7 +316,9 @@ export class PodWorker {
     for (const step of steps) tasks.launch(step, (own) => this.#perform(step, own));
     this.#prober.sync(this.syncInput(), this.#executor.inPostStart);
     const failing = stuck.filter((retry) => !this.images.isRecovering(retry));
-    if (observer.isFresh) this.#report(podProblem(pod, failing, this.#resources.all, reachability.isReachable));
+    // The API server gives a pod that has been deleted no token, and nobody can mend that.
+    const isServed = reachability.isReachable && !pod.pod.metadata.deletionTimestamp;
+    if (observer.isFresh) this.#report(podProblem(pod, failing, this.#resources.all, isServed));
     this.#reporter.wakeup.ring();
     return wakeAtMs;
   }

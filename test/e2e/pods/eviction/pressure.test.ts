@@ -116,4 +116,33 @@ describe.skipIf(lacksRoot("pods under pressure")).concurrent("pods", () => {
     },
     STORY_MS,
   );
+
+  test(
+    "that are evicted keep an image from a file for their replacement, across a restart of the agent",
+    async () => {
+      await using host = await Host.start({ network });
+      const { agent, site } = await startSite(cluster, host);
+      const image = "localhost/by-hand:1";
+      await host.containerd.importImage(image, { files: { name: "by hand".repeat(1e4) } });
+      const command = staying("dd if=/dev/urandom of=/v/f bs=1M count=5; echo full");
+      await site.run("app", withVolume({ emptyDir: {} }, { image, command }));
+      await site.untilOutput("app", /full/);
+      const short = ["--eviction-hard=nodefs.available<99.999%", "--minimum-image-ttl-duration=0s"];
+      await agent.stop();
+      await agent.start(short);
+      await site.untilPhase("app", "Failed");
+      await site.api.delete(site.path("pods", "app"));
+      await agent.until("its containers to go", async () => !(await host.containerd.ctr("containers", "list", "-q")));
+      await agent.stop();
+      await host.containerd.importImage("localhost/other:1", { config: { Cmd: ["true"] } });
+      await agent.start(short);
+      // The largest goes first, so the evicted pod's image has had its turn by then.
+      await agent.until(
+        "another image to go",
+        async () => !/other/.test(await host.containerd.ctr("images", "list", "-q")),
+      );
+      expect(await host.containerd.ctr("images", "list", "-q")).toContain(image);
+    },
+    STORY_MS,
+  );
 });

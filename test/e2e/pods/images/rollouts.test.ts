@@ -48,14 +48,20 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
         metadata: { ...metadata, labels: { app: "daemon" } },
         spec: {
           nodeSelector: { "kubernetes.io/hostname": host.name },
-          volumes: [{ name: "log", hostPath: { path: "/var/lib/daemon", type: "DirectoryOrCreate" } }],
+          volumes: [
+            { name: "log", hostPath: { path: "/var/lib/daemon", type: "DirectoryOrCreate" } },
+            { name: "config", configMap: { name: `config-${version}` } },
+          ],
           containers: [
             container({
               image,
               command: ["sh", "-c", script],
               env: [{ name: "V", value: version }],
               ports: [{ containerPort: 8080, hostPort: 8080 }],
-              volumeMounts: [{ name: "log", mountPath: "/log" }],
+              volumeMounts: [
+                { name: "log", mountPath: "/log" },
+                { name: "config", mountPath: "/config" },
+              ],
             }),
           ],
         },
@@ -65,6 +71,8 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
         agent.until(what, async () =>
           (await site.api.list(`${site.path("pods")}?labelSelector=app=daemon`)).find(holds),
         );
+      // The node may no longer read the first, once the only pod that uses it is deleted.
+      for (const name of ["config-1", "config-2"]) await site.add("configmaps", name, { data: { name } });
       await site.add("daemonsets", "daemon", {
         spec: { selector: { matchLabels: { app: "daemon" } }, template: template(first, "1") },
       });
@@ -85,6 +93,7 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       await site.untilReady(successor.metadata.name);
       await agent.until("the new version to begin", async () => (await runs()).includes("start 2"));
       expect(await runs()).toEqual(["start 1", "start 1", "stop 1", "start 2"]);
+      expect(agent.log).not.toContain("problem=pod-update-failing");
       await agent.until("the old pod to go", async () =>
         (await agent.status()).pods.every(({ name }: Json) => name !== old.metadata.name),
       );
@@ -99,7 +108,9 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       const setImage = (image: string): Promise<Json> =>
         site.api.patch(site.path("pods", "live"), { spec: { containers: [{ name: "main", image }] } }, "strategic");
       await setImage(`${open.address}/live:typo`);
-      const held = await site.untilPod("live", "to say so", (pod) => /still runs.*not found/.test(pod.status.message));
+      const held = await site.untilPod("live", "to say so", (pod) =>
+        /still runs.*Failed to pull/.test(pod.status.message),
+      );
       expect([isReady(held), containerId(held)]).toEqual([true, containerId(before)]);
       const image = await open.push("live:2", padded(1000));
       await setImage(image);

@@ -1,0 +1,111 @@
+/** Pulls that take hours, in simulated time. test/e2e/pods/images/ has the real containerd. */
+import { expect, test } from "bun:test";
+import { Downloads } from "../../../../src/pods/images/downloads.ts";
+import { PullLeases } from "../../../../src/pods/images/leases.ts";
+import { PullBoard } from "../../../../src/pods/images/pull-board.ts";
+import { PullQueue } from "../../../../src/pods/images/pull-queue.ts";
+import { parseImageName } from "../../../../src/pods/spec/image-name.ts";
+import { sleep } from "../../../../src/system/async.ts";
+import { silentLog } from "../../../../src/system/log.ts";
+import { DeviceClock, HOUR, MINUTE, SECOND, Time } from "../../../sim/world/time.ts";
+
+const SIZE = 20 << 20;
+
+/** A containerd that pulls one layer at `link.bytesPerSecond`, shows it by whole MiB, and then unpacks it. */
+function pulling(bytesPerSecond, { metered = false, unpackMs = 0 } = {}) {
+  const time = new Time();
+  const clock = new DeviceClock(time, 0);
+  const link = { bytesPerSecond };
+  const seen = { triesAtMs: [], texts: [], problem: undefined, isDone: false };
+  let [bytes, receivedBytes, isConnected] = [0, 0, false];
+  const leases = new Set();
+  const calls = {
+    createLease: ({ id }) => leases.add(id),
+    deleteLease: ({ id }) => leases.delete(id),
+    listLeases: () => ({ leases: [...leases].map((id) => ({ id })) }),
+    listResources: () => ({
+      resources: [
+        { id: "manifest", type: "content" },
+        ...(bytes < SIZE ? [] : [{ id: "extract", type: "snapshots/overlayfs" }]),
+      ],
+    }),
+    blobInfo: ({ digest }) => (digest === "manifest" ? { info: { size: 99 } } : undefined),
+    readBlob: () => ({ data: Buffer.from(JSON.stringify({ layers: [{ digest: "layer", size: SIZE }] })) }),
+    listIngests: () => ({ ingests: bytes < SIZE ? [{ ref: "layer", offset: (bytes >> 20) << 20 }] : [] }),
+  };
+  const containerd = {
+    call: async (name, request) => calls[name](request),
+    connections: async () => (isConnected ? [{ inode: seen.triesAtMs.length, receivedBytes, unreadBytes: 0 }] : []),
+    async pull(_request, _lease, signal) {
+      seen.triesAtMs.push(time.elapsedMs);
+      [receivedBytes, isConnected] = [0, true];
+      for (; bytes < SIZE; bytes += link.bytesPerSecond) {
+        await sleep(clock, SECOND, signal);
+        receivedBytes += link.bytesPerSecond;
+      }
+      await sleep(clock, unpackMs, signal);
+      seen.isDone = true;
+      return "id";
+    },
+  };
+  const problems = { report: (_, problem) => Object.assign(seen, { problem }) };
+  const board = new PullBoard({ metered, clock, problems });
+  board.changed.subscribe((image) => seen.texts.push(board.describe(image)));
+  const pullLeases = new PullLeases(containerd, { facts: { name: "containerd" } });
+  const downloads = new Downloads({
+    clock,
+    log: silentLog(),
+    runtime: { call: async () => ({ image: seen.isDone ? { id: "id" } : undefined }) },
+    queue: new PullQueue({}, { clock, disk: { read: async () => "" } }),
+    leases: pullLeases,
+    board,
+    records: { intend: async () => async () => {}, notePulled() {} },
+  });
+  const stop = new AbortController();
+  const download = { name: parseImageName("app:1"), logins: async () => [{}], accepts: () => true, urgency: "needed" };
+  downloads.pull(download, stop.signal).catch(() => {});
+  return { time, link, seen, stop, leases, pullLeases };
+}
+
+test("a pull at 16 kbit/s is never cancelled, and nor is its long unpacking", async () => {
+  const { time, seen } = pulling(2000, { unpackMs: 10 * MINUTE });
+  await time.run(4 * HOUR, () => seen.isDone);
+  expect([seen.isDone, seen.triesAtMs.length]).toEqual([true, 1]);
+});
+
+test("a stalled pull is tried again every 90 s at most, and is a problem until it moves", async () => {
+  const { time, link, seen } = pulling(32_000);
+  await time.run(2 * MINUTE);
+  link.bytesPerSecond = 0;
+  await time.run(90 * SECOND);
+  expect([seen.triesAtMs.length, seen.problem]).toEqual([2, undefined]);
+  await time.run(30 * MINUTE);
+  expect(seen.triesAtMs.length).toBeGreaterThan(21);
+  expect(seen.problem).toMatchObject({ code: "image-pull-failing" });
+  expect(seen.texts.filter((text) => text.includes("stalled"))).toHaveLength(1);
+  link.bytesPerSecond = 32_000;
+  await time.run(90 * SECOND);
+  expect(seen.problem).toBeUndefined();
+});
+
+test.each([
+  [false, 9, 11],
+  [true, 3, 5],
+])("with metered %p, a ten-minute pull changes its message %d to %d times", async (metered, least, most) => {
+  const { time, seen } = pulling(35_000, { metered });
+  await time.run(HOUR, () => seen.isDone);
+  expect(seen.texts.length).toBeWithin(least, most + 1);
+});
+
+test("a partial pull is kept while it is wanted, and given up at the second sweep that finds it unwanted", async () => {
+  const { time, stop, leases, pullLeases } = pulling(32_000);
+  await time.run(MINUTE);
+  stop.abort();
+  leases.add("another-program's");
+  const counts = [];
+  for (const wanted of [["docker.io/library/app:1"], ["app:1"], [], []]) {
+    await pullLeases.sweep(() => wanted, false, new AbortController().signal);
+    counts.push(leases.size);
+  }
+  expect(counts).toEqual([2, 2, 2, 1]);
+});
