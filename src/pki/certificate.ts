@@ -1,9 +1,7 @@
 /** The parts of a certificate that `X509Certificate` does not show, and that a chain is judged by. */
 import type { X509Certificate } from "node:crypto";
 import { type Element, elementsIn, objectId } from "./der.ts";
-
-/** The tags of the kinds of name that Go knows. A name is an `Element` with one of them. */
-export const NAME = { email: 0x81, dns: 0x82, uri: 0x86, ip: 0x87 };
+import { isSoundConstraint, isSoundName, NAME } from "./name-syntax.ts";
 
 export interface Certificate {
   x509: X509Certificate;
@@ -50,8 +48,14 @@ const inside = (parent: Element | undefined): Element[] => elementsIn(parent?.co
 const tagged = (elements: Element[], wanted: number): Element | undefined => elements.find(({ tag }) => tag === wanted);
 const hexOf = (element: Element | undefined): string => element?.content.toString("hex") ?? "";
 const countOf = (element: Element | undefined): number => (element ? Number.parseInt(hexOf(element), 16) : Infinity);
-const isTrue = (elements: Element[]): boolean => Boolean(tagged(elements, TAG.boolean)?.content[0]);
+const isNegative = (integer: Element | undefined): boolean => (integer?.content[0] ?? 0) >= 128;
 const isKnownName = ({ tag }: Element): boolean => Object.values(NAME).includes(tag);
+
+function isTrue(elements: Element[]): boolean {
+  const value = hexOf(tagged(elements, TAG.boolean));
+  if (!["", "00", "ff"].includes(value)) throw new Error("has a malformed boolean");
+  return value === "ff";
+}
 
 function extensionsIn(fields: Element[]): Map<string, { isCritical: boolean; value: Element | undefined }> {
   const extensions = new Map<string, { isCritical: boolean; value: Element | undefined }>();
@@ -69,22 +73,30 @@ export function readCertificate(x509: X509Certificate): Certificate {
   const fields = inside(inside(elementsIn(x509.raw)[0])[0]);
   const version = tagged(fields, TAG.version);
   const [serial, , issuer, , subject] = fields.slice(version ? 1 : 0);
-  if ((serial?.content[0] ?? 0) >= 128) throw new Error("has a negative serial number");
+  if (isNegative(serial)) throw new Error("has a negative serial number");
   const extensions = extensionsIn(fields);
   const extension = (id: string): Element | undefined => extensions.get(id)?.value;
 
   const basic = inside(extension(EXTENSION.basicConstraints));
+  if (isNegative(tagged(basic, TAG.integer))) throw new Error("allows a negative number of CAs below it");
   const usageBits = extension(EXTENSION.keyUsage)?.content.subarray(1) ?? NOTHING;
   const names = inside(extension(EXTENSION.names)).filter(isKnownName);
   if (extensions.get(EXTENSION.names)?.isCritical && names.length === 0) throw new Error("has no name of a known kind");
   const [permittedNames = [], excludedNames = []] = [0xa0, 0xa1].map((tag) =>
     inside(tagged(inside(extension(EXTENSION.nameConstraints)), tag)).flatMap((subtree) => inside(subtree).slice(0, 1)),
   );
-  const mustKnowConstraints = extensions.get(EXTENSION.nameConstraints)?.isCritical;
-  if (mustKnowConstraints && ![...permittedNames, ...excludedNames].every(isKnownName)) {
+  if (!names.every(isSoundName)) throw new Error("has a malformed name");
+  const constraints = [...permittedNames, ...excludedNames];
+  const lacksConstraints = extensions.has(EXTENSION.nameConstraints) && constraints.length === 0;
+  if (lacksConstraints || !constraints.filter(isKnownName).every(isSoundConstraint)) {
+    throw new Error("has a malformed name constraint");
+  }
+  if (extensions.get(EXTENSION.nameConstraints)?.isCritical && !constraints.every(isKnownName)) {
     throw new Error("constrains a kind of name that Kubernetes cannot check");
   }
   const policyConstraints = inside(extension(EXTENSION.policyConstraints));
+  const policies = inside(extension(EXTENSION.policies)).map((policy) => hexOf(inside(policy)[0]));
+  if (new Set(policies).size < policies.length) throw new Error("has a policy twice");
   return {
     x509,
     subject: subject?.content ?? NOTHING,
@@ -96,7 +108,7 @@ export function readCertificate(x509: X509Certificate): Certificate {
     names,
     permittedNames,
     excludedNames,
-    policies: inside(extension(EXTENSION.policies)).map((policy) => hexOf(inside(policy)[0])),
+    policies,
     policyMappings: inside(extension(EXTENSION.policyMappings))
       .map(inside)
       .map(([from, to]) => ({ from: hexOf(from), to: hexOf(to) })),

@@ -7,6 +7,7 @@ import { X509Certificate } from "node:crypto";
 import { getCACertificates, type TLSSocket } from "node:tls";
 import { messageOf } from "../system/errors.ts";
 import { type Certificate, oid, readCertificate } from "./certificate.ts";
+import { element, elementsIn } from "./der.ts";
 import { permits } from "./names.ts";
 import { parseCertificates } from "./pem.ts";
 import { meetsPolicyConstraints } from "./policies.ts";
@@ -19,6 +20,8 @@ type Role = keyof typeof PURPOSES;
 const STRONG_SIGNATURE = /^(sha(256|384|512)WithRSAEncryption|ecdsa-with-SHA(256|384|512)|rsassaPss|ED25519)$/i;
 const MIN_RSA_BITS = 1024;
 const MAX_PRESENTED = 32;
+/** The field `certChain` of BoringSSL's SSLSession. */
+const SESSION_CHAIN_TAG = 0xb3;
 const MAX_SIGNATURE_CHECKS = 100;
 const MAX_NAME_COMPARISONS = 250_000;
 
@@ -26,17 +29,17 @@ function refusal({ subject }: X509Certificate, why: string): Error {
   return new Error(`"${subject?.replaceAll("\n", ", ") ?? ""}" ${why}`);
 }
 
-/** The peer's certificate, then the others that it sent. Nothing here has been verified. */
+/**
+ * The peer's certificate, then the others that it sent. Nothing here has been verified. Those others are read from the
+ * session, since `issuerCertificate` follows one path only, and so drops the second copy of a cross-signed CA.
+ */
 export function presentedChain(socket: TLSSocket): X509Certificate[] {
-  const chain: X509Certificate[] = [];
-  for (
-    let next = socket.getPeerX509Certificate();
-    next && chain.length < MAX_PRESENTED;
-    next = next.issuerCertificate
-  ) {
-    chain.push(next);
-  }
-  return chain;
+  const leaf = socket.getPeerX509Certificate();
+  if (!leaf) return [];
+  const [session] = elementsIn(socket.getSession() ?? Buffer.alloc(0));
+  const sent = session && elementsIn(session.content).find(({ tag }) => tag === SESSION_CHAIN_TAG);
+  const others = sent ? elementsIn(sent.content).slice(0, MAX_PRESENTED - 1) : [];
+  return [leaf, ...others.map(({ tag, content }) => new X509Certificate(element(tag, content)))];
 }
 
 /** What holds for every certificate of a chain, wherever it stands. */

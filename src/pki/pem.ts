@@ -49,6 +49,18 @@ export function parseCertificates(input: Buffer | string): [X509Certificate, ...
   return [first, ...rest];
 }
 
+/** As for kubectl, one damaged CA does not spoil the others in its file. */
+export function parseTrustedCas(input: Buffer | string): X509Certificate[] {
+  const sound = blocks(input).flatMap(({ pem }) => {
+    try {
+      return parseCertificates(pem);
+    } catch {
+      return [];
+    }
+  });
+  return sound.length > 0 ? sound : parseCertificates(input);
+}
+
 export function parsePrivateKey(input: Buffer | string): KeyObject {
   const block = blocks(input).find(({ label }) => label.endsWith("PRIVATE KEY"));
   if (!block)

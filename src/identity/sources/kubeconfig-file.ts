@@ -2,7 +2,7 @@ import { stringify } from "yaml";
 import { at, ConfigError, readConfigFile } from "../../config/config-error.ts";
 import { type Kubeconfig, type Material, parseKubeconfig } from "../../config/kubeconfig.ts";
 import { proxyFromEnvironment } from "../../config/proxy-settings.ts";
-import { joinCertificates, pairOf, parseCertificates, parsePrivateKey } from "../../pki/pem.ts";
+import { joinCertificates, pairOf, parseCertificates, parsePrivateKey, parseTrustedCas } from "../../pki/pem.ts";
 import { orMissing } from "../../system/disk.ts";
 import { writeDurably } from "../../system/durable.ts";
 import { codeOf } from "../../system/errors.ts";
@@ -63,7 +63,7 @@ export class KubeconfigFile {
     const caBytes = ca && (await this.#read(ca));
     const ownCa = this.#ca.get(
       [caBytes],
-      () => ca && caBytes && at(nameOf(ca), () => joinCertificates(parseCertificates(caBytes))),
+      () => ca && caBytes && at(nameOf(ca), () => joinCertificates(parseTrustedCas(caBytes))),
     );
     const trusted = this.caStore ? await this.caStore.caFor(ownCa) : ownCa;
     const endpoint = {

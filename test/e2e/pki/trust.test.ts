@@ -2,6 +2,8 @@
 import { describe, expect, test } from "bun:test";
 import { createServer } from "node:tls";
 import * as fc from "fast-check";
+import { sequence } from "../../../src/pki/der.ts";
+import { toPem } from "../../../src/pki/pem.ts";
 import { Agent } from "../../support/agent.ts";
 import * as x from "../../support/chains.ts";
 import { WrongClock } from "../../support/device.ts";
@@ -68,6 +70,14 @@ function chain(...shapes) {
 const changed = (built, change) => ({ ...built, ...change(...built.issued) });
 const ALL_OF_IPV6 = x.ip(...Array(32).fill(0));
 
+const API = dns("api.corp.test");
+
+const crossSigned = () =>
+  changed(chain({}, {}, {}), (_, middle, leaf) => {
+    const copy = issue(middle.name, issue("other root", undefined, ca()), { ...ca(), key: middle.privateKey });
+    return { leaf: { ...leaf, chain: leaf.pem + copy.pem + middle.pem } };
+  });
+
 const TRUSTED = {
   "that the CA signed": () => chain({}, {}),
   "below two intermediate CAs, sent in the wrong order": () =>
@@ -97,6 +107,17 @@ const TRUSTED = {
     chain({}, ca(x.purpose("any")), { extensions: [x.purpose("any"), names(dns("api.corp.test"))] }),
   "with a wildcard": () => chain({}, server(dns("*.CORP.test"))),
   "of a CA whose constraint on subjects is not critical": () => chain(ca(x.permit(x.directory("other"), false)), {}),
+  "whose cross-signed CA comes first under another root": () => crossSigned(),
+  "whose cross-signed CA comes first under another root, over TLS 1.2": () => ({
+    ...crossSigned(),
+    maxVersion: "TLSv1.2",
+  }),
+  "whose CA follows a damaged one in the file": () =>
+    changed(chain({}, {}), (root) => ({ ca: toPem("CERTIFICATE", Buffer.from("damaged")) + root.pem })),
+  "with its IPv4 address in 16 bytes": () => ({
+    ...chain({}, server(x.ip(...Array(10).fill(0), 255, 255, 127, 0, 0, 1))),
+    name: "127.0.0.1",
+  }),
   "that has only TLS 1.2": () => ({ ...chain({}, ca(x.purpose("any")), {}), maxVersion: "TLSv1.2" }),
 };
 
@@ -136,6 +157,26 @@ const REFUSED = {
     chain(ca(x.exclude(dns("api.corp.test"))), server(dns("*.corp.test"))),
   "of a CA with a critical constraint on subjects": () => chain(ca(x.permit(x.directory("level 1"))), {}),
   "without the policy that its CA demands": () => chain({}, ca(x.requirePolicy(0), x.policy("1.2.3")), {}),
+  "whose CA excludes its domain with a dot at the end": () => chain({}, ca(x.exclude(dns("corp.test."))), {}),
+  "whose CA excludes its address without a mask": () => ({
+    ...chain({}, ca(x.exclude(x.ip(127, 0, 0, 1))), server(x.ip(127, 0, 0, 1))),
+    name: "127.0.0.1",
+  }),
+  "whose CA has a mask with holes": () => chain({}, ca(x.exclude(x.ip(10, 0, 0, 0, 255, 0, 255, 0))), {}),
+  "whose CA has an empty list of name constraints": () => chain({}, ca(x.extension("2.5.29.30", sequence())), {}),
+  "with an excluded name that ends in a dot": () =>
+    chain(ca(x.exclude(dns("other.test"))), server(API, dns("a.other.test."))),
+  "with a malformed mailbox below name constraints": () =>
+    chain(ca(x.permit(dns("corp.test"))), server(API, x.email("nobody"))),
+  "with an address in a URI below constraints on URIs": () =>
+    chain(ca(x.exclude(x.uri("other.test"))), server(API, x.uri("https://10.0.0.1/"))),
+  "with an address of three bytes": () => chain({}, server(API, x.ip(1, 2, 3))),
+  "with a name that is not ASCII": () => chain({}, server(API, dns("é.test"))),
+  "whose wildcard would stand for a malformed label": () => ({
+    ...chain({}, server(dns("*.corp.test"))),
+    name: "-a.corp.test",
+  }),
+  "whose CA allows a negative number of CAs": () => chain({}, { extensions: [x.isCa(true, 255)] }, {}),
   "that expired years ago": () => chain({ years: [-20, 1] }, { years: [-11, -10] }),
 };
 
