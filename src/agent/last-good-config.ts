@@ -16,6 +16,7 @@ import { writeDurably } from "../system/durable.ts";
 import { StateFile } from "../system/state-file.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
+import { isKubeconfigDamaged, spareKubeconfig, storeKubeconfig } from "./last-good-kubeconfig.ts";
 
 const RECHECK_MS = 10_000;
 const PROXY_VARIABLE = /^(https?|no)_proxy$/i;
@@ -67,7 +68,11 @@ export class LastGoodConfig {
   #good: Snapshot | undefined;
   /** As last read. Undefined if a file could not be read. */
   #present: Snapshot | undefined;
+  /** The present settings, unless they have never been valid. */
+  #settings: Settings | undefined;
   #failedTrial: ProblemError | undefined;
+  /** The kubeconfig for which its last good copy stands in. */
+  #damagedKubeconfig: string | undefined;
 
   constructor(
     private readonly args: Arguments,
@@ -87,9 +92,10 @@ export class LastGoodConfig {
   async start<T>(start: (setup: Setup) => Promise<T>): Promise<T> {
     try {
       if (this.#failedTrial) throw this.#failedTrial;
-      return await start({ settings: await this.#loadPresent(), env: this.system.env });
+      this.#settings = await this.#loadPresent();
+      return await start({ settings: this.#settings, env: this.system.env });
     } catch (error) {
-      const fallback = await this.fallback();
+      const fallback = await this.#withSoundKubeconfig(await this.fallback());
       if (!fallback || !hasCode(error, "config-invalid", "state-unwritable")) throw error;
       const { message, remedy } = error.problem;
       const refusal = problem(
@@ -124,6 +130,7 @@ export class LastGoodConfig {
     if (!this.#file || !this.#present) return;
     await this.#surroundingFile?.write(this.#present.surrounding);
     await writeDurably(this.system.disk, this.#file, this.#present.config);
+    if (this.#settings) await storeKubeconfig(this.system.disk, this.#settings);
   }
 
   /** Resolves once a file has been changed, and the settings are valid. */
@@ -131,9 +138,20 @@ export class LastGoodConfig {
     const refused = this.#present;
     for (;;) {
       await sleep(this.system.clock, RECHECK_MS, signal);
+      const damaged = this.#damagedKubeconfig;
+      if (damaged && !(await isKubeconfigDamaged(this.system.disk, damaged))) return;
       const settings = await this.#loadPresent().catch(() => undefined);
       if (settings && !Bun.deepEquals(this.#present, refused)) return;
     }
+  }
+
+  async #withSoundKubeconfig(fallback: Setup | undefined): Promise<Setup | undefined> {
+    const { disk, env } = this.system;
+    const setup = fallback ?? (this.#settings && { settings: this.#settings, env });
+    const kubeconfig = this.#file && setup && (await spareKubeconfig(disk, setup.settings));
+    if (!kubeconfig) return fallback;
+    this.#damagedKubeconfig = setup.settings.kubeconfig;
+    return { ...setup, settings: { ...setup.settings, kubeconfig } };
   }
 
   async #readGood(): Promise<Snapshot | undefined> {
@@ -169,7 +187,7 @@ export class LastGoodConfig {
     if (Bun.deepEquals(this.#good, this.#present)) return settings;
 
     const good = this.#good && this.#written(this.#good);
-    for (const file of [written.config ?? [], written.dropIns].flat()) {
+    for (const file of [{ path: configPath(args, system.env), bytes: config }, ...written.dropIns]) {
       const before = [good?.config ?? [], good?.dropIns ?? []].flat().find(({ path }) => path === file.path);
       const damage = before && damageIn(file, before.bytes);
       if (damage) throw damage;

@@ -30,7 +30,7 @@ export async function damageInConfig(system: System): Promise<ConfigError | unde
   const [config, good] = [await readConfig(NO_ARGUMENTS, system), await readLastGood(system)];
   // A later version may have stored keys that this one does not know.
   const isKnown = good && (await serviceSettings(system, good).catch(() => undefined));
-  return config && isKnown ? damageIn(config, good) : undefined;
+  return isKnown ? damageIn(config ?? { path: DEFAULT_CONFIG_FILE, bytes: Buffer.alloc(0) }, good) : undefined;
 }
 
 /** With no last good config, the file itself goes back with the running binary, which must therefore accept it. */

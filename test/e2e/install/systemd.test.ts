@@ -299,6 +299,30 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     ]).toEqual([tasks, 1]);
   }, 300_000);
 
+  test("a config file that is gone gives way to the last good one, until a bare install accepts that", async () => {
+    await using box = await readyDevice({ config: "metered: true\n" });
+    await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
+    await box.sh(`rm ${CONFIG}; systemctl restart limpet`);
+    await untilReady(box);
+    expect((await box.run(["limpet", "status"])).stdout).toContain("it is missing");
+    await succeeds(box, "limpet", "install");
+    await untilReady(box);
+    expect((await box.run(["limpet", "status"])).stdout).not.toContain("config-invalid");
+  });
+
+  test("an emptied kubeconfig gives way to the last good one, until it is written again", async () => {
+    await using box = await readyDevice();
+    const kubeconfig = "/var/lib/limpet/kubeconfig";
+    await until("the kubeconfig to be stored", () => exists(box, "/var/lib/limpet/last-good-kubeconfig"));
+    await box.sh(`cp ${kubeconfig} /root/kept; : >${kubeconfig}; systemctl restart limpet`);
+    const line = () => box.show("limpet", "StatusText");
+    await until("the node to return", async () =>
+      /is Ready; config-invalid: .*kubeconfig: it is empty/.test(await line()),
+    );
+    await box.sh(`cat /root/kept >${kubeconfig}`);
+    await until("the problem to end", async () => /is Ready$/.test(await line()));
+  });
+
   test("a shortened config stops an upgrade, and a bare install accepts it", async () => {
     await using box = await readyDevice({ config: OLD_CONFIG });
     await box.copy(next, "/root/next");
