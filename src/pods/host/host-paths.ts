@@ -1,6 +1,7 @@
 /** The device's own paths, which hostPath volumes and claims lead to. */
 import * as fs from "node:fs/promises";
 import { basename, dirname, join, resolve } from "node:path";
+import { unescape as unescapeUrl } from "node:querystring";
 import { orMissing } from "../../system/disk.ts";
 import { isUnder, mountTable, unescapePath } from "../../system/mount-table.ts";
 
@@ -15,12 +16,24 @@ export async function mountPointOf(path: string): Promise<string> {
   return holders.reduce((deepest, point) => (point.length > deepest.length ? point : deepest), "/");
 }
 
+/** systemd names a mount unit after its mount point, and enables it by a link in a target's folder. */
+async function enabledMountUnits(units: string): Promise<string[]> {
+  const list = async (folder: string): Promise<string[]> => (await orMissing(fs.readdir(folder))) ?? [];
+  const targets = (await list(units)).filter((name) => /\.target\.(wants|requires)$/.test(name));
+  const names = (await Promise.all(targets.map((target) => list(join(units, target))))).flat();
+  return names.flatMap((name) => {
+    const escaped = /^(.+)\.mount$/.exec(name)?.[1];
+    return escaped ? [unescapeUrl(`/${escaped.replaceAll("-", "/").replaceAll("\\x", "%")}`)] : [];
+  });
+}
+
 /** Only the entries above the path are looked at, since any other may be a NAS that hangs. */
-export async function missingMount(path: string, fstab = "/etc/fstab"): Promise<string | undefined> {
-  const text = (await orMissing(fs.readFile(fstab, "utf8"))) ?? "";
+export async function missingMount(path: string, etc = "/etc"): Promise<string | undefined> {
+  const text = (await orMissing(fs.readFile(join(etc, "fstab"), "utf8"))) ?? "";
   const names = [resolve(path), await resolveExisting(path)];
-  for (const [, field = ""] of text.matchAll(/^[ \t]*[^#\s]\S*[ \t]+(\/\S*)/gm)) {
-    const point = resolve(unescapePath(field));
+  const listed = [...text.matchAll(/^[ \t]*[^#\s]\S*[ \t]+(\/\S*)/gm)].map(([, field = ""]) => unescapePath(field));
+  for (const entry of [...listed, ...(await enabledMountUnits(join(etc, "systemd/system")))]) {
+    const point = resolve(entry);
     if (point === "/" || !names.some((name) => isUnder(point, name))) continue;
     if ((await mountPointOf(point)) !== (await resolveExisting(point))) return point;
   }

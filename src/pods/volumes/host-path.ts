@@ -16,7 +16,7 @@ export async function checkDisk({ files, mounts }: VolumeBasics, path: string): 
   const missing = await mounts.missingMount(path);
   if (missing)
     throw new Error(
-      `${path} is on the disk at ${missing}, which is not mounted. Mount it, or take it out of /etc/fstab`,
+      `${path} is on the disk at ${missing}, which is not mounted. Mount it, or take it out of /etc/fstab or disable its mount unit`,
     );
 }
 
