@@ -54,7 +54,7 @@ export class StaticPods {
       unwatch();
       unwatch = host.files.watch(path, wakeup.ring);
       try {
-        const snapshot = await this.#read(path);
+        const snapshot = await this.#read(path, this.pods ?? remembered);
         const fingerprint = [...snapshot].map(([file, content]) => `${file} ${Bun.hash(content)}`).join("\n");
         problems.report("manifests", undefined);
         // With nothing remembered there is nothing that a hasty first reading could stop.
@@ -79,7 +79,7 @@ export class StaticPods {
     }
   }
 
-  async #read(path: string): Promise<Snapshot> {
+  async #read(path: string, known: Map<string, Pod>): Promise<Snapshot> {
     const { disk } = this.parts;
     const files = await disk.list(path).then(
       (names) =>
@@ -88,6 +88,9 @@ export class StaticPods {
           .sort()
           .map((name) => join(path, name)),
       (error) => {
+        // A whole folder goes when its disk is not mounted, or its name is mistyped. That is no wish to stop pods.
+        if (codeOf(error) === "ENOENT" && [...known.keys()].some((file) => file !== path))
+          throw new Error("it is missing, so its pods run on. To stop them, make an empty folder there");
         if (codeOf(error) === "ENOENT") return [];
         if (codeOf(error) === "ENOTDIR") return [path];
         throw error;

@@ -239,6 +239,28 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
   );
 
   test(
+    "from manifests run on while their folder is missing, and stop once it is there and empty",
+    async () => {
+      await using host = await Host.start({ network });
+      const staticPodPath = join(host.dir, "lib/manifests");
+      const pod = { apiVersion: "v1", kind: "Pod", metadata: { name: "a" }, spec: { containers: [container()] } };
+      await Bun.write(join(staticPodPath, "a.json"), JSON.stringify(pod));
+      const agent = await host.startAgent(undefined, agentOptions({ staticPodPath }));
+      await agent.until("a to run", async () => (await agent.status()).pods[0].ready);
+      const tasks = await host.containerd.tasks();
+      await agent.stop();
+      await rm(staticPodPath, { recursive: true });
+      await agent.start();
+      expect((await agent.untilProblem("manifest-invalid")).message).toContain("it is missing");
+      await agent.until("a to be seen", async () => (await agent.status()).pods[0].ready);
+      expect(await host.containerd.tasks()).toEqual(tasks);
+      await mkdir(staticPodPath);
+      await agent.until("a to stop", async () => (await host.containerd.tasks()).size === 0);
+    },
+    STORY_MS,
+  );
+
+  test(
     "that boot before the network has named a DNS server get the one that they had",
     async () => {
       await using host = await Host.start({ network });
