@@ -61,9 +61,9 @@ export class Api {
     this.reachability = new Reachability(connected);
   }
 
-  /** Whether all requests now share one socket. */
-  get isMultiplexed(): boolean {
-    return this.channel.isMultiplexed ?? false;
+  /** Whether all requests now share one connection, all the way to the API server. */
+  get isEndToEnd(): boolean {
+    return this.channel.isEndToEnd ?? false;
   }
 
   async call<T>(call: Call, schema: Schema<T>, signal: AbortSignal): Promise<T> {

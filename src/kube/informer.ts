@@ -76,11 +76,12 @@ export class Informer<T> {
 
   /**
    * Bookmarks cost about 0.3 MB a day. They spare a new list when a watch expires, which for one object costs less than
-   * that. They also show that the watch's socket is alive, which on a shared connection the heartbeat does.
+   * that. They also show that the watch is alive. The heartbeat shows that too, unless the watch has a socket of its
+   * own, or a proxy on the way could lose its stream alone.
    */
   #isQuiet(): boolean {
     if (this.#events.carry === "the list") return false;
-    return this.options.quiet?.() ?? (this.#objects <= 1 && this.api.isMultiplexed);
+    return this.options.quiet?.() ?? (this.#objects <= 1 && this.api.isEndToEnd);
   }
 
   #nextWatch(): Call {

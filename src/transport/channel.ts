@@ -34,8 +34,8 @@ export interface Response {
 
 /** Somewhere to send a request. The request lives until its body ends or the signal aborts; the caller owes one of them. */
 export interface Channel {
-  /** Whether all requests now share one socket, so that a reply to one shows that the others are alive. */
-  readonly isMultiplexed?: boolean;
+  /** Whether all requests share one connection all the way to the server, so that one reply shows the rest alive. */
+  readonly isEndToEnd?: boolean;
   send(request: Request, signal: AbortSignal): Promise<Response>;
 }
 

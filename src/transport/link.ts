@@ -76,8 +76,9 @@ export class Link implements Channel {
     return sessionOf(this.#state);
   }
 
-  get isMultiplexed(): boolean {
-    return this.current?.connection.protocol === "h2";
+  /** A client certificate shows that no proxy ends TLS on the way. A token would pass through one. */
+  get isEndToEnd(): boolean {
+    return this.current?.connection.protocol === "h2" && this.current.access.pair !== undefined;
   }
 
   send(request: Request, signal: AbortSignal): Promise<Response> {

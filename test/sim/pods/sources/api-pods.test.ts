@@ -77,3 +77,15 @@ test("a list of pods that the API server keeps refusing is a problem, until it i
   mend();
   await world.until("no problem", () => world.problems.length === 0, 10 * MINUTE);
 });
+
+test("with a token, a pod arrives within minutes though a proxy has lost the watch's stream and kept the connection", async () => {
+  const podWorld = await PodWorld.ready({ credential: "plugin token" });
+  const { world, runtime } = podWorld;
+  const isPodWatch = ({ path }) => path.startsWith("/api/v1/pods?") && path.includes("watch=");
+  const mend = world.server.inject((request) => isPodWatch(request) && { trickleEveryMs: DAY });
+  world.observe();
+  await world.until("the next watch", () => world.seen.requests.some(isPodWatch), HOUR);
+  mend();
+  podWorld.create("app");
+  await world.until("running", () => runtime.running().length === 1, 3 * MINUTE);
+});
