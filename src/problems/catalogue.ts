@@ -121,8 +121,8 @@ export const CATALOGUE = {
     "Check that the container runtime is running, and --container-runtime-endpoint.",
   ),
   "runtime-not-set": error(
-    "The device has stored pods, but no container runtime is set, so nothing looks after them.",
-    'Set containerRuntimeEndpoint again, and restart limpet. If the device is to run no more pods, set containerRuntimeEndpoint to "".',
+    "The device has stored pods, but no container runtime is set.",
+    'Set containerRuntimeEndpoint, to "" if the device is to run no pods, and restart limpet.',
   ),
   "pod-network-not-ready": error(
     "The runtime has no pod network.",
@@ -163,7 +163,7 @@ export const CATALOGUE = {
   ),
   "upgrade-check-failed": warning(
     "The daily check for a release failed.",
-    "Mend that. The timer checks again within two days, or run: sudo limpet upgrade",
+    "The timer checks again within two days. To check now: sudo limpet upgrade",
   ),
   "kubeconfig-missing": warning(
     "The kubeconfig was deleted under the agent.",
@@ -225,11 +225,11 @@ export const CATALOGUE = {
   ),
   "cluster-dns-missing": warning(
     "Pods cannot look up Services.",
-    "Set clusterDNS to the address from `kubectl -n kube-system get service kube-dns`, and clusterDomain, usually to cluster.local. Then restart limpet, and recreate the pods.",
+    "Set clusterDNS (`kubectl -n kube-system get service kube-dns`) and clusterDomain (usually cluster.local), restart limpet, and recreate the pods.",
   ),
   "cluster-domain-assumed": warning(
     "The cluster's domain is a guess.",
-    "Set clusterDomain, even if it is cluster.local, and restart limpet. If it is another, recreate the pods. CoreDNS has it after the word kubernetes: kubectl -n kube-system get configmap coredns -o yaml",
+    "Set clusterDomain and restart limpet. Unless it is cluster.local, recreate the pods. To find it: kubectl -n kube-system get configmap coredns -o yaml",
   ),
   "disk-nearly-full": warning(
     "Under 5% of the disk is free.",
@@ -293,11 +293,11 @@ export const CATALOGUE = {
     "Mend what the message names. limpet tries again every minute.",
   ),
   "pod-status-contested": warning(
-    "Something else keeps rewriting a pod's status or deleting its mirror, so limpet corrects it only twice an hour.",
+    "Something else keeps rewriting a pod's status or mirror. limpet corrects it twice an hour.",
     "Look for a second device with this node's name, or a controller that writes pods' statuses.",
   ),
   "pod-support-failing": warning(
-    "Something that pods rely on cannot be set up: log rotation, the pod CIDR, the iptables hint or device plugins.",
+    "Log rotation, the pod CIDR, the iptables hint or device plugins cannot be set up.",
     "Mend what the message names. limpet keeps trying.",
   ),
   "pod-cleanup-failing": warning(
@@ -305,8 +305,8 @@ export const CATALOGUE = {
     "limpet keeps trying. Look at the container runtime's log, and reboot if this lasts.",
   ),
   "housekeeping-failing": warning(
-    "Eviction, or the removal of unused images or of what pods left behind, keeps failing.",
-    "limpet keeps trying. Mend the cause that the message names, or the disk or the memory may run out.",
+    "Eviction or garbage collection keeps failing.",
+    "Mend what the message names, or disk or memory may run out.",
   ),
   "checkpoint-damaged": warning(
     "A stored pod is unreadable.",
