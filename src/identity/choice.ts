@@ -2,10 +2,10 @@
 import type { Problem } from "../problems/problem.ts";
 
 /** What the API server last said to the credential in use. */
-export type Verdict = "untried" | "accepted" | "rejected";
+export type CredentialVerdict = "untried" | "accepted" | "rejected";
 
 /** A credential's latest spell of failures. An acceptance does not end it, since a server may reject only some requests. */
-export interface Failure {
+export interface CredentialFailure {
   sinceMs: number;
   retryAtMs: number;
   /** False if only outages have kept it from being tested. */
@@ -14,10 +14,10 @@ export interface Failure {
   problem?: Problem | undefined;
 }
 
-export interface History {
+export interface CredentialHistory {
   /** The candidate in use, if it has not expired. */
-  active: { key: string; verdict: Verdict } | undefined;
-  failures: ReadonlyMap<string, Failure>;
+  active: { key: string; verdict: CredentialVerdict } | undefined;
+  failures: ReadonlyMap<string, CredentialFailure>;
 }
 
 export type Choice<Candidate> =
@@ -38,7 +38,7 @@ const SPELL_GAP_MS = 300_000;
 /** `candidates` are unexpired, most wanted first, and include the one in use. */
 export function chooseCredential<Candidate extends { key: string }>(
   candidates: Candidate[],
-  { active, failures }: History,
+  { active, failures }: CredentialHistory,
   nowMs: number,
 ): Choice<Candidate> {
   const activeWorks = active !== undefined && active.verdict !== "rejected";
@@ -56,7 +56,11 @@ export function chooseCredential<Candidate extends { key: string }>(
 }
 
 /** The one back-off: a refused credential rests for a quarter of the time that it has been failing. */
-export function afterFailure(last: Failure | undefined, isRefusal: boolean, nowMs: number): Failure {
+export function afterFailure(
+  last: CredentialFailure | undefined,
+  isRefusal: boolean,
+  nowMs: number,
+): CredentialFailure {
   const sinceMs = last?.wasRefused && nowMs < last.retryAtMs + SPELL_GAP_MS ? last.sinceMs : nowMs;
   const restMs = Math.min(MAX_REST_MS, Math.max(MIN_REST_MS, isRefusal ? (nowMs - sinceMs) / 4 : 0));
   return { sinceMs, retryAtMs: nowMs + restMs, wasRefused: isRefusal || (last?.wasRefused ?? false) };

@@ -9,7 +9,7 @@ import type { Clock } from "../system/clock.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { ConnectionConfig, CredentialSource } from "../transport/access.ts";
 import type { Link } from "../transport/link.ts";
-import { afterFailure, chooseCredential, type Failure, type Verdict } from "./choice.ts";
+import { afterFailure, type CredentialFailure, type CredentialVerdict, chooseCredential } from "./choice.ts";
 import { type Credential, usableForMs } from "./credential.ts";
 import type { LoadedKubeconfig } from "./sources/kubeconfig-file.ts";
 import { type Available, NOTHING_AVAILABLE, type Sources } from "./sources/sources.ts";
@@ -37,7 +37,7 @@ export interface Candidate {
 }
 
 export interface ActiveCredential extends Candidate {
-  verdict: Verdict;
+  verdict: CredentialVerdict;
 }
 
 const MAX_FAILURES_KEPT = 16;
@@ -49,7 +49,7 @@ export class Credentials implements CredentialSource {
   /** Published when one credential has replaced another. */
   readonly rotated = new Topic<Credential>();
   readonly #wakeup = new Wakeup();
-  readonly #failures = new BoundedMap<string, Failure>(MAX_FAILURES_KEPT);
+  readonly #failures = new BoundedMap<string, CredentialFailure>(MAX_FAILURES_KEPT);
   #available = NOTHING_AVAILABLE;
   #active: ActiveCredential | undefined;
   /** Issued, and not in the store yet. */
@@ -112,7 +112,7 @@ export class Credentials implements CredentialSource {
 
   /** Resolves once `issued` is in use, which an outage may put off. Throws if the API server refuses it. */
   async adopt(issued: Credential, signal: AbortSignal): Promise<void> {
-    const failure = (): Failure | undefined => this.#failures.get(this.#candidateOf(issued)?.key ?? "");
+    const failure = (): CredentialFailure | undefined => this.#failures.get(this.#candidateOf(issued)?.key ?? "");
     const earlierFailure = failure();
     this.#adopted = issued;
     await abortable(this.refresh(), signal);

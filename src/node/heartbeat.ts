@@ -23,13 +23,20 @@ export interface HeartbeatParts {
   lease: LeaseRenewer;
 }
 
-export interface Renewal {
+export interface LeaseRenewal {
   /** Since the renewal before. */
   gapMs: number;
   /** How many tries failed in between. */
   failures: number;
   /** Its time is before one that the Lease has held, so the node controller ignores it. */
   wentBack: boolean;
+}
+
+interface Pause {
+  /** From the start of one renewal to the start of the next. */
+  periodMs: number;
+  /** What the server asked for, counted from its answer. */
+  retryAfterMs: number;
 }
 
 /** Registering and claiming the Lease take at most this many calls. */
@@ -41,7 +48,7 @@ const MAX_REFUSED_MS = 60_000;
 
 /** The loop that keeps the Node alive: register if need be, renew the Lease, wait. It never gives up. */
 export class Heartbeat {
-  readonly renewed = new Topic<Renewal>();
+  readonly renewed = new Topic<LeaseRenewal>();
   readonly #wakeup = new Wakeup();
   /** A server that refuses every credential has each new one ask for a heartbeat, which would undo the back-off. */
   readonly #earlyBeats = new TokenBucket(5, 10_000);
@@ -49,9 +56,17 @@ export class Heartbeat {
   renewals = 0;
   failures = 0;
   lastRenewalMs: number | undefined;
+  #failuresInARow = 0;
   #isBackingOff = false;
+  readonly #retries: Backoff;
+  readonly #refusals: Backoff;
 
-  constructor(private readonly parts: HeartbeatParts) {}
+  constructor(private readonly parts: HeartbeatParts) {
+    const { heartbeatMs } = parts.settings;
+    const { random } = parts.system;
+    this.#retries = new Backoff(random, 200, Math.min(7000, heartbeatMs));
+    this.#refusals = new Backoff(random, 200, Math.max(heartbeatMs, Math.min(MAX_REFUSED_MS, 6 * heartbeatMs)));
+  }
 
   /** Ends the wait after a failure. A renewal that is under way, or that worked, needs no other after it. */
   retryNow(): void {
@@ -65,61 +80,73 @@ export class Heartbeat {
   };
 
   async run(signal: AbortSignal, pulse: Pulse): Promise<never> {
-    const { settings, system, problems, failover, reachability, registrar, lease } = this.parts;
+    const { settings, system, registrar, lease } = this.parts;
     const { clock, random } = system;
-    const retries = new Backoff(random, 200, Math.min(7000, settings.heartbeatMs));
-    const refusals = new Backoff(
-      random,
-      200,
-      Math.max(settings.heartbeatMs, Math.min(MAX_REFUSED_MS, 6 * settings.heartbeatMs)),
-    );
-    for (let failures = 0; ; ) {
+    for (;;) {
       pulse(MAX_CALLS * CALL_TIMEOUT_MS);
       const startedMs = clock.monotonicMs();
-      let waitMs = settings.heartbeatMs * (1 + random() / 50);
-      let askedMs = 0;
+      let pause: Pause = { periodMs: settings.heartbeatMs * (1 + random() / 50), retryAfterMs: 0 };
       this.#isBackingOff = false;
       try {
         const { wentBack } = await lease.renew(await registrar.ensure(signal), signal);
-        failover.record("renewed");
-        problems.report("heartbeat", undefined);
-        const gapMs = clock.monotonicMs() - (this.lastRenewalMs ?? startedMs);
-        this.lastRenewalMs = clock.monotonicMs();
-        this.renewals++;
-        reachability.set("reachable");
-        this.renewed.publish({ gapMs, failures, wentBack });
-        if (failures > 0) reachability.resumed.publish();
-        failures = 0;
-        retries.reset();
-        refusals.reset();
+        this.#succeeded(startedMs, wentBack);
       } catch (error) {
         signal.throwIfAborted();
-        const routine = error instanceof ConnectionReplaced || error instanceof NodeChanged || hasStatus(error, 409);
-        // A 403 that persists over many new connections is a real answer, so it no longer causes reconnects.
-        const barred = hasStatus(error, 403) && error.fromApiServer && refusals.failures >= LASTING_FAILURES;
-        const answered = barred || hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
-        if (!routine || failures > 0) {
-          this.failures++;
-          failover.record(answered ? "answered" : "failed");
-          reachability.set(
-            answered && !hasCode(error, "node-name-mismatch", "forbidden") ? "reachable" : "unreachable",
-          );
-          problems.report("heartbeat", problemOf(error));
-        }
-        failures++;
-        this.#isBackingOff = true;
-        const refused = hasCode(error, "forbidden", "node-deleted", "node-name-mismatch", "request-refused");
-        waitMs = (refused && !(error instanceof StatusError && !error.fromApiServer) ? refusals : retries).nextMs();
-        askedMs = retryAfterMs(error) * (1 + random() / 10);
+        pause = this.#failed(error);
       }
-      const leftMs = startedMs + waitMs - clock.monotonicMs();
-      pulse(askedMs + Math.max(0, leftMs));
-      const deafMs = Math.max(askedMs, Math.min(leftMs, this.#earlyBeats.waitMs(clock.monotonicMs())));
-      if (deafMs > 0) await sleep(clock, deafMs, signal);
-      const isEarly = leftMs > deafMs && (await this.#wakeup.wait(clock, leftMs - deafMs, signal));
-      if (isEarly) this.#earlyBeats.take(clock.monotonicMs());
-      const soonMs = startedMs + MIN_GAP_MS - clock.monotonicMs();
-      if (soonMs > 0) await sleep(clock, soonMs, signal);
+      await this.#wait(startedMs, pause, pulse, signal);
     }
+  }
+
+  #succeeded(startedMs: number, wentBack: boolean): void {
+    const { system, problems, failover, reachability } = this.parts;
+    const failures = this.#failuresInARow;
+    failover.record("renewed");
+    problems.report("heartbeat", undefined);
+    const gapMs = system.clock.monotonicMs() - (this.lastRenewalMs ?? startedMs);
+    this.lastRenewalMs = system.clock.monotonicMs();
+    this.renewals++;
+    reachability.set("reachable");
+    this.renewed.publish({ gapMs, failures, wentBack });
+    if (failures > 0) reachability.resumed.publish();
+    this.#failuresInARow = 0;
+    this.#retries.reset();
+    this.#refusals.reset();
+  }
+
+  #failed(error: unknown): Pause {
+    const { system, problems, failover, reachability } = this.parts;
+    const isRoutine = error instanceof ConnectionReplaced || error instanceof NodeChanged || hasStatus(error, 409);
+    // A 403 that persists over many new connections is a real answer, so it no longer causes reconnects.
+    const isBarred = hasStatus(error, 403) && error.fromApiServer && this.#refusals.failures >= LASTING_FAILURES;
+    const wasAnswered = isBarred || hasStatus(error, 429) || hasCode(error, "node-deleted", "node-name-mismatch");
+    if (!isRoutine || this.#failuresInARow > 0) {
+      this.failures++;
+      failover.record(wasAnswered ? "answered" : "failed");
+      const isReachable = wasAnswered && !hasCode(error, "node-name-mismatch", "forbidden");
+      reachability.set(isReachable ? "reachable" : "unreachable");
+      problems.report("heartbeat", problemOf(error));
+    }
+    this.#failuresInARow++;
+    this.#isBackingOff = true;
+    const isFromBalancer = error instanceof StatusError && !error.fromApiServer;
+    const isRefusal = hasCode(error, "forbidden", "node-deleted", "node-name-mismatch", "request-refused");
+    return {
+      periodMs: (isRefusal && !isFromBalancer ? this.#refusals : this.#retries).nextMs(),
+      retryAfterMs: retryAfterMs(error) * (1 + system.random() / 10),
+    };
+  }
+
+  /** `beatNow` ends the wait, but not within Retry-After, nor while early heartbeats are used up. */
+  async #wait(startedMs: number, pause: Pause, pulse: Pulse, signal: AbortSignal): Promise<void> {
+    const { clock } = this.parts.system;
+    const leftMs = startedMs + pause.periodMs - clock.monotonicMs();
+    pulse(pause.retryAfterMs + Math.max(0, leftMs));
+    const leastMs = Math.max(pause.retryAfterMs, Math.min(leftMs, this.#earlyBeats.waitMs(clock.monotonicMs())));
+    if (leastMs > 0) await sleep(clock, leastMs, signal);
+    const isEarly = leftMs > leastMs && (await this.#wakeup.wait(clock, leftMs - leastMs, signal));
+    if (isEarly) this.#earlyBeats.take(clock.monotonicMs());
+    const tooSoonMs = startedMs + MIN_GAP_MS - clock.monotonicMs();
+    if (tooSoonMs > 0) await sleep(clock, tooSoonMs, signal);
   }
 }

@@ -9,7 +9,7 @@ import { Wakeup } from "../system/async.ts";
 import { Backoff } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
-import type { Renewal } from "./heartbeat.ts";
+import type { LeaseRenewal } from "./heartbeat.ts";
 import { type NodeView, nodePath } from "./node-view.ts";
 import type { NodeObserver } from "./observer.ts";
 import { ShownProblem } from "./problem-condition.ts";
@@ -65,7 +65,7 @@ export class NodeStatusReporter {
     this.reconcile();
   }
 
-  afterRenewal({ gapMs, failures, wentBack }: Renewal): void {
+  afterRenewal({ gapMs, failures, wentBack }: LeaseRenewal): void {
     const { settings, system, problems } = this.parts;
     const shown = this.#shownProblem.current?.code;
     this.#shownProblem.update(problems.list(), failures > 0, system.clock.monotonicMs());

@@ -22,15 +22,15 @@ export interface CredentialSource {
   /** The same object until the credential changes. Never one known to be expired: it throws the problem instead. */
   current(signal: AbortSignal): Promise<ConnectionConfig>;
   /** Told of a 401. Resolves to whether there is another credential now, so that a replay is worth it. */
-  rejected(access: ConnectionConfig, signal: AbortSignal): Promise<boolean>;
+  rejected(config: ConnectionConfig, signal: AbortSignal): Promise<boolean>;
   /** Told of each reply that shows the credential to be good. */
-  accepted?(access: ConnectionConfig): void;
+  accepted?(config: ConnectionConfig): void;
 }
 
 export function anonymous(endpoint: Endpoint): ConnectionConfig {
   return { endpoint, pair: undefined, headers: {} };
 }
 
-export function fixedCredential(access: ConnectionConfig): CredentialSource {
-  return { current: async (): Promise<ConnectionConfig> => access, rejected: async (): Promise<boolean> => false };
+export function fixedCredential(config: ConnectionConfig): CredentialSource {
+  return { current: async (): Promise<ConnectionConfig> => config, rejected: async (): Promise<boolean> => false };
 }

@@ -71,12 +71,12 @@ export async function readBody(response: Response, maxBytes: number): Promise<Bu
 
 /** A request's path under the server's prefix, and its headers with the credential's. */
 export function requestHead(
-  access: ConnectionConfig,
+  config: ConnectionConfig,
   request: Request,
 ): { path: string; headers: Record<string, string> } {
   return {
-    path: access.endpoint.server.pathname.replace(/\/+$/, "") + request.path,
-    headers: { "user-agent": `limpet/${VERSION}`, ...request.headers, ...access.headers },
+    path: config.endpoint.server.pathname.replace(/\/+$/, "") + request.path,
+    headers: { "user-agent": `limpet/${VERSION}`, ...request.headers, ...config.headers },
   };
 }
 

@@ -111,7 +111,7 @@ export class Failover implements Channel {
     const receivedBefore = old.receivedBytes();
     let fresh: Session;
     try {
-      fresh = await this.link.open(old.access, signal, old);
+      fresh = await this.link.open(old.config, signal, old);
     } catch (error) {
       return { error };
     }

@@ -7,7 +7,7 @@ export type ReconnectCause = "unresponsive" | "renewals-failing" | "closed" | "g
 
 /** What the state needs to know of a connection. */
 export interface Opened {
-  readonly access: ConnectionConfig;
+  readonly config: ConnectionConfig;
   readonly openedMs: number;
 }
 
@@ -146,7 +146,7 @@ export function next<S extends Opened>(
       const earliestMs = nowMs + pauseMs(cost, failedDials[cost], circumstances);
       return {
         ...state,
-        phase: { is: "waiting", untilMs: earliestMs + spreadMs, earliestMs, config: session.access },
+        phase: { is: "waiting", untilMs: earliestMs + spreadMs, earliestMs, config: session.config },
         lost,
         failedDials: { ...failedDials, [cost]: failedDials[cost] + 1 },
       };

@@ -78,7 +78,7 @@ export class Link implements Channel {
 
   /** A client certificate shows that no proxy ends TLS on the way. A token would pass through one. */
   get isEndToEnd(): boolean {
-    return this.current?.connection.protocol === "h2" && this.current.access.pair !== undefined;
+    return this.current?.connection.protocol === "h2" && this.current.config.pair !== undefined;
   }
 
   send(request: Request, signal: AbortSignal): Promise<Response> {
@@ -106,11 +106,11 @@ export class Link implements Channel {
     for (let isReplay = false; ; isReplay = true) {
       const session = await this.#acquire(signal);
       const response = await attempt(session);
-      if (response.status < 300) credentials.accepted?.(session.access);
+      if (response.status < 300) credentials.accepted?.(session.config);
       if (response.status !== 401) return response;
       const refusal = await buffered(response);
       // A replay's 401 is told too, or a credential that never worked would pass for one that lasted a while.
-      if (!(await credentials.rejected(session.access, signal)) || isReplay) return refusal;
+      if (!(await credentials.rejected(session.config, signal)) || isReplay) return refusal;
     }
   }
 
@@ -204,7 +204,7 @@ export class Link implements Channel {
   async #acquire(signal: AbortSignal): Promise<Session> {
     for (;;) {
       const config = await this.parts.credentials.current(signal);
-      if (this.current?.access === config) return this.current;
+      if (this.current?.config === config) return this.current;
       if (this.#waitMs(config) > MAX_WAIT_MS) throw this.#whyWaiting(config);
       this.#connecting ??= this.#connect().finally(() => {
         this.#connecting = undefined;
@@ -222,7 +222,7 @@ export class Link implements Channel {
       config = await credentials.current(signal);
     }
     const [before, { lost }, startedMs] = [this.current, this.#state, system.clock.monotonicMs()];
-    if (before?.access === config) return;
+    if (before?.config === config) return;
     this.report({ type: "dial" });
     try {
       const session = await this.open(config, signal, lost?.cause === "unresponsive" ? lost.session : undefined);

@@ -24,7 +24,7 @@ export class Session implements Channel {
 
   constructor(
     { connection, attempt, tookMs }: Dialled,
-    readonly access: ConnectionConfig,
+    readonly config: ConnectionConfig,
     private readonly clock: Clock,
     private readonly time: TrustedTime,
   ) {

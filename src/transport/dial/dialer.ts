@@ -41,8 +41,9 @@ export class Dialer {
   /** The endpoint and address of `failed` are tried last. */
   async open(config: ConnectionConfig, failed: Session | undefined, signal: AbortSignal): Promise<Session> {
     const { network, clock, time, endpoints, onStep } = this.parts;
-    // Waiting here keeps an endpoint from being passed over as slow when it has not been dialled.
-    (await this.#pay(signal))();
+    // Each attempt pays for itself. Waiting for the budget first keeps the first from being passed over as slow.
+    const refund = await this.#pay(signal);
+    refund();
     const configs = endpoints.inOrder(config, failed?.server);
     const unanswered = new Set(configs);
     const plan: DialPlan = {

@@ -11,7 +11,7 @@ export interface EndpointFailure {
 export class Endpoints {
   /** By URL, the longest ago first. An endpoint is never probed, so a failure stands until it is next used. */
   readonly #failures = new Map<string, EndpointFailure>();
-  readonly #accesses = new WeakMap<ConnectionConfig, ConnectionConfig[]>();
+  readonly #configs = new WeakMap<ConnectionConfig, ConnectionConfig[]>();
   #lastUsed: string | undefined;
 
   constructor(
@@ -30,27 +30,27 @@ export class Endpoints {
   }
 
   /** The same credential for each endpoint. Each of the results stands for its own endpoint alone. */
-  each(access: ConnectionConfig): ConnectionConfig[] {
-    const known = this.#accesses.get(access);
+  each(config: ConnectionConfig): ConnectionConfig[] {
+    const known = this.#configs.get(config);
     if (known) return known;
-    const all = this.servers(access.endpoint.server).map((server) => ({
-      ...access,
-      endpoint: { ...access.endpoint, server, proxy: this.#proxyFor(server, access.endpoint) },
+    const all = this.servers(config.endpoint.server).map((server) => ({
+      ...config,
+      endpoint: { ...config.endpoint, server, proxy: this.#proxyFor(server, config.endpoint) },
     }));
-    this.#accesses.set(access, all);
-    for (const one of all) this.#accesses.set(one, [one]);
+    this.#configs.set(config, all);
+    for (const one of all) this.#configs.set(one, [one]);
     return all;
   }
 
   /** The one last used comes first, and then those that have not failed, or not for the longest. */
-  inOrder(access: ConnectionConfig, suspect: URL | undefined): ConnectionConfig[] {
+  inOrder(config: ConnectionConfig, suspect: URL | undefined): ConnectionConfig[] {
     const failed = [...this.#failures.keys()];
     const rank = ({ endpoint: { server } }: ConnectionConfig): number => {
       if (server.href === suspect?.href) return failed.length;
       if (this.#failures.has(server.href)) return failed.indexOf(server.href);
       return server.href === this.#lastUsed ? -2 : -1;
     };
-    return this.each(access).toSorted((a, b) => rank(a) - rank(b));
+    return this.each(config).toSorted((a, b) => rank(a) - rank(b));
   }
 
   use(server: URL): void {

@@ -2,7 +2,7 @@ import { expect, test } from "bun:test";
 import { initialState, isWorthReplacing, next } from "../../../src/transport/link-state.ts";
 
 const config = { name: "config" };
-const session = { access: config, openedMs: 0 };
+const session = { config, openedMs: 0 };
 const NOW = { nowMs: 100_000, random: 0, maxRedialMs: 7000, metered: false };
 
 const PHASES = {
