@@ -11,6 +11,7 @@ import type { NodeView } from "../node/node-view.ts";
 import type { LabelSource } from "../node/own-labels.ts";
 import type { ResourceMonitor } from "../node/resource-monitor.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
+import type { PodNetwork } from "../pods/pod-network.ts";
 import type { Pods } from "../pods/pods.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import type { Check, Checklist, CheckResult } from "../problems/checklist.ts";
@@ -45,6 +46,7 @@ export interface Core {
 
 /** What features offer to the core, and to the features after them. */
 export interface Services {
+  podNetwork?: PodNetwork;
   pods?: Pods;
   runtime?: Runtime;
   /** Serves the node API on a stream that did not come through its port. */
@@ -72,11 +74,15 @@ export interface Feature {
   /** For `--once`: what it needs of the cluster. These run as the node, if the core's checks have passed. */
   clusterChecks?(context: CheckContext): Record<string, Check>;
   /** For `--once`: what it needs of the device. */
-  checkDevice?(list: Checklist, settings: Settings, system: System): Promise<CheckResult[]>;
+  checkDevice?(list: Checklist, settings: Settings, system: System, agentRunning: boolean): Promise<CheckResult[]>;
+  /** In place of `start`, when it is off and its trace is there. Removes what it left, and the trace last. */
+  turnOff?(core: Core, services: Services): Promise<Contribution>;
 }
 
 export interface FeatureEntry {
   name: string;
   enabled(settings: Settings): boolean;
   load(): Promise<Feature>;
+  /** A file in the state folder which shows that the feature has left something on the device. */
+  trace?: string;
 }

@@ -1,4 +1,4 @@
-/** All that the agent does beyond keeping a Node alive. A feature that is not enabled is never loaded. */
+/** All that the agent does beyond keeping a Node alive. A feature that is not enabled is loaded only to remove what it left. */
 import type { Settings } from "../config/settings.ts";
 import { keepOwnLabels } from "../node/own-labels.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
@@ -10,6 +10,7 @@ const hasRuntime = (settings: Settings): boolean => Boolean(settings.containerRu
 // biome-ignore format: one feature a line, in the order that they start
 export const FEATURES: FeatureEntry[] = [
   { name: "no-runtime", enabled: (it) => !hasRuntime(it), load: () => import("./features/no-runtime.ts") },
+  { name: "pod-network", enabled: (it) => hasRuntime(it) && it.podNetwork === "device", load: () => import("./features/pod-network.ts"), trace: "network.json" },
   { name: "pods", enabled: hasRuntime, load: () => import("./features/pods.ts") },
   { name: "node-api", enabled: (it) => hasRuntime(it) && it.enableServer, load: () => import("./features/node-api.ts") },
   { name: "gateway", enabled: (it) => Boolean(it.gateway), load: () => import("./features/gateway.ts") },
@@ -32,9 +33,11 @@ export class Features {
 
   async start(table: FeatureEntry[], core: Core): Promise<void> {
     const { settings, system, loops, problems, api, view } = core;
-    for (const { enabled, load } of table) {
-      if (!enabled(settings)) continue;
-      const contribution = await (await load()).start(core, this.services);
+    const stored = await system.disk.list(settings.rootDir).catch((): string[] => []);
+    for (const { enabled, load, trace } of table) {
+      const step = enabled(settings) ? "start" : trace && stored.includes(trace) && "turnOff";
+      const contribution = step && (await (await load())[step]?.(core, this.services));
+      if (!contribution) continue;
       this.#contributions.push(contribution);
       Object.assign(this.services, contribution.services);
       contribution.status?.changed.subscribe(() => this.statusChanged.publish());

@@ -1,6 +1,7 @@
 /** The kinds of value that a setting can have: how each is written in the file, and how as a flag. */
 import { isIP } from "node:net";
 import * as v from "valibot";
+import { type Cidr, parsePodCidr } from "../values/cidr.ts";
 import { formatDuration, parseDuration } from "../values/duration.ts";
 import { InvalidValue, quote } from "../values/invalid.ts";
 import { checkExtendedResource, checkNodeLabel } from "../values/labels.ts";
@@ -95,6 +96,17 @@ export const nodeAddresses: Kind<string[]> = orFlagText(
   "IP,...",
   lastCommaList,
   v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseNodeAddress))),
+);
+export const podRanges: Kind<Cidr[]> = orFlagText(
+  "CIDR,...",
+  lastCommaList,
+  v.pipe(
+    listOf(textAs(parsePodCidr)),
+    v.check(
+      (ranges) => new Set(ranges.map(({ family }) => family)).size === ranges.length,
+      because("it has two ranges of one family", "Give one, or one IPv4 and one IPv6."),
+    ),
+  ),
 );
 export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
 

@@ -61,7 +61,6 @@ export const KUBELET_RULES: KubeletRule[] = [
   warned("localStorageCapacityIsolation --local-storage-capacity-isolation", "limpet always enforces storage limits", on),
   warned("shutdownGracePeriodByPodPriority", "limpet tells only critical pods from others. Set shutdownGracePeriod", zero),
   warned("crashLoopBackOff", "limpet's back-off grows to 5m", (value) => unset(value) || /"(5m(0s)?|300s)"/.test(JSON.stringify(value))),
-  warned("podCIDR --pod-cidr=", "the CNI configuration alone gives pods their addresses"),
   warned("tlsCurvePreferences", "limpet's key exchanges are fixed"),
   warned("--keep-terminated-pod-volumes", "limpet removes the volumes of a pod that has ended", off),
   warned("--register-schedulable", "limpet registers a schedulable Node. Set registerWithTaints", on),

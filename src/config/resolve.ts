@@ -2,6 +2,7 @@
 import { isIP } from "node:net";
 import { join } from "node:path";
 import { asLimpets, KUBERNETES_VERSION } from "../system/version.ts";
+import { type Cidr, familyOf, gatewayOf } from "../values/cidr.ts";
 import { parseNodeName } from "../values/names.ts";
 import { openSslCiphers } from "../values/tls.ts";
 import { type Arguments, lastUse } from "./arguments.ts";
@@ -12,6 +13,8 @@ import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, type Values } from "./op
 import { clusterFile, USUAL_DOMAIN } from "./stored-settings.ts";
 
 const MAX_WARNINGS = 32;
+/** Clusters and carriers use 10/8, 100.64/10 and 192.168/16, and Docker the rest of 172.16/12. */
+const USUAL_POD_RANGE: Cidr = { family: 4, address: "172.16.213.0", prefix: 24 };
 export const KUBELETS_RUNTIME = "/run/containerd/containerd.sock";
 
 /** What an operator has written. Flags beat the drop-ins, which beat the config file. */
@@ -143,6 +146,14 @@ function judgeOthers(
     const why = !isRuntimes && whyNotHonoured(where, name, value);
     return why ? [`${where} has no effect: ${why}`] : [];
   });
+  if (values.podNetwork === "cni" && values.podCIDR.length > 0) {
+    const where = args.flags.has("pod-cidr") ? "--pod-cidr" : "podCIDR";
+    notHonoured.push(
+      `${where} has no effect: unless podNetwork is device, the CNI configuration gives pods their addresses`,
+    );
+  }
+  if (values.podNetwork === "device" && !values.containerRuntimeEndpoint)
+    notHonoured.push("podNetwork has no effect: containerRuntimeEndpoint is not set, so no pod runs");
   return { ignored: others.map(({ name }) => name), notHonoured: [...unusable, ...notHonoured].slice(0, MAX_WARNINGS) };
 }
 
@@ -170,6 +181,16 @@ function merge({ written: { args, config, dropIns }, stored, defaultRoot }: Laye
   ) as Values;
   if (!given.has("rootDir")) values.rootDir = defaultRoot;
   return { files, given, values };
+}
+
+/** Under `device`, pods always have a range, a name server that they can reach in it, and a domain. */
+function podNetworkOf(values: Values, clusterDomain: string): Pick<Values, "podCIDR" | "clusterDNS" | "clusterDomain"> {
+  const { podNetwork, clusterDNS } = values;
+  if (podNetwork === "cni") return { podCIDR: values.podCIDR, clusterDNS, clusterDomain };
+  const podCIDR = values.podCIDR.length > 0 ? values.podCIDR : [USUAL_POD_RANGE];
+  const usable = clusterDNS.filter((ip) => podCIDR.some(({ family }) => family === familyOf(ip)));
+  const servers = usable.length > 0 ? usable : podCIDR.map(gatewayOf);
+  return { podCIDR, clusterDNS: servers, clusterDomain: clusterDomain || USUAL_DOMAIN };
 }
 
 export type Locations = Pick<Settings, "rootDir" | "kubeletDir" | "kubeconfig" | "certDir" | "hostnameOverride">;
@@ -220,7 +241,7 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
     ...judgeOthers(args, files, values),
     ...locationsOf(merged, layers.isKubelet),
     evictionHard: { ...((values.mergeDefaultEvictionSettings || patchesDefaults) && EVICTION), ...values.evictionHard },
-    clusterDomain: isDomainAssumed ? USUAL_DOMAIN : values.clusterDomain,
+    ...podNetworkOf(values, isDomainAssumed ? USUAL_DOMAIN : values.clusterDomain),
     isDomainAssumed,
     containerRuntimeEndpoint: values.containerRuntimeEndpoint ?? defaultRuntime,
     declinesPods: namesRuntime && !values.containerRuntimeEndpoint,

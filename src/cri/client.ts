@@ -87,7 +87,12 @@ export function noPodNetwork(why: string): ProblemError {
 const CHECK_TIMEOUT_MS = 5000;
 
 /** The runtime's name and version, like `containerd://1.6.20`. Throws unless it and its pod network are ready. */
-export async function checkRuntime(socketPath: string, clock: Clock, signal: AbortSignal): Promise<string> {
+export async function checkRuntime(
+  socketPath: string,
+  clock: Clock,
+  signal: AbortSignal,
+  needsNetwork = true,
+): Promise<string> {
   const client = new RuntimeClient(socketPath, clock);
   try {
     const { runtimeName, runtimeVersion } = await client.call("Version", {}, signal, CHECK_TIMEOUT_MS);
@@ -95,7 +100,7 @@ export async function checkRuntime(socketPath: string, clock: Clock, signal: Abo
     const unmet = unmetCondition(status, "RuntimeReady");
     if (unmet) throw new Error(`it is not ready: ${unmet}`);
     const noNetwork = unmetCondition(status, "NetworkReady");
-    if (noNetwork) throw noPodNetwork(noNetwork);
+    if (noNetwork && needsNetwork) throw noPodNetwork(noNetwork);
     return `${runtimeName}://${runtimeVersion}`;
   } catch (error) {
     signal.throwIfAborted();

@@ -87,8 +87,8 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   });
   if (state.status !== "fail") await checkIdentityFiles(client.files, settings);
 
-  const device = Promise.all(features.map((it) => it.checkDevice?.(list, settings, system) ?? [])).then((all) =>
-    all.flat(),
+  const device = Promise.all(features.map((it) => it.checkDevice?.(list, settings, system, agentRunning) ?? [])).then(
+    (all) => all.flat(),
   );
   const node = new NodeChecks({
     settings,

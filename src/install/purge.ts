@@ -17,7 +17,7 @@ export const PURGED: [folder: string, own: string][] = [
   ],
   ...[STATE, PRIVATE_STATE].map((folder): [string, string] => [
     folder,
-    "kubeconfig kubeconfig.previous .kubeconfig.tmp last-good-config.yaml last-good-config.yaml.json last-good-kubeconfig ca.json cluster.json devices.json images.json name.json node.json time.json checkpoint objects pods reserve",
+    "kubeconfig kubeconfig.previous .kubeconfig.tmp last-good-config.yaml last-good-config.yaml.json last-good-kubeconfig ca.json cluster.json devices.json images.json name.json network.json node.json services.json time.json checkpoint objects pods reserve",
   ]),
   [dirname(DEFAULT_CONFIG_FILE), "config.yaml config.yaml.undone config.yaml.original .config.yaml.previous .removed"],
 ];

@@ -20,6 +20,7 @@ import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
 import { clusterDns, orRefused } from "./cluster-dns.ts";
+import { lacksCniConfig } from "./cni-hint.ts";
 import { isNameInUse } from "./name-check.ts";
 
 const RUNTIMES = [
@@ -144,6 +145,10 @@ export class JoinSettings {
       );
     if (!dns && settings.containerRuntimeEndpoint && settings.clusterDNS.length === 0)
       system.stdout("The cluster does not publish its DNS. Pods need it: give --cluster-dns and --cluster-domain.\n");
+    if (await lacksCniConfig(settings, system, signal))
+      system.stdout(
+        "The device has no CNI config. Unless the cluster sends one, join again with --pod-network device, and limpet gives pods their network, Services and DNS.\n",
+      );
     const text = dns && `${JSON.stringify({ version: 1, ...dns })}\n`;
     const old = await system.disk.read(path, 4096).catch(() => undefined);
     // What an earlier join stored may be another cluster's.

@@ -13,11 +13,13 @@ export interface InformerOptions<T> {
   fieldSelector?: string;
   schema: Schema<T>;
   /** The first list is no older than this version. Without it, the first list may come from a stale cache. */
-  notOlderThan?: string;
+  notOlderThan?: string | undefined;
+  /** Gives the version of a list that the owner holds from an earlier run, if it may serve as the first list. */
+  resume?(): Promise<string | undefined>;
   /** Whether the next watch is to do without bookmarks. By default it asks for them only where they are of use. */
   quiet?(): boolean;
   /** A whole list, which replaces everything known. Never called for a list that failed or was cut. */
-  onList(items: T[]): void;
+  onList(items: T[], version: string): void;
   onEvent(type: EventType, item: T): void;
   /** Called with each failure, and with `undefined` each time a watch opens. */
   onHealth?(error: unknown): void;
@@ -47,6 +49,7 @@ export class Informer<T> {
   #readWasCut = false;
   #lastRead = { name: "", version: "" };
   #objects = 0;
+  #mayResume = true;
 
   constructor(
     private readonly api: Api,
@@ -96,6 +99,9 @@ export class Informer<T> {
   async #list(consistent: boolean, signal: AbortSignal): Promise<string> {
     const { path, fieldSelector, schema } = this.options;
     if (consistent) this.#notOlderThan = undefined;
+    const held = this.#mayResume && !consistent ? await this.options.resume?.() : undefined;
+    this.#mayResume = false;
+    if (held) return held;
     const table = this.#readWasCut ? await readTable(this.api, path, fieldSelector, signal) : undefined;
     if (table?.names.length) {
       this.#events = { carry: "the list", list: new StreamedList(path, schema, table.version, table.names) };
@@ -111,7 +117,7 @@ export class Informer<T> {
     this.#readWasCut = false;
     this.#lastRead = { name: "", version };
     this.#objects = items.length;
-    this.options.onList(items);
+    this.options.onList(items, version);
     return version;
   }
 

@@ -17,8 +17,10 @@ function finding(detail: string, [first]: Problem[]): Finding {
 
 export async function checkDevice(list: Checklist, settings: Settings, system: System): Promise<CheckResult[]> {
   const socket = settings.containerRuntimeEndpoint ?? "";
+  // The device's own pod network has no CNI config until an agent has written it.
+  const needsNetwork = settings.podNetwork === "cni";
   const runtime = await list.run("runtime", async (signal) => ({
-    detail: await checkRuntime(socket, system.clock, signal),
+    detail: await checkRuntime(socket, system.clock, signal, needsNetwork),
   }));
   const features = await readHostFeatures(toolPath(system.env));
   const cgroups = async (): Promise<Finding> =>

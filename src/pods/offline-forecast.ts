@@ -4,6 +4,7 @@ import type { Settings } from "../config/settings.ts";
 import type { ObjectStore } from "./checkpoint/object-store.ts";
 import { keyOfReference, keyOfServices, type PodRecord, sharedKey } from "./checkpoint/record.ts";
 import { isTerminal } from "./pod-api.ts";
+import type { PodNetwork } from "./pod-network.ts";
 import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { own } from "./spec/fields.ts";
 import { wantsClusterDns } from "./spec/naming.ts";
@@ -22,6 +23,7 @@ export interface ForecastParts {
   settings: Pick<Settings, "checkpointSecrets" | "devices" | "clusterDNS">;
   checkpoints: { objects: Pick<ObjectStore, "isStored" | "latest"> };
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
+  podNetwork?: Pick<PodNetwork, "offlineRisk"> | undefined;
 }
 
 /** Whether it would be started, and whether it then has all that it may need. */
@@ -105,7 +107,6 @@ export function forecast(parts: ForecastParts, state: PodState): Forecast {
     cannotStart ??
     tokenRisk(record) ??
     pluginRisk(parts, record) ??
-    serviceRisk(parts, record) ??
-    networkRisk(parts, record);
+    (parts.podNetwork ? parts.podNetwork.offlineRisk() : (serviceRisk(parts, record) ?? networkRisk(parts, record)));
   return reason ? { starts: !cannotStart, survives: false, reason } : { starts: true, survives: true };
 }

@@ -5,6 +5,7 @@ import type { KillReason } from "./plan/runtime-state.ts";
 import type { Environment } from "./spec/environment.ts";
 import type { Grant } from "./spec/grant.ts";
 import type { Container, FileKeyRef } from "./spec/pod.ts";
+import type { PodStatus } from "./spec/pod-status.ts";
 
 /** A run of a container that is about to be made. */
 export interface NewContainer {
@@ -43,6 +44,8 @@ export interface PodResource {
   adjustContainer?(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig>;
   /** The value of a variable that is in a file. Undefined if it is optional and missing. */
   readFileKey?(reference: FileKeyRef): Promise<string | undefined>;
+  /** Variables that take the place of those that the Services give. */
+  serviceVariables?(): Promise<Record<string, string>>;
   /** Undoes `setUp`, however far that got, once the pod has stopped for good. */
   tearDown?(): Promise<void>;
   /** Its part of the pod's checkpoint entry. It changes nothing. */
@@ -50,6 +53,8 @@ export interface PodResource {
 
   /** Called each time the runtime has been asked what it has of the pod. */
   observe?(): void | Promise<void>;
+  /** Called with each status that is worked out. `isProbed` is false while its readiness rests on no probe's verdict. */
+  noteStatus?(status: PodStatus, isProbed: boolean): void;
   /** What `setUp` depends on may have changed: the pod's metadata, the network or the runtime. */
   invalidate?(): void;
   /** Stops its watches when the worker ends. It leaves the device as it is. */

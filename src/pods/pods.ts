@@ -114,12 +114,14 @@ export class Pods implements PodLookup {
   }
 
   summaries(): Summary[] {
-    const { settings } = this.parts;
+    const { settings, podNetwork } = this.parts;
     const { apiPods, manager, checkpoints, runtimeMonitor } = this.#shared;
     const waiting = [...(apiPods.pods?.values() ?? [])].filter(
       ({ metadata }) => !manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
-    const known = this.#workers().map((worker) => summaryOf(worker, { settings, checkpoints, runtimeMonitor }));
+    const known = this.#workers().map((worker) =>
+      summaryOf(worker, { settings, checkpoints, runtimeMonitor, podNetwork }),
+    );
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
     return [...known, ...waiting.map(waitingSummary)].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }

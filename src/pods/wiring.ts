@@ -22,6 +22,7 @@ import { NodeLogins } from "./images/node-logins.ts";
 import { PodManager } from "./manager.ts";
 import { ClusterObjects } from "./objects/cluster-objects.ts";
 import { ObjectCache } from "./objects/object-cache.ts";
+import type { PodNetwork } from "./pod-network.ts";
 import { Pleg } from "./runtime/pleg.ts";
 import { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { ApiPods } from "./sources/api-pods.ts";
@@ -42,6 +43,8 @@ export interface PodsParts extends Pick<System, "clock" | "random" | "disk" | "m
   /** Used only if the runtime turns out to be containerd. */
   containerd: Containerd | undefined;
   host: Host;
+  /** Only with `--pod-network device`. */
+  podNetwork?: PodNetwork | undefined;
   /** Aborts when the agent stops. */
   stopping: AbortSignal;
   nowMs(): number;
@@ -93,6 +96,7 @@ export function wire(given: PodsParts): SharedParts {
     nowMs, isDateKnown, nodeIps,
     runtimeMonitor, pleg, apiPods, checkpoints, rejections, devices, cgroups, claimedPaths,
     idRanges: new Map(),
+    podNetwork: given.podNetwork,
     objects: new ClusterObjects(api, clock, stopping),
     objectCache: new ObjectCache(api, { clock, random }, stopping),
     nodeWideImages: images,

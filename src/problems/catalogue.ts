@@ -124,9 +124,13 @@ export const CATALOGUE = {
     "The device has stored pods, but no container runtime is set.",
     'Set containerRuntimeEndpoint, to "" if the device is to run no pods, and restart limpet.',
   ),
+  "pod-network-failed": error(
+    "limpet cannot set up the rules, routes or DNS of the device's pod network.",
+    "Install nftables, and run limpet as root on a kernel with nftables, NAT and conntrack's netlink. To find what is missing, run: limpet --once",
+  ),
   "pod-network-not-ready": error(
     "The runtime has no pod network.",
-    "Install a CNI plugin and its configuration, usually in /etc/cni/net.d.",
+    "Install a CNI plugin and its configuration, usually in /etc/cni/net.d. Or have limpet make the network, with --pod-network device.",
   ),
   "cgroup-missing": error(
     "The memory cgroup is off.",
@@ -222,6 +226,30 @@ export const CATALOGUE = {
   "registry-login-failed": warning(
     "A registry login or provider cannot be used.",
     "Correct the file, or run the provider by hand as root to see why it fails.",
+  ),
+  "pod-network-blocked": warning(
+    "Another firewall on the device drops pods' traffic.",
+    "Accept the pods' range in that firewall's input and forward chains.",
+  ),
+  "pod-cidr-in-use": warning(
+    "The pods' range overlaps a network of the device.",
+    "Set podCIDR to a private range that the site does not use, and reboot.",
+  ),
+  "pod-network-changed": warning(
+    "Pods that started before podNetwork or podCIDR changed are still on the old network.",
+    "Delete those pods, or reboot the device.",
+  ),
+  "service-unreachable": warning(
+    "A Service that was called leads nowhere from this device.",
+    "Run a ready pod of that Service on this device, or give the Service a load balancer or externalIPs that the device can reach.",
+  ),
+  "services-not-stored": warning(
+    "What the pod network needs after a reboot with no network is not on the disk.",
+    "Check that the state folder has room and can be written. limpet stores it again by itself.",
+  ),
+  "network-pod-held": warning(
+    "The cluster's kube-proxy or flannel has a pod on a device that needs neither.",
+    "Give its DaemonSet a node affinity that excludes the label limpet/network.",
   ),
   "cluster-dns-missing": warning(
     "Pods cannot look up Services.",

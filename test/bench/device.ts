@@ -67,7 +67,7 @@ export class Device {
     return this.host.name;
   }
 
-  async start(): Promise<void> {
+  async start(extraFlags: string[] = []): Promise<void> {
     const { cluster, limpet } = this.rig;
     const { server, runtime, flags = [] } = this.options;
     if (this.kind === "kubelet") {
@@ -76,7 +76,7 @@ export class Device {
     }
     const dns = runtime ? ["--cluster-dns=10.96.0.10"] : [];
     this.#agent ??= await this.host.prepareAgent(cluster, { server, flags: [...dns, ...flags], command: [limpet] });
-    this.process = (await this.#agent.start()).process;
+    this.process = (await this.#agent.start(extraFlags)).process;
   }
 
   [Symbol.asyncDispose](): Promise<void> {

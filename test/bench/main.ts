@@ -8,6 +8,7 @@ import { type IdleCost, measureIdle } from "./idle.ts";
 import { measureLogs } from "./logs.ts";
 import { measureMemoryCap } from "./memory-cap.ts";
 import { measureMeteredPods } from "./metered-pods.ts";
+import { measureNetwork } from "./network.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { Report } from "./report.ts";
 import { measureRollouts } from "./rollouts.ts";
@@ -26,6 +27,7 @@ const PARTS = [
   "slow-link",
   "rollouts",
   "metered",
+  "network",
   "upgrade",
   "gateway-idle",
   "gateway-calls",
@@ -61,6 +63,7 @@ await part("logs", () => measureLogs(rig, report));
 await part("config-maps", () => measureConfigMaps(rig, report));
 await part("slow-link", () => measureSlowLink(rig, report));
 await part("rollouts", () => measureRollouts(report));
+await part("network", () => measureNetwork(rig, report, Math.min(windowMs, 200_000), repeats));
 await part("upgrade", () => measureUpgrade(rig, report));
 await part("gateway-calls", () => measureGatewayCalls(rig, report));
 await part("gateway-fleet", () => measureGatewayFleet(rig, report));

@@ -23,7 +23,7 @@ export interface DeviceImage {
 const SUITE = "trixie";
 const PACKAGES = [
   ...["base-files", "base-passwd", "libc-bin", "bash", "dash", "coreutils", "util-linux", "mount", "grep", "sed"],
-  ...["findutils", "diffutils", "procps", "kmod", "iproute2", "iptables", "dropbear-bin", "busybox-static"],
+  ...["findutils", "diffutils", "procps", "kmod", "iproute2", "iptables", "nftables", "dropbear-bin", "busybox-static"],
   ...["systemd-sysv", "dbus", "apparmor", "containerd", "runc", "containernetworking-plugins"],
   // It stands in for the kernel's dependency on a larger maker of initrds.
   "tiny-initramfs",

@@ -7,6 +7,7 @@ import { clock } from "./stories/clock.ts";
 import { containers } from "./stories/containers.ts";
 import { host } from "./stories/host.ts";
 import { limits } from "./stories/limits.ts";
+import { network } from "./stories/network.ts";
 import { plugin } from "./stories/plugin.ts";
 import { power } from "./stories/power.ts";
 import { release } from "./stories/release.ts";
@@ -21,6 +22,7 @@ const STORIES: Record<string, (story: Story) => Promise<void>> = {
   limits,
   containers,
   host,
+  network,
   plugin,
   upgrade,
   release,

@@ -5,14 +5,16 @@ import { REPOSITORY } from "../../build/compile.ts";
 
 /** From the top. docs/architecture.md says what each holds. */
 const LAYERS =
-  `main.ts cli join upgrade install doctor agent gateway health server pods cri grpc node identity kube http transport pki
+  `main.ts cli join upgrade install doctor agent gateway health server network pods cri grpc node identity kube http transport pki
   config problems values system`.split(/\s+/);
 
 /** The same, inside pods/. */
 const POD_LAYERS =
   `checks.ts pods.ts wiring.ts real-host.ts housekeeping.ts shutdown.ts no-runtime.ts manager.ts handovers.ts views.ts offline-forecast.ts lookup.ts
   orphans.ts eviction stats worker status executor volumes sources admission objects images prober devices cgroups runtime
-  takeover pod-resource.ts managed-pod.ts checkpoint host plan spec chore.ts layout.ts pod-api.ts`.split(/\s+/);
+  takeover pod-network.ts pod-resource.ts managed-pod.ts checkpoint host plan spec chore.ts layout.ts pod-api.ts`.split(
+    /\s+/,
+  );
 
 type Imports = Map<string, string[]>;
 

@@ -183,7 +183,8 @@ export class Executor {
     const held = this.#startInputs.get(container.name);
     if (held?.specImage === container.image && clock.monotonicMs() < held.untilMs) return held;
     const image = await this.resources.images.ensure(container, sandbox, signal);
-    const services = await this.resources.inputs.services(signal);
+    const services = { ...(await this.resources.inputs.services(signal)) };
+    for (const resource of this.resources.all) Object.assign(services, await resource.serviceVariables?.());
     const fetched = { image, services, specImage: container.image, untilMs: clock.monotonicMs() + KEEP_INPUTS_MS };
     this.#startInputs.set(container.name, fetched);
     return fetched;

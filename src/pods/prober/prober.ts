@@ -55,6 +55,14 @@ export class Prober {
     return this.#started;
   }
 
+  /** False while a running container's readiness probe has yet to come to a verdict. */
+  get hasVerdicts(): boolean {
+    const { pod, observed } = this.handle;
+    const isProbed = ({ state, name }: Run): boolean =>
+      state === "running" && Boolean(containerNamed(pod, name)?.readinessProbe);
+    return observed.runs.filter(isProbed).every(({ id }) => this.#readiness.has(id));
+  }
+
   hasStarted(run: Run): boolean {
     if (!containerNamed(this.handle.pod, run.name)?.startupProbe) return true;
     return this.#started.includes(run.id) || this.#reported(run)?.started === true;

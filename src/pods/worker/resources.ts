@@ -30,6 +30,7 @@ import type { ObjectCache } from "../objects/object-cache.ts";
 import { PodObjects } from "../objects/pod-objects.ts";
 import type { Admission } from "../plan/lifecycle.ts";
 import { setUpKey } from "../plan/steps.ts";
+import type { PodNetwork } from "../pod-network.ts";
 import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { extendedResources } from "../spec/resources.ts";
@@ -61,6 +62,7 @@ export interface ResourceParts {
   devices: Devices;
   resources: ResourceMonitor;
   idRanges: Map<string, number>;
+  podNetwork: PodNetwork | undefined;
 }
 
 export interface PodResources {
@@ -175,6 +177,7 @@ export function attachResources(
     volumesResource(volumes, takeover),
     ...(specVolumes.some(({ image }) => image) ? [new ImageVolumes(handle, images)] : []),
     files,
+    ...(parts.podNetwork && admission === "admitted" ? [parts.podNetwork.attach(handle, hooks)] : []),
   ];
   return { all, inputs, images, files, podImages, resize };
 }

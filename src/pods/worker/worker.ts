@@ -311,6 +311,7 @@ export class PodWorker {
     // A final status is fixed here, before any step removes what it is made from.
     const status = this.status();
     if (status) this.#status.commit(status);
+    if (status) for (const each of this.#resources.all) each.noteStatus?.(status, this.#prober.hasVerdicts);
     if (pod.hasBeenObserved && life.isStored(lifecycle, Boolean(pod.manifest))) this.#checkpointer.keep(this.record());
     for (const key of cancel) tasks.cancel(key);
     for (const step of steps) tasks.launch(step, (own) => this.#perform(step, own));

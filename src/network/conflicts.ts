@@ -1,0 +1,104 @@
+/** What else on the device, or of the cluster's, gets in the pod network's way. */
+import type { Pod } from "../pods/spec/pod.ts";
+import { type Problem, problem } from "../problems/problem.ts";
+import { type Cidr, contains, formatCidr } from "../values/cidr.ts";
+import type { DeviceAddress } from "./device-links.ts";
+import type { LocalPod } from "./local-pod.ts";
+import { type BaseChain, droppingChains, nft, type Runner } from "./nftables.ts";
+import { familyWord } from "./rules.ts";
+
+export const NETWORK_LABEL = "limpet/network";
+
+function blockedBy({ family, table, name, hook }: BaseChain, range: Cidr): Problem {
+  const cidr = formatCidr(range);
+  const sides = hook === "forward" ? ["saddr", "daddr"] : ["saddr"];
+  // iptables can no longer read a table of its own once nft has added to it.
+  const commands = sides.map((side) =>
+    /^(INPUT|FORWARD)$/.test(name)
+      ? `${familyWord(range.family)}tables -I ${name} -${side[0]} ${cidr} -j ACCEPT`
+      : `nft insert rule ${family} ${table} ${name} ${familyWord(range.family)} ${side} ${cidr} accept`,
+  );
+  const lost = hook === "forward" ? "pods' traffic" : "pods' lookups";
+  return problem(
+    "pod-network-blocked",
+    `the chain ${name} of the firewall table ${family} ${table} has the policy drop, and no rule for ${lost}`,
+    `Accept ${cidr} in that firewall's own configuration. Until the next boot: ${commands.join("; ")}`,
+  );
+}
+
+/** Docker, ufw and their like drop by default. A table that names the pods' range or links is taken to let them pass. */
+export async function firewallProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
+  const found: Problem[] = [];
+  for (const chain of droppingChains()) {
+    const affected = ranges.filter(({ family }) => [familyWord(family), "inet"].includes(chain.family));
+    if (affected.length === 0) continue;
+    const listed = await nft(system, ["list", "table", chain.family, chain.table], "", signal).catch(() => "");
+    const rules = rulesReachedFrom(listed, chain.name);
+    const isNamed = (range: Cidr): boolean => rules.includes(formatCidr(range)) || rules.includes('"veth*"');
+    found.push(...affected.filter((range) => !isNamed(range)).map((range) => blockedBy(chain, range)));
+  }
+  return found;
+}
+
+/** The text of a chain, and of the chains and sets that it leads to. */
+function rulesReachedFrom(table: string, chain: string): string {
+  const bodies = new Map([...table.matchAll(/^\t\w+ (\S+) \{(.*?)^\t\}/gms)].map(([, name, body]) => [name, body]));
+  const reached = new Set([chain]);
+  for (const name of reached)
+    for (const [, next = ""] of bodies.get(name)?.matchAll(/(?:jump |goto |@)([\w./-]+)/g) ?? []) reached.add(next);
+  return [...reached].map((name) => bodies.get(name)).join();
+}
+
+export function overlapProblem(ranges: Cidr[], device: DeviceAddress[]): Problem | undefined {
+  for (const range of ranges) {
+    const found = device.find(({ ip, network }) => contains(range, ip) || contains(network, range.address));
+    if (!found) continue;
+    const message = `the pods' range ${formatCidr(range)} overlaps ${formatCidr(found.network)} on ${found.link}`;
+    return problem("pod-cidr-in-use", message);
+  }
+  return undefined;
+}
+
+/** A sandbox keeps its address for life, whatever becomes of the setting. */
+export function strandedProblem(pods: Pick<LocalPod, "namespace" | "name">[]): Problem | undefined {
+  const names = pods.map(({ namespace, name }) => `${namespace}/${name}`);
+  const message = `these pods still have an address from the pod network that was set before: ${names.sort().join(", ")}`;
+  return names.length > 0 ? problem("pod-network-changed", message) : undefined;
+}
+
+const KEEP_OFF = JSON.stringify({
+  spec: {
+    template: {
+      spec: {
+        affinity: {
+          nodeAffinity: {
+            requiredDuringSchedulingIgnoredDuringExecution: {
+              nodeSelectorTerms: [
+                {
+                  matchExpressions: [
+                    { key: "kubernetes.io/os", operator: "In", values: ["linux"] },
+                    { key: NETWORK_LABEL, operator: "DoesNotExist" },
+                  ],
+                },
+              ],
+            },
+          },
+        },
+      },
+    },
+  },
+});
+
+/** For a pod of the cluster's kube-proxy or flannel. They tolerate every taint, so only an affinity keeps them off. */
+export function redundantPodProblem({ metadata, spec }: Pod): Problem | undefined {
+  const { namespace, name, labels } = metadata;
+  // A DaemonSet names its pods after itself.
+  const daemonSet = name.replace(/-\w{5}$/, "");
+  const names = [labels["k8s-app"], labels.app, labels["app.kubernetes.io/name"], daemonSet];
+  if (!spec.hostNetwork || !names.some((it) => /^(kube-proxy|(kube-)?flannel(-ds)?)$/.test(it ?? ""))) return undefined;
+  return problem(
+    "network-pod-held",
+    `the pod ${namespace}/${name} is not started, since limpet gives this device its network and Services`,
+    `Keep its DaemonSet off such devices: kubectl -n ${namespace} patch daemonset ${daemonSet} -p '${KEEP_OFF}'`,
+  );
+}

@@ -1,0 +1,100 @@
+/** The kernel's firewall. `nft` writes it. Netlink reads it, which is cheap enough to do every few seconds. */
+import { toolPath } from "../pods/host/programs.ts";
+import { withDeadline } from "../system/async.ts";
+import { codeOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import type { Family } from "../values/cidr.ts";
+import { attribute, attributeList, attributes, dump, NETLINK_NETFILTER, request, unlessAbsent } from "./netlink.ts";
+import { TABLE } from "./rules.ts";
+import { ADDRESS_FAMILY } from "./syscalls.ts";
+
+export type Runner = Pick<System, "clock" | "run" | "env">;
+
+const [GET_TABLE, GET_CHAIN, GET_RULE, GET_ELEMENTS, GET_GENERATION] = [0xa01, 0xa04, 0xa07, 0xa0d, 0xa10];
+const TIMEOUT_MS = 60_000;
+const FAMILY_NAMES: Record<number, string> = { 1: "inet", 2: "ip", 10: "ip6" };
+const HOOK_NAMES: Record<number, string> = { 1: "input", 2: "forward" };
+
+const header = (family?: Family): Buffer => Buffer.from([family ? ADDRESS_FAMILY[family] : 0, 0, 0, 0]);
+const textOf = (value: Buffer | undefined): string => value?.toString().replace(/\0.*/s, "") ?? "";
+
+/** The program is started before this first waits, and so in the caller's network namespace. */
+export async function nft(system: Runner, args: string[], input: string, parent: AbortSignal): Promise<string> {
+  const command = { argv: ["nft", ...args], input, env: { PATH: toolPath(system.env) }, maxOutputBytes: 8 << 20 };
+  let complaint = "";
+  const late = (): Error => new Error("nft did not finish in a minute");
+  const { exit, stdout } = await withDeadline(system.clock, TIMEOUT_MS, parent, late, (signal) =>
+    system.run(command, signal, (text) => {
+      complaint = (complaint + text).slice(0, 400);
+    }),
+  ).catch((error) => {
+    throw codeOf(error) === "ENOENT" ? new Error("the program nft is not installed") : error;
+  });
+  if (exit !== 0) throw new Error(`nft failed: ${complaint.replace(/[\^~]{2,}/g, "").trim() || `exit ${exit}`}`);
+  return stdout;
+}
+
+/** A script takes effect whole and at one instant, or not at all. */
+export async function loadRules(system: Runner, script: string, signal: AbortSignal): Promise<void> {
+  await nft(system, ["-f", "-"], script, signal);
+}
+
+/** It changes whenever anybody changes any table. */
+export function generation(): number | undefined {
+  return attributes(request(NETLINK_NETFILTER, GET_GENERATION, [header()])?.subarray(4))
+    .get(1)
+    ?.readUInt32BE();
+}
+
+/** The families in which limpet has a table. A kernel with no nftables has none. */
+export function heldFamilies(): Family[] {
+  const isHeld = (family: Family): boolean => {
+    try {
+      return request(NETLINK_NETFILTER, GET_TABLE, [header(family), attribute(1, TABLE)]) !== undefined;
+    } catch (error) {
+      if (codeOf(error) === "EPERM") throw error;
+      return false;
+    }
+  };
+  return ([4, 6] as const).filter(isHeld);
+}
+
+/** How many rules limpet's table has. */
+export function countRules(family: Family): number {
+  return dump(NETLINK_NETFILTER, GET_RULE, [header(family), attribute(1, TABLE)], () => [true]).length;
+}
+
+export interface Element {
+  key: Buffer;
+  expiresInMs: number;
+}
+
+/** What packets have put in a set of limpet's table. A set that does not exist is empty. */
+export function readSet(family: Family, name: string): Element[] {
+  const read = (reply: Buffer): Element[] =>
+    attributeList(attributes(reply.subarray(4)).get(3)).map(([, element]) => {
+      const fields = attributes(element);
+      const key = Buffer.from(attributes(fields.get(1)).get(1) ?? []);
+      return { key, expiresInMs: Number(fields.get(5)?.readBigUInt64BE() ?? 0) };
+    });
+  const body = [header(family), attribute(1, TABLE), attribute(2, name)];
+  return unlessAbsent(() => dump(NETLINK_NETFILTER, GET_ELEMENTS, body, read)) ?? [];
+}
+
+export interface BaseChain {
+  family: string;
+  table: string;
+  name: string;
+  hook: string;
+}
+
+/** The input and forward chains whose policy is drop. An accept in limpet's table does not get a packet past them. */
+export function droppingChains(): BaseChain[] {
+  return dump(NETLINK_NETFILTER, GET_CHAIN, [header()], (reply) => {
+    const fields = attributes(reply.subarray(4));
+    if (fields.get(5)?.readUInt32BE() !== 0) return [];
+    const family = FAMILY_NAMES[reply.readUInt8()];
+    const hook = HOOK_NAMES[attributes(fields.get(4)).get(1)?.readUInt32BE() ?? 0];
+    return family && hook ? [{ family, hook, table: textOf(fields.get(1)), name: textOf(fields.get(3)) }] : [];
+  });
+}

@@ -1,0 +1,42 @@
+import type { PodHandle } from "../pods/managed-pod.ts";
+import { currentSandbox } from "../pods/plan/runtime-state.ts";
+import type { PodResource, ResourceHooks } from "../pods/pod-resource.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { describe } from "../problems/problem.ts";
+import type { ApiRouteFollower } from "./api-route.ts";
+import type { CniKeeper } from "./cni-keeper.ts";
+import { redundantPodProblem } from "./conflicts.ts";
+import type { LocalPods } from "./local-pods.ts";
+
+interface AttachmentParts {
+  problems: ProblemBoard;
+  pods: LocalPods;
+  cni: CniKeeper;
+  apiRoute: ApiRouteFollower;
+  /** Aborts when the agent stops. */
+  stopping: AbortSignal;
+}
+
+/** One pod's place in the device's network. */
+export function attachPod(parts: AttachmentParts, handle: PodHandle, hooks: ResourceHooks): PodResource {
+  const { problems, pods, cni, apiRoute, stopping } = parts;
+  const { uid } = handle.pod.metadata;
+  // It is held, since a DaemonSet would replace a failed pod for ever. A static pod is the operator's own choice.
+  const held = handle.manifest ? undefined : redundantPodProblem(handle.pod);
+  if (held) handle.recordEvent("Warning", "NotNeeded", describe(held));
+  problems.report(`held pod ${uid}`, held);
+  const unsubscribe = cni.changed.subscribe(() => hooks.retryNow());
+  return {
+    name: "network",
+    get ready() {
+      return !held && Boolean(cni.isInUse || handle.pod.spec.hostNetwork || currentSandbox(handle.observed));
+    },
+    noteStatus: (status, isProbed) => pods.update(handle.pod, status, isProbed),
+    serviceVariables: () => apiRoute.variables(),
+    close(): void {
+      unsubscribe();
+      problems.report(`held pod ${uid}`, undefined);
+      if (!stopping.aborted) pods.remove(uid);
+    },
+  };
+}

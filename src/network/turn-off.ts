@@ -1,0 +1,60 @@
+import type { NodeView } from "../node/node-view.ts";
+import type { PodView } from "../pods/lookup.ts";
+import type { ProblemBoard } from "../problems/board.ts";
+import { problem } from "../problems/problem.ts";
+import { sleep } from "../system/async.ts";
+import { messageOf } from "../system/errors.ts";
+import type { System } from "../system/system.ts";
+import { leasedSandboxIds } from "./cni-config.ts";
+import { NETWORK_LABEL, strandedProblem } from "./conflicts.ts";
+import { stateFile } from "./network-state.ts";
+import { dismantle, removeLeases } from "./remove.ts";
+
+interface TurnOffParts {
+  rootDir: string;
+  system: Pick<System, "clock" | "disk" | "run" | "env">;
+  problems: ProblemBoard;
+  view: Pick<NodeView, "node">;
+  /** Undefined on a node that runs none. */
+  pods(): PodView[] | undefined;
+}
+
+const CHECK_MS = 3000;
+
+/** Removes what the pod network left, once the setting is off. */
+export class TurnOff {
+  #isDismantled = false;
+
+  constructor(private readonly parts: TurnOffParts) {}
+
+  async dismantle(signal: AbortSignal): Promise<void> {
+    const { rootDir, system, problems } = this.parts;
+    try {
+      await dismantle(system, rootDir, signal);
+      this.#isDismantled = true;
+      problems.report("pod network", undefined);
+    } catch (error) {
+      const message = `cannot remove what is left of the device's pod network: ${messageOf(error)}`;
+      problems.report(
+        "pod network",
+        problem("pod-support-failing", message, "Reboot the device, or run limpet as root."),
+      );
+    }
+  }
+
+  /** The state file goes last, once the Node's label and the last pod of that network have gone. */
+  async run(signal: AbortSignal): Promise<void> {
+    const { rootDir, system, problems, view } = this.parts;
+    for (;;) {
+      await sleep(system.clock, CHECK_MS, signal);
+      if (!this.#isDismantled) await this.dismantle(signal);
+      const [leased, pods] = [await leasedSandboxIds(system.disk), this.parts.pods() ?? []];
+      const stranded = pods.filter(({ sandboxId }) => sandboxId && leased.includes(sandboxId));
+      problems.report("stranded pods", strandedProblem(stranded));
+      const isLabelled = !view.node || NETWORK_LABEL in view.node.metadata.labels;
+      if (this.#isDismantled && !isLabelled && stranded.length === 0) break;
+    }
+    await removeLeases();
+    await stateFile(system.disk, rootDir).remove();
+  }
+}
