@@ -184,7 +184,6 @@ describe("a DaemonSet's pod that asks for a handover", () => {
       });
       expect(version).toBeGreaterThan(1);
     },
-    120_000,
   );
 });
 

@@ -144,5 +144,4 @@ test.each(seeds())(
     expect(storms).toBeGreaterThan(0);
     expect(podWorld.starts.size).toBeGreaterThan(0);
   },
-  120_000,
 );

@@ -177,7 +177,7 @@ test("a power cut at any moment of a shutdown makes no success of an exit that i
     await world.run(MINUTE);
     expect([podWorld.isReady("OnFailure"), podWorld.pod("Never").status.phase]).toEqual([true, "Failed"]);
   }
-}, 60_000);
+});
 
 test("a pod that had not started, or that comes during the shutdown, runs after the boot though it may not restart", async () => {
   const podWorld = await withPods({ deaf: DEAF });

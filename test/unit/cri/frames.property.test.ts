@@ -139,7 +139,7 @@ describe("the client", () => {
   test("refuses a reply over the limit", async () => {
     answer = (stream) => reply(stream, frame(new Uint8Array(MAX_MESSAGE_BYTES + 1)));
     await expect(client.call("Version", {}, signal)).rejects.toThrow("over the limit of 16 MiB");
-  }, 60_000);
+  });
 
   test("checkRuntime names a runtime that is ready, and says why another is not", async () => {
     const serving = (ready: boolean) => (stream: ServerHttp2Stream, path: string) => {

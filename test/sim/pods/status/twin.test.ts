@@ -28,25 +28,21 @@ async function withStaticPod(flags: string[] = []): Promise<PodWorld> {
 test.each([
   ["an ordinary", []],
   ["a metered", ["--metered"]],
-])(
-  "on %s link, a twin that runs the same pods and another manifest costs under 24 MB a day",
-  async (_, flags) => {
-    const podWorld = await withStaticPod(flags);
-    const { world } = podWorld;
-    for (const name of ["a", "b"]) await podWorld.run(name);
-    const twin = new Twin(podWorld);
-    twin.disk.put(MANIFEST, manifest("app:2"));
-    for (const wire of [world.wire, twin.wire]) boundBytes(podWorld, wire, 500_000, 1_000_000);
-    twin.device.boot();
-    await world.run(3 * HOUR);
-    expect([twin.runtime.running().length, podWorld.runtime.running().length]).toEqual([3, 3]);
-    expect(world.problems).toContain("node-name-in-use");
-    twin.device.cutPower();
-    await world.until("put right", () => podWorld.isReady("a") && podWorld.isReady("b"), 31 * MINUTE);
-    await world.until("no problem", () => world.problems.length === 0, 2 * HOUR);
-  },
-  60_000,
-);
+])("on %s link, a twin that runs the same pods and another manifest costs under 24 MB a day", async (_, flags) => {
+  const podWorld = await withStaticPod(flags);
+  const { world } = podWorld;
+  for (const name of ["a", "b"]) await podWorld.run(name);
+  const twin = new Twin(podWorld);
+  twin.disk.put(MANIFEST, manifest("app:2"));
+  for (const wire of [world.wire, twin.wire]) boundBytes(podWorld, wire, 500_000, 1_000_000);
+  twin.device.boot();
+  await world.run(3 * HOUR);
+  expect([twin.runtime.running().length, podWorld.runtime.running().length]).toEqual([3, 3]);
+  expect(world.problems).toContain("node-name-in-use");
+  twin.device.cutPower();
+  await world.until("put right", () => podWorld.isReady("a") && podWorld.isReady("b"), 31 * MINUTE);
+  await world.until("no problem", () => world.problems.length === 0, 2 * HOUR);
+});
 
 test("a status that another writer keeps changing is corrected twice an hour, and a crash is still told at once", async () => {
   const podWorld = await PodWorld.ready();

@@ -18,7 +18,7 @@ test("folders that are deeper than a path can name are removed", async () => {
   }
   await removeTree(noTool, top);
   expect(await fs.readdir(parent)).toEqual([]);
-}, 60_000);
+});
 
 test("a link is removed and not followed, and a name need not be UTF-8", async () => {
   const parent = tempDir("links");
