@@ -127,6 +127,10 @@ export class AgentHealth implements HealthSource {
     return renderMetrics(this.report(), process.memoryUsage.rss());
   }
 
+  get stats(): HealthSource["stats"] {
+    return this.parts.services.stats;
+  }
+
   podList(): unknown {
     return this.parts.services.pods?.podList() ?? { kind: "PodList", apiVersion: "v1", metadata: {}, items: [] };
   }

@@ -49,6 +49,7 @@ export interface Services {
   podNetwork?: PodNetwork;
   pods?: Pods;
   runtime?: Runtime;
+  stats?: HealthSource["stats"];
   /** Serves the node API on a stream that did not come through its port. */
   serveNodeApi?(stream: Duplex, from: string, onAuthorized: () => void): void;
 }

@@ -13,6 +13,7 @@ export const FEATURES: FeatureEntry[] = [
   { name: "pod-network", enabled: (it) => hasRuntime(it) && it.podNetwork === "device", load: () => import("./features/pod-network.ts"), trace: "network.json" },
   { name: "pods", enabled: hasRuntime, load: () => import("./features/pods.ts") },
   { name: "node-api", enabled: (it) => hasRuntime(it) && it.enableServer, load: () => import("./features/node-api.ts") },
+  { name: "read-only-stats", enabled: (it) => hasRuntime(it) && it.readOnlyPort !== 0, load: () => import("./features/read-only-stats.ts") },
   { name: "gateway", enabled: (it) => Boolean(it.gateway), load: () => import("./features/gateway.ts") },
   { name: "ca-bundle", enabled: (it) => Boolean(it.caConfigMap), load: () => import("./features/ca-bundle.ts") },
   { name: "upgrade-watch", enabled: (it) => Boolean(it["upgrade.from"]), load: () => import("./features/upgrade-watch.ts") },

@@ -1,10 +1,11 @@
-/** Serves one unary gRPC method on a Unix socket. The socket's folder decides who may call. */
+/** Serves unary gRPC methods on a Unix socket. The socket's folder decides who may call. */
 import { once } from "node:events";
 import { createServer, type Socket } from "node:net";
 import { onAbort } from "../system/async.ts";
 import type { UnaryHandler } from "./server-connection.ts";
 
-const MAX_CONNECTIONS = 64;
+/** A plugin may register all its resources at once, each on a connection of its own. */
+const MAX_CONNECTIONS = 512;
 
 /** Resolves once it listens, and serves until the signal aborts. */
 export async function serveUnary(socketPath: string, handler: UnaryHandler, signal: AbortSignal): Promise<void> {

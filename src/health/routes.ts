@@ -22,7 +22,7 @@ function verdict(
 }
 
 /** The read-only routes. */
-export function healthFrontEnd(source: HealthSource): FrontEnd {
+export function healthFrontEnd(source: HealthSource, servesStats = false): FrontEnd {
   const app = httpApp();
   app.use(async (c, next) => {
     c.header("X-Content-Type-Options", "nosniff");
@@ -42,5 +42,11 @@ export function healthFrontEnd(source: HealthSource): FrontEnd {
   app.get("/status", (c) => c.json(source.report()));
   app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
   app.get("/metrics", (c) => c.body(source.metrics(), 200, { "Content-Type": METRICS_TYPE }));
+  for (const name of servesStats ? (["summary", "cadvisor", "probes", "resource"] as const) : []) {
+    app.get(name === "summary" ? "/stats/summary" : `/metrics/${name}`, async (c) => {
+      const page = await source.stats?.(name, c.env);
+      return page ? c.body(page[1], 200, { "Content-Type": page[0] }) : c.notFound();
+    });
+  }
   return new FrontEnd({ app, answerMs: ANSWER_MS });
 }

@@ -16,17 +16,17 @@ export async function serveHealth(
   clock: Clock,
   signal: AbortSignal,
 ): Promise<void> {
-  let frontEnd: Promise<FrontEnd> | undefined;
-  const serve = (connection: InboundConnection): void => {
-    frontEnd ??= import("./routes.ts").then(({ healthFrontEnd }) => healthFrontEnd(source));
-    void frontEnd.then((it) => it.accept(connection));
-  };
   const listeners = [
     ["--healthz-port", settings.healthzBindAddress, settings.healthzPort],
     ["--read-only-port", settings.address, settings.readOnlyPort],
   ] as const;
   for (const [flag, host, port] of listeners) {
     if (port === 0) continue;
+    let frontEnd: Promise<FrontEnd> | undefined;
+    const serve = (connection: InboundConnection): void => {
+      frontEnd ??= import("./routes.ts").then((it) => it.healthFrontEnd(source, flag === "--read-only-port"));
+      void frontEnd.then((it) => it.accept(connection));
+    };
     try {
       await listen({ host, port, ...HEALTH_LIMITS }, clock, serve, signal);
     } catch (error) {

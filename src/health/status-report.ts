@@ -1,3 +1,4 @@
+import type { Exchange } from "../http/front-end.ts";
 import * as v from "valibot";
 
 const maybe = <T>(schema: v.GenericSchema<T>): v.GenericSchema<T | null> => v.nullable(schema);
@@ -88,6 +89,8 @@ export interface HealthCheck {
 }
 
 /** What the health routes read. Every answer is from memory, so a route never waits on the disk or the network. */
+export type StatsPage = "summary" | "cadvisor" | "probes" | "resource";
+
 export interface HealthSource {
   liveness(): HealthCheck[];
   readiness(): HealthCheck[];
@@ -95,4 +98,6 @@ export interface HealthSource {
   /** The report in Prometheus's text format. */
   metrics(): string;
   podList(): unknown;
+  /** A page of pods' statistics. Undefined on a node with no runtime. */
+  readonly stats?: ((name: StatsPage, call: Exchange) => Promise<[type: string, text: string]>) | undefined;
 }

@@ -11,6 +11,7 @@ import { wantsClusterDns } from "./spec/naming.ts";
 import { extendedResources } from "./spec/resources.ts";
 import { podRestartPolicy } from "./spec/restart-policy.ts";
 import {
+  certificateKey,
   environmentReferences,
   isClaim,
   mountedVolumes,
@@ -48,6 +49,15 @@ function obstacle({ settings, checkpoints }: ForecastParts, state: PodState): st
     return reference.kind === "Secret" && !settings.checkpointSecrets
       ? `it needs the Secret ${reference.name}, and checkpointSecrets is off`
       : `the ${reference.kind} ${reference.name} has not been ${read[key] ? "stored" : "read"}`;
+  }
+  for (const volume of mountedVolumes(pod)) {
+    for (const source of volume.projected?.sources ?? []) {
+      const key = certificateKey(volume.name, source);
+      if (source.clusterTrustBundle && own(record.trustBundles, key) === undefined)
+        return `the trust bundle ${key} has not been read`;
+      if (source.podCertificate && !own(record.podCertificates, key))
+        return `its certificate ${key} is not stored, which takes checkpointSecrets`;
+    }
   }
   const unread = mountedVolumes(pod).find((volume) => isClaim(volume) && !own(record.claims, volume.name));
   if (unread) return `the claim of its volume ${unread.name} has not been read`;

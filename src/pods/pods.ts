@@ -1,3 +1,5 @@
+import { hasTerminated } from "./plan/lifecycle.ts";
+import type { PodRecord } from "./checkpoint/record.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
 import { problem } from "../problems/problem.ts";
 import { settlesWithin, Topic } from "../system/async.ts";
@@ -22,7 +24,7 @@ import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { StatsSource, StatsSources } from "./stats/source.ts";
 import type { Summary } from "./views.ts";
-import { redactedPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
+import { redactedPod, runningPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
 import { type PodsParts, type SharedParts, wire } from "./wiring.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
@@ -75,6 +77,7 @@ export class Pods implements PodLookup {
     afterRestore("manifests", async (signal) => statics.run(await restored, signal));
     afterRestore("devices", (signal) => devices.run(signal));
     afterRestore("device-plugins", (signal) => devices.listen(signal));
+    afterRestore("pod-resources", (signal) => devices.servePodResources(() => this.#activeRecords(), signal));
     afterRestore("mirrors", (signal) =>
       keepMirrors({ clock, random, problems, api, reachability, view, apiPods, statics, nowMs }, manager, signal),
     );
@@ -134,6 +137,10 @@ export class Pods implements PodLookup {
     return { kind: "PodList", apiVersion: "v1", metadata: {}, items: this.#workers().map(redactedPod) };
   }
 
+  runningPodList(): unknown {
+    return { kind: "PodList", apiVersion: "v1", metadata: {}, items: [...this.#shared.manager.workers.values()].flatMap(runningPod) };
+  }
+
   find(namespace: string, name: string): PodView | undefined {
     // A pod that is still leaving may share its name with the one that replaces it.
     const named = this.#workers().filter(({ handle }) => fullName(handle.pod) === `${namespace}/${name}`);
@@ -169,6 +176,11 @@ export class Pods implements PodLookup {
     const present = this.#workers().filter(({ lifecycle, isLingering }) => !endingOf(lifecycle) && !isLingering);
     const logins = (await Promise.all(present.map(({ images }) => images.puller.loginsFor(name, signal)))).flat();
     return logins.filter((login, at) => logins.findIndex((other) => Bun.deepEquals(other, login)) === at);
+  }
+
+  #activeRecords(): PodRecord[] {
+    const active = this.#workers().filter(({ admission, lifecycle }) => admission === "admitted" && !hasTerminated(lifecycle));
+    return active.map((worker) => worker.record());
   }
 
   /** Gives the static pods that the checkpoint has, by file. */

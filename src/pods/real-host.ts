@@ -7,7 +7,7 @@ import { realFiles } from "./host/files.ts";
 import type { Host, Mounts } from "./host/host.ts";
 import { checkHostPath, missingMount, mountPointOf } from "./host/host-paths.ts";
 import { bindSubPath, makeVolume, readInVolume } from "./host/mounts.ts";
-import { servePlugins } from "./host/plugin-sockets.ts";
+import { findSockets, servePlugins } from "./host/plugin-sockets.ts";
 import { realPrograms, type Tool, toolPath } from "./host/programs.ts";
 import { isProjected, makeMountPoint, project } from "./host/projection.ts";
 import { share } from "./host/propagation.ts";
@@ -51,6 +51,7 @@ export function realHost(system: Pick<System, "clock" | "run" | "env">, stopping
     cgroups: new RealCgroups(tool),
     pluginSockets: {
       serve: servePlugins,
+      find: findSockets,
       dial: (socket, limits) => new GrpcChannel({ path: socket }, system.clock, limits),
     },
     kubelet: {

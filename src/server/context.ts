@@ -20,7 +20,7 @@ export interface Context {
   problems: ProblemBoard;
   api: Api;
   runtime: Runtime;
-  pods: PodLookup & { podList(): unknown; statsSources(): StatsSources };
+  pods: PodLookup & { podList(): unknown; runningPodList(): unknown; statsSources(): StatsSources };
   /** What the health port shows. */
   health: { liveness(): { name: string; failure: string | undefined }[]; report(): unknown; metrics(): string };
   /** The date by the API server's clock where the device's is known to be wrong. */
@@ -34,6 +34,9 @@ export interface Context {
   /** With `--ca-config-map`, whether the bundle's first CA did not issue that certificate. False while the node's own awaits that CA. */
   hasOtherIssuer(credential: Credential): boolean;
 }
+
+/** What statistics are read from. */
+export type StatsContext = Pick<Context, "settings" | "system" | "facts" | "runtime" | "pods">;
 
 /** The names and addresses that the serving certificate must cover. */
 export function servingNames({ settings, nodeIps, gatewayAddress }: Context): string[] {

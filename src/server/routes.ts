@@ -23,7 +23,7 @@ function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<CallEnv> {
   return (c, next) => {
     const { method, resource, sink } = c.var.call;
     const isLogs = resource === "containerLogs";
-    if (!settings.enableDebuggingHandlers && (isLogs || isSession(resource))) {
+    if (!settings.enableDebuggingHandlers && (isLogs || isSession(resource) || resource === "runningpods")) {
       throw new HttpError(405, "Debug endpoints are disabled on this node (enableDebuggingHandlers).");
     }
     if (settings.logsOnly && !isLogs) throw new HttpError(405, "This node serves only logs (logsOnly).");
@@ -73,6 +73,7 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
     .get("/healthz", healthz)
     .get("/healthz/syncloop", healthz)
     .get("/pods", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.podList())))
+    .get("/runningpods/", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.runningPodList())))
     .get("/status", ({ env }) => reply(env, "application/json", JSON.stringify(context.health.report())))
     .get("/configz", page("configz"))
     .get("/stats/summary", page("summary"))

@@ -1,4 +1,5 @@
 /** A device plugin for tests. test/e2e/pods/devices/devices.test.ts proves it, and so limpet's messages, against the kubelet. */
+import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { GrpcChannel } from "../../src/grpc/client.ts";
 import * as api from "../../src/pods/devices/plugin-api.ts";
@@ -98,6 +99,22 @@ export class TestPlugin {
         .finally(() => channel.close());
     });
     return this;
+  }
+
+  /** Listens in a Host's plugins_registry, and waits there to be found. Its calls show what it is then told. */
+  async waitInRegistry({ dir }: { dir: string }, type = "DevicePlugin"): Promise<void> {
+    const { resource: name, calls, handlers } = this;
+    handlers.set("/pluginregistration.Registration/GetInfo", async function* () {
+      yield api.PluginInfo.encode({ type, name, versions: ["v1alpha1", "v1beta1"] });
+    });
+    handlers.set("/pluginregistration.Registration/NotifyRegistrationStatus", async function* (request) {
+      const { isRegistered, error } = api.RegistrationStatus.decode(request);
+      calls.push(isRegistered ? "Registered" : `Declined: ${error}`);
+      yield new Uint8Array();
+    });
+    const folder = join(dir, "lib/kubelet/plugins_registry");
+    await until("the agent to make its folder", () => existsSync(folder));
+    await serveGrpc(join(folder, this.endpoint), handlers, this.#life.signal);
   }
 
   stop(): void {

@@ -96,6 +96,20 @@ export class Authority implements KeyPair {
     return toPem(certificate, keys);
   }
 
+  /** A certificate for another's key, which is given as DER. */
+  async certify(publicKey: Uint8Array, notBefore: Date, notAfter: Date): Promise<string> {
+    const certificate = await x509.X509CertificateGenerator.create({
+      subject: "CN=pod",
+      issuer: this.subject,
+      notBefore,
+      notAfter,
+      signingAlgorithm: ALGORITHMS.ec,
+      publicKey: new x509.PublicKey(new Uint8Array(publicKey)),
+      signingKey: this.signingKey,
+    });
+    return `${certificate.toString("pem").trim()}\n`;
+  }
+
   issueNode(name: string, options: CertificateOptions = {}): Promise<KeyPair> {
     return this.issue(`O=system:nodes, CN=system:node:${name}`, options);
   }

@@ -46,6 +46,10 @@ export const RecordSchema = v.object({
   runtimeHandler: text,
   /** With `checkpointSecrets`, its service-account tokens, by "volume/path". */
   tokens: v.optional(Strings),
+  /** In PEM, by "volume/path". */
+  trustBundles: v.optional(Strings),
+  /** With `checkpointSecrets`, each key and its chain in PEM, by "volume/path". */
+  podCertificates: v.optional(Strings),
   /** By the pod's name for the volume. */
   claims: v.optional(byName(ClaimedVolumeSchema)),
   /** The hostPath volumes with no type that were found to be no folder, such as a device's file. */

@@ -8,7 +8,7 @@ import type { Clock } from "../../system/clock.ts";
 import type { Host } from "../host/host.ts";
 import type { Registration } from "./registration.ts";
 import { type NamesParts, ResourceNames } from "./resource-names.ts";
-import type { DeviceSource } from "./source.ts";
+import { type DeviceSource, MAX_PLUGIN_RESOURCES } from "./source.ts";
 
 export interface DeviceManagerParts extends NamesParts {
   settings: Pick<Settings, "rootDir" | "devices">;
@@ -32,7 +32,6 @@ interface Resource {
   writes: TokenBucket;
 }
 
-const MAX_PLUGIN_RESOURCES = 32;
 /** After the agent's start, the Node keeps its counts for this long while plugins register again. */
 const RETURN_MS = 30_000;
 /** As with the kubelet, a lost plugin's devices are unhealthy for this long, and are then dropped. */
@@ -118,8 +117,20 @@ export class DeviceManager {
 
   /** Answers a plugin's call of Register. */
   async register(request: Buffer): Promise<Uint8Array> {
+    return (await this.registration()).register(request);
+  }
+
+  registration(): Promise<Registration> {
     this.#registration ??= import("./registration.ts").then((it) => new it.Registration(this.parts, this));
-    return (await this.#registration).register(request);
+    return this.#registration;
+  }
+
+  /** The ids of the healthy devices, by resource. */
+  healthy(): [resource: string, ids: string[]][] {
+    return [...this.#resources].map(([name, { offer }]) => [
+      name,
+      [...(offer?.source.devices ?? [])].flatMap(([id, isHealthy]) => (isHealthy ? id : [])),
+    ]);
   }
 
   /** Reports the counts for the Node's status, whenever they may have changed. */

@@ -1,3 +1,4 @@
+import { makePluginFolders, watchPlugins } from "./plugin-watcher.ts";
 import { join } from "node:path";
 import type { NodeView } from "../../node/node-view.ts";
 import type { DeviceCount } from "../../node/runtime.ts";
@@ -12,7 +13,7 @@ import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
 import type { PodDevices } from "./pod-devices.ts";
-import { PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
+import { KUBELET_FOLDER, PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 
 interface DevicesParts extends DeviceManagerParts {
   view: NodeView;
@@ -75,25 +76,31 @@ export class Devices {
     };
   }
 
-  /** Lets plugins register. It waits for a runtime, so that an agent which can run no pod leaves their folder alone. */
+  /** Lets plugins register. */
   async listen(signal: AbortSignal): Promise<void> {
-    const { clock, runtimeMonitor, host, problems } = this.parts;
     const socket = join(PLUGIN_FOLDER, "kubelet.sock");
     const register = async (request: Buffer): Promise<Uint8Array> => (await this.open()).register(request);
-    while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, Infinity, signal);
-    for (;;) {
+    await this.#setUp("device plugins cannot register", signal, async () => {
       try {
-        await host.pluginSockets.serve(socket, register, signal);
+        await this.parts.host.pluginSockets.serve(socket, register, signal);
         this.socketTrouble = undefined;
-        problems.report("device plugins", undefined);
-        return;
       } catch (error) {
         this.socketTrouble = `cannot listen on ${socket}: ${reasonOf(error)}`;
-        const message = `device plugins cannot register: ${this.socketTrouble}`;
-        problems.report("device plugins", problem("pod-support-failing", message));
-        await sleep(clock, RETRY_MS, signal);
+        throw new Error(this.socketTrouble);
       }
-    }
+    });
+    const { clock, log, host } = this.parts;
+    // Only now is it known that no kubelet looks after those plugins.
+    await this.#setUp("plugins cannot be found", signal, () => makePluginFolders(host));
+    await watchPlugins({ clock, log, host, openDevices: () => this.open() }, signal);
+  }
+
+  /** Tells add-ons which container has which device. `pods` gives those that may hold any. */
+  servePodResources(pods: () => PodRecord[], signal: AbortSignal): Promise<void> {
+    const socket = join(KUBELET_FOLDER, "pod-resources/kubelet.sock");
+    const answer = async (request: Buffer, path: string): Promise<Uint8Array> =>
+      (await import("./pod-resources.ts")).answerPodResources(path, request, pods(), this.manager);
+    return this.#setUp(`cannot listen on ${socket}`, signal, () => this.parts.host.pluginSockets.serve(socket, answer, signal));
   }
 
   /** Keeps `counts` up to date. */
@@ -106,5 +113,20 @@ export class Devices {
     if (!this.manager) report({});
     while (!this.manager) await this.#opened.next(this.parts.clock, Infinity, signal);
     return this.manager.run(report, signal);
+  }
+
+  /** Tries until it works. It waits for a runtime, so that an agent which can run no pod leaves the folders alone. */
+  async #setUp(failure: string, signal: AbortSignal, work: () => Promise<void>): Promise<void> {
+    const { clock, runtimeMonitor, problems } = this.parts;
+    while (!runtimeMonitor.facts) await runtimeMonitor.changed.next(clock, Infinity, signal);
+    for (;;) {
+      try {
+        await work();
+        return problems.report(failure, undefined);
+      } catch (error) {
+        problems.report(failure, problem("pod-support-failing", `${failure}: ${reasonOf(error)}`));
+        await sleep(clock, RETRY_MS, signal);
+      }
+    }
   }
 }

@@ -1,4 +1,4 @@
-import { join } from "node:path";
+import { resolve } from "node:path";
 import type { Decoded } from "../../cri/codec.ts";
 import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
@@ -21,13 +21,14 @@ export interface PluginParts {
 
 const SERVICE = "/v1beta1.DevicePlugin/";
 const NOTHING = new Uint8Array();
-const LIMITS = { messageBytes: 512 << 10, rate: { burstBytes: 4 << 20, bytesPerSecond: 256 << 10 } };
+/** The kubelet takes messages of this size. */
+const LIMITS = { messageBytes: 4 << 20, rate: { burstBytes: 16 << 20, bytesPerSecond: 256 << 10 } };
 const MAX_ID_LENGTH = 256;
 const CALL_TIMEOUT_MS = 30_000;
 /** A plugin may register a moment before it listens. */
 const CONNECT = { forMs: 10_000, everyMs: 250 };
 /** A list counts once, and once more for each `bytes` of it. */
-const LIST_RATE = { burst: 200, refillMs: 100, bytes: 16 << 10 };
+const LIST_RATE = { burst: 200, refillMs: 100, bytes: 64 << 10 };
 const FIRST_PAUSE_MS = 30_000;
 /** Earlier faults no longer count against a plugin that has listed its devices for this long. */
 const STEADY_MS = 600_000;
@@ -44,7 +45,7 @@ export class Plugin implements DeviceSource {
     private readonly resource: string,
     readonly endpoint: string,
   ) {
-    this.#channel = parts.host.pluginSockets.dial(join(PLUGIN_FOLDER, endpoint), LIMITS);
+    this.#channel = parts.host.pluginSockets.dial(resolve(PLUGIN_FOLDER, endpoint), LIMITS);
   }
 
   /** If it succeeds, the caller owes a call of `run`, which closes the connection at its end. */

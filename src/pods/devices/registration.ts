@@ -11,7 +11,7 @@ import { quote } from "../../values/invalid.ts";
 import { checkExtendedResource } from "../../values/labels.ts";
 import { Plugin, type PluginParts } from "./plugin.ts";
 import { RegisterRequest } from "./plugin-api.ts";
-import type { DeviceSource } from "./source.ts";
+import { type DeviceSource, MAX_PLUGIN_RESOURCES } from "./source.ts";
 
 interface Resources {
   /** Throws if no plugin may offer it. */
@@ -19,6 +19,8 @@ interface Resources {
   offer(name: string, source: DeviceSource): Promise<void>;
   sourceOf(name: string): DeviceSource | undefined;
 }
+
+type PluginInfo = ReturnType<typeof RegisterRequest.decode>;
 
 /** A socket or a resource that a registration has named. */
 interface Named {
@@ -28,8 +30,7 @@ interface Named {
 }
 
 const PER_NAME = { burst: 10, refillMs: 5000 };
-const MAX_NAMES = 128;
-const MAX_CONNECTING = 64;
+const MAX_NAMES = 4 * MAX_PLUGIN_RESOURCES;
 /** A plugin that tries again the moment it is refused would otherwise take a whole CPU. */
 const REFUSAL_MS = 1000;
 /** A plugin that was refused may have gone for good, so the problem ends by itself. Most try again sooner. */
@@ -48,14 +49,24 @@ export class Registration {
   ) {}
 
   async register(request: Buffer): Promise<Uint8Array> {
+    await this.admit(() => {
+      const decoded = RegisterRequest.decode(request);
+      if (!/^[^/\0]{1,100}$/.test(decoded.endpoint) || decoded.endpoint === "kubelet.sock")
+        throw new Error(`the endpoint ${quote(decoded.endpoint)} is not the name of a socket beside kubelet.sock`);
+      return decoded;
+    });
+    return new Uint8Array();
+  }
+
+  /** Takes a plugin up, or shows why not and throws. `read` gives what the plugin has said of itself. */
+  async admit(read: () => PluginInfo): Promise<void> {
     const { clock, problems, stopping } = this.parts;
     let resource: string | undefined;
     try {
-      const decoded = RegisterRequest.decode(request);
+      const decoded = read();
       resource = decoded.resourceName;
       await this.#register(decoded);
       if (this.#refused?.resource === resource) this.#clearRefusal();
-      return new Uint8Array();
     } catch (error) {
       this.#refused?.stopTimer();
       this.#refused = { resource, stopTimer: clock.after(SHOW_REFUSAL_MS, () => this.#clearRefusal()) };
@@ -72,17 +83,15 @@ export class Registration {
     this.parts.problems.report("plugin registration", undefined);
   }
 
-  async #register({ version, endpoint, resourceName }: ReturnType<typeof RegisterRequest.decode>): Promise<void> {
+  async #register({ version, endpoint, resourceName }: PluginInfo): Promise<void> {
     const { log, stopping } = this.parts;
     if (version !== "v1beta1") throw new Error(`the API version ${quote(version)} is not supported. Use v1beta1`);
-    if (!/^[^/\0]{1,100}$/.test(endpoint) || endpoint === "kubelet.sock")
-      throw new Error(`the endpoint ${quote(endpoint)} is not the name of a socket beside kubelet.sock`);
     checkExtendedResource(resourceName);
     this.resources.checkVacant(resourceName);
     // Some plugins give their socket a new name each time.
     this.#takeTurn(resourceName);
     const known = this.#takeTurn(endpoint);
-    if (this.#connecting >= MAX_CONNECTING) throw new Error("too many plugins are registering. Try again soon");
+    if (this.#connecting >= MAX_PLUGIN_RESOURCES) throw new Error("too many plugins are registering. Try again soon");
     // No call names its resource, so one socket can serve only one.
     const before = known.resource === resourceName ? undefined : this.resources.sourceOf(known.resource ?? "");
     if (before instanceof Plugin && before.endpoint === endpoint && before.devices)

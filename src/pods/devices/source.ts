@@ -2,9 +2,13 @@ import { join } from "node:path";
 import type { Settings } from "../../config/settings.ts";
 import type { Grant } from "../spec/grant.ts";
 
-export const PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins";
-/** For one resource. */
-export const MAX_DEVICES = 4096;
+/** Add-ons have this path built in, wherever the agent keeps its own files. */
+export const KUBELET_FOLDER = "/var/lib/kubelet";
+export const PLUGIN_FOLDER = `${KUBELET_FOLDER}/device-plugins`;
+/** For one resource. Plugins that share a GPU list a device for each MiB of its memory. */
+export const MAX_DEVICES = 65_536;
+/** smarter-device-manager offers a resource for each device file that matches, and a PC has 32 serial ports alone. */
+export const MAX_PLUGIN_RESOURCES = 512;
 
 export function resourceNamesFile({ rootDir }: Pick<Settings, "rootDir">): string {
   return join(rootDir, "devices.json");

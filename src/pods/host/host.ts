@@ -125,6 +125,8 @@ export interface Cgroups {
 export interface PluginSockets {
   /** Removes the sockets in the folder of `socket`, then listens there. Throws if another program does. */
   serve(socket: string, register: UnaryHandler, signal: AbortSignal): Promise<void>;
+  /** The sockets in a folder and below it, but for hidden ones. One that is made anew has another identity. */
+  find(folder: string): Promise<{ path: string; identity: string }[]>;
   dial(socket: string, limits: ChannelLimits): PluginChannel;
 }
 

@@ -1,5 +1,6 @@
 /** The folder where device plugins have their sockets. */
 
+import { orMissing } from "../../system/disk.ts";
 import { once } from "node:events";
 import * as fs from "node:fs/promises";
 import { connect } from "node:net";
@@ -22,4 +23,17 @@ export async function servePlugins(path: string, handler: UnaryHandler, signal: 
   // A plugin registers again when it sees its socket go.
   for (const { name } of sockets) await fs.rm(join(folder, name), { force: true });
   await serveUnary(path, handler, signal);
+}
+
+export async function findSockets(folder: string): Promise<{ path: string; identity: string }[]> {
+  const sockets = [];
+  // A plugin may remove its folder or its socket at any moment.
+  for (const entry of (await orMissing(fs.readdir(folder, { withFileTypes: true }))) ?? []) {
+    if (entry.name.startsWith(".")) continue;
+    const path = join(folder, entry.name);
+    const stats = entry.isSocket() && (await orMissing(fs.lstat(path)));
+    if (stats) sockets.push({ path, identity: `${stats.ino} ${stats.mtimeMs}` });
+    else if (entry.isDirectory()) sockets.push(...(await findSockets(path)));
+  }
+  return sockets;
 }

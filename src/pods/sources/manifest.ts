@@ -115,6 +115,7 @@ function check(pod: Pod, allowedSysctls: string[]): void {
   const fromCluster =
     (reference && `the ${reference.kind} ${reference.name}`) ||
     (spec.volumes?.some(isClaim) && "a claim") ||
+    (sources.some((it) => it.clusterTrustBundle ?? it.podCertificate) && "the cluster's certificates") ||
     (spec.imagePullSecrets?.length && "imagePullSecrets") ||
     ((spec.serviceAccountName || spec.serviceAccount || sources.some((it) => it.serviceAccountToken)) &&
       "a service account");

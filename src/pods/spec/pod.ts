@@ -128,11 +128,32 @@ const Mode = optional(v.pipe(Int, v.minValue(0), v.maxValue(0o777, "Expected a m
 const keyItems = { optional: flag, items: list(object({ key: string(), path: string(), mode: Mode })) };
 const downwardItems = { items: list(object({ path: string(), mode: Mode, ...downward })) };
 const KeysSource = object({ ...keyItems, name: named.name });
+const Requirement = object({ key: string(), operator: string(), values: strings });
 const ProjectionSchema = object({
   configMap: optional(KeysSource),
   secret: optional(KeysSource),
   downwardAPI: optional(object(downwardItems)),
   serviceAccountToken: optional(object({ path: string(), audience: text, expirationSeconds: int })),
+  clusterTrustBundle: optional(
+    object({
+      path: string(),
+      name: text,
+      signerName: text,
+      labelSelector: optional(object({ matchLabels: optional(Strings), matchExpressions: list(Requirement) })),
+      optional: flag,
+    }),
+  ),
+  podCertificate: optional(
+    object({
+      signerName: string(),
+      keyType: v.picklist(["RSA3072", "RSA4096", "ECDSAP256", "ECDSAP384", "ECDSAP521", "ED25519"]),
+      maxExpirationSeconds: int,
+      credentialBundlePath: text,
+      keyPath: text,
+      certificateChainPath: text,
+      userAnnotations: optional(Strings),
+    }),
+  ),
 });
 const VolumeSchema = object({
   name: string(),
@@ -148,7 +169,6 @@ const VolumeSchema = object({
   ephemeral: optional(object({ volumeClaimTemplate: optional(v.unknown()) })),
 });
 
-const Requirement = object({ key: string(), operator: string(), values: strings });
 const Term = object({ matchExpressions: list(Requirement), matchFields: list(Requirement) });
 export const NodeSelectorSchema = object({ nodeSelectorTerms: v.array(Term) });
 const schedulers = optional(v.unknown());

@@ -86,6 +86,11 @@ export function projectionOf(volume: Volume): { sources: Projection[]; defaultMo
   return { sources: projected ? (projected.sources ?? []) : [single], defaultMode: kind.defaultMode ?? 0o644 };
 }
 
+/** Names a source of certificates in the checkpoint. */
+export function certificateKey(volumeName: string, { clusterTrustBundle, podCertificate: own }: Projection): string {
+  return `${volumeName}/${clusterTrustBundle?.path || own?.credentialBundlePath || own?.keyPath || own?.certificateChainPath}`;
+}
+
 export interface Reference {
   kind: "ConfigMap" | "Secret";
   name: string;

@@ -1,3 +1,4 @@
+import type { Certificates } from "./certificates.ts";
 import type { Slots } from "../../system/async.ts";
 import type { Files, Mounts, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
@@ -22,6 +23,7 @@ export interface VolumeBasics {
 export interface VolumeEnvironment extends VolumeBasics {
   inputs: Pick<PodObjects, "read">;
   tokens: Pick<Tokens, "get">;
+  certificates: Pick<Certificates, "filesOf">;
   /** By volume, the files that were last written, so that a change to one volume costs the others nothing. */
   written: Map<string, ProjectedFile[]>;
   /** Held while files are swapped, and while a container's subPaths are bound, so that those are all of one version. */

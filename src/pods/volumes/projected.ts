@@ -19,14 +19,16 @@ async function filesOf(
   volume: Volume,
   source: Projection,
   defaultMode: number,
-  { handle, inputs, tokens, warn }: VolumeEnvironment,
+  { handle, inputs, tokens, certificates, warn }: VolumeEnvironment,
   signal: AbortSignal,
 ): Promise<ProjectedFile[]> {
   const { pod } = handle;
-  if (source.serviceAccountToken) {
+  if (source.serviceAccountToken || source.clusterTrustBundle || source.podCertificate) {
     const users = new Set(plannedContainers(pod).map((container) => userOf(pod, container)));
     const [owner] = users.size === 1 ? users : [];
     const mode = owner === undefined && pod.spec.securityContext?.fsGroup === undefined ? defaultMode : 0o600;
+    if (!source.serviceAccountToken)
+ return (await certificates.filesOf(volume.name, source, warn, signal)).map((file) => ({ ...file, mode, owner }));
     const data = await tokens.get(volume.name, source.serviceAccountToken, warn, signal);
     return [{ path: source.serviceAccountToken.path, data, mode, owner }];
   }

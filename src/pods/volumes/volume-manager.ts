@@ -1,3 +1,4 @@
+import { type CertificateParts, Certificates } from "./certificates.ts";
 import type { Mount } from "../../cri/messages.ts";
 import { Slots } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
@@ -19,6 +20,7 @@ import { mountsOf } from "./mounts.ts";
 
 export type VolumeParts = TokenParts &
   ClaimParts &
+  CertificateParts &
   Pick<VolumeBasics, "claimedPaths"> & { host: Pick<Host, "files" | "mounts"> };
 
 const UNWATCHED_REFRESH_MS = 300_000;
@@ -32,6 +34,7 @@ export class VolumeManager {
   /** A token in them is missing, or was due to be replaced. */
   lacksToken = false;
   readonly claims: Claims;
+  readonly certificates: Certificates;
   readonly #basics: VolumeBasics;
   readonly #tokens: Tokens;
   readonly #written = new Map<string, ProjectedFile[]>();
@@ -42,11 +45,12 @@ export class VolumeManager {
     private readonly parts: VolumeParts,
     private readonly handle: PodHandle,
     private readonly inputs: Pick<PodObjects, "read" | "follow">,
-    record: Pick<PodRecord, "claims" | "tokens" | "hostFiles">,
+    record: Pick<PodRecord, "claims" | "tokens" | "hostFiles" | "trustBundles" | "podCertificates">,
     hasRun: () => boolean,
     private readonly onOutdated: () => void,
   ) {
     this.#tokens = new Tokens(parts, handle, record.tokens, hasRun);
+    this.certificates = new Certificates(parts, handle, record);
     this.claims = new Claims(parts, handle, record.claims);
     this.#basics = {
       handle,
@@ -91,6 +95,7 @@ export class VolumeManager {
             ...this.#basics,
             inputs,
             tokens: this.#tokens,
+            certificates: this.certificates,
             written: this.#written,
             swapping: this.#swapping,
             wasReady: this.ready,
@@ -107,7 +112,8 @@ export class VolumeManager {
     this.lacksToken = this.#tokens.isAnyLacking;
     this.ready ||= failures.length === 0;
     const [first] = [...failures.sort(), ...warnings.sort()];
-    this.dueAtMs = first ? 0 : Math.min(this.dueAtMs, clock.monotonicMs() + Math.max(1000, this.#tokens.renewInMs));
+    const renewInMs = Math.min(this.#tokens.renewInMs, this.certificates.renewInMs);
+    this.dueAtMs = first ? 0 : Math.min(this.dueAtMs, clock.monotonicMs() + Math.max(1000, renewInMs));
     if (first) throw new StepError("FailedMount", first);
   }
 

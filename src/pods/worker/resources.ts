@@ -1,5 +1,6 @@
 /** The resources that a pod holds. A new kind is a file that implements `PodResource`, and a line here. */
 
+import type { Api } from "../../kube/api.ts";
 import type { Settings } from "../../config/settings.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import type { Reachability } from "../../kube/reachability.ts";
@@ -48,6 +49,7 @@ export interface ResourceParts {
   log: Log;
   host: Host;
   view: NodeView;
+  api: Api;
   reachability: Reachability;
   runtime: Runtime;
   runtimeMonitor: RuntimeMonitor;
@@ -94,7 +96,7 @@ function objectsResource(inputs: PodObjects): PodResource {
   return resource;
 }
 
-/** With their claims and tokens. Those that a kubelet left are adopted first. */
+/** With their claims, tokens and certificates. Those that a kubelet left are adopted first. */
 function volumesResource(volumes: VolumeManager, takeover: Takeover): PodResource {
   return {
     name: "volumes",
@@ -124,6 +126,7 @@ function volumesResource(volumes: VolumeManager, takeover: Takeover): PodResourc
       claims: volumes.claims.stored,
       hostFiles: volumes.storedHostFiles,
       tokens: hasFinished ? undefined : volumes.storedTokens,
+      ...(hasFinished ? {} : volumes.certificates.stored),
     }),
     invalidate: volumes.invalidate,
     close: () => volumes.unfollow(),
@@ -149,7 +152,7 @@ export function attachResources(
   const images = new ImagePuller({ clock, reachability, downloads, pullRecords, nodeLogins }, handle, inputs, record);
   const podImages = new PodImages(board, handle, images, imageHooks);
   const volumes = new VolumeManager(
-    { settings, clock, random, host, view, reachability, objects, rejections, claimedPaths },
+    { settings, clock, random, api: parts.api, host, view, reachability, objects, rejections, claimedPaths },
     handle,
     inputs,
     record,

@@ -1,4 +1,3 @@
-import type { Api } from "../../kube/api.ts";
 import type { EventSink } from "../../kube/events.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { type Problem, problem } from "../../problems/problem.ts";
@@ -38,7 +37,6 @@ export interface WorkerParts extends ResourceParts {
   machine: Machine;
   problems: ProblemBoard;
   events: EventSink;
-  api: Api;
   apiPods: ApiPods;
   pleg: Pleg;
   nodeIps(): string[];

@@ -4,7 +4,7 @@ import { podInterfaces, type Reading } from "../../pods/stats/pod-stats.ts";
 import { interfacesOf } from "../../pods/stats/proc-stats.ts";
 import type { InterfaceCounter, InterfaceStats } from "../../system/interfaces.ts";
 import { family, type Sample } from "../../values/prometheus.ts";
-import type { Context } from "../context.ts";
+import type { StatsContext } from "../context.ts";
 import { gather } from "./gather.ts";
 
 type Labels = Record<string, string>;
@@ -66,7 +66,7 @@ const SERIES: [name: string, help: string, values: Values][] = [
   ["last_seen", "When the cgroup was read.", one(({ atMs }) => Math.floor(atMs / 1000))],
 ];
 
-export async function cadvisorMetrics(context: Context): Promise<string> {
+export async function cadvisorMetrics(context: StatsContext): Promise<string> {
   const { cgroups, node, allPods, pods } = await gather(context);
   const { sandboxImage = "pause" } = context.pods.statsSources();
   const rows: Row[] = [];

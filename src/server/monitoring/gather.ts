@@ -1,7 +1,7 @@
 import { CgroupStats } from "../../pods/stats/cgroup-stats.ts";
 import { type PodReading, type Reading, readCgroup, readPods } from "../../pods/stats/pod-stats.ts";
 import { nodeUsage } from "../../pods/stats/proc-stats.ts";
-import type { Context } from "../context.ts";
+import type { StatsContext } from "../context.ts";
 
 /** CPU and memory, as they are now. */
 export interface Readings {
@@ -13,7 +13,7 @@ export interface Readings {
 }
 
 /** It needs no answer from the runtime. */
-export async function gather({ pods, system }: Context): Promise<Readings> {
+export async function gather({ pods, system }: StatsContext): Promise<Readings> {
   const nowMs = (): number => system.clock.wallMs();
   const cgroups = await CgroupStats.open();
   const sources = pods.statsSources();

@@ -56,7 +56,7 @@ export async function kubeletMetrics({ settings, pods, health }: Context): Promi
   ].join("");
 }
 
-export function probeMetrics({ pods }: Context): string {
+export function probeMetrics({ pods }: Pick<Context, "pods">): string {
   const samples = pods.statsSources().pods.flatMap(({ handle, probeCounts }) => {
     const { namespace, name: pod, uid } = handle.pod.metadata;
     return probeCounts.map(({ container, kind, result, count }): Sample => {

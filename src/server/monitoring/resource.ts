@@ -1,7 +1,7 @@
 /** `/metrics/resource`, as metrics-server reads it. Nothing is gathered between requests. */
 import type { Reading } from "../../pods/stats/pod-stats.ts";
 import { family, type Sample } from "../../values/prometheus.ts";
-import type { Context } from "../context.ts";
+import type { StatsContext } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { gather } from "./gather.ts";
 
@@ -12,7 +12,7 @@ interface ContainerUsage {
 }
 
 /** For a container that has no cgroup of its own, as in a virtual machine. CRI-O measures its files too, which is slow. */
-async function askRuntime({ runtime, system }: Context, id: string, signal: AbortSignal): Promise<ContainerUsage> {
+async function askRuntime({ runtime, system }: StatsContext, id: string, signal: AbortSignal): Promise<ContainerUsage> {
   const { stats } = await runtime.call("ListContainerStats", { filter: { id } }, signal, LIMITS.runtimeMs);
   const { cpu, memory } = stats[0] ?? {};
   const nanoSeconds = cpu?.usageCoreNanoSeconds;
@@ -20,7 +20,7 @@ async function askRuntime({ runtime, system }: Context, id: string, signal: Abor
   return { seconds: nanoSeconds && nanoSeconds / 1e9, bytes: memory?.workingSetBytes, atMs };
 }
 
-export async function resourceMetrics(context: Context, signal: AbortSignal): Promise<string> {
+export async function resourceMetrics(context: StatsContext, signal: AbortSignal): Promise<string> {
   const { node, pods: running } = await gather(context);
   const readings = new Map(running.flatMap(({ containers }) => containers).map((it) => [it.run.id, it]));
   const [cpu, memory, starts]: [Sample[], Sample[], Sample[]] = [[], [], []];

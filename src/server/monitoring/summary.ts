@@ -17,7 +17,7 @@ import { SystemCgroups } from "../../pods/stats/system-cgroups.ts";
 import { sleep } from "../../system/async.ts";
 import type { InterfaceStats } from "../../system/interfaces.ts";
 import { formatTime } from "../../values/time.ts";
-import type { Context } from "../context.ts";
+import type { StatsContext } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { gather, type Readings } from "./gather.ts";
 
@@ -75,7 +75,7 @@ export class Summarizer {
   readonly #systemCgroups = new SystemCgroups();
   readonly #folders: FolderSizes;
 
-  constructor(private readonly context: Context) {
+  constructor(private readonly context: StatsContext) {
     this.#folders = new FolderSizes(context.system.clock);
   }
 

@@ -1,5 +1,12 @@
 /** One set of manifests on limpet and on the real kubelet: containers must see the same, and statuses say the same. */
 
+import { PodSigner } from "../../support/pod-signer.ts";
+import { join } from "node:path";
+import { GrpcChannel } from "../../../src/grpc/client.ts";
+import { AllocatableReply, GetReply, GetRequest, ListReply } from "../../../src/pods/devices/pod-resources.ts";
+import { realClock } from "../../../src/system/clock.ts";
+import { TestPlugin } from "../../support/device-plugin.ts";
+import { until } from "../../support/wait.ts";
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { condition, type Json } from "../../support/api.ts";
 import { Host } from "../../support/host.ts";
@@ -452,6 +459,44 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
         expect(ours).toEqual(theirs);
       },
     );
+
+    test.concurrent("a pod gets the same trust bundle, and the same kind of certificate", async () => {
+      using signer = await PodSigner.start(sites[0].api);
+      const script = "cd /v; stat -L -c '%n %a %u' *; cat ca.pem none.pem; grep -e ----- ECDSAP256.pem";
+      const containers = printing(script, { volumeMounts: [{ name: "certificates", mountPath: "/v" }] });
+      const [ours, theirs] = await Promise.all(
+        sites.map(async (site) => {
+          await site.run("certified", { volumes: [signer.volume("ECDSAP256")], containers });
+          return site.untilOutput("certified", /DONE/);
+        }),
+      );
+      expect(ours).toContain(signer.authority.cert);
+      expect(ours).toBe(theirs);
+    });
+
+    test.concurrent("a plugin in plugins_registry is found, and the pod-resources socket tells who has its device", async () => {
+      using plugins = new DisposableStack();
+      const [ours, theirs] = await Promise.all(
+        hosts.map(async (host, at) => {
+          const site = sites[at];
+          const plugin = plugins.use(new TestPlugin("example.com/found", ["a"]));
+          await plugin.waitInRegistry(host);
+          const isOffered = async (): Promise<boolean> => (await site.api.get(`/api/v1/nodes/${host.name}`)).status.allocatable[plugin.resource] === "1";
+          await until("the device to be offered", isOffered);
+          await site.run("holder", { containers: [container({ resources: { limits: { [plugin.resource]: 1 } } })] });
+          const channel = new GrpcChannel({ path: join(host.dir, "lib/kubelet/pod-resources/kubelet.sock") }, realClock());
+          plugins.defer(() => channel.close());
+          const call = (method: string, request = new Uint8Array()): Promise<Buffer> =>
+            channel.call(`/v1.PodResourcesLister/${method}`, request, 30_000, new AbortController().signal);
+          const listed = ListReply.decode(await call("List")).pods.find(({ name }) => name === "holder");
+          const got = GetReply.decode(await call("Get", GetRequest.encode({ name: "holder", namespace: site.namespace })));
+          const allocatable = AllocatableReply.decode(await call("GetAllocatableResources"));
+          return [plugin.calls[0], listed?.containers, got.pod.containers, allocatable];
+        }),
+      );
+      expect(ours[1]).toEqual([{ name: "main", devices: [{ resource: "example.com/found", ids: ["a"] }] }]);
+      expect(ours).toEqual(theirs);
+    });
 
     test("the Nodes declare the same runtime handlers and features", async () => {
       const [ours, theirs] = await Promise.all(sites.map(({ api, host }) => api.get(`/api/v1/nodes/${host.name}`)));

@@ -37,7 +37,9 @@ export class ModelHardware {
 
   pluginSockets(clock: Clock): PluginSockets {
     return {
-      serve: async (_, register) => {
+      find: async () => [],
+      serve: async (socket, register) => {
+        if (!socket.includes("device-plugins")) return;
         for (const { plugin } of this.#sockets.values()) this.stop(plugin);
         this.#register = register;
       },

@@ -1,3 +1,4 @@
+import { RequestPaths } from "../../../src/grpc/request-paths.ts";
 import { afterAll, expect, test } from "bun:test";
 import { once } from "node:events";
 import { connect } from "node:net";
@@ -13,7 +14,9 @@ import { until } from "../../support/wait.ts";
 
 const life = new AbortController();
 const path = join(tempDir("grpc"), "unary.sock");
-const echo = async (request) => {
+const echo = async (request, method) => {
+  if (request.includes("?")) return Buffer.from(method);
+  if (request.includes("*")) return Buffer.alloc(300_000, "x");
   if (request.includes("!")) throw new Error(request.toString());
   return request;
 };
@@ -65,9 +68,38 @@ test("nonsense, too much and idle connections keep no caller out", async () => {
     Buffer.concat([PREFACE, ...each.map((it) => onStream1(...it))]),
   ]);
   for (const [socket, bytes] of sockets) socket.resume().write(bytes);
-  await until("the oldest to be closed", () => sockets.filter(([socket]) => !socket.destroyed).length <= 64);
+  const idle = [];
+  for (let count = 0; count < 520; count++) {
+    idle.push(dial().resume());
+    await once(idle[count], "connect");
+  }
+  await until("the oldest to be closed", () => idle.filter((socket) => !socket.destroyed).length <= 512);
   const flooder = dial().resume();
   flooder.write(Buffer.alloc(17 << 10));
   await once(flooder, "close").catch(() => {});
   expect(await call("still here")).toBe("still here");
+});
+
+test("each call's method is known, on a connection that is used without end", async () => {
+  const channel = new GrpcChannel({ path }, realClock());
+  const methods = ["/v1.PodResourcesLister/List", "/v1.PodResourcesLister/GetAllocatableResources", "/v1alpha1.A/Get"];
+  for (let count = 0; count < 600; count++) {
+    const method = methods[count % 3];
+    expect(String(await channel.call(method, Buffer.from("?"), 60_000, life.signal))).toBe(method);
+  }
+  channel.close();
+});
+
+test("a reply that is larger than the caller's window arrives whole", async () => {
+  expect(await call("*")).toBe("x".repeat(300_000));
+});
+
+test("paths are read from the blocks of RFC 7541, C.4, and from the dynamic table", () => {
+  const paths = new RequestPaths();
+  const read = (hex) => paths.read(Buffer.from(hex, "hex"));
+  expect(read("828684418cf1e3c2e5f23a6ba0ab90f4ff")).toBe("/");
+  // That example's "www.example.com", as a path that enters the table.
+  expect(read("448cf1e3c2e5f23a6ba0ab90f4ff5886a8eb10649cbf")).toBe("www.example.com");
+  expect(read("c0bfbe")).toBe("www.example.com");
+  expect(read("c0be")).toBe("");
 });

@@ -174,7 +174,7 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
       using plugins = new DisposableStack();
       const lists: Record<string, (plugin: TestPlugin) => Uint8Array> = {
         flood: (plugin) => plugin.list,
-        huge: () => Buffer.alloc(1 << 20),
+        huge: () => Buffer.alloc(5 << 20),
         nonsense: () => Buffer.from("nonsense"),
       };
       for (const [name, next] of Object.entries(lists)) {
@@ -191,7 +191,7 @@ describe.skipIf(lacksRoot("hardware")).concurrent("hardware", () => {
         const found = (await agent.status()).problems.filter(({ code }: Json) => code === "device-plugin-failing");
         expect(found.map(({ message }: Json) => message).sort()).toEqual([
           expect.stringMatching(/flood.*too often/),
-          expect.stringMatching(/huge.*over the limit of 0.5 MiB/),
+          expect.stringMatching(/huge.*over the limit of 4 MiB/),
           expect.stringContaining("example.com/nonsense"),
         ]);
         return true;

@@ -183,13 +183,13 @@ test("a device that flaps costs a write of the Node a minute, and its last state
 
 test("a plugin that was cut off for its list is taken back once that is sound", async () => {
   const { podWorld, plugin } = await withPlugin();
-  for (let id = 0; id < 4094; id++) plugin.devices.set(String(id), true);
+  for (let id = 0; id < 65_534; id++) plugin.devices.set(String(id), true);
   plugin.setHealth("one too many", true);
   await podWorld.world.run(MINUTE);
   expect([counts(podWorld), podWorld.world.problems]).toEqual(["2/0", ["device-plugin-failing"]]);
   plugin.devices.delete("one too many");
   await podWorld.world.run(MINUTE);
-  expect([counts(podWorld), podWorld.world.problems]).toEqual(["4096/4096", []]);
+  expect([counts(podWorld), podWorld.world.problems]).toEqual(["65536/65536", []]);
 });
 
 test("faults that are hours apart never add up to a plugin being dropped", async () => {
@@ -264,9 +264,9 @@ test("a registration that breaks a rule is refused with the reason, and changes 
   const refusals = [];
   for (let round = 0; round < 15; round++) refusals.push(await start(podWorld, other));
   expect(refusals.join()).toContain("registers too often");
-  for (let at = 0; at < 30; at++)
+  for (let at = 0; at < 510; at++)
     expect(await start(podWorld, new TestPlugin(`example.com/n${at}`, []))).toBeUndefined();
-  expect(await start(podWorld, new TestPlugin("example.com/last", []))).toContain("at most 32 resources");
+  expect(await start(podWorld, new TestPlugin("example.com/last", []))).toContain("at most 512 resources");
 });
 
 test("a pod whose device has another id after a reboot runs again with it, and takes no other pod's", async () => {

@@ -74,7 +74,7 @@ describe("admission", () => {
 // biome-ignore format: a field a line
 test.each<[string, Json]>([
   ["spec.volumes[0].csi (the driver d)", { volumes: [{ name: "v", csi: { driver: "d" } }] }],
-  ["spec.volumes[0].projected.sources[0].clusterTrustBundle", { volumes: [{ name: "v", projected: { sources: [{ clusterTrustBundle: { path: "p" } }] } }] }],
+  ["spec.volumes[0].projected.sources[0].fromTheFuture", { volumes: [{ name: "v", projected: { sources: [{ fromTheFuture: { path: "p" } }] } }] }],
   ["spec.volumes[0].emptyDir.medium", { volumes: [{ name: "v", emptyDir: { medium: "HugePages" } }] }],
   ["spec.hostUsers: false beside a namespace of the host's", { hostUsers: false, hostPID: true }],
   ["spec.resources.limits[hugepages-2Mi]", { resources: { limits: { "hugepages-2Mi": "2Mi" } } }],

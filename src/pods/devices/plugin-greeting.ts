@@ -1,0 +1,56 @@
+/** Asks a plugin that was found what it is, and tells it whether it is registered. It is loaded for the first one. */
+import { resolve } from "node:path";
+import type { Decoded } from "../../cri/codec.ts";
+import { sleep } from "../../system/async.ts";
+import { messageOf } from "../../system/errors.ts";
+import { quote } from "../../values/invalid.ts";
+import { PluginInfo, RegistrationStatus } from "./plugin-api.ts";
+import type { WatcherParts } from "./plugin-watcher.ts";
+import { KUBELET_FOLDER } from "./source.ts";
+
+const SERVICE = "/pluginregistration.Registration/";
+const LIMITS = { messageBytes: 16 << 10, rate: { burstBytes: 64 << 10, bytesPerSecond: 1 << 10 } };
+const CALL_TIMEOUT_MS = 10_000;
+/** A socket is there a moment before its plugin answers, and stays when its plugin is killed. */
+const RETRY = { firstMs: 500, capMs: 300_000 };
+
+async function register(parts: WatcherParts, socket: string, info: Decoded<typeof PluginInfo>): Promise<void> {
+  const registration = await (await parts.openDevices()).registration();
+  await registration.admit(() => {
+    const endpoint = resolve("/", info.endpoint || socket);
+    if (!endpoint.startsWith(`${KUBELET_FOLDER}/`))
+      throw new Error(`the endpoint ${quote(endpoint)} is not under ${KUBELET_FOLDER}`);
+    const version = info.versions.includes("v1beta1") ? "v1beta1" : info.versions.join();
+    return { version, endpoint, resourceName: info.name };
+  });
+}
+
+/** Tries until the plugin is registered, or is of a kind that never will be. */
+export async function greetPlugin(parts: WatcherParts, socket: string, signal: AbortSignal): Promise<void> {
+  const { clock, log, host } = parts;
+  for (let waitMs = RETRY.firstMs; ; waitMs = Math.min(RETRY.capMs, 2 * waitMs)) {
+    const channel = host.pluginSockets.dial(socket, LIMITS);
+    const call = (method: string, request: Uint8Array): Promise<Buffer> =>
+      channel.call(SERVICE + method, request, CALL_TIMEOUT_MS, signal);
+    // A plugin that is refused may exit before it answers.
+    const notify = (error: string): Promise<unknown> =>
+      call("NotifyRegistrationStatus", RegistrationStatus.encode({ isRegistered: !error, error })).catch(() => {});
+    try {
+      const info = PluginInfo.decode(await call("GetInfo", new Uint8Array()));
+      if (info.type !== "DevicePlugin") {
+        const what = info.type === "CSIPlugin" ? "CSI drivers" : `plugins of the type ${quote(info.type)}`;
+        const reason = `this node runs limpet, which does not support ${what}. Keep ${quote(info.name)} off this node`;
+        log.warn("declined a plugin", { socket, reason });
+        return void (await notify(reason));
+      }
+      const refusal = await register(parts, socket, info).then(() => "", messageOf);
+      await notify(refusal);
+      if (!refusal) return;
+    } catch (error) {
+      log.debug("a plugin does not answer", { socket, cause: messageOf(error) });
+    } finally {
+      channel.close();
+    }
+    await sleep(clock, waitMs, signal);
+  }
+}

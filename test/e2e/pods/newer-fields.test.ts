@@ -1,0 +1,199 @@
+/** What only limpet does with the newer pod fields and with add-ons. like-kubelet.test.ts compares the rest. */
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { createPrivateKey, X509Certificate } from "node:crypto";
+import { condition, nodePath } from "../../support/api.ts";
+import { TestPlugin } from "../../support/device-plugin.ts";
+import { Host } from "../../support/host.ts";
+import { BUSYBOX } from "../../support/images.ts";
+import { PodSigner } from "../../support/pod-signer.ts";
+import { agentOptions, container, containerId, isReady, mainStatus, podCluster, startSite, staying } from "../../support/pods.ts";
+import { Registry } from "../../support/registry.ts";
+import { lacksRoot } from "../../support/tools.ts";
+
+const STORY_MS = 240_000;
+const MEMORY_LIMIT = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null || true";
+const mounting = (volume, mount = {}, fields = {}) => ({
+  volumes: [{ name: "v", ...volume }],
+  containers: [container({ volumeMounts: [{ name: "v", mountPath: "/v", ...mount }], ...fields })],
+});
+const IMAGE = { image: { reference: BUSYBOX } };
+
+describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fields", () => {
+  const stack = new AsyncDisposableStack();
+  let network, cluster, host, agent, site;
+
+  beforeAll(async () => {
+    ({ network, cluster } = await podCluster());
+    host = stack.use(await Host.start({ network, containerdVersion: 1 }));
+    ({ agent, site } = await startSite(cluster, host, agentOptions({ readOnlyPort: 10255 })));
+  }, STORY_MS);
+
+  afterAll(() => stack.disposeAsync(), 60_000);
+
+  test.each([
+    ["hostUsers", { hostUsers: false }],
+    ["image volumes", mounting(IMAGE)],
+    ["recursiveReadOnly", mounting({ emptyDir: {} }, { readOnly: true, recursiveReadOnly: "Enabled" })],
+    ["stopSignal", { os: { name: "linux" }, containers: [container({ lifecycle: { stopSignal: "SIGUSR1" } })] }],
+  ])("containerd 1 cannot do %s, so the pod is refused by name", async (field, spec) => {
+    const name = field.toLowerCase().replace(" ", "-");
+    await site.create(name, spec);
+    const { status } = await site.untilPhase(name, "Failed");
+    expect([status.reason, status.message]).toEqual(["UnsupportedField", expect.stringMatching(`containerd 1.*${field}`)]);
+  });
+
+  test("a deferred resize is made once another pod has gone", async () => {
+    const { allocatable } = (await cluster.api.get(nodePath(host.name))).status;
+    const milli = Number.parseInt(allocatable.cpu, 10) * (allocatable.cpu.endsWith("m") ? 1 : 1000);
+    const most = { requests: { cpu: `${milli * 0.6}m` } };
+    await site.run("hog", { containers: [container({ resources: most })] });
+    const before = await site.run("deferred", { containers: [container({ resources: { requests: { cpu: "10m" } } })] });
+    await site.resize("deferred", most);
+    const waiting = await site.untilPod("deferred", "to wait", (pod) => condition(pod, "PodResizePending"));
+    expect([condition(waiting, "PodResizePending").reason, mainStatus(waiting).allocatedResources]).toEqual(["Deferred", { cpu: "10m" }]);
+    await cluster.api.delete(site.path("pods", "hog"));
+    const after = await site.untilPod("deferred", "to grow", (pod) => mainStatus(pod).resources.requests.cpu !== "10m");
+    expect([containerId(after), condition(after, "PodResizePending")]).toEqual([containerId(before), undefined]);
+  });
+
+  test("a variable's file cannot lead out of its volume", async () => {
+    const env = [{ name: "A", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "A" } } }];
+    await host.sh("echo A=outside >/run/outside.env");
+    const spec = mounting({ emptyDir: {} }, {}, { env });
+    const init = { ...spec.containers[0], name: "init", env: [], command: ["ln", "-s", "/run/outside.env", "/v/env"] };
+    await site.create("linked", { ...spec, initContainers: [init] });
+    const pod = await site.untilWaiting("linked", "CreateContainerConfigError");
+    expect(mainStatus(pod).state.waiting.message).toContain("leads outside its volume");
+  });
+
+  test("a CSI driver's pod starts, and its registration is declined with the reason", async () => {
+    using driver = new TestPlugin("disk.example.com", []);
+    await driver.waitInRegistry(host, "CSIPlugin");
+    const names = ["plugins_registry", "plugins", "pods"];
+    await site.run("driver", {
+      volumes: names.map((name, at) => ({ name: `v${at}`, hostPath: { path: `/var/lib/kubelet/${name}`, type: "Directory" } })),
+      containers: [
+        container({
+          securityContext: { privileged: true },
+          volumeMounts: names.map((name, at) => ({ name: `v${at}`, mountPath: `/${name}`, mountPropagation: "Bidirectional" })),
+        }),
+      ],
+    });
+    await agent.until("the driver to be told", () => driver.calls.length > 0);
+    expect(driver.calls).toEqual([expect.stringMatching(/^Declined: .*does not support CSI drivers/)]);
+  });
+
+  test("a plugin that offers a resource for each of 100 device files has them all counted", async () => {
+    using plugins = new DisposableStack();
+    const all = Array.from({ length: 100 }, (_, at) => plugins.use(new TestPlugin(`example.com/tty${at}`, ["a"])));
+    await Promise.all(all.map((plugin) => plugin.start(host)));
+    await agent.until("all to be counted", async () => {
+      const { allocatable } = (await cluster.api.get(nodePath(host.name))).status;
+      return all.every(({ resource }) => allocatable[resource] === "1");
+    });
+    expect((await agent.status()).problems.map(({ code }) => code)).not.toContain("device-plugin-failing");
+  });
+
+  test("/runningpods/ and the read-only port's statistics show a pod that runs", async () => {
+    const { metadata } = await site.run("seen");
+    const running = await agent.until("the node API", () => cluster.api.get(`${nodePath(host.name)}/proxy/runningpods/`));
+    expect(running.items.find((pod) => pod.metadata.uid === metadata.uid).spec.containers).toEqual([{ name: "main", image: BUSYBOX }]);
+    const port = await host.expose(10255);
+    for (const path of ["/stats/summary", "/metrics/cadvisor", "/metrics/resource"])
+      expect(await (await fetch(`http://127.0.0.1:${port}${path}`)).text()).toContain('"seen"');
+    expect((await agent.get("/stats/summary")).status).toBe(404);
+  });
+
+  test(
+    "a memory limit below what is in use waits, across a restart of the agent, until the memory is freed",
+    async () => {
+      await using own = await Host.start({ network });
+      const { agent, site } = await startSite(cluster, own);
+      const resources = { requests: { memory: "8Mi" }, limits: { memory: "64Mi" } };
+      const command = staying("head -c 30000000 /dev/zero >/v/file; echo FULL");
+      const pod = await site.run("full", mounting({ emptyDir: { medium: "Memory" } }, {}, { resources, command }));
+      await site.untilOutput("full", /FULL/);
+      await site.resize("full", { limits: { memory: "20Mi" } });
+      const held = await site.untilPod("full", "to fail", (it) => condition(it, "PodResizeInProgress").reason === "Error");
+      expect([mainStatus(held).resources, await site.exec(pod, MEMORY_LIMIT)]).toEqual([resources, `${64 << 20}`]);
+      await agent.stop("SIGKILL");
+      await site.exec(pod, "rm /v/file");
+      await agent.start();
+      const after = await site.untilPod("full", "to shrink", (it) => !condition(it, "PodResizeInProgress"));
+      expect([containerId(after), await site.exec(pod, MEMORY_LIMIT)]).toEqual([containerId(pod), `${20 << 20}`]);
+    },
+    STORY_MS,
+  );
+
+  test(
+    "on containerd 2 they all outlast a restart of the agent and an offline reboot",
+    async () => {
+      await using own = await Host.start({ network, containerdVersion: 2 });
+      await using registry = await Registry.start(network);
+      using signer = await PodSigner.start(cluster.api);
+      await own.containerd.trust(registry.address);
+      const { agent, site } = await startSite(cluster, own, agentOptions({ checkpointSecrets: true }));
+      const keyTypes = ["RSA3072", "ECDSAP384", "ED25519"];
+      const script = `echo $(hostname) $A $(ls -d /image/bin) $(${MEMORY_LIMIT}) $(awk '{print $2 != 0}' /proc/self/uid_map)
+        grep -c ' /v [^ ]* ro,' /proc/mounts; cat /certificates/* | md5sum`;
+      const volumeMounts = [
+        { name: "v", mountPath: "/v", readOnly: true, recursiveReadOnly: "Enabled" },
+        { name: "image", mountPath: "/image" },
+        { name: "certificates", mountPath: "/certificates" },
+      ];
+      const init = container({ name: "init", command: ["sh", "-c", `echo "A='from file'" >/v/env`], volumeMounts: [{ name: "v", mountPath: "/v" }] });
+      const spec = {
+        hostUsers: false,
+        hostnameOverride: "box",
+        restartPolicy: "Never",
+        resources: { limits: { memory: "48Mi" } },
+        volumes: [
+          { name: "v", emptyDir: {} },
+          { name: "image", image: { reference: await registry.push("model:latest") } },
+          signer.volume(...keyTypes),
+        ],
+        initContainers: [init],
+        containers: [
+          container({
+            restartPolicy: "Always",
+            command: staying(script),
+            env: [{ name: "A", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "A" } } }],
+            volumeMounts,
+          }),
+        ],
+      };
+      const resources = { requests: { memory: "8Mi" }, limits: { memory: "32Mi" } };
+      const [all] = await Promise.all([
+        site.run("all", spec),
+        site.run("resized", { containers: [container({ resources, command: staying(MEMORY_LIMIT) })] }),
+        site.create("part", mounting(IMAGE, { subPath: "bin" })),
+      ]);
+      expect((await site.untilPhase("part", "Failed")).status.message).toContain("subPath in an image volume");
+      const output = await site.untilOutput("all", /-\n/);
+      expect(output).toStartWith(`box from file /image/bin ${48 << 20} 1\n1\n`);
+      for (const type of keyTypes) {
+        const bundle = await site.exec(all, `cat /certificates/${type}.pem`);
+        expect(new X509Certificate(bundle).checkPrivateKey(createPrivateKey(bundle))).toBe(true);
+      }
+      await site.resize("resized", { limits: { memory: "40Mi" } });
+      await site.untilPod("resized", "to grow", (pod) => mainStatus(pod).resources.limits.memory === "40Mi");
+
+      await own.wire.cut();
+      await agent.stop("SIGKILL");
+      await own.reboot();
+      await agent.start();
+      expect(await site.untilOutput("all", /-\n/, "main", 1)).toBe(output);
+      expect(await site.untilOutput("resized", /\n/, "main", 1)).toBe(`${40 << 20}\n`);
+
+      await own.wire.heal();
+      const back = await site.untilPod("all", "to be back", (pod) => isReady(pod) && mainStatus(pod).restartCount === 1);
+      await agent.stop("SIGKILL");
+      await agent.start();
+      const later = await site.run("later", { hostUsers: false });
+      const [one, other] = await Promise.all([back, later].map((pod) => site.exec(pod, "cat /proc/self/uid_map")));
+      expect(one).not.toBe(other);
+      expect(containerId(await site.get("all"))).toBe(containerId(back));
+    },
+    STORY_MS,
+  );
+});
