@@ -4,10 +4,11 @@
  * It speaks HTTP/2 itself because node:http2 resets a call whose authority is a socket's path, which is what programs
  * built on older grpc-go send.
  */
-import { RequestPaths } from "./request-paths.ts";
+
 import type { Socket } from "node:net";
 import { messageOf } from "../system/errors.ts";
 import { FrameReader, frame, GRPC, GrpcError } from "./protocol.ts";
+import { RequestPaths } from "./request-paths.ts";
 
 /** A `GrpcError` that it throws gives the call its status. */
 export type UnaryHandler = (request: Buffer, path: string) => Promise<Uint8Array>;
@@ -92,9 +93,9 @@ class Connection {
       if (stream === 0) this.#windowBytes += payload.readUInt32BE(0);
       else if (call) call.windowBytes += payload.readUInt32BE(0);
     } else if (type === TYPE.reset) {
- if (call?.reply) this.#unanswered--;
- this.#calls.delete(stream);
-} else if (type === TYPE.data || type === TYPE.headers || type === TYPE.continuation)
+      if (call?.reply) this.#unanswered--;
+      this.#calls.delete(stream);
+    } else if (type === TYPE.data || type === TYPE.headers || type === TYPE.continuation)
       this.#takeRequest(type, flags, stream, payload);
     this.#send();
   }
@@ -134,7 +135,9 @@ class Connection {
     void answer(call, this.handler).then((reply) => {
       if (this.socket.destroyed) return;
       if (this.#calls.get(stream) !== call) return void this.#unanswered--;
-      this.socket.write(http2Frame(TYPE.headers, FLAG.endHeaders, stream, REPLY_START, header("content-type", "application/grpc")));
+      this.socket.write(
+        http2Frame(TYPE.headers, FLAG.endHeaders, stream, REPLY_START, header("content-type", "application/grpc")),
+      );
       call.reply = reply;
       this.#send();
     });

@@ -1,5 +1,5 @@
-import type { Exchange } from "../http/front-end.ts";
 import * as v from "valibot";
+import type { Exchange } from "../http/front-end.ts";
 
 const maybe = <T>(schema: v.GenericSchema<T>): v.GenericSchema<T | null> => v.nullable(schema);
 const text = v.string();

@@ -1,5 +1,3 @@
-import { hasTerminated } from "./plan/lifecycle.ts";
-import type { PodRecord } from "./checkpoint/record.ts";
 import type { RuntimeReport } from "../node/runtime.ts";
 import { problem } from "../problems/problem.ts";
 import { settlesWithin, Topic } from "../system/async.ts";
@@ -7,6 +5,7 @@ import { Backoff, retry } from "../system/backoff.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Loops } from "../system/loops.ts";
 import { dnsProblem, reportNodeProblems } from "./admission/node-problems.ts";
+import type { PodRecord } from "./checkpoint/record.ts";
 import { repeatChore } from "./chore.ts";
 import { cgroupPath } from "./host/host.ts";
 import { housekeeping } from "./housekeeping.ts";
@@ -14,7 +13,7 @@ import { PrePuller } from "./images/pre-pull.ts";
 import type { PullReport } from "./images/pull-board.ts";
 import type { Login } from "./images/pull-records.ts";
 import type { PodLookup, PodView } from "./lookup.ts";
-import { endingOf } from "./plan/lifecycle.ts";
+import { endingOf, hasTerminated } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { rotateLogs } from "./runtime/log-rotation.ts";
 import { sendPodCidr } from "./runtime/pod-cidr.ts";
@@ -138,7 +137,12 @@ export class Pods implements PodLookup {
   }
 
   runningPodList(): unknown {
-    return { kind: "PodList", apiVersion: "v1", metadata: {}, items: [...this.#shared.manager.workers.values()].flatMap(runningPod) };
+    return {
+      kind: "PodList",
+      apiVersion: "v1",
+      metadata: {},
+      items: [...this.#shared.manager.workers.values()].flatMap(runningPod),
+    };
   }
 
   find(namespace: string, name: string): PodView | undefined {
@@ -179,7 +183,9 @@ export class Pods implements PodLookup {
   }
 
   #activeRecords(): PodRecord[] {
-    const active = this.#workers().filter(({ admission, lifecycle }) => admission === "admitted" && !hasTerminated(lifecycle));
+    const active = this.#workers().filter(
+      ({ admission, lifecycle }) => admission === "admitted" && !hasTerminated(lifecycle),
+    );
     return active.map((worker) => worker.record());
   }
 

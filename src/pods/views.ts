@@ -94,7 +94,9 @@ export function redactedPod(worker: PodWorker): unknown {
 /** Only what the runtime has running of the pod, and nothing if that is nothing. */
 export function runningPod({ handle: { pod, observed } }: PodWorker): object[] {
   const { name, namespace, uid } = pod.metadata;
-  const containers = observed.runs.filter(({ state }) => state === "running").map((run) => ({ name: run.name, image: run.image }));
+  const containers = observed.runs
+    .filter(({ state }) => state === "running")
+    .map((run) => ({ name: run.name, image: run.image }));
   if (containers.length === 0 && !currentSandbox(observed)) return [];
   return [{ metadata: { name, namespace, uid }, spec: { containers }, status: {} }];
 }

@@ -73,7 +73,9 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
     .get("/healthz", healthz)
     .get("/healthz/syncloop", healthz)
     .get("/pods", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.podList())))
-    .get("/runningpods/", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.runningPodList())))
+    .on("GET", ["/runningpods", "/runningpods/"], ({ env }) =>
+      reply(env, "application/json", JSON.stringify(context.pods.runningPodList())),
+    )
     .get("/status", ({ env }) => reply(env, "application/json", JSON.stringify(context.health.report())))
     .get("/configz", page("configz"))
     .get("/stats/summary", page("summary"))

@@ -48,11 +48,20 @@ export class PodSigner {
   async #sign({ metadata, spec }: Json): Promise<void> {
     const notBefore = new Date(metadata.creationTimestamp);
     const [beginRefreshAt, notAfter] = [1, 2].map((hours) => new Date(notBefore.getTime() + hours * HOUR_MS));
-    const certificateChain = await this.authority.certify(Buffer.from(spec.pkixPublicKey, "base64"), notBefore, notAfter);
-    const conditions = [{ type: "Issued", status: "True", reason: "Issued", message: "", lastTransitionTime: notBefore }];
-    await this.api.patch(`${REQUESTS}/namespaces/${metadata.namespace}/podcertificaterequests/${metadata.name}/status`, {
-      status: { conditions, certificateChain, notBefore, beginRefreshAt, notAfter },
-    });
+    const certificateChain = await this.authority.certify(
+      Buffer.from(spec.pkixPublicKey, "base64"),
+      notBefore,
+      notAfter,
+    );
+    const conditions = [
+      { type: "Issued", status: "True", reason: "Issued", message: "", lastTransitionTime: notBefore },
+    ];
+    await this.api.patch(
+      `${REQUESTS}/namespaces/${metadata.namespace}/podcertificaterequests/${metadata.name}/status`,
+      {
+        status: { conditions, certificateChain, notBefore, beginRefreshAt, notAfter },
+      },
+    );
   }
 
   [Symbol.dispose](): void {

@@ -6,7 +6,9 @@ export async function start({ settings, system, facts }: Core, { pods, runtime }
   if (!pods || !runtime) return {};
   let pages: Promise<ReturnType<typeof statsPages>> | undefined;
   const stats: Services["stats"] = async (name, call) => {
-    pages ??= import("../../server/monitoring/monitoring.ts").then((it) => it.statsPages({ settings, system, facts, runtime, pods }));
+    pages ??= import("../../server/monitoring/monitoring.ts").then((it) =>
+      it.statsPages({ settings, system, facts, runtime, pods }),
+    );
     return (await pages)[name](call);
   };
   return { services: { stats } };

@@ -1,4 +1,3 @@
-import { makePluginFolders, watchPlugins } from "./plugin-watcher.ts";
 import { join } from "node:path";
 import type { NodeView } from "../../node/node-view.ts";
 import type { DeviceCount } from "../../node/runtime.ts";
@@ -12,6 +11,7 @@ import type { PodHandle } from "../managed-pod.ts";
 import type { PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { DeviceManager, DeviceManagerParts } from "./device-manager.ts";
+import { makePluginFolders, watchPlugins } from "./plugin-watcher.ts";
 import type { PodDevices } from "./pod-devices.ts";
 import { KUBELET_FOLDER, PLUGIN_FOLDER, resourceNamesFile } from "./source.ts";
 
@@ -100,7 +100,9 @@ export class Devices {
     const socket = join(KUBELET_FOLDER, "pod-resources/kubelet.sock");
     const answer = async (request: Buffer, path: string): Promise<Uint8Array> =>
       (await import("./pod-resources.ts")).answerPodResources(path, request, pods(), this.manager);
-    return this.#setUp(`cannot listen on ${socket}`, signal, () => this.parts.host.pluginSockets.serve(socket, answer, signal));
+    return this.#setUp(`cannot listen on ${socket}`, signal, () =>
+      this.parts.host.pluginSockets.serve(socket, answer, signal),
+    );
   }
 
   /** Keeps `counts` up to date. */

@@ -24,5 +24,10 @@ const Grant = message({
 export const AllocateReply = message({ containers: [1, repeated(Grant)] });
 
 /** The API by which a plugin waits to be found (pkg/apis/pluginregistration). */
-export const PluginInfo = message({ type: [1, string], name: [2, string], endpoint: [3, string], versions: [4, strings] });
+export const PluginInfo = message({
+  type: [1, string],
+  name: [2, string],
+  endpoint: [3, string],
+  versions: [4, strings],
+});
 export const RegistrationStatus = message({ isRegistered: [1, bool], error: [2, string] });

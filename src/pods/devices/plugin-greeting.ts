@@ -1,12 +1,23 @@
 /** Asks a plugin that was found what it is, and tells it whether it is registered. It is loaded for the first one. */
+
 import { resolve } from "node:path";
 import type { Decoded } from "../../cri/codec.ts";
 import { sleep } from "../../system/async.ts";
+import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
+import type { Log } from "../../system/log.ts";
 import { quote } from "../../values/invalid.ts";
+import type { Host } from "../host/host.ts";
+import type { DeviceManager } from "./device-manager.ts";
 import { PluginInfo, RegistrationStatus } from "./plugin-api.ts";
-import type { WatcherParts } from "./plugin-watcher.ts";
 import { KUBELET_FOLDER } from "./source.ts";
+
+export interface GreetingParts {
+  clock: Clock;
+  log: Log;
+  host: Pick<Host, "files" | "pluginSockets">;
+  openDevices(): Promise<DeviceManager>;
+}
 
 const SERVICE = "/pluginregistration.Registration/";
 const LIMITS = { messageBytes: 16 << 10, rate: { burstBytes: 64 << 10, bytesPerSecond: 1 << 10 } };
@@ -14,7 +25,7 @@ const CALL_TIMEOUT_MS = 10_000;
 /** A socket is there a moment before its plugin answers, and stays when its plugin is killed. */
 const RETRY = { firstMs: 500, capMs: 300_000 };
 
-async function register(parts: WatcherParts, socket: string, info: Decoded<typeof PluginInfo>): Promise<void> {
+async function register(parts: GreetingParts, socket: string, info: Decoded<typeof PluginInfo>): Promise<void> {
   const registration = await (await parts.openDevices()).registration();
   await registration.admit(() => {
     const endpoint = resolve("/", info.endpoint || socket);
@@ -26,7 +37,7 @@ async function register(parts: WatcherParts, socket: string, info: Decoded<typeo
 }
 
 /** Tries until the plugin is registered, or is of a kind that never will be. */
-export async function greetPlugin(parts: WatcherParts, socket: string, signal: AbortSignal): Promise<void> {
+export async function greetPlugin(parts: GreetingParts, socket: string, signal: AbortSignal): Promise<void> {
   const { clock, log, host } = parts;
   for (let waitMs = RETRY.firstMs; ; waitMs = Math.min(RETRY.capMs, 2 * waitMs)) {
     const channel = host.pluginSockets.dial(socket, LIMITS);

@@ -1,18 +1,9 @@
 /** Finds the plugins that wait in plugins_registry. */
+
 import { join } from "node:path";
 import { onAbort, Wakeup } from "../../system/async.ts";
-import type { Clock } from "../../system/clock.ts";
-import type { Log } from "../../system/log.ts";
-import type { Host } from "../host/host.ts";
-import type { DeviceManager } from "./device-manager.ts";
+import type { GreetingParts } from "./plugin-greeting.ts";
 import { KUBELET_FOLDER } from "./source.ts";
-
-export interface WatcherParts {
-  clock: Clock;
-  log: Log;
-  host: Pick<Host, "files" | "pluginSockets">;
-  openDevices(): Promise<DeviceManager>;
-}
 
 const REGISTRY = join(KUBELET_FOLDER, "plugins_registry");
 /** A CSI driver's pod mounts these, and does not start without them. */
@@ -20,11 +11,11 @@ const FOLDERS = [REGISTRY, join(KUBELET_FOLDER, "plugins"), join(KUBELET_FOLDER,
 /** The watch misses what happens in a folder of a plugin's own. */
 const POLL_MS = 60_000;
 
-export async function makePluginFolders({ files }: WatcherParts["host"]): Promise<void> {
+export async function makePluginFolders({ files }: GreetingParts["host"]): Promise<void> {
   for (const folder of FOLDERS) await files.makeFolder(folder);
 }
 
-export async function watchPlugins(parts: WatcherParts, signal: AbortSignal): Promise<never> {
+export async function watchPlugins(parts: GreetingParts, signal: AbortSignal): Promise<never> {
   const { clock, host } = parts;
   const wakeup = new Wakeup();
   /** By path and identity, since a plugin that restarts makes a new socket under the same name. */

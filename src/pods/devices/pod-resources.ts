@@ -37,12 +37,16 @@ export function answerPodResources(
     case "/v1alpha1.PodResourcesLister/List":
       return ListReply.encode({ pods: pods.map(resourcesOf) });
     case "/v1.PodResourcesLister/GetAllocatableResources": {
-      const devices = (manager?.healthy() ?? []).flatMap(([resource, ids]) => (ids.length > 0 ? { resource, ids } : []));
+      const devices = (manager?.healthy() ?? []).flatMap(([resource, ids]) =>
+        ids.length > 0 ? { resource, ids } : [],
+      );
       return AllocatableReply.encode({ devices });
     }
     case "/v1.PodResourcesLister/Get": {
       const { name, namespace } = GetRequest.decode(request);
-      const found = pods.findLast(({ pod: { metadata } }) => metadata.name === name && metadata.namespace === namespace);
+      const found = pods.findLast(
+        ({ pod: { metadata } }) => metadata.name === name && metadata.namespace === namespace,
+      );
       if (!found) throw new GrpcError(GRPC.notFound, `pod ${quote(name)} in namespace ${quote(namespace)} not found`);
       return GetReply.encode({ pod: resourcesOf(found) });
     }

@@ -1,12 +1,12 @@
 /** The folder where device plugins have their sockets. */
 
-import { orMissing } from "../../system/disk.ts";
 import { once } from "node:events";
 import * as fs from "node:fs/promises";
 import { connect } from "node:net";
 import { dirname, join } from "node:path";
 import { serveUnary } from "../../grpc/server.ts";
 import type { UnaryHandler } from "../../grpc/server-connection.ts";
+import { orMissing } from "../../system/disk.ts";
 
 export async function isServed(path: string): Promise<boolean> {
   const socket = connect(path);

@@ -15,7 +15,11 @@ export class CertificatesApi {
     for (const version of new Set([this.#version ?? [], VERSIONS].flat())) {
       const call = callIn(version);
       try {
-        const reply = await this.api.call({ ...call, path: `/apis/certificates.k8s.io/${version}${call.path}` }, schema, signal);
+        const reply = await this.api.call(
+          { ...call, path: `/apis/certificates.k8s.io/${version}${call.path}` },
+          schema,
+          signal,
+        );
         this.#version = version;
         return reply;
       } catch (error) {

@@ -94,12 +94,17 @@ export class PodCertificates {
       await sleep(clock, SIGNING_MS, signal);
     }
     const { name, askedAtMs } = entry.pending;
-    const read: Call = { method: "GET", path: path`/namespaces/${this.handle.pod.metadata.namespace}/podcertificaterequests/${name}` };
-    const { metadata, status } = await this.#api.call(() => read, Request, signal).catch((error) => {
-      // The control plane removes old requests.
-      if (isNotFound(error)) entry.pending = undefined;
-      throw error;
-    });
+    const read: Call = {
+      method: "GET",
+      path: path`/namespaces/${this.handle.pod.metadata.namespace}/podcertificaterequests/${name}`,
+    };
+    const { metadata, status } = await this.#api
+      .call(() => read, Request, signal)
+      .catch((error) => {
+        // The control plane removes old requests.
+        if (isNotFound(error)) entry.pending = undefined;
+        throw error;
+      });
     const refused = status.conditions?.find(({ type }) => type === "Denied" || type === "Failed");
     if (!refused && !status.certificateChain) throw new Error(`the PodCertificateRequest ${name} waits for its signer`);
     entry.pending = undefined;

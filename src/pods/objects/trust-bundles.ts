@@ -1,8 +1,8 @@
-import { toPem } from "../../pki/pem.ts";
 import * as v from "valibot";
 import type { Settings } from "../../config/settings.ts";
 import type { Api } from "../../kube/api.ts";
 import type { Query } from "../../kube/paths.ts";
+import { toPem } from "../../pki/pem.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Projection } from "../spec/pod.ts";
@@ -10,7 +10,9 @@ import { CertificatesApi } from "./certificates-api.ts";
 
 type Source = NonNullable<Projection["clusterTrustBundle"]>;
 
-const BundleList = v.object({ items: v.nullish(v.array(v.object({ spec: v.object({ trustBundle: v.string() }) })), []) });
+const BundleList = v.object({
+  items: v.nullish(v.array(v.object({ spec: v.object({ trustBundle: v.string() }) })), []),
+});
 /** They are read again, and not watched: trust anchors change rarely, and with notice. */
 const REFRESH_MS = { usual: 300_000, metered: 3_600_000 };
 
@@ -59,7 +61,9 @@ export class TrustBundles {
       this.#held.set(key, { pem, renewAtMs: clock.uptimeMs() + REFRESH_MS[settings.metered ? "metered" : "usual"] });
       return pem;
     } catch (error) {
-      const failure = new Error(`cannot get the ClusterTrustBundle ${source.name ?? source.signerName}: ${messageOf(error)}`);
+      const failure = new Error(
+        `cannot get the ClusterTrustBundle ${source.name ?? source.signerName}: ${messageOf(error)}`,
+      );
       if (!held) throw failure;
       warn(failure);
       return held.pem;
@@ -69,10 +73,17 @@ export class TrustBundles {
   async #read(source: Source, signal: AbortSignal): Promise<string> {
     if (!this.parts.api.reachability.isReachable) throw new Error("the API server does not answer");
     const query = queryOf(source);
-    const list = query && (await this.#api.call(() => ({ method: "GET", path: "/clustertrustbundles", query }), BundleList, signal));
+    const list =
+      query &&
+      (await this.#api.call(() => ({ method: "GET", path: "/clustertrustbundles", query }), BundleList, signal));
     if (!list?.items.length && !source.optional) throw new Error("there is none");
-    const blocks = (list?.items ?? []).flatMap(({ spec }) => [...spec.trustBundle.matchAll(/-----BEGIN CERTIFICATE-----([^-]*)-----END/g)]);
+    const blocks = (list?.items ?? []).flatMap(({ spec }) => [
+      ...spec.trustBundle.matchAll(/-----BEGIN CERTIFICATE-----([^-]*)-----END/g),
+    ]);
     const certificates = new Set(blocks.map(([, base64 = ""]) => base64.replace(/\s/g, "")));
-    return [...certificates].sort().map((base64) => toPem("CERTIFICATE", Buffer.from(base64, "base64"))).join("");
+    return [...certificates]
+      .sort()
+      .map((base64) => toPem("CERTIFICATE", Buffer.from(base64, "base64")))
+      .join("");
   }
 }

@@ -56,7 +56,9 @@ export class Certificates {
     if (clusterTrustBundle) {
       const { TrustBundles } = await import("../objects/trust-bundles.ts");
       this.#trustBundles ??= new TrustBundles(this.parts, this.#stored.trustBundles);
-      return [{ path: clusterTrustBundle.path, data: await this.#trustBundles.get(key, clusterTrustBundle, warn, signal) }];
+      return [
+        { path: clusterTrustBundle.path, data: await this.#trustBundles.get(key, clusterTrustBundle, warn, signal) },
+      ];
     }
     if (!podCertificate) return [];
     const { PodCertificates } = await import("../objects/pod-certificates.ts");

@@ -1,10 +1,10 @@
-import type { Certificates } from "./certificates.ts";
 import type { Slots } from "../../system/async.ts";
 import type { Files, Mounts, ProjectedFile } from "../host/host.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { PodObjects } from "../objects/pod-objects.ts";
 import type { Tokens } from "../objects/tokens.ts";
 import type { Volume } from "../spec/pod.ts";
+import type { Certificates } from "./certificates.ts";
 import type { Claims } from "./claims.ts";
 
 /** What a kind of volume may use at any time. */

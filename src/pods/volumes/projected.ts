@@ -28,7 +28,7 @@ async function filesOf(
     const [owner] = users.size === 1 ? users : [];
     const mode = owner === undefined && pod.spec.securityContext?.fsGroup === undefined ? defaultMode : 0o600;
     if (!source.serviceAccountToken)
- return (await certificates.filesOf(volume.name, source, warn, signal)).map((file) => ({ ...file, mode, owner }));
+      return (await certificates.filesOf(volume.name, source, warn, signal)).map((file) => ({ ...file, mode, owner }));
     const data = await tokens.get(volume.name, source.serviceAccountToken, warn, signal);
     return [{ path: source.serviceAccountToken.path, data, mode, owner }];
   }

@@ -1,4 +1,3 @@
-import { type CertificateParts, Certificates } from "./certificates.ts";
 import type { Mount } from "../../cri/messages.ts";
 import { Slots } from "../../system/async.ts";
 import type { Cancel } from "../../system/clock.ts";
@@ -13,6 +12,7 @@ import { StepError } from "../plan/steps.ts";
 import type { Environment } from "../spec/environment.ts";
 import type { Container, Volume } from "../spec/pod.ts";
 import { mountedVolumes, volumeReferences } from "../spec/traits.ts";
+import { type CertificateParts, Certificates } from "./certificates.ts";
 import { type ClaimParts, Claims } from "./claims.ts";
 import type { VolumeBasics } from "./kind.ts";
 import { isKnown, kindOf } from "./kinds.ts";

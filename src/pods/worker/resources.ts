@@ -1,8 +1,8 @@
 /** The resources that a pod holds. A new kind is a file that implements `PodResource`, and a line here. */
 
-import type { Api } from "../../kube/api.ts";
 import type { Settings } from "../../config/settings.ts";
 import type { Runtime } from "../../cri/runtime.ts";
+import type { Api } from "../../kube/api.ts";
 import type { Reachability } from "../../kube/reachability.ts";
 import type { NodeView } from "../../node/node-view.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";

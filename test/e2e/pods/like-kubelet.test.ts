@@ -1,17 +1,16 @@
 /** One set of manifests on limpet and on the real kubelet: containers must see the same, and statuses say the same. */
 
-import { PodSigner } from "../../support/pod-signer.ts";
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { GrpcChannel } from "../../../src/grpc/client.ts";
 import { AllocatableReply, GetReply, GetRequest, ListReply } from "../../../src/pods/devices/pod-resources.ts";
 import { realClock } from "../../../src/system/clock.ts";
-import { TestPlugin } from "../../support/device-plugin.ts";
-import { until } from "../../support/wait.ts";
-import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { condition, type Json } from "../../support/api.ts";
+import { TestPlugin } from "../../support/device-plugin.ts";
 import { Host } from "../../support/host.ts";
 import { BUSYBOX } from "../../support/images.ts";
 import { base64 } from "../../support/kubeconfig.ts";
+import { PodSigner } from "../../support/pod-signer.ts";
 import {
   agentOptions,
   container,
@@ -23,6 +22,7 @@ import {
   staying,
 } from "../../support/pods.ts";
 import { lacksRoot } from "../../support/tools.ts";
+import { until } from "../../support/wait.ts";
 
 const ENVIRONMENT = "env | sort";
 const NAMING = "hostname; cat /etc/hosts; sort /etc/resolv.conf";
@@ -481,15 +481,21 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
           const site = sites[at];
           const plugin = plugins.use(new TestPlugin("example.com/found", ["a"]));
           await plugin.waitInRegistry(host);
-          const isOffered = async (): Promise<boolean> => (await site.api.get(`/api/v1/nodes/${host.name}`)).status.allocatable[plugin.resource] === "1";
+          const isOffered = async (): Promise<boolean> =>
+            (await site.api.get(`/api/v1/nodes/${host.name}`)).status.allocatable[plugin.resource] === "1";
           await until("the device to be offered", isOffered);
           await site.run("holder", { containers: [container({ resources: { limits: { [plugin.resource]: 1 } } })] });
-          const channel = new GrpcChannel({ path: join(host.dir, "lib/kubelet/pod-resources/kubelet.sock") }, realClock());
+          const channel = new GrpcChannel(
+            { path: join(host.dir, "lib/kubelet/pod-resources/kubelet.sock") },
+            realClock(),
+          );
           plugins.defer(() => channel.close());
           const call = (method: string, request = new Uint8Array()): Promise<Buffer> =>
             channel.call(`/v1.PodResourcesLister/${method}`, request, 30_000, new AbortController().signal);
           const listed = ListReply.decode(await call("List")).pods.find(({ name }) => name === "holder");
-          const got = GetReply.decode(await call("Get", GetRequest.encode({ name: "holder", namespace: site.namespace })));
+          const got = GetReply.decode(
+            await call("Get", GetRequest.encode({ name: "holder", namespace: site.namespace })),
+          );
           const allocatable = AllocatableReply.decode(await call("GetAllocatableResources"));
           return [plugin.calls[0], listed?.containers, got.pod.containers, allocatable];
         }),

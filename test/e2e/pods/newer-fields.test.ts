@@ -6,7 +6,16 @@ import { TestPlugin } from "../../support/device-plugin.ts";
 import { Host } from "../../support/host.ts";
 import { BUSYBOX } from "../../support/images.ts";
 import { PodSigner } from "../../support/pod-signer.ts";
-import { agentOptions, container, containerId, isReady, mainStatus, podCluster, startSite, staying } from "../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  containerId,
+  isReady,
+  mainStatus,
+  podCluster,
+  startSite,
+  staying,
+} from "../../support/pods.ts";
 import { Registry } from "../../support/registry.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
@@ -39,7 +48,10 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     const name = field.toLowerCase().replace(" ", "-");
     await site.create(name, spec);
     const { status } = await site.untilPhase(name, "Failed");
-    expect([status.reason, status.message]).toEqual(["UnsupportedField", expect.stringMatching(`containerd 1.*${field}`)]);
+    expect([status.reason, status.message]).toEqual([
+      "UnsupportedField",
+      expect.stringMatching(`containerd 1.*${field}`),
+    ]);
   });
 
   test("a deferred resize is made once another pod has gone", async () => {
@@ -50,7 +62,10 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     const before = await site.run("deferred", { containers: [container({ resources: { requests: { cpu: "10m" } } })] });
     await site.resize("deferred", most);
     const waiting = await site.untilPod("deferred", "to wait", (pod) => condition(pod, "PodResizePending"));
-    expect([condition(waiting, "PodResizePending").reason, mainStatus(waiting).allocatedResources]).toEqual(["Deferred", { cpu: "10m" }]);
+    expect([condition(waiting, "PodResizePending").reason, mainStatus(waiting).allocatedResources]).toEqual([
+      "Deferred",
+      { cpu: "10m" },
+    ]);
     await cluster.api.delete(site.path("pods", "hog"));
     const after = await site.untilPod("deferred", "to grow", (pod) => mainStatus(pod).resources.requests.cpu !== "10m");
     expect([containerId(after), condition(after, "PodResizePending")]).toEqual([containerId(before), undefined]);
@@ -71,11 +86,18 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     await driver.waitInRegistry(host, "CSIPlugin");
     const names = ["plugins_registry", "plugins", "pods"];
     await site.run("driver", {
-      volumes: names.map((name, at) => ({ name: `v${at}`, hostPath: { path: `/var/lib/kubelet/${name}`, type: "Directory" } })),
+      volumes: names.map((name, at) => ({
+        name: `v${at}`,
+        hostPath: { path: `/var/lib/kubelet/${name}`, type: "Directory" },
+      })),
       containers: [
         container({
           securityContext: { privileged: true },
-          volumeMounts: names.map((name, at) => ({ name: `v${at}`, mountPath: `/${name}`, mountPropagation: "Bidirectional" })),
+          volumeMounts: names.map((name, at) => ({
+            name: `v${at}`,
+            mountPath: `/${name}`,
+            mountPropagation: "Bidirectional",
+          })),
         }),
       ],
     });
@@ -96,8 +118,12 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
 
   test("/runningpods/ and the read-only port's statistics show a pod that runs", async () => {
     const { metadata } = await site.run("seen");
-    const running = await agent.until("the node API", () => cluster.api.get(`${nodePath(host.name)}/proxy/runningpods/`));
-    expect(running.items.find((pod) => pod.metadata.uid === metadata.uid).spec.containers).toEqual([{ name: "main", image: BUSYBOX }]);
+    const running = await agent.until("the node API", () =>
+      cluster.api.get(`${nodePath(host.name)}/proxy/runningpods/`),
+    );
+    expect(running.items.find((pod) => pod.metadata.uid === metadata.uid).spec.containers).toEqual([
+      { name: "main", image: BUSYBOX },
+    ]);
     const port = await host.expose(10255);
     for (const path of ["/stats/summary", "/metrics/cadvisor", "/metrics/resource"])
       expect(await (await fetch(`http://127.0.0.1:${port}${path}`)).text()).toContain('"seen"');
@@ -114,7 +140,11 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       const pod = await site.run("full", mounting({ emptyDir: { medium: "Memory" } }, {}, { resources, command }));
       await site.untilOutput("full", /FULL/);
       await site.resize("full", { limits: { memory: "20Mi" } });
-      const held = await site.untilPod("full", "to fail", (it) => condition(it, "PodResizeInProgress").reason === "Error");
+      const held = await site.untilPod(
+        "full",
+        "to fail",
+        (it) => condition(it, "PodResizeInProgress").reason === "Error",
+      );
       expect([mainStatus(held).resources, await site.exec(pod, MEMORY_LIMIT)]).toEqual([resources, `${64 << 20}`]);
       await agent.stop("SIGKILL");
       await site.exec(pod, "rm /v/file");
@@ -141,7 +171,11 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
         { name: "image", mountPath: "/image" },
         { name: "certificates", mountPath: "/certificates" },
       ];
-      const init = container({ name: "init", command: ["sh", "-c", `echo "A='from file'" >/v/env`], volumeMounts: [{ name: "v", mountPath: "/v" }] });
+      const init = container({
+        name: "init",
+        command: ["sh", "-c", `echo "A='from file'" >/v/env`],
+        volumeMounts: [{ name: "v", mountPath: "/v" }],
+      });
       const spec = {
         hostUsers: false,
         hostnameOverride: "box",
@@ -186,7 +220,11 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       expect(await site.untilOutput("resized", /\n/, "main", 1)).toBe(`${40 << 20}\n`);
 
       await own.wire.heal();
-      const back = await site.untilPod("all", "to be back", (pod) => isReady(pod) && mainStatus(pod).restartCount === 1);
+      const back = await site.untilPod(
+        "all",
+        "to be back",
+        (pod) => isReady(pod) && mainStatus(pod).restartCount === 1,
+      );
       await agent.stop("SIGKILL");
       await agent.start();
       const later = await site.run("later", { hostUsers: false });

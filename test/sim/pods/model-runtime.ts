@@ -289,6 +289,11 @@ export class ModelRuntime {
         return { status: this.#found(containers, id) };
       case "ReopenContainerLog":
         return {};
+      case "UpdateContainerResources": {
+        const container = this.#found(containers, id);
+        container.linux = { ...container.linux, resources: request.resources };
+        return {};
+      }
       case "ListContainerStats": {
         const bytes = ({ labels }: ModelContainer): number =>
           this.memoryBytes.get(labels["io.kubernetes.pod.name"]) ?? 0;

@@ -1,4 +1,3 @@
-import { RequestPaths } from "../../../src/grpc/request-paths.ts";
 import { afterAll, expect, test } from "bun:test";
 import { once } from "node:events";
 import { connect } from "node:net";
@@ -6,6 +5,7 @@ import { join } from "node:path";
 import * as fc from "fast-check";
 import { GrpcChannel } from "../../../src/grpc/client.ts";
 import { frame } from "../../../src/grpc/protocol.ts";
+import { RequestPaths } from "../../../src/grpc/request-paths.ts";
 import { serveUnary } from "../../../src/grpc/server.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { tempDir } from "../../support/cleanup.ts";
