@@ -55,7 +55,7 @@ const list = <T>(item: Schema<T>): Schema<T[]> => v.nullish(listOf(item), []);
 const section = <const E extends v.ObjectEntries>(entries: E): Schema<v.InferOutput<v.ObjectSchema<E, undefined>>> =>
   v.pipe(v.nullish(Mapping, {}), v.object(entries));
 
-const Named = list(v.pipe(Mapping, v.looseObject({ name: text })));
+const Named = list(v.pipe(v.nullish(Mapping, {}), v.looseObject({ name: text })));
 const File = section({ kind: text, "current-context": text, clusters: Named, users: Named, contexts: Named });
 const Context = section({ cluster: text, user: text, namespace: text });
 const Cluster = section({
@@ -229,7 +229,7 @@ function parseCluster(file: string, index: number, value: unknown, bytes: Buffer
     server: at(`${where}.server`, () => parseServer(cluster.server.trim(), Boolean(ca) || insecure || hasPair)),
     ca,
     insecure,
-    serverName: cluster["tls-server-name"] || undefined,
+    serverName: cluster["tls-server-name"].replace(/^\[(.*)\]$/, "$1") || undefined,
     proxy: cluster["proxy-url"] ? at(`${where}.proxy-url`, () => parseProxyUrl(cluster["proxy-url"])) : undefined,
     disableCompression: cluster["disable-compression"],
     execConfig: cluster.extensions ? execExtension(bytes, index) : undefined,

@@ -156,3 +156,12 @@ test("Go's cipher suites become OpenSSL's", () => {
     "AES256-GCM-SHA384",
   ]);
 });
+
+test("a verbosity over 10, and periods of several hours, are accepted", async () => {
+  const flags = "--v=99 --eviction-pressure-transition-period=2h --authorization-webhook-cache-authorized-ttl=24h";
+  expect(await load({}, flags)).toMatchObject({
+    "logging.verbosity": 99,
+    evictionPressureTransitionPeriod: 7_200_000,
+    "authorization.webhook.cacheAuthorizedTTL": 86_400_000,
+  });
+});
