@@ -258,8 +258,10 @@ export class PodManager {
 
   /** The pods that count against a new one. As for the scheduler, one that has finished or was deleted does not. */
   #activePods(): Pod[] {
-    const isActive = ({ admission, lifecycle, handle: { pod, manifest } }: PodWorker): boolean => {
+    const isActive = ({ admission, lifecycle, images, handle: { pod, manifest } }: PodWorker): boolean => {
       if (admission !== "admitted" || isBeingRemoved(lifecycle) || hasStopped(lifecycle)) return false;
+      // Of a static pod's two versions, the one that runs counts.
+      if (manifest && !images.ready) return false;
       return !isTerminal(pod.status) && Boolean(manifest || this.parts.apiPods.pods?.has(pod.metadata.uid));
     };
     return [...this.workers.values()].filter(isActive).map(({ handle }) => handle.pod);

@@ -1,5 +1,6 @@
 /** The old version runs until the new one is there. PodWorld fails a run in which both run at once. */
 import { describe, expect, test } from "bun:test";
+import { parseQuantity } from "../../../src/values/quantity.ts";
 import { FAULTS, type Inflict } from "../faults.ts";
 import { runSchedule } from "../schedule.ts";
 import { MINUTE, SECOND } from "../world/time.ts";
@@ -234,11 +235,11 @@ describe("a live pod whose image changes", () => {
 });
 
 describe("a static pod whose manifest changes", () => {
-  async function running() {
+  async function running(fields = {}) {
     const podWorld = await PodWorld.ready({ flags: ["--pod-manifest-path=/manifests"] });
     const write = (image: string): void => {
       const metadata = { name: "a", labels: { [EXCLUSIVE]: "a" } };
-      const spec = { containers: [{ name: "main", image }] };
+      const spec = { containers: [{ name: "main", image, ...fields }] };
       podWorld.world.disk.put("/manifests/a.json", JSON.stringify({ apiVersion: "v1", kind: "Pod", metadata, spec }));
     };
     write("app:1");
@@ -258,6 +259,17 @@ describe("a static pod whose manifest changes", () => {
     await world.run(5 * SECOND);
     expect(imagesRunning(podWorld)).toEqual(["app:2"]);
     expect(downtimeMs()).toBeLessThan(2 * SECOND);
+  });
+
+  test("takes up room for one version while the other waits", async () => {
+    const resources = { requests: { memory: "60Mi" } };
+    const { podWorld, world, write } = await running({ resources });
+    failPulls(podWorld, "app:typo");
+    write("app:typo");
+    await world.run(MINUTE);
+    const memory = String(parseQuantity(world.node.status.allocatable.memory) - (70 << 20));
+    await podWorld.run("other", { containers: [{ name: "main", image: "app:1", resources: { requests: { memory } } }] });
+    expect(imagesRunning(podWorld)).toHaveLength(2);
   });
 
   test("runs its old version through a bad tag and a reboot, and is not restarted when that is undone", async () => {
