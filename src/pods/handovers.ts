@@ -7,6 +7,7 @@ import { path } from "../kube/paths.ts";
 import type { Clock } from "../system/clock.ts";
 import { asksForHandover, daemonSetOf, planHandovers, type Version } from "./plan/handover.ts";
 import { endingOf, hasTerminated } from "./plan/lifecycle.ts";
+import { setUpKey } from "./plan/steps.ts";
 import { isTerminal, podsOn } from "./pod-api.ts";
 import type { Pleg } from "./runtime/pleg.ts";
 import type { ApiPods } from "./sources/api-pods.ts";
@@ -113,7 +114,9 @@ export class Handovers {
   #isPrepared(worker: PodWorker): boolean {
     const { images, handle } = worker;
     if (images.hasRun || this.parts.pleg.pods().some(({ uid }) => uid === handle.pod.metadata.uid)) return true;
-    return images.hasAll && worker.syncInput().resources.every((each) => each === images || each.ready !== false);
+    const { progress, resources } = worker.syncInput();
+    if (!images.hasAll || progress.busy.has(setUpKey(images.name))) return false;
+    return resources.every((each) => each === images || each.ready !== false);
   }
 
   #noteOn(successor: PodWorker | undefined): string {

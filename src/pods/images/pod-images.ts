@@ -37,6 +37,7 @@ export class PodImages implements PodResource {
     private readonly board: PullBoard,
     private readonly handle: PodHandle,
     readonly puller: ImagePuller,
+    private readonly inputs: { refresh(signal: AbortSignal): Promise<void> },
     private readonly hooks: ImageHooks,
   ) {
     this.#latest = handle.pod;
@@ -90,6 +91,9 @@ export class PodImages implements PodResource {
 
   async setUp(signal: AbortSignal): Promise<void> {
     for (const container of this.#lacking()) await this.puller.pullAhead(container, signal);
+    // On a slow link those reads would be most of the time in which neither version runs.
+    await this.inputs.refresh(signal);
+    signal.throwIfAborted();
     this.hooks.pulled();
   }
 

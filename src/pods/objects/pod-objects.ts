@@ -150,6 +150,12 @@ export class PodObjects {
     ]);
   }
 
+  /** Reads afresh what a start reads, so that one which follows within seconds need not wait for the network. */
+  async refresh(signal: AbortSignal): Promise<void> {
+    const reads = environmentReferences(this.handle.pod).map((reference) => this.read(reference, signal));
+    await Promise.allSettled([this.services(signal), ...reads]);
+  }
+
   /** A copy that only other pods have read does not count, since it may be older than this pod. */
   #copyOf(key: string, isOptional = false): Copy {
     const existed = this.#held.read[key];

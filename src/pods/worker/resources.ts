@@ -150,7 +150,7 @@ export function attachResources(
   );
   const { downloads, records: pullRecords, board } = parts.nodeWideImages;
   const images = new ImagePuller({ clock, reachability, downloads, pullRecords, nodeLogins }, handle, inputs, record);
-  const podImages = new PodImages(board, handle, images, imageHooks);
+  const podImages = new PodImages(board, handle, images, inputs, imageHooks);
   const volumes = new VolumeManager(
     { settings, clock, random, api: parts.api, host, view, reachability, objects, rejections, claimedPaths },
     handle,

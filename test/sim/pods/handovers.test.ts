@@ -1,5 +1,6 @@
 /** The old version runs until the new one is there. PodWorld fails a run in which both run at once. */
-import { describe, expect, test } from "bun:test";
+import { describe, expect, spyOn, test } from "bun:test";
+import { PodImages } from "../../../src/pods/images/pod-images.ts";
 import { parseQuantity } from "../../../src/values/quantity.ts";
 import { FAULTS, type Inflict } from "../faults.ts";
 import { runSchedule } from "../schedule.ts";
@@ -141,6 +142,13 @@ describe("a DaemonSet's pod that asks for a handover", () => {
     await world.until("rolled out", () => daemon.isRolledOut && podWorld.isClean, 15 * SECOND);
   });
 
+  test("would be seen to run beside a successor that did not wait", async () => {
+    const { daemon, world } = await running();
+    using _ = spyOn(PodImages.prototype, "setHandover").mockImplementation(() => {});
+    daemon.rollOut("app:2");
+    await expect(world.run(5 * MINUTE)).rejects.toThrow("daemon-2 starts while another version of it runs");
+  });
+
   test.each((process.env.LIMPET_HANDOVER_SEEDS ?? "1 2 3 4").split(/\s+/).map(Number))(
     "never runs beside its successor, and every rollout ends, in the storms of seed %d",
     async (seed) => {
@@ -268,7 +276,9 @@ describe("a static pod whose manifest changes", () => {
     write("app:typo");
     await world.run(MINUTE);
     const memory = String(parseQuantity(world.node.status.allocatable.memory) - (70 << 20));
-    await podWorld.run("other", { containers: [{ name: "main", image: "app:1", resources: { requests: { memory } } }] });
+    await podWorld.run("other", {
+      containers: [{ name: "main", image: "app:1", resources: { requests: { memory } } }],
+    });
     expect(imagesRunning(podWorld)).toHaveLength(2);
   });
 
