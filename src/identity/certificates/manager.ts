@@ -67,6 +67,7 @@ export class CertificateManager {
   /** The key of the request under way. The request's name follows from it, so a retry makes no second request. */
   #key: KeyObject | undefined;
   #isKeySaved = true;
+  #saving: Promise<void> = Promise.resolve();
   #unsaved: { issued: Credential; renewal?: Renewal } | undefined;
 
   constructor(private readonly parts: CertificateManagerParts) {
@@ -178,16 +179,22 @@ export class CertificateManager {
     this.#isKeySaved = false;
   }
 
-  /** Brings the disk up to date. The key goes last, so that `#resume` can finish the rest. */
-  async #save(): Promise<void> {
+  /** Brings the disk up to date. A request that has ended may leave a save under way, so they take turns. */
+  #save(): Promise<void> {
+    this.#saving = this.#saving.then(() => this.#write());
+    return this.#saving;
+  }
+
+  /** The key goes last, so that `#resume` can finish the rest. */
+  async #write(): Promise<void> {
     const { use, nowMs, problems } = this.parts;
-    const unsaved = this.#unsaved;
+    const [unsaved, key] = [this.#unsaved, this.#key];
     try {
       if (unsaved) await use.store.save(unsaved.issued, nowMs(), unsaved.renewal?.replaces);
       await use.save(unsaved?.renewal);
-      this.#unsaved = undefined;
-      if (!this.#isKeySaved) await use.store.setPendingKey(this.#key);
-      this.#isKeySaved = true;
+      if (this.#unsaved === unsaved) this.#unsaved = undefined;
+      if (!this.#isKeySaved) await use.store.setPendingKey(key);
+      this.#isKeySaved = this.#key === key;
       problems.report(`${use.name} store`, undefined);
     } catch (error) {
       problems.report(`${use.name} store`, unwritable(use.store.folder, error).problem);
