@@ -143,10 +143,10 @@ describe("a DaemonSet's pod that asks for a handover", () => {
   });
 
   test("would be seen to run beside a successor that did not wait", async () => {
-    const { daemon, world } = await running();
+    const { daemon, world } = await running([], { command: ["deaf"] });
     using _ = spyOn(PodImages.prototype, "setHandover").mockImplementation(() => {});
-    daemon.rollOut("app:2");
-    await expect(world.run(5 * MINUTE)).rejects.toThrow("daemon-2 starts while another version of it runs");
+    daemon.image = "app:2";
+    await expect(world.run(MINUTE)).rejects.toThrow("daemon-2 starts while another version of it runs");
   });
 
   test.each((process.env.LIMPET_HANDOVER_SEEDS ?? "1 2 3 4").split(/\s+/).map(Number))(
