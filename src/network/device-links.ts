@@ -13,12 +13,14 @@ export interface DeviceAddress {
 
 const read = async (path: string): Promise<string> => (await orMissing(readFile(path, "utf8")))?.trim() ?? "";
 
-/** Without those on `lo` and on the device's end of each pod's link. */
+/** Without the gateway, which is on `lo` and on the device's end of each pod's link. */
 export function deviceAddresses(gateways: string[]): DeviceAddress[] {
   return Object.entries(networkInterfaces()).flatMap(([link, entries = []]) =>
     entries.flatMap(({ address, cidr }) => {
       const ip = canonicalIp(address);
-      if (!isReachable(ip) || (gateways.includes(ip) && /^(lo$|veth)/.test(link))) return [];
+      const isGateway =
+        link === "lo" ? gateways.includes(ip) : link.startsWith("veth") && /\/(32|128)$/.test(cidr ?? "");
+      if (!isReachable(ip) || isGateway) return [];
       return { link, ip, network: cidrAround(ip, Number(cidr?.split("/")[1] ?? 128)) };
     }),
   );

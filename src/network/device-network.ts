@@ -1,12 +1,13 @@
 import type { Settings } from "../config/settings.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { problem } from "../problems/problem.ts";
+import { CATALOGUE } from "../problems/catalogue.ts";
+import { ProblemError, problem } from "../problems/problem.ts";
 import { onAbort, settlesWithin, sleep, Topic, Wakeup } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import { noteGarbage } from "../system/garbage.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
-import { canonicalIp, contains, gatewayOf } from "../values/cidr.ts";
+import { canonicalIp, contains, familyOf, gatewayOf } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { BalancerAddresses } from "./balancer-addresses.ts";
 import { firewallProblems, overlapProblem, strandedProblem } from "./conflicts.ts";
@@ -16,6 +17,7 @@ import { respond } from "./dns/responder.ts";
 import { Upstream } from "./dns/upstream.ts";
 import { isHeadless, type ZoneInput } from "./dns/zone.ts";
 import { Firewall } from "./firewall.ts";
+import type { LocalPod } from "./local-pod.ts";
 import type { LocalPods } from "./local-pods.ts";
 import { generation } from "./nftables.ts";
 import { DNS_PORT, type RulesInput } from "./rules.ts";
@@ -46,6 +48,8 @@ const GARBAGE_PER_PORT = 8192;
 export class DeviceNetwork {
   /** Whether the last attempt to put the rules and DNS in place succeeded. */
   works = false;
+  /** The device itself, or its API server, has an address in the pods' range. */
+  isRangeTaken = false;
   readonly #wakeup = new Wakeup();
   readonly #firewall: Firewall;
   readonly #unserved: UnservedServices;
@@ -94,10 +98,8 @@ export class DeviceNetwork {
     } catch (error) {
       signal.throwIfAborted();
       this.works = false;
-      problems.report(
-        "pod network",
-        problem("pod-network-failed", `cannot set up the pod network: ${messageOf(error)}`),
-      );
+      const failure = problem("pod-network-failed", `cannot set up the pod network: ${messageOf(error)}`);
+      problems.report("pod network", error instanceof ProblemError ? error.problem : failure);
     }
     this.#synced.publish();
   }
@@ -107,6 +109,7 @@ export class DeviceNetwork {
     const device = deviceAddresses(settings.podCIDR.map(gatewayOf));
     if (!Bun.deepEquals(device, this.#device)) this.#input = undefined;
     this.#device = device;
+    await this.#yieldTakenRange(signal);
     this.#noteRefusals();
     const input = this.#input ?? this.#makeInput();
     this.#input = input;
@@ -124,9 +127,32 @@ export class DeviceNetwork {
     noteGarbage(GARBAGE_PER_PORT * input.ports.length);
   }
 
+  /** The rules, and each pod's link, would cut the device off from its cluster, and then nobody could mend it. */
+  async #yieldTakenRange(signal: AbortSignal): Promise<void> {
+    const { settings, apiRoute } = this.parts;
+    const vital = [...this.#device.map(({ ip }) => ip), apiRoute.agentsIp ?? []].flat();
+    const taken = vital.find((ip) => settings.podCIDR.some((range) => contains(range, ip)));
+    this.isRangeTaken = taken !== undefined;
+    if (!taken) return;
+    await this.#firewall.clear(signal);
+    const message = `cannot set up the pod network: its range holds ${taken}, which is this device or its API server`;
+    throw new ProblemError("pod-network-failed", message, CATALOGUE["pod-cidr-in-use"].remedy);
+  }
+
+  /** Offline, the device may lack the address that a pod on its network had. The gateway's is always there. */
+  #reachablePods(): LocalPod[] {
+    const hostIps = ({ ips }: LocalPod): string[] =>
+      this.parts.settings.podCIDR.map((range) => {
+        const isHeld = (ip: string): boolean =>
+          familyOf(ip) === range.family && this.#device.some((it) => it.ip === ip);
+        return ips.find(isHeld) ?? gatewayOf(range);
+      });
+    return this.parts.pods.list().map((pod) => (pod.hostNetwork ? { ...pod, ips: hostIps(pod) } : pod));
+  }
+
   #makeInput(): RulesInput {
     const { settings, store, apiRoute, balancers } = this.parts;
-    const pods = this.parts.pods.list();
+    const pods = this.#reachablePods();
     const own = this.#device.map(({ ip }) => ip);
     const remote = { apiServer: apiRoute.address, addressesOf: balancers.addressesOf };
     // Where the site's addresses overlap the Services', no Service may cut the device off from its cluster.
@@ -177,13 +203,13 @@ export class DeviceNetwork {
 
   async #listen(signal: AbortSignal): Promise<void> {
     if (this.#isListening) return;
-    const { settings, system, store, pods } = this.parts;
+    const { settings, system, store } = this.parts;
     const { podCIDR: ranges, resolvConf } = settings;
     const gateways = ranges.map(gatewayOf);
     const ownAddresses = [...gateways, ...settings.clusterDNS.map(canonicalIp)];
     const domain = settings.clusterDomain.toLowerCase().replace(/\.$/, "");
     const responder = {
-      zone: (): ZoneInput => ({ domain, ranges, services: store.services, pods: pods.list() }),
+      zone: (): ZoneInput => ({ domain, ranges, services: store.services, pods: this.#reachablePods() }),
       upstream: new Upstream({ system, resolvConf, ownAddresses, signal }),
       onService: (service: Service, exists: boolean): Promise<void> => this.#onLookUp(service, exists, signal),
     };

@@ -3,7 +3,7 @@ import { contains, type Family, ipFromBytes } from "../values/cidr.ts";
 import { forgetUdpFlows } from "./conntrack.ts";
 import { allowLoopbackTo, type DeviceAddress, enableForwarding } from "./device-links.ts";
 import { setLoopbackRoutes } from "./loopback.ts";
-import { countRules, generation, heldFamilies, loadRules, readSet } from "./nftables.ts";
+import { fingerprint, generation, heldFamilies, loadRules, readSet } from "./nftables.ts";
 import { type Affinities, type RulesInput, removalScript, rulesScript, TRIED_SET } from "./rules.ts";
 import type { Address } from "./service-ports.ts";
 import { isStale, type UdpTargets, udpTargets } from "./stale-flows.ts";
@@ -13,8 +13,8 @@ const affinities: Affinities = (family, set) =>
 
 /** Makes the kernel hold the rules and routes that an input asks for. They outlast the agent. */
 export class Firewall {
-  /** The hash of the script in force, and how many rules that made. */
-  #loaded: { hash: bigint | number; ruleCount: number; generation: number | undefined } | undefined;
+  /** The hash of the script in force, and what the kernel then held. */
+  #loaded: { hash: bigint | number; families: Family[]; held: string; generation: number | undefined } | undefined;
   #udpTargets: UdpTargets = new Map();
 
   constructor(private readonly system: Pick<System, "clock" | "run" | "env">) {}
@@ -24,7 +24,7 @@ export class Firewall {
     const loaded = this.#loaded;
     if (!loaded) return false;
     const now = generation();
-    if (now !== loaded.generation && this.#countRules() !== loaded.ruleCount) this.#loaded = undefined;
+    if (now !== loaded.generation && fingerprint(loaded.families) !== loaded.held) this.#loaded = undefined;
     loaded.generation = now;
     return this.#loaded !== undefined;
   }
@@ -50,9 +50,9 @@ export class Firewall {
       if (!wasIntact || !Bun.deepEquals(before, now))
         for (const family of families) forgetUdpFlows(family, (flow) => isStale(flow, input, now, before));
       this.#udpTargets = now;
-      const ruleCount = this.#countRules();
-      // None means that they were flushed at this very moment.
-      if (ruleCount > 0) this.#loaded = { hash, ruleCount, generation: undefined };
+      const held = fingerprint(families);
+      // Nothing means that they were flushed at this very moment.
+      if (held) this.#loaded = { hash, families, held, generation: undefined };
     }
     await allowLoopbackTo(pods.flatMap(({ ips, hostPorts }) => (isApiLocal || hostPorts.length > 0 ? ips : [])));
   }
@@ -64,7 +64,10 @@ export class Firewall {
     await enableForwarding(ranges);
   }
 
-  #countRules(): number {
-    return heldFamilies().reduce((sum, family) => sum + countRules(family), 0);
+  async clear(signal: AbortSignal): Promise<void> {
+    this.#loaded = undefined;
+    const families = heldFamilies();
+    if (families.length > 0) await loadRules(this.system, removalScript(families), signal);
+    setLoopbackRoutes([], []);
   }
 }

@@ -46,22 +46,29 @@ export function generation(): number | undefined {
     ?.readUInt32BE();
 }
 
-/** The families in which limpet has a table. A kernel with no nftables has none. */
-export function heldFamilies(): Family[] {
-  const isHeld = (family: Family): boolean => {
-    try {
-      return request(NETLINK_NETFILTER, GET_TABLE, [header(family), attribute(1, TABLE)]) !== undefined;
-    } catch (error) {
-      if (codeOf(error) === "EPERM") throw error;
-      return false;
-    }
-  };
-  return ([4, 6] as const).filter(isHeld);
+/** Each table that is made gets a new handle. Undefined if there is none, as on a kernel with no nftables. */
+function tableHandle(family: Family): string | undefined {
+  try {
+    const reply = request(NETLINK_NETFILTER, GET_TABLE, [header(family), attribute(1, TABLE)]);
+    return attributes(reply?.subarray(4)).get(4)?.toString("hex") ?? "";
+  } catch (error) {
+    if (codeOf(error) === "EPERM") throw error;
+    return undefined;
+  }
 }
 
-/** How many rules limpet's table has. */
-export function countRules(family: Family): number {
-  return dump(NETLINK_NETFILTER, GET_RULE, [header(family), attribute(1, TABLE)], () => [true]).length;
+/** The families in which limpet has a table. */
+export function heldFamilies(): Family[] {
+  return ([4, 6] as const).filter((family) => tableHandle(family) !== undefined);
+}
+
+/** It changes when limpet's tables lose a rule, or a saved copy takes their place. Empty if one has no rules. */
+export function fingerprint(families: Family[]): string {
+  const marks = families.flatMap((family) => {
+    const rules = dump(NETLINK_NETFILTER, GET_RULE, [header(family), attribute(1, TABLE)], () => [true]);
+    return rules.length > 0 ? `${tableHandle(family)} ${rules.length}` : [];
+  });
+  return marks.length === families.length ? marks.join() : "";
 }
 
 export interface Element {

@@ -6,12 +6,14 @@ import { describe } from "../problems/problem.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { CniKeeper } from "./cni-keeper.ts";
 import { redundantPodProblem } from "./conflicts.ts";
+import type { DeviceNetwork } from "./device-network.ts";
 import type { LocalPods } from "./local-pods.ts";
 
 interface AttachmentParts {
   problems: ProblemBoard;
   pods: LocalPods;
   cni: CniKeeper;
+  network: Pick<DeviceNetwork, "isRangeTaken">;
   apiRoute: ApiRouteFollower;
   /** Aborts when the agent stops. */
   stopping: AbortSignal;
@@ -19,7 +21,7 @@ interface AttachmentParts {
 
 /** One pod's place in the device's network. */
 export function attachPod(parts: AttachmentParts, handle: PodHandle, hooks: ResourceHooks): PodResource {
-  const { problems, pods, cni, apiRoute, stopping } = parts;
+  const { problems, pods, cni, network, apiRoute, stopping } = parts;
   const { uid } = handle.pod.metadata;
   // It is held, since a DaemonSet would replace a failed pod for ever. A static pod is the operator's own choice.
   const held = handle.manifest ? undefined : redundantPodProblem(handle.pod);
@@ -29,7 +31,8 @@ export function attachPod(parts: AttachmentParts, handle: PodHandle, hooks: Reso
   return {
     name: "network",
     get ready() {
-      return !held && Boolean(cni.isInUse || handle.pod.spec.hostNetwork || currentSandbox(handle.observed));
+      const mayJoin = cni.isInUse && !network.isRangeTaken;
+      return !held && Boolean(mayJoin || handle.pod.spec.hostNetwork || currentSandbox(handle.observed));
     },
     noteStatus: (status, isProbed) => pods.update(handle.pod, status, isProbed),
     serviceVariables: () => apiRoute.variables(),

@@ -3,10 +3,8 @@ import { join } from "node:path";
 import { removeDurably } from "../system/durable.ts";
 import type { System } from "../system/system.ts";
 import { CNI_FILE, USUAL_CONF_DIR } from "./cni-config.ts";
-import { setLoopbackRoutes } from "./loopback.ts";
+import { Firewall } from "./firewall.ts";
 import { RUN_FOLDER, SERVICES_FILE, STATE_FILE, stateFile } from "./network-state.ts";
-import { heldFamilies, loadRules } from "./nftables.ts";
-import { removalScript } from "./rules.ts";
 
 type RemovalSystem = Pick<System, "clock" | "disk" | "run" | "env">;
 
@@ -18,9 +16,7 @@ export async function dismantle(system: RemovalSystem, rootDir: string, signal: 
     .catch(() => ({ cniConfigFile: join(USUAL_CONF_DIR, CNI_FILE) }));
   if (stored?.cniConfigFile) await removeDurably(disk, stored.cniConfigFile);
   await removeDurably(disk, join(rootDir, SERVICES_FILE));
-  const families = heldFamilies();
-  if (families.length > 0) await loadRules(system, removalScript(families), signal);
-  setLoopbackRoutes([], []);
+  await new Firewall(system).clear(signal);
 }
 
 export function removeLeases(): Promise<void> {

@@ -37,7 +37,11 @@ export class TurnOff {
       const message = `cannot remove what is left of the device's pod network: ${messageOf(error)}`;
       problems.report(
         "pod network",
-        problem("pod-support-failing", message, "Reboot the device, or run limpet as root."),
+        problem(
+          "pod-support-failing",
+          message,
+          "That takes root. Run limpet once more with containerRuntimeEndpoint set, and podNetwork: cni.",
+        ),
       );
     }
   }

@@ -117,6 +117,8 @@ export function forecast(parts: ForecastParts, state: PodState): Forecast {
     cannotStart ??
     tokenRisk(record) ??
     pluginRisk(parts, record) ??
-    (parts.podNetwork ? parts.podNetwork.offlineRisk() : (serviceRisk(parts, record) ?? networkRisk(parts, record)));
+    (parts.podNetwork
+      ? parts.podNetwork.offlineRisk(record.pod)
+      : (serviceRisk(parts, record) ?? networkRisk(parts, record)));
   return reason ? { starts: !cannotStart, survives: false, reason } : { starts: true, survives: true };
 }

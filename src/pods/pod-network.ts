@@ -1,9 +1,10 @@
 import type { PodHandle } from "./managed-pod.ts";
 import type { PodResource, ResourceHooks } from "./pod-resource.ts";
+import type { Pod } from "./spec/pod.ts";
 
 /** What the code that runs pods knows of the device's own pod network, which network/ provides. */
 export interface PodNetwork {
   attach(handle: PodHandle, hooks: ResourceHooks): PodResource;
-  /** Why Services would not be right after a reboot with no network, if they would not. */
-  offlineRisk(): string | undefined;
+  /** Why the pod's Services would not be right after a reboot with no network, if they would not. */
+  offlineRisk(pod: Pod): string | undefined;
 }

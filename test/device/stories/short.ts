@@ -24,7 +24,7 @@ export async function short(story: Story): Promise<void> {
     },
   );
 
-  await story.step("the README's quick start ends with a pod running, and no problem", async () => {
+  await story.step("the README's quick start ends with one pod calling another, and no problem", async () => {
     const readme = await Bun.file(join(REPOSITORY, "README.md")).text();
     const [, onDevice, withKubectl] = [...readme.split("## From a bare device")[1].matchAll(/```sh\n(.*?)```/gs)].map(
       ([, block]) => block,
@@ -35,12 +35,13 @@ export async function short(story: Story): Promise<void> {
     const printed = cluster.joinArgs().join(" ");
     await guest.sh(`cp /media/limpet .; sudo() { "$@"; }\n${onDevice.replace(/join 192.*sha256:HEX/, printed)}`);
     const kubectl = (await cluster.kubectlCommand([])).join(" ");
-    await must(["sh", "-ec", `kubectl() { ${kubectl} "$@"; }\n${withKubectl}`], { timeoutMs: 330_000 });
+    await must(["sh", "-ec", `kubectl() { ${kubectl} "$@"; }\n${withKubectl}`], { timeoutMs: 630_000 });
     expect(
       await cluster.kubectl(["exec", "hello", "--", "cat", "/etc/resolv.conf"], { timeoutMs: PATIENCE_MS }),
     ).toContain("nameserver 10.96.0.10");
+    expect(await cluster.kubectl(["logs", "caller"], { timeoutMs: PATIENCE_MS })).toMatch(/^hello$/m);
     expect(await device.problems()).toEqual([]);
-    await cluster.kubectl(["delete", "pod", "hello", "--now"], { timeoutMs: PATIENCE_MS });
+    await cluster.kubectl(["delete", "pod", "hello", "caller", "--now"], { timeoutMs: PATIENCE_MS });
     expect(await guest.sh("limpet --once")).toContain("All checks passed.");
   });
 

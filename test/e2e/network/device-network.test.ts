@@ -272,6 +272,33 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     await host.sh("nft delete table ip other");
   });
 
+  test("a flood of lookups is cut to the stated rate, and another pod is still answered", async () => {
+    const script = `const query = require("${Bun.resolveSync("dns-packet", import.meta.dir)}").encode({ questions: [{ name: "cluster.local", type: "A" }] });
+      let replies = 0;
+      const socket = await Bun.udpSocket({ socket: { data: () => replies++, error() {} } });
+      const beganMs = performance.now();
+      for (let round = 0; round < 300; round++, await Bun.sleep(5)) for (let at = 0; at < 50; at++) socket.send(query, 53, "10.96.0.10");
+      console.log(replies / (1 + (performance.now() - beganMs) / 1000));
+      socket.close()`;
+    const flood = host.must(await onNetworkOf(host, web, script));
+    expect(await site.exec(client, get("web"))).toBe("web");
+    expect(Number(await flood)).toBeWithin(1, 501);
+  });
+
+  test("while the device itself has an address in the pods' range, the rules give way", async () => {
+    await host.sh("ip addr add 172.16.213.200/32 dev eth0");
+    expect((await agent.untilProblem("pod-network-failed")).remedy).toContain("podCIDR");
+    expect(await host.sh("nft list tables")).not.toContain("limpet");
+    await host.sh("ip addr del 172.16.213.200/32 dev eth0");
+    await untilPrints(get("web"), /^web$/);
+  });
+
+  test("join suggests the setting on a device with no CNI config", async () => {
+    await using bare = await Host.start({ network, podCidr: false });
+    const joining = await bare.prepareAgent(cluster, { kubeconfig: false });
+    expect((await joining.run(cluster.joinArgs())).stdout).toContain("--pod-network device");
+  });
+
   test("a pod of kube-proxy is held, and the warning's patch keeps it off", async () => {
     const labels = { "k8s-app": "kube-proxy" };
     await site.add("daemonsets", "kube-proxy", {
