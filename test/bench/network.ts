@@ -13,6 +13,7 @@ const SERVICES = "/api/v1/namespaces/default/services";
 const FLEET = "/api/v1/namespaces/fleet";
 const SLICES = "/apis/discovery.k8s.io/v1/namespaces/fleet/endpointslices";
 const [FEW, MANY] = [200, 2000];
+const CHANGES = 5;
 
 /** With no selector, so that the cluster's controllers have nothing to do for them. */
 async function addServices({ cluster: { api } }: Rig, from: number, to: number): Promise<void> {
@@ -43,7 +44,7 @@ async function addPair({ cluster: { api } }: Rig, device: Device, byName: boolea
   });
   const note = (file: string): string => `{ [ -e /times/${file} ] || cut -d' ' -f1 /proc/uptime >/times/${file}; }`;
   const probe = { command: ["sh", "-c", `[ ! -e /times/down ] && ${note("ready")}`] };
-  const call = `wget -qO- http://${byName ? device.name : service.spec.clusterIP}/hostname >/dev/null 2>&1`;
+  const call = `timeout 2 wget -qO- http://${byName ? device.name : service.spec.clusterIP}/hostname >/dev/null 2>&1`;
   const containers = [
     {
       command: staying("httpd -h /etc"),
@@ -107,15 +108,24 @@ async function costsWith({ cluster: { api } }: Rig, { host, process }: Device, c
       { intervalMs: 500 },
     );
   await untilStored(`"service-${count - 1}"`);
+  const change = async (port: number): Promise<void> => {
+    await api.patch(`${FLEET}/services/service-1`, { spec: { ports: [{ port }] } });
+    const hasRule = async (): Promise<boolean> =>
+      (await host.sh("nft list map ip limpet cluster-ports")).includes(`. ${port} `);
+    await until("the rule", hasRule, { intervalMs: 300 });
+  };
   const before = usageOf(process.pid);
-  await api.patch(`${FLEET}/services/service-1`, { spec: { ports: [{ port: 10_000 + count }] } });
-  await until("the rule", async () =>
-    (await host.sh("nft list map ip limpet cluster-ports")).includes(`. ${10_000 + count} `),
-  );
-  const cpuMs = usageOf(process.pid).cpuMs - before.cpuMs;
+  await change(10_000 + count);
   await untilStored(`"port":${10_000 + count}`);
-  const after = usageOf(process.pid);
-  return [after.anonMib, cpuMs, after.writtenBytes - before.writtenBytes];
+  const stored = usageOf(process.pid);
+  for (let round = 1; round <= CHANGES; round++) await change(10_000 + count + round);
+  const costs = [
+    stored.anonMib,
+    (usageOf(process.pid).cpuMs - stored.cpuMs) / CHANGES,
+    stored.writtenBytes - before.writtenBytes,
+  ];
+  progress(`network: with ${count} Services, MiB, ms and bytes: ${costs.join(", ")}`);
+  return costs;
 }
 
 export async function measureNetwork(rig: Rig, report: Report, windowMs: number, repeats: number): Promise<void> {
@@ -131,6 +141,8 @@ export async function measureNetwork(rig: Rig, report: Report, windowMs: number,
   ]);
   for (const each of devices) stack.use(each);
   const [ours, , peer] = devices;
+  // Without it, a reply between two pods on a bridge is not translated back.
+  await peer.host.sh("echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables");
   const proxy = await startKubeProxy(cluster, peer.host, "10.88.0.0/24");
   await Promise.all(devices.map(({ name }) => fillWithPods(cluster, name, 4)));
 
