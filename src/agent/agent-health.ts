@@ -1,6 +1,8 @@
 import type { Settings } from "../config/settings.ts";
 import { renderMetrics } from "../health/metrics.ts";
 import type { HealthCheck, HealthSource, StatusReport } from "../health/status-report.ts";
+import type { History } from "../history/history.ts";
+import type { HistoryReport } from "../history/history-file.ts";
 import type { NodeClient } from "../identity/node-client.ts";
 import type { DataUse } from "../kube/data-use.ts";
 import { isReady } from "../node/node-view.ts";
@@ -18,6 +20,7 @@ import { MONTH_MS } from "./data-watch.ts";
 import type { Services } from "./feature.ts";
 import { RECONNECT_CAUSES } from "./node-events.ts";
 import type { NodeLoops } from "./node-loops.ts";
+import type { UplinkUse } from "./uplink-use.ts";
 
 export interface HealthParts {
   settings: Settings;
@@ -30,10 +33,15 @@ export interface HealthParts {
   observer: NodeObserver;
   node: NodeLoops;
   services: Services;
+  history: History;
+  uplink: UplinkUse;
 }
 
 /** The Lease counts as stale this long after a renewal was due, or when it runs out if that is sooner. */
 const LEASE_SLACK_MS = 30_000;
+
+/** The uplink's counters are read at each of the first few heartbeats, and then this often. */
+const UPLINK_SAMPLES = { atFirst: 8, everyMs: 60_000 };
 
 const timeOrNull = (ms: number | undefined): string | null => (ms === undefined ? null : formatTime(ms));
 
@@ -59,6 +67,14 @@ export class AgentHealth implements HealthSource {
       const { sentBytes, receivedBytes } = network.traffic();
       this.#baseline = { atMs: clock.monotonicMs(), bytes: sentBytes + receivedBytes };
       unsubscribe();
+    });
+    let sampledMs = Number.NEGATIVE_INFINITY;
+    node.heartbeat.renewed.subscribe(() => {
+      const nowMs = clock.monotonicMs();
+      const isDue = node.heartbeat.renewals <= UPLINK_SAMPLES.atFirst || nowMs - sampledMs >= UPLINK_SAMPLES.everyMs;
+      if (!this.#baseline || !isDue) return;
+      sampledMs = nowMs;
+      void parts.uplink.sample(nowMs);
     });
   }
 
@@ -104,6 +120,11 @@ export class AgentHealth implements HealthSource {
         cordoned: view.node?.spec.unschedulable ?? false,
         addresses: observer.nodeIps(),
       },
+      config: {
+        file: settings.configFile ?? null,
+        folder: settings.configFolder ?? null,
+        checksum: settings.configChecksum,
+      },
       problems: this.#problems().map(({ sinceMonotonicMs, ...rest }) => ({
         ...rest,
         since: this.#dateOf(sinceMonotonicMs),
@@ -129,6 +150,10 @@ export class AgentHealth implements HealthSource {
 
   get stats(): HealthSource["stats"] {
     return this.parts.services.stats;
+  }
+
+  history(): HistoryReport {
+    return this.parts.history.report();
   }
 
   podList(): unknown {
@@ -198,7 +223,11 @@ export class AgentHealth implements HealthSource {
     const elapsedMs = since ? this.parts.clock.monotonicMs() - since.atMs : 0;
     const measurable = since && elapsedMs >= 1.1 * this.parts.settings.heartbeatMs;
     const projectedPerMonth = measurable ? Math.round(((sent + received - since.bytes) * MONTH_MS) / elapsedMs) : null;
-    return { sent, received, projectedPerMonth, byPurpose: this.parts.dataUse.bytes() };
+    const { used } = this.parts.uplink;
+    const uplink = used?.spanMs
+      ? { interface: used.interface, projectedPerMonth: Math.round((used.bytes * MONTH_MS) / used.spanMs) }
+      : null;
+    return { sent, received, projectedPerMonth, byPurpose: this.parts.dataUse.bytes(), uplink };
   }
 
   #ageMs(): number | null {

@@ -22,10 +22,13 @@ import { AgentHealth } from "./agent-health.ts";
 import { watchDataUse } from "./data-watch.ts";
 import type { FeatureEntry, Services } from "./feature.ts";
 import { FEATURES, Features } from "./features.ts";
+import { rememberEvents, rememberOutages, rememberProblems, rememberStart } from "./history-sources.ts";
+import { HistoryStore } from "./history-store.ts";
 import { recordNodeEvents } from "./node-events.ts";
 import { wireNode } from "./node-loops.ts";
 import { followClock, followCredentials, followLink, reportStuckLoops } from "./reactions.ts";
 import { keepTime } from "./timekeeping.ts";
+import { UplinkUse } from "./uplink-use.ts";
 
 /** All that the agent touches. With simulated parts, it runs whole in simulated time. */
 export interface AgentWorld {
@@ -52,6 +55,8 @@ export interface Agent {
   changed: Topic;
   /** Makes the first API call. */
   start(): Promise<void>;
+  /** Notes an orderly stop in the history. The signal must have aborted. */
+  noteStop(cause: string): Promise<void>;
 }
 
 /** Starts nothing. Throws a `ConfigError` for a mistake in a kubeconfig. */
@@ -70,7 +75,9 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
   const loops = new Loops(clock, log, signal);
   const problems = new ProblemBoard(clock, log);
   const api = new Api(link, clock, link.connected);
-  const events = new EventRecorder(api, system, nowMs, settings.nodeName, settings.metered);
+  const historyStore = await HistoryStore.load(system, settings.rootDir, client.time, facts.bootId);
+  const { history, lastRun } = historyStore;
+  const events = new EventRecorder(api, system, history.dates, settings.nodeName, settings.metered);
   const features = new Features();
   const { services, nodeStatus } = features;
   const observer = new NodeObserver(settings, system, facts, { link, kubeconfig: files.kubeconfig }, nodeStatus);
@@ -88,8 +95,16 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     observer,
     node,
     services,
+    history,
+    uplink: new UplinkUse(system.disk),
   });
 
+  if (lastRun.state === "found") events.restore(lastRun.stored.unsent);
+  rememberEvents(history, events);
+  rememberStart(history, events, settings.nodeName, lastRun);
+  rememberProblems(history, problems, settings.nodeName);
+  rememberOutages(history, events, node.heartbeat, settings, clock);
+  client.time.heard.subscribe(() => history.dates.learn() && history.changed.publish());
   recordNodeEvents(settings.nodeName, client, node.registrar, facts, events, log, clock);
   keepTime({ settings, client, clock, problems, log });
   followCredentials(client, node, problems);
@@ -106,6 +121,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     const { view } = node;
     const { resources } = observer;
     const nodeIps = (): string[] => (settings.cloudProvider && cloudAddresses(view.node)) || observer.nodeIps();
+    loops.start("history", (own) => historyStore.run(events, problems, own));
     await observer.addresses.refresh();
     problems.reportAll("settings", await settingWarnings(settings, system.disk));
     // biome-ignore format: the device's parts, then the cluster's
@@ -123,5 +139,10 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     loops.start("stuck-loops", (own) => reportStuckLoops(loops, clock, problems, own));
   }
 
-  return { health, loops, problems, events, services, changed, start };
+  function noteStop(cause: string): Promise<void> {
+    history.add(`Node/${settings.nodeName}`, "Normal", "AgentStopped", `limpet stopped: ${cause}`);
+    return historyStore.close(events);
+  }
+
+  return { health, loops, problems, events, services, changed, start, noteStop };
 }

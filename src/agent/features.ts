@@ -7,12 +7,14 @@ import type { Contribution, Core, FeatureEntry, Services } from "./feature.ts";
 
 const hasRuntime = (settings: Settings): boolean => Boolean(settings.containerRuntimeEndpoint);
 
+const NO_RUNTIME: RuntimeReport = { condition: { state: "ready" }, version: "none", servingPort: undefined };
+
 // biome-ignore format: one feature a line, in the order that they start
 export const FEATURES: FeatureEntry[] = [
   { name: "no-runtime", enabled: (it) => !hasRuntime(it), load: () => import("./features/no-runtime.ts") },
   { name: "pod-network", enabled: (it) => hasRuntime(it) && it.podNetwork === "device", load: () => import("./features/pod-network.ts"), trace: "network.json" },
   { name: "pods", enabled: hasRuntime, load: () => import("./features/pods.ts") },
-  { name: "node-api", enabled: (it) => hasRuntime(it) && it.enableServer, load: () => import("./features/node-api.ts") },
+  { name: "node-api", enabled: (it) => it.nodeApi !== "off", load: () => import("./features/node-api.ts") },
   { name: "read-only-stats", enabled: (it) => hasRuntime(it) && it.readOnlyPort !== 0, load: () => import("./features/read-only-stats.ts") },
   { name: "gateway", enabled: (it) => Boolean(it.gateway), load: () => import("./features/gateway.ts") },
   { name: "ca-bundle", enabled: (it) => Boolean(it.caConfigMap), load: () => import("./features/ca-bundle.ts") },
@@ -26,10 +28,11 @@ export class Features {
   readonly services: Services = {};
   readonly #contributions: Contribution[] = [];
 
-  /** `undefined` on a node with no runtime. */
+  /** `undefined` if no feature has anything to say. */
   readonly nodeStatus = (): RuntimeReport | undefined => {
     const parts = this.#contributions.flatMap(({ status }) => status?.report() ?? []);
-    return this.services.pods && Object.assign({}, ...parts);
+    if (this.services.pods) return Object.assign({}, ...parts);
+    return parts.length > 0 ? Object.assign({}, NO_RUNTIME, ...parts) : undefined;
   };
 
   async start(table: FeatureEntry[], core: Core): Promise<void> {

@@ -1,3 +1,4 @@
+import { join } from "node:path";
 import { unwritable } from "../identity/store.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { sleep } from "../system/async.ts";
@@ -11,6 +12,15 @@ import type { System } from "../system/system.ts";
 /** `--once` takes the lock for an instant to see whether it is free, so the agent tries more than once. */
 const LOCK_TRIES = 4;
 const LOCK_RETRY_MS = 100;
+
+/** It exists from the first step of `limpet reset` to the last, so that half a node never runs or joins. */
+export function resetMarker(rootDir: string): string {
+  return join(rootDir, "resetting");
+}
+
+export function isResetUnfinished(rootDir: string): Promise<boolean> {
+  return Bun.file(resetMarker(rootDir)).exists();
+}
 
 /** Makes the root folder, and holds it until the result is called or this process ends. */
 export async function claimRootFolder(

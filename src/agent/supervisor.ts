@@ -20,7 +20,7 @@ import { realNetwork } from "../transport/real-network.ts";
 import { type Agent, createAgent } from "./agent.ts";
 import { hasReturned, untilTrialFails } from "./config-trial.ts";
 import { LastGoodConfig, type Setup } from "./last-good-config.ts";
-import { claimRootFolder } from "./root-folder.ts";
+import { claimRootFolder, isResetUnfinished } from "./root-folder.ts";
 import { shutDownIfGoingDown } from "./shutdown.ts";
 import { feedWatchdog, statusPublisher } from "./systemd.ts";
 
@@ -54,6 +54,8 @@ export interface RunOptions {
   };
   /** Whether an agent with that setup would keep the node Ready. It changes nothing. */
   wouldWork(setup: Setup, signal: AbortSignal): Promise<boolean>;
+  /** Completes a `limpet reset` that was cut short. */
+  finishReset(settings: Settings): Promise<void>;
 }
 
 interface Opened {
@@ -72,7 +74,7 @@ interface Opened {
 /** Does all that a bad setting can make fail, and undoes it if one does. */
 async function open(
   { settings, env, refusal }: Setup,
-  { args, system, stop }: RunOptions,
+  { args, system, stop, finishReset }: RunOptions,
   libc: Libc | undefined,
 ): Promise<Opened> {
   const log = createLog(system.clock, system.stderr, {
@@ -80,6 +82,10 @@ async function open(
     debug: settings["logging.verbosity"] >= 4,
     journal: Boolean(system.env.JOURNAL_STREAM) && !process.stderr.isTTY,
   });
+  if (await isResetUnfinished(settings.rootDir)) {
+    log.info("finishing a reset that was cut short");
+    await finishReset(settings);
+  }
   const attempt = new AbortController();
   let release: Cancel = () => {};
   const signal = AbortSignal.any([stop.signal, attempt.signal]);
@@ -196,7 +202,9 @@ export async function runAgent(options: RunOptions): Promise<number> {
     opened.end();
     const drained = settlesWithin(system.clock, DRAIN_MS, agent.services.runtime?.drain() ?? Promise.resolve());
     beforeExit(drained);
-    await Promise.all([settlesWithin(system.clock, STOP_MS, agent.loops.stopped()), drained]);
+    const noted = agent.noteStop(signal.aborted ? await stopped : cause);
+    const ended = Promise.allSettled([agent.loops.stopped(), noted]);
+    await Promise.all([settlesWithin(system.clock, STOP_MS, ended), drained]);
     // After a refusal the service manager starts the agent again, on the corrected file.
     if (signal.aborted || refusal) return 0;
     opened.release();

@@ -56,6 +56,7 @@ async function runAgent(args: Arguments, system: System): Promise<number> {
     stop,
     wouldWork: async ({ settings, env }, signal) =>
       (await import("../doctor/once.ts")).wouldWork(settings, { ...system, env }, signal),
+    finishReset: async (settings) => void (await (await import("../install/reset.ts")).reset(settings, system, false)),
   });
 }
 

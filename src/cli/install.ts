@@ -122,13 +122,8 @@ export async function run(argv: string[], system: System): Promise<number> {
     for (const sentence of change.dropped) system.stdout(`${sentence}.\n`);
     if (!SUCCESSES[outcome] && !settings.containerRuntimeEndpoint && settings.rootDir !== DEFAULT_ROOT)
       system.stderr(SANDBOXED);
-    if (SUCCESSES[outcome] && wasRegistered) {
-      const { nodeName, nodeLabels, registerWithTaints } = settings;
-      const labels = args.flags.has("node-labels") ? nodeLabels : {};
-      system.stdout(
-        existingNodeAdvice(nodeName, labels, args.flags.has("register-with-taints") ? registerWithTaints : []),
-      );
-    }
+    if (SUCCESSES[outcome] && wasRegistered && args.flags.has("register-with-taints"))
+      system.stdout(existingNodeAdvice(settings.nodeName, settings.registerWithTaints));
     if (SUCCESSES[outcome]) system.stdout(await taintAdvice(settings, system, hadNoRuntime, start));
     if (FAILURES[outcome]) system.stderr(`${FAILURES[outcome]}\n`);
     if (SUCCESSES[outcome]) system.stdout(`${SUCCESSES[outcome]}\n`);

@@ -1,8 +1,8 @@
 import { parseArguments, refusePositionals } from "../config/arguments.ts";
-import { healthAddressOf } from "../config/running-agent.ts";
+import { ConfigError } from "../config/config-error.ts";
 import { SETTING_FLAGS } from "../config/settings.ts";
-import { LocalAgent } from "../health/local-agent.ts";
 import { awaited, type StatusReport } from "../health/status-report.ts";
+import { readStatus } from "../report/device-state.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatDuration } from "../values/duration.ts";
@@ -14,8 +14,6 @@ export const HELP = `Usage: limpet status [--output json]
 Shows what the running agent knows: its Node, connection, credential, data use, pods and problems.
 It fails only if no agent answers. If several agents run, choose one with its --healthz-port.
 `;
-
-const REQUEST_MS = 5000;
 
 function listed(...parts: (string | false | null | undefined)[]): string {
   return parts.filter(Boolean).join(", ");
@@ -34,6 +32,12 @@ function purposeRows({ byPurpose }: StatusReport["bytes"]): string[][] {
   return parts.length > 0 ? [["Data went to", listed(...parts)]] : [];
 }
 
+function uplinkRows({ uplink }: StatusReport["bytes"]): string[][] {
+  if (!uplink) return [];
+  const month = formatBytes(uplink.projectedPerMonth);
+  return [["Whole device", `about ${month} per month on ${uplink.interface}, with image pulls, pods and all else`]];
+}
+
 function endpointRows({ endpoints }: StatusReport["connection"]): string[][] {
   if (endpoints.length < 2) return [];
   return endpoints.map(({ server, state, lastFailure }) => [
@@ -43,7 +47,9 @@ function endpointRows({ endpoints }: StatusReport["connection"]): string[][] {
 }
 
 function summary({ node, connection, heartbeat, credential, bytes, ...agent }: StatusReport): string[][] {
-  const state = node.registered ? (agent.ready ? "Ready" : "not Ready") : "not registered";
+  // Only the API server can say that there is no Node.
+  const unseen = credential.source && !connection.connected ? "state unknown while offline" : "not registered";
+  const state = node.registered ? (agent.ready ? "Ready" : "not Ready") : unseen;
   const causes = Object.entries(connection.reconnectCauses).flatMap(([cause, count]) =>
     count > 0 ? [`${count} ${cause}`] : [],
   );
@@ -84,13 +90,14 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
     [
       "Data used",
       listed(
-        formatBytes(bytes.sent + bytes.received),
+        `${formatBytes(bytes.sent + bytes.received)} by limpet`,
         month === null
           ? "too early for a figure per month"
           : `about ${formatBytes(month)} per month at the rate so far`,
       ),
     ],
     ...purposeRows(bytes),
+    ...uplinkRows(bytes),
   ];
 }
 
@@ -136,12 +143,12 @@ export async function run(argv: string[], system: System): Promise<number> {
   const args = parseArguments(argv, { ...SETTING_FLAGS, output: "value" });
   refusePositionals(args);
   const json = wantsJson(args);
-  const agent = new LocalAgent(await healthAddressOf(args, system));
   try {
-    const { report, raw } = await agent.status(REQUEST_MS);
+    const { report, raw } = await readStatus(args, system);
     system.stdout(json ? `${JSON.stringify(raw, null, 2)}\n` : renderStatus(report, painter(system)));
     return 0;
   } catch (error) {
+    if (error instanceof ConfigError) throw error;
     system.stderr(
       `limpet: ${messageOf(error)}. See whether it runs (systemctl status limpet), or try: sudo limpet --once\n`,
     );

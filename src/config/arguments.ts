@@ -12,7 +12,7 @@ export interface Arguments {
   positionals: string[];
 }
 
-const SHORT: Record<string, string> = { h: "help", o: "output", v: "v" };
+const SHORT: Record<string, string> = { c: "container", f: "follow", h: "help", o: "output", p: "previous", v: "v" };
 
 /** Reads flags as the kubelet does: `--name value`, `--name=value`, `--switch` and `--switch=false`. */
 export function parseArguments(argv: string[], spec: FlagSpec): Arguments {

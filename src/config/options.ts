@@ -59,7 +59,7 @@ export const OPTION_GROUPS = {
   Node: {
     hostnameOverride: optional("hostname-override", single("NAME", textAs(parseNodeName)), "The Node's name (the credential's, else the host name)"),
     nodeIP: option("node-ip", kinds.nodeAddresses, [], "The Node's address (that of the route to the API server)"),
-    nodeLabels: option("node-labels", kinds.labels, {}, "Labels to register with"),
+    nodeLabels: option("node-labels", kinds.labels, {}, "Labels for the Node"),
     registerWithTaints: option("register-with-taints", kinds.taints, [], "Taints to register with"),
     registerNode: option("register-node", toggle, true, "Create the Node if it does not exist (on)"),
     reregisterNode: option("reregister-node", toggle, true, "Create the Node again if it is deleted (on)"),
@@ -128,7 +128,7 @@ export const OPTION_GROUPS = {
     preloadedImagesVerificationAllowlist: fileOnly(kinds.imagePatterns, "The preloaded images that NeverVerifyAllowlistedImages lets any pod run"),
   },
   "Node API": {
-    enableServer: option("enable-server", toggle, true, "Serve the node API when there is a runtime (on)"),
+    enableServer: option("enable-server", toggle, true, "Serve the node API on its port (on if there is a runtime)"),
     port: option("port", single("PORT", integer(1, 65535)), 10250, "The node API's HTTPS port, at --address (10250)"),
     gateway: optional("gateway", single("NAMESPACE/SERVICE:PORT", textAs(parseService)), "The gateway's Service, for logs and exec behind NAT"),
     enableDebuggingHandlers: option("enable-debugging-handlers", toggle, true, "Serve logs, exec, attach and port-forward (on)"),

@@ -1,6 +1,6 @@
 /** Works out the settings from their layers. It reads nothing: settings.ts gathers the layers. */
 import { isIP } from "node:net";
-import { join } from "node:path";
+import { join, resolve as resolvePath } from "node:path";
 import { asLimpets, KUBERNETES_VERSION } from "../system/version.ts";
 import { type Cidr, familyOf, gatewayOf } from "../values/cidr.ts";
 import { parseNodeName } from "../values/names.ts";
@@ -58,6 +58,12 @@ export interface Settings extends Values {
   nodeName: string;
   heartbeatMs: number;
   configFile: string | undefined;
+  /** The folder of drop-ins. */
+  configFolder: string | undefined;
+  /** Of the config file and the drop-ins, as they were read. */
+  configChecksum: number;
+  /** Whether the node API has a port, and whether it is served at all, if only through the gateway. */
+  nodeApi: "off" | "gateway-only" | "port";
   /** The keys that a flag or the file set. */
   given: ReadonlySet<string>;
   /** The kubelet's flags and fields that were accepted and have no effect. */
@@ -80,6 +86,17 @@ function mayBeEmpty({ flag, kind, fallback }: Option<unknown>): boolean {
   return flag === "resolv-conf" || kind.fromFlags !== undefined || fallback === undefined || fallback === "";
 }
 
+/** With no runtime it has to be asked for. */
+function nodeApiOf(values: Values, given: ReadonlyMap<string, unknown>): Settings["nodeApi"] {
+  if (!values.enableServer) return "off";
+  if (values.containerRuntimeEndpoint || given.get("enableServer")) return "port";
+  return values.gateway ? "gateway-only" : "off";
+}
+
+export function checksumOf({ config, dropIns }: Written): number {
+  return Bun.hash.crc32(Buffer.concat([config ?? [], dropIns].flat().map(({ bytes }) => bytes)));
+}
+
 function checkTogether(
   values: Values,
   given: ReadonlyMap<string, unknown>,
@@ -92,7 +109,7 @@ function checkTogether(
   if (values.readOnlyPort !== 0 && values.readOnlyPort === values.healthzPort) {
     throw new ConfigError(where("readOnlyPort"), "it is the healthz port too", "Give each a port of its own.");
   }
-  const serves = values.containerRuntimeEndpoint !== undefined && values.enableServer;
+  const serves = nodeApiOf(values, given) === "port";
   if (serves && [values.healthzPort, values.readOnlyPort].includes(values.port)) {
     throw new ConfigError(where("port"), "it is a health port too", "Give each a port of its own.");
   }
@@ -236,6 +253,8 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
   const namesRuntime =
     args.flags.has("container-runtime-endpoint") || files.values.get("containerRuntimeEndpoint")?.isKubelets === false;
   const defaultRuntime = layers.isKubelet && !namesRuntime && device.hasKubeletsRuntime ? KUBELETS_RUNTIME : undefined;
+  const configFolder = lastUse(args, "config-dir");
+  const containerRuntimeEndpoint = values.containerRuntimeEndpoint ?? defaultRuntime;
   return {
     ...values,
     ...judgeOthers(args, files, values),
@@ -243,7 +262,8 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
     evictionHard: { ...((values.mergeDefaultEvictionSettings || patchesDefaults) && EVICTION), ...values.evictionHard },
     ...podNetworkOf(values, isDomainAssumed ? USUAL_DOMAIN : values.clusterDomain),
     isDomainAssumed,
-    containerRuntimeEndpoint: values.containerRuntimeEndpoint ?? defaultRuntime,
+    containerRuntimeEndpoint,
+    nodeApi: nodeApiOf({ ...values, containerRuntimeEndpoint }, given),
     declinesPods: namesRuntime && !values.containerRuntimeEndpoint,
     kubeletVersion: asLimpets(values.kubeletVersion ?? KUBERNETES_VERSION),
     nodeLeaseDurationSeconds: leaseSeconds,
@@ -255,6 +275,8 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
       at("the host name (--hostname-override sets another)", () => parseNodeName(device.hostname)),
     heartbeatMs: leaseSeconds * 250,
     configFile: config?.path,
+    configFolder: configFolder ? resolvePath(configFolder) : undefined,
+    configChecksum: checksumOf(layers.written),
     given: new Set([...given].filter(([, value]) => value !== undefined).map(([key]) => key)),
   };
 }

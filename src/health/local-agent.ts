@@ -29,11 +29,19 @@ export class LocalAgent {
   }
 
   /** `raw` keeps the fields that a newer agent has added. */
-  async status(timeoutMs: number): Promise<{ report: StatusReport; raw: unknown }> {
-    const { body } = await this.#get("/status", timeoutMs);
+  status(timeoutMs: number): Promise<{ report: StatusReport; raw: unknown }> {
+    return this.read("/status", StatusReportSchema, timeoutMs);
+  }
+
+  async read<T>(
+    route: string,
+    schema: v.GenericSchema<unknown, T>,
+    timeoutMs: number,
+  ): Promise<{ report: T; raw: unknown }> {
+    const { body } = await this.#get(route, timeoutMs);
     try {
       const raw = parseJson(body);
-      return { report: v.parse(StatusReportSchema, raw), raw };
+      return { report: v.parse(schema, raw), raw };
     } catch {
       throw this.#stranger();
     }

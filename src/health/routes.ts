@@ -40,6 +40,7 @@ export function healthFrontEnd(source: HealthSource, servesStats = false): Front
     });
   }
   app.get("/status", (c) => c.json(source.report()));
+  app.get("/events", (c) => c.json(source.history()));
   app.get("/pods", (c) => c.body(JSON.stringify(source.podList()), 200, { "Content-Type": "application/json" }));
   app.get("/metrics", (c) => c.body(source.metrics(), 200, { "Content-Type": METRICS_TYPE }));
   for (const name of servesStats ? (["summary", "cadvisor", "probes", "resource"] as const) : []) {

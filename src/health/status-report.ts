@@ -1,4 +1,5 @@
 import * as v from "valibot";
+import type { HistoryReport } from "../history/history-file.ts";
 import type { Exchange } from "../http/front-end.ts";
 
 const maybe = <T>(schema: v.GenericSchema<T>): v.GenericSchema<T | null> => v.nullable(schema);
@@ -13,6 +14,8 @@ export const StatusReportSchema = v.object({
   ready: flag,
   uptimeSeconds: count,
   node: v.object({ name: text, registered: flag, ready: flag, cordoned: flag, addresses: v.array(text) }),
+  /** The files that the agent started with, and their checksum then. */
+  config: v.optional(v.object({ file: maybe(text), folder: maybe(text), checksum: count })),
   problems: v.array(v.object({ code: text, severity: text, message: text, remedy: text, since: text })),
   connection: v.object({
     connected: flag,
@@ -55,6 +58,8 @@ export const StatusReportSchema = v.object({
     received: count,
     projectedPerMonth: maybe(count),
     byPurpose: v.optional(v.record(text, count), {}),
+    /** All that the device sends and receives there, not only limpet. */
+    uplink: v.optional(maybe(v.object({ interface: text, projectedPerMonth: count })), null),
   }),
   pods: v.array(
     v.object({
@@ -97,6 +102,7 @@ export interface HealthSource {
   report(): StatusReport;
   /** The report in Prometheus's text format. */
   metrics(): string;
+  history(): HistoryReport;
   podList(): unknown;
   /** A page of pods' statistics. Undefined on a node with no runtime. */
   readonly stats?: ((name: StatsPage, call: Exchange) => Promise<[type: string, text: string]>) | undefined;

@@ -90,7 +90,9 @@ export async function installedBinary(): Promise<string | undefined> {
 export async function refuseMounts(isInTheWay: (point: string) => boolean): Promise<void> {
   const mounted = (await mountTable()).map(({ point }) => point).find(isInTheWay);
   if (mounted) {
-    throw new Error(`${oneLine(mounted)} is still mounted. Drain the node, or unmount it, and run this again.`);
+    throw new Error(
+      `${oneLine(mounted)} is still mounted. Unmount it, or remove all pods with limpet reset, and run this again.`,
+    );
   }
 }
 

@@ -17,16 +17,19 @@ export function untaintAdvice(nodeName: string, isCertain: boolean): string {
 }
 
 /** Empty if there is nothing to add. */
-export function existingNodeAdvice(nodeName: string, labels: Record<string, string>, taints: Taint[]): string {
-  const words = {
-    label: Object.entries(labels).map(([key, value]) => `${key}=${value}`),
-    taint: taints.map(({ key, value, effect }) => `${key}${value ? `=${value}` : ""}:${effect}`),
-  };
-  const commands = Object.entries(words)
-    .filter(([, all]) => all.length > 0)
-    .map(([verb, all]) => `  kubectl ${verb} node ${nodeName} --overwrite ${all.join(" ")}\n`);
-  return commands.length > 0 ? `The Node exists already, so have an administrator run:\n${commands.join("")}` : "";
+export function existingNodeAdvice(nodeName: string, taints: Taint[]): string {
+  const words = taints.map(({ key, value, effect }) => `${key}${value ? `=${value}` : ""}:${effect}`).join(" ");
+  return (
+    words &&
+    `The Node exists already, so have an administrator run:\n  kubectl taint node ${nodeName} --overwrite ${words}\n`
+  );
 }
+
+/** A node may not read DaemonSets, so limpet cannot tell whether this has been done. */
+export const DAEMON_SET_ADVICE = `This node runs no pods. A DaemonSet that tolerates every taint, as kubeadm's kube-proxy does, still gets a pod here,
+which stalls its rollouts. Once for each cluster, have an administrator run:
+  kubectl -n kube-system patch daemonset kube-proxy --patch '{"spec":{"template":{"spec":{"affinity":{"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"limpet/runtime","operator":"NotIn","values":["none"]}]}]}}}}}}}'
+`;
 
 export async function askAgent(settings: Settings): Promise<StatusReport | undefined> {
   if (settings.healthzPort === 0) return undefined;

@@ -6,19 +6,19 @@ import { orMissing } from "../system/disk.ts";
 import { isUnder, mountTable } from "../system/mount-table.ts";
 import { PRIVATE_STATE, refuseMounts, STATE } from "./files.ts";
 
+export const OWN_CERTIFICATES =
+  "kubelet-client-* kubelet-server-* .kubelet-*.tmp kubelet.crt kubelet.key serving-bundle.json gateway.key";
+/** All that limpet puts in the state folder, but for pki/. */
+export const OWN_STATE =
+  "kubeconfig kubeconfig.previous .kubeconfig.tmp last-good-config.yaml last-good-config.yaml.json last-good-kubeconfig ca.json cluster.json devices.json history.json images.json name.json network.json node.json services.json time.json checkpoint objects pods reserve resetting";
+
 /**
  * Each folder, and limpet's own entries in it. A folder that is a link or a mount point may be shared with others, and
  * then only those entries go. The package's postrm gets this table too.
  */
 export const PURGED: [folder: string, own: string][] = [
-  [
-    `${STATE}/pki`,
-    "kubelet-client-* kubelet-server-* .kubelet-*.tmp kubelet.crt kubelet.key serving-bundle.json gateway.key",
-  ],
-  ...[STATE, PRIVATE_STATE].map((folder): [string, string] => [
-    folder,
-    "kubeconfig kubeconfig.previous .kubeconfig.tmp last-good-config.yaml last-good-config.yaml.json last-good-kubeconfig ca.json cluster.json devices.json images.json name.json network.json node.json services.json time.json checkpoint objects pods reserve",
-  ]),
+  [`${STATE}/pki`, OWN_CERTIFICATES],
+  ...[STATE, PRIVATE_STATE].map((folder): [string, string] => [folder, OWN_STATE]),
   [dirname(DEFAULT_CONFIG_FILE), "config.yaml config.yaml.undone config.yaml.original .config.yaml.previous .removed"],
 ];
 
@@ -41,9 +41,9 @@ async function findTargets(): Promise<Target[]> {
   return targets;
 }
 
-export async function refusePurgeThroughMounts(): Promise<void> {
+export async function refusePurgeThroughMounts(isExcused = (_point: string): boolean => false): Promise<void> {
   const entries = (await findTargets()).flatMap(({ entries }) => entries);
-  await refuseMounts((point) => entries.some((entry) => isUnder(entry, point)));
+  await refuseMounts((point) => !isExcused(point) && entries.some((entry) => isUnder(entry, point)));
 }
 
 /** Resolves to the folders that stay, since they hold something else. */

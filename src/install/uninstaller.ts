@@ -1,6 +1,7 @@
 import { rmdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { UPGRADE_FOLDER } from "../agent/upgrade-history.ts";
+import type { Settings } from "../config/settings.ts";
 import { orMissing } from "../system/disk.ts";
 import type { System } from "../system/system.ts";
 import {
@@ -16,6 +17,8 @@ import {
   UNIT,
 } from "./files.ts";
 import { purge, refusePurgeThroughMounts } from "./purge.ts";
+import { POD_UID } from "./remove-pods.ts";
+import { reset } from "./reset.ts";
 import { disarmRollback } from "./rollback.ts";
 import { administer, isBooted, reload, SERVICE, systemctl } from "./service.ts";
 import { removeTimer } from "./timer.ts";
@@ -48,15 +51,23 @@ async function removeService(system: System): Promise<void> {
   await reload(system);
 }
 
-/** `withIdentity` removes the node's identity and settings too. Resolves to the folders that hold something else. */
-export async function uninstall(system: System, withIdentity: boolean): Promise<string[]> {
+/** A pod's volume, or the folder of pods on itself, which a reset unmounts. */
+function isOfPods(point: string): boolean {
+  return point.endsWith("/pods") || POD_UID.test(/\/pods\/([^/]+)\//.exec(point)?.[1] ?? "");
+}
+
+/** `withIdentity` removes the pods, the node's identity and the settings too. Resolves to the folders that hold something else. */
+export async function uninstall(system: System, settings: Settings, withIdentity: boolean): Promise<string[]> {
   await administer(system, "uninstall");
   if (await exists(PACKAGED_UNIT)) {
     throw new Error(
-      `limpet is installed from a package. Run: sudo dpkg ${withIdentity ? "--purge" : "--remove"} limpet`,
+      `limpet is installed from a package. Run: ${withIdentity ? "sudo limpet reset && sudo dpkg --purge" : "sudo dpkg --remove"} limpet`,
     );
   }
-  if (withIdentity) await refusePurgeThroughMounts();
+  if (withIdentity) {
+    await refusePurgeThroughMounts(isOfPods);
+    if (await exists(settings.rootDir)) await reset(settings, system, await exists(UNIT));
+  }
   await removeService(system);
   return withIdentity ? purge() : [];
 }

@@ -1,5 +1,6 @@
 /** The part of `limpet join` that sets the agent up. It comes before the credential is stored, so before any Node. */
 
+import { isResetUnfinished, isRootFolderClaimed } from "../agent/root-folder.ts";
 import type { Arguments } from "../config/arguments.ts";
 import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
 import { KUBELETS_RUNTIME } from "../config/resolve.ts";
@@ -10,6 +11,7 @@ import { unwritable } from "../identity/store.ts";
 import { exists, installedBinary } from "../install/files.ts";
 import { existingNodeAdvice, untaintAdvice } from "../install/node-advice.ts";
 import { damageInConfig } from "../install/previous-config.ts";
+import { isService } from "../install/reset.ts";
 import { attempt, execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
 import type { Api } from "../kube/api.ts";
 import { NodeSchema } from "../kube/objects.ts";
@@ -17,6 +19,7 @@ import { nodePath } from "../node/node-view.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import { reasonOf } from "../system/errors.ts";
+import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { NO_RUNTIME_TAINT } from "../values/taints.ts";
 import { clusterDns, orRefused } from "./cluster-dns.ts";
@@ -51,11 +54,23 @@ export class JoinSettings {
     private readonly system: System,
   ) {}
 
+  /** Starts the service if it is installed and stopped, as after a reset, and says what is left to do. */
+  async startAgent(): Promise<string> {
+    const { settings, system } = this;
+    const hasService = (await this.#installedBinary()) && (await isBooted()) && (await isService(settings, system));
+    const isEnabled = hasService && (await attempt(system, ["systemctl", "is-enabled", SERVICE])).exit === 0;
+    if (isEnabled && (await attempt(system, ["systemctl", "start", SERVICE])).exit === 0)
+      return "The service is running. Next:\n  limpet wait --ready\n";
+    if (await isRootFolderClaimed(settings.rootDir, loadLibc()).catch(() => false)) return "The agent is running.\n";
+    return `Next, start the agent:\n${this.#startCommands()}\n`;
+  }
+
   /** The commands that start the agent with these settings. */
-  get startCommands(): string {
+  #startCommands(): string {
     const needed = this.#isStored ? ["config", "config-dir", "root-dir"] : Object.keys(SETTING_FLAGS);
-    const isService = this.#isStored && this.change.path === DEFAULT_CONFIG_FILE && !this.args.flags.has("config-dir");
-    return isService ? "  sudo limpet install\n  limpet wait --ready" : `  limpet${asFlags(this.args, needed)}`;
+    const suitsService =
+      this.#isStored && this.change.path === DEFAULT_CONFIG_FILE && !this.args.flags.has("config-dir");
+    return suitsService ? "  sudo limpet install\n  limpet wait --ready" : `  limpet${asFlags(this.args, needed)}`;
   }
 
   /** `api` has the node's own credential. It is safe to repeat. */
@@ -77,6 +92,12 @@ export class JoinSettings {
     else if (installed && (isOutdated || dnsChanged)) await this.#restartService(installed);
     else if (!isNewJoin && (fileChanged || dnsChanged)) system.stdout("Restart the agent, if it is running.\n");
     await this.#updateNode(api, signal);
+  }
+
+  /** The agent would finish that reset, and with it remove the new identity. */
+  async refuseUnfinishedReset(): Promise<void> {
+    if (await isResetUnfinished(this.settings.rootDir))
+      throw new Error("a reset of this device was cut short. Finish it first: sudo limpet reset --force");
   }
 
   async refuseDamagedConfig(): Promise<void> {
@@ -164,7 +185,7 @@ export class JoinSettings {
     }
   }
 
-  /** The agent gives a Node its labels and taints only when it creates it. */
+  /** A label that is given again must replace the administrator's, and only an administrator can add a taint. */
   async #updateNode(api: Api, signal: AbortSignal): Promise<void> {
     const { args, settings, system } = this;
     const path = nodePath(settings.nodeName);
@@ -177,7 +198,7 @@ export class JoinSettings {
     const has = ({ key, effect }: { key: string; effect: string }): boolean =>
       node.spec.taints?.some((it) => it.key === key && it.effect === effect) ?? false;
     const lacking = args.flags.has("register-with-taints") ? settings.registerWithTaints.filter((it) => !has(it)) : [];
-    system.stdout(existingNodeAdvice(settings.nodeName, {}, lacking));
+    system.stdout(existingNodeAdvice(settings.nodeName, lacking));
     if (settings.containerRuntimeEndpoint && has(NO_RUNTIME_TAINT))
       system.stdout(untaintAdvice(settings.nodeName, true));
   }

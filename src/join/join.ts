@@ -6,6 +6,7 @@ import { type Credential, credentialOf } from "../identity/credential.ts";
 import { type BootstrapToken, discover, NotSignedYet, pinOf } from "../identity/discovery.ts";
 import { type NodeClient, openNodeClient } from "../identity/node-client.ts";
 import { unwritable } from "../identity/store.ts";
+import { DAEMON_SET_ADVICE } from "../install/node-advice.ts";
 import { Api } from "../kube/api.ts";
 import { hasStatus, retryAfterMs } from "../kube/status-error.ts";
 import { whoAmI } from "../kube/who-am-i.ts";
@@ -152,7 +153,8 @@ function nextSteps(settings: Settings, start: string, { expiresMs, source }: Cre
     expiresMs && source !== "exec"
       ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
       : "";
-  return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}Next, start the agent, unless it runs already:\n${start}\n`;
+  const advice = settings.containerRuntimeEndpoint ? "" : DAEMON_SET_ADVICE;
+  return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}${advice}${start}`;
 }
 
 /** `limpet join`: gets a node certificate with a bootstrap token, stores the settings, and writes the kubeconfig. */
@@ -169,6 +171,7 @@ export async function join(
     await planChange(args, system, await fileForJoin(args, system)),
     system,
   );
+  await setUp.refuseUnfinishedReset();
   await setUp.refuseDamagedConfig();
   await setUp.suggestRuntime();
   let joining: Joining | undefined;
@@ -188,6 +191,6 @@ export async function join(
     const existing = await joining.existing();
     const credential = existing ?? (await joining.join());
     system.stdout(`This device has ${existing ? "already " : ""}joined as ${settings.nodeName}.\n`);
-    system.stdout(nextSteps(settings, setUp.startCommands, credential, client.time.nowMs()));
+    system.stdout(nextSteps(settings, await setUp.startAgent(), credential, client.time.nowMs()));
   });
 }

@@ -3,7 +3,7 @@ import { CALL_TIMEOUT_MS } from "../kube/api.ts";
 import type { Reachability } from "../kube/reachability.ts";
 import { hasStatus, retryAfterMs, StatusError } from "../kube/status-error.ts";
 import type { ProblemBoard } from "../problems/board.ts";
-import { hasCode, problemOf } from "../problems/problem.ts";
+import { hasCode, type Problem, problemOf } from "../problems/problem.ts";
 import { sleep, Topic, Wakeup } from "../system/async.ts";
 import { Backoff, LASTING_FAILURES, TokenBucket } from "../system/backoff.ts";
 import type { Pulse } from "../system/loops.ts";
@@ -49,6 +49,7 @@ const MAX_REFUSED_MS = 60_000;
 /** The loop that keeps the Node alive: register if need be, renew the Lease, wait. It never gives up. */
 export class Heartbeat {
   readonly renewed = new Topic<LeaseRenewal>();
+  readonly failed = new Topic<Problem>();
   readonly #wakeup = new Wakeup();
   /** A server that refuses every credential has each new one ask for a heartbeat, which would undo the back-off. */
   readonly #earlyBeats = new TokenBucket(5, 10_000);
@@ -126,6 +127,7 @@ export class Heartbeat {
       const isReachable = wasAnswered && !hasCode(error, "node-name-mismatch", "forbidden");
       reachability.set(isReachable ? "reachable" : "unreachable");
       problems.report("heartbeat", problemOf(error));
+      this.failed.publish(problemOf(error));
     }
     this.#failuresInARow++;
     this.#isBackingOff = true;

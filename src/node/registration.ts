@@ -32,10 +32,30 @@ const UNINITIALIZED_TAINT = {
   effect: "NoSchedule",
 };
 
+/** The `nodeLabels` that were last applied, by which an edit of the setting is told from an administrator's change. */
+const LABELS_ANNOTATION = "limpet/node-labels";
+
+/** What has changed in `nodeLabels` since they were last applied. `null` removes a label. */
+function editedLabels(
+  { nodeLabels }: Settings,
+  { labels, annotations }: Node["metadata"],
+): Record<string, string | null> {
+  const noted = annotations[LABELS_ANNOTATION];
+  // With no note of what was applied, a value that the Node has may be the administrator's.
+  if (noted === undefined) return { ...nodeLabels, ...labels };
+  const applied = new URLSearchParams(noted.replaceAll(",", "&"));
+  const removed = [...applied].filter(([key, value]) => !Object.hasOwn(nodeLabels, key) && labels[key] === value);
+  const changed = Object.entries(nodeLabels).filter(([key, value]) => applied.get(key) !== value);
+  return Object.fromEntries([...removed.map(([key]) => [key, null]), ...changed]);
+}
+
 function annotationsOf(settings: Settings, facts: MachineFacts): Record<string, string> {
   const provided = settings.cloudProvider && settings.nodeIP.filter((ip) => !isUnspecified(ip)).join(",");
   return {
     [INSTANCE_ANNOTATION]: instanceId(settings, facts),
+    [LABELS_ANNOTATION]: Object.entries(settings.nodeLabels)
+      .map((pair) => pair.join("="))
+      .join(","),
     ...(provided && { "alpha.kubernetes.io/provided-node-ip": provided }),
   };
 }
@@ -77,7 +97,12 @@ function creationCall(settings: Settings, observed: Observation, cordoned: boole
 
 /** What adopting a Node changes, if anything. Its other labels, its taints and its cordon are the administrator's. */
 function adoptionCall(settings: Settings, facts: MachineFacts, { metadata }: Node): Call | undefined {
-  const wanted = { ...hostnameLabel(settings.nodeName), ...metadata.labels, ...factLabels(settings, facts) };
+  const wanted = {
+    ...hostnameLabel(settings.nodeName),
+    ...metadata.labels,
+    ...editedLabels(settings, metadata),
+    ...factLabels(settings, facts),
+  };
   const labels = Object.entries(wanted).filter(([key, value]) => metadata.labels[key] !== value);
   const annotations = annotationsOf(settings, facts);
   const isAnnotated = Object.entries(annotations).every(([key, value]) => metadata.annotations[key] === value);

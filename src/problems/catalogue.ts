@@ -267,6 +267,10 @@ export const CATALOGUE = {
     "Pods wait until the Node has been seen.",
     "Mend any problem listed before this one, or create the Node if registerNode is off.",
   ),
+  "restart-needed": warning(
+    "The config has changed since the agent started. Only `limpet status` shows this.",
+    "Run `sudo limpet install`, or restart the agent.",
+  ),
   "no-runtime-taint": warning(
     "The Node keeps its taint from when it had no runtime.",
     "Have an administrator run: kubectl taint node NAME limpet/no-runtime:NoSchedule-",

@@ -11,7 +11,7 @@ import { ProblemError } from "../problems/problem.ts";
 import { Slots, withDeadline } from "../system/async.ts";
 import { TokenBucket } from "../system/backoff.ts";
 import { messageOf } from "../system/errors.ts";
-import type { Context } from "./context.ts";
+import type { NodeContext } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import { ReviewCache } from "./review-cache.ts";
 
@@ -24,6 +24,7 @@ const SUBRESOURCES = new Map([
   ["pods", ["pods", "proxy"]],
   ["runningpods", ["pods", "proxy"]],
   ["healthz", ["healthz", "proxy"]],
+  ["readyz", ["healthz", "proxy"]],
   ["configz", ["configz", "proxy"]],
   ["metrics", ["metrics"]],
   ["stats", ["stats"]],
@@ -58,7 +59,7 @@ export class Auth {
   readonly #complaints = new TokenBucket(1, 60_000);
 
   constructor(
-    private readonly context: Context,
+    private readonly context: NodeContext,
     private readonly stopping: AbortSignal,
   ) {
     const { settings, system } = context;

@@ -10,8 +10,13 @@ import type { Loops } from "../system/loops.ts";
 import type { MachineFacts } from "../system/machine.ts";
 import type { System } from "../system/system.ts";
 
+interface Check {
+  name: string;
+  failure: string | undefined;
+}
+
 /** What the node API gets from the agent. */
-export interface Context {
+export interface NodeContext {
   settings: Settings;
   system: System;
   facts: MachineFacts;
@@ -19,10 +24,10 @@ export interface Context {
   loops: Loops;
   problems: ProblemBoard;
   api: Api;
-  runtime: Runtime;
-  pods: PodLookup & { podList(): unknown; runningPodList(): unknown; statsSources(): StatsSources };
+  runtime: Runtime | undefined;
+  pods: Context["pods"] | undefined;
   /** What the health port shows. */
-  health: { liveness(): { name: string; failure: string | undefined }[]; report(): unknown; metrics(): string };
+  health: { liveness(): Check[]; readiness(): Check[]; report(): unknown; history(): unknown; metrics(): string };
   /** The date by the API server's clock where the device's is known to be wrong. */
   nowMs(): number;
   /** False until the API server has given the date, unless the clock is synchronised. */
@@ -35,11 +40,21 @@ export interface Context {
   hasOtherIssuer(credential: Credential): boolean;
 }
 
+/** The same on a node that runs pods. */
+export interface Context extends NodeContext {
+  runtime: Runtime;
+  pods: PodLookup & { podList(): unknown; runningPodList(): unknown; statsSources(): StatsSources };
+}
+
+export function runsPods(context: NodeContext): context is Context {
+  return context.pods !== undefined && context.runtime !== undefined;
+}
+
 /** What statistics are read from. */
 export type StatsContext = Pick<Context, "settings" | "system" | "facts" | "runtime" | "pods">;
 
 /** The names and addresses that the serving certificate must cover. */
-export function servingNames({ settings, nodeIps, gatewayAddress }: Context): string[] {
+export function servingNames({ settings, nodeIps, gatewayAddress }: NodeContext): string[] {
   const ips = nodeIps().map((ip) => ip.replace(/%.*/, ""));
   return [...new Set([settings.nodeName, ...ips, gatewayAddress?.() ?? settings.nodeName])];
 }

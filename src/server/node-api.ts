@@ -4,7 +4,7 @@ import { InboundConnection, listen } from "../http/listener.ts";
 import { problem } from "../problems/problem.ts";
 import { onAbort, sleep, Topic } from "../system/async.ts";
 import { messageOf, reasonOf } from "../system/errors.ts";
-import type { Context } from "./context.ts";
+import type { NodeContext } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import type { HttpsServer } from "./server.ts";
 import type { ServingCertificate } from "./tls/serving-certificate.ts";
@@ -20,7 +20,7 @@ export class NodeApi {
   #server: Promise<HttpsServer> | undefined;
 
   constructor(
-    private readonly context: Context,
+    private readonly context: NodeContext,
     private readonly signal: AbortSignal,
   ) {}
 
@@ -37,7 +37,7 @@ export class NodeApi {
     if (settings.tlsCertFile || settings["authentication.x509.clientCAFile"]) {
       await new (await import("./tls/files.ts")).TlsFiles(this.context).read();
     }
-    if (await this.#open()) return;
+    if (settings.nodeApi === "gateway-only" || (await this.#open())) return;
     loops.start("node-api", async (signal) => {
       do await sleep(system.clock, RETRY_MS, signal);
       while (!(await this.#open()));

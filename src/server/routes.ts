@@ -1,8 +1,9 @@
 import type { Handler, Hono, MiddlewareHandler } from "hono";
 import { TAKEN_OVER } from "../http/front-end.ts";
 import { HttpError } from "../http/http-error.ts";
+import { METRICS_TYPE } from "../values/prometheus.ts";
 import type { Call, CallEnv, Target } from "./call.ts";
-import type { Context } from "./context.ts";
+import { type Context, type NodeContext, runsPods } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import { serveLogs } from "./logs/route.ts";
 import type { Pages } from "./monitoring/monitoring.ts";
@@ -19,7 +20,7 @@ function reply({ headers }: Pick<Call, "headers">, type: string, text: string): 
 }
 
 /** Refuses what the settings turn off, and a method or an upgrade that the path does not take. */
-function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<CallEnv> {
+function onlyWhatIsServed({ settings }: NodeContext): MiddlewareHandler<CallEnv> {
   return (c, next) => {
     const { method, resource, sink } = c.var.call;
     const isLogs = resource === "containerLogs";
@@ -37,11 +38,35 @@ function onlyWhatIsServed({ settings }: Context): MiddlewareHandler<CallEnv> {
   };
 }
 
-/**
- * The part of the kubelet's API that limpet serves. A refusal is thrown as an `HttpError`. A stream is written straight
- * to the call's sink, and its route returns when it has ended.
- */
-export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
+/** The part of the kubelet's API that limpet serves, and limpet's own routes. A refusal is thrown as an `HttpError`. */
+export function addNodeRoutes(app: Hono<CallEnv>, context: NodeContext): void {
+  const { health, loops } = context;
+  const healthz: Handler<CallEnv> = ({ env }) => {
+    if (loops.whyStuck()) throw new HttpError(500, "healthz check failed");
+    return reply(env, "text/plain; charset=utf-8", "ok");
+  };
+  const readyz: Handler<CallEnv> = ({ env }) => {
+    const failure = health.readiness().find((check) => check.failure)?.failure;
+    if (failure) throw new HttpError(503, `readyz check failed: ${failure}`);
+    return reply(env, "text/plain; charset=utf-8", "ok");
+  };
+  app
+    .use(onlyWhatIsServed(context))
+    .get("/healthz", healthz)
+    .get("/healthz/syncloop", healthz)
+    .get("/readyz", readyz)
+    .get("/status", ({ env }) => reply(env, "application/json", JSON.stringify(health.report())))
+    .get("/events", ({ env }) => reply(env, "application/json", JSON.stringify(health.history())))
+    .notFound(() => {
+      const served = "This node has no runtime, and serves /status, /events, /healthz, /readyz and /metrics";
+      throw new HttpError(404, runsPods(context) ? "404 page not found" : `404 page not found. ${served}`);
+    });
+  if (runsPods(context)) addPodRoutes(app, context);
+  else app.get("/metrics", ({ env }) => reply(env, METRICS_TYPE, health.metrics()));
+}
+
+/** A stream is written straight to the call's sink, and its route returns when it has ended. */
+function addPodRoutes(app: Hono<CallEnv>, context: Context): void {
   let streams = 0;
   const stream =
     (serve: (call: Call, target: Target) => Promise<void>): Handler<CallEnv> =>
@@ -55,10 +80,6 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
     };
   const session = (kind: SessionKind): Handler<CallEnv> =>
     stream((call, target) => serveSession(context, kind, call, target));
-  const healthz: Handler<CallEnv> = ({ env }) => {
-    if (context.loops.whyStuck()) throw new HttpError(500, "healthz check failed");
-    return reply(env, "text/plain; charset=utf-8", "ok");
-  };
   let pages: Promise<Pages> | undefined;
   const page =
     (name: keyof Pages): Handler<CallEnv> =>
@@ -69,14 +90,10 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
   const logs = stream((call, target) => serveLogs(context, call, target));
 
   app
-    .use(onlyWhatIsServed(context))
-    .get("/healthz", healthz)
-    .get("/healthz/syncloop", healthz)
     .get("/pods", ({ env }) => reply(env, "application/json", JSON.stringify(context.pods.podList())))
     .on("GET", ["/runningpods", "/runningpods/"], ({ env }) =>
       reply(env, "application/json", JSON.stringify(context.pods.runningPodList())),
     )
-    .get("/status", ({ env }) => reply(env, "application/json", JSON.stringify(context.health.report())))
     .get("/configz", page("configz"))
     .get("/stats/summary", page("summary"))
     .get("/metrics", page("metrics"))
@@ -89,8 +106,5 @@ export function addNodeRoutes(app: Hono<CallEnv>, context: Context): void {
     .all("/exec/:namespace/:pod/:uid/:container", session("exec"))
     .all("/attach/:namespace/:pod/:container", session("attach"))
     .all("/attach/:namespace/:pod/:uid/:container", session("attach"))
-    .all("/portForward/:namespace/:pod/:uid?", session("portForward"))
-    .notFound(() => {
-      throw new HttpError(404, "404 page not found");
-    });
+    .all("/portForward/:namespace/:pod/:uid?", session("portForward"));
 }

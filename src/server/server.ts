@@ -6,7 +6,7 @@ import type { InboundConnection } from "../http/listener.ts";
 import { messageOf, oneLine } from "../system/errors.ts";
 import { Auth } from "./auth.ts";
 import type { CallEnv } from "./call.ts";
-import type { Context } from "./context.ts";
+import type { NodeContext } from "./context.ts";
 import { LIMITS } from "./limits.ts";
 import { addNodeRoutes } from "./routes.ts";
 import { isSession } from "./sessions.ts";
@@ -20,7 +20,7 @@ export class HttpsServer {
   readonly #handshakes = new WeakMap<InboundConnection, Secured>();
 
   constructor(
-    private readonly context: Context,
+    private readonly context: NodeContext,
     issued: ServingCertificate | undefined,
     stopping: AbortSignal,
   ) {

@@ -25,16 +25,27 @@ function defaultInterfaces(table: string, pattern: RegExp, radix: number): strin
   return [...table.matchAll(pattern)].sort((a, b) => metric(a) - metric(b)).map((route) => route.groups?.name ?? "");
 }
 
+function routedInterfaces(routes4: string, routes6: string): Record<"IPv4" | "IPv6", string[]> {
+  return {
+    IPv4: defaultInterfaces(routes4, /^(?<name>\S+)\t0{8}\t(\S+\t){4}(?<metric>\d+)\t0{8}\t/gm, 10),
+    IPv6: defaultInterfaces(routes6, /^0{32} 00 (\S+ ){3}(?<metric>\S+) (\S+ ){3} *(?<name>\S+)$/gm, 16),
+  };
+}
+
+export function defaultInterface(routes4: string, routes6: string): string | undefined {
+  // The kernel lists its unreachable IPv6 default as a route on loopback.
+  return Object.values(routedInterfaces(routes4, routes6))
+    .flat()
+    .find((name) => name !== "lo");
+}
+
 /** `routes4` and `routes6` are the texts of /proc/net/route and /proc/net/ipv6_route. */
 export function byDefaultRoute(
   interfaces: Record<string, Pick<NetworkInterfaceInfo, "address" | "family">[] | undefined>,
   routes4: string,
   routes6: string,
 ): string[] {
-  const names = {
-    IPv4: defaultInterfaces(routes4, /^(?<name>\S+)\t0{8}\t(\S+\t){4}(?<metric>\d+)\t0{8}\t/gm, 10),
-    IPv6: defaultInterfaces(routes6, /^0{32} 00 (\S+ ){3}(?<metric>\S+) (\S+ ){3} *(?<name>\S+)$/gm, 16),
-  };
+  const names = routedInterfaces(routes4, routes6);
   const routed = (["IPv4", "IPv6"] as const).flatMap((family) =>
     names[family].flatMap((name) => interfaces[name] ?? []).filter((entry) => entry.family === family),
   );

@@ -9,6 +9,7 @@ import { measureLogs } from "./logs.ts";
 import { measureMemoryCap } from "./memory-cap.ts";
 import { measureMeteredPods } from "./metered-pods.ts";
 import { measureNetwork } from "./network.ts";
+import { measureNoRuntimeApi } from "./no-runtime-api.ts";
 import { type Both, FEW_PODS, measureIdlePods, measureManyPods, measurePodChanges } from "./pods.ts";
 import { Report } from "./report.ts";
 import { measureRollouts } from "./rollouts.ts";
@@ -29,6 +30,7 @@ const PARTS = [
   "metered",
   "network",
   "upgrade",
+  "no-runtime-api",
   "gateway-idle",
   "gateway-calls",
   "gateway-fleet",
@@ -71,6 +73,7 @@ let withPods: { devices: Both<Device>; few: Both<IdleCost> } | undefined;
 await Promise.all([
   part("idle", () => measureIdle(rig, report, timing)),
   part("metered", () => measureMeteredPods(rig, report, Math.min(windowMs, 200_000))),
+  part("no-runtime-api", () => measureNoRuntimeApi(rig, report)),
   part("gateway-idle", () => measureGatewayIdle(rig, report, timing)),
   part("dead-flow", () => measureDeadFlow(rig, report, repeats)),
   part("pods", async () => {

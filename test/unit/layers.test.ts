@@ -5,7 +5,7 @@ import { REPOSITORY } from "../../build/compile.ts";
 
 /** From the top. docs/architecture.md says what each holds. */
 const LAYERS =
-  `main.ts cli join upgrade install doctor agent gateway health server network pods cri grpc node identity kube http transport pki
+  `main.ts cli report join upgrade install doctor agent gateway health server network pods cri grpc node identity kube history http transport pki
   config problems values system`.split(/\s+/);
 
 /** The same, inside pods/. */

@@ -1,10 +1,9 @@
-/** Serves logs, exec and statistics to the cluster. */
+/** Serves status, history and metrics to the cluster, and with a runtime logs, exec and statistics. */
 import type { Credential } from "../../identity/credential.ts";
 import { NodeApi } from "../../server/node-api.ts";
 import type { Contribution, Core, Services } from "../feature.ts";
 
 export async function start(core: Core, { pods, runtime }: Services): Promise<Contribution> {
-  if (!pods || !runtime) return {};
   const { settings, system, facts, log, loops, problems, api, health, nodeIps, nodeStatus, signal } = core;
   const { credentials, sources, time } = core.client;
   const hasOtherIssuer = (credential: Credential): boolean => {

@@ -49,7 +49,7 @@ async function standIn(parts: Omit<GatewayClientParts, "problems" | "serve">, si
 
 export async function checkGateway(parts: GatewayCheckParts, signal: AbortSignal): Promise<Finding> {
   const { service, settings, system, link, write, agentRunning } = parts;
-  if (!settings.containerRuntimeEndpoint || !settings.enableServer) return skip("this node serves no logs or exec");
+  if (settings.nodeApi === "off") return skip("enableServer is off");
   const requests = new GatewayRequests(service, settings.nodeName, link, system.clock);
   const explained = <T>(work: Promise<T>): Promise<T> => work.catch((error) => raise(requests.problemOf(error)));
   await explained(requests.challenge(signal));

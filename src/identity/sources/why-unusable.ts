@@ -24,10 +24,12 @@ export function whyUnusable(
       return new ProblemError("credential-missing", `there is no certificate at ${pair.certificate.path}`, remedy);
     }
     const hasOwnFile = kubeconfig.config.file === paths.kubeconfig;
-    const message = hasOwnFile
-      ? `${where} has no certificate, token or exec plugin`
-      : "this device has no certificate yet";
-    return new ProblemError("credential-missing", message, remedy);
+    if (hasOwnFile)
+      return new ProblemError("credential-missing", `${where} has no certificate, token or exec plugin`, remedy);
+    // Every first bootstrap begins so. One that fails has an error of its own.
+    const waiting = new ProblemError("credential-missing", "this device has no certificate yet", remedy);
+    waiting.problem.severity = "warning";
+    return waiting;
   }
   const mismatch = nodeName ? nameMismatch(best.subject, nodeName) : undefined;
   if (mismatch) return mismatch;

@@ -2,7 +2,7 @@ import { joinCertificates, type Pair, pairOf, parseCertificates, parsePrivateKey
 import { ProblemError, problemOf } from "../../problems/problem.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
-import type { Context } from "../context.ts";
+import type { NodeContext } from "../context.ts";
 
 /**
  * The certificate and the client CA that the settings name. While a file is unusable, its last good content is used.
@@ -11,7 +11,7 @@ export class TlsFiles {
   pair: Pair | undefined;
   clientCa: string | undefined;
 
-  constructor(private readonly context: Context) {}
+  constructor(private readonly context: NodeContext) {}
 
   async read(): Promise<void> {
     const { tlsCertFile, tlsPrivateKeyFile, "authentication.x509.clientCAFile": caFile } = this.context.settings;

@@ -9,7 +9,7 @@ import { onAbort, Slots } from "../../system/async.ts";
 import { messageOf } from "../../system/errors.ts";
 import { socketEvent } from "../../transport/sockets.ts";
 import { openSslCiphers } from "../../values/tls.ts";
-import type { Context } from "../context.ts";
+import type { NodeContext } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { type Material, TlsMaterial } from "./material.ts";
 import type { ServingCertificate } from "./serving-certificate.ts";
@@ -35,7 +35,7 @@ export class Handshaker {
   #latest: { material: Material; secureContext: SecureContext } | undefined;
 
   constructor(
-    private readonly context: Context,
+    private readonly context: NodeContext,
     issued: ServingCertificate | undefined,
   ) {
     this.#material = new TlsMaterial(context, issued);

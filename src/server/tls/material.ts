@@ -1,4 +1,4 @@
-import type { Context } from "../context.ts";
+import type { NodeContext } from "../context.ts";
 import { TlsFiles } from "./files.ts";
 import { SelfSignedCertificate } from "./self-signed.ts";
 import type { ServingCertificate } from "./serving-certificate.ts";
@@ -23,7 +23,7 @@ export class TlsMaterial {
   #staleAtMs = 0;
 
   constructor(
-    private readonly context: Context,
+    private readonly context: NodeContext,
     private readonly issued: ServingCertificate | undefined,
   ) {
     this.#files = new TlsFiles(context);

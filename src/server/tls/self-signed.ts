@@ -4,7 +4,7 @@ import { covers, selfSign } from "../../pki/x509.ts";
 import { writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
-import { type Context, servingNames } from "../context.ts";
+import { type NodeContext, servingNames } from "../context.ts";
 
 const DAY_MS = 86_400_000;
 const LIFE_MS = 365 * DAY_MS;
@@ -18,7 +18,7 @@ export class SelfSignedCertificate {
   readonly #keyPath: string;
   #pair: Pair | undefined;
 
-  constructor(private readonly context: Context) {
+  constructor(private readonly context: NodeContext) {
     this.#certificatePath = join(context.settings.certDir, "kubelet.crt");
     this.#keyPath = join(context.settings.certDir, "kubelet.key");
   }

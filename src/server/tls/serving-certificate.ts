@@ -8,7 +8,7 @@ import { parseCertificates } from "../../pki/pem.ts";
 import { covers, namesExtension } from "../../pki/x509.ts";
 import type { Problem } from "../../problems/problem.ts";
 import { StateFile } from "../../system/state-file.ts";
-import { type Context, servingNames } from "../context.ts";
+import { type NodeContext, servingNames } from "../context.ts";
 
 /** The date and the addresses are looked at this often, because one long sleep would miss a change in either. */
 const RECHECK_MS = 5000;
@@ -28,7 +28,7 @@ export class ServingCertificate implements CertificateUse {
   #askedUnder: string | undefined;
   readonly #askedUnderFile: StateFile<v.InferOutput<typeof BundleMark>>;
 
-  constructor(private readonly context: Context) {
+  constructor(private readonly context: NodeContext) {
     const { system, settings } = context;
     this.store = new CertificateStore(system.disk, settings.certDir, "kubelet-server");
     this.#askedUnderFile = new StateFile(system.disk, join(settings.certDir, "serving-bundle.json"), BundleMark);
@@ -51,7 +51,7 @@ export class ServingCertificate implements CertificateUse {
   renewal(): Renewal | undefined {
     if (!this.#isDue()) return undefined;
     const names = servingNames(this.context);
-    const connect = async (): Promise<Context["api"]> => this.context.api;
+    const connect = async (): Promise<NodeContext["api"]> => this.context.api;
     return { via: `serving ${names}`, extensions: [namesExtension(names)], replaces: this.#unexpired(), connect };
   }
 

@@ -1,6 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { chmod, chown, copyFile, rename } from "node:fs/promises";
 import { join } from "node:path";
+import { COMMANDS } from "../../../src/cli/commands.ts";
 import { Agent, binary, limpet } from "../../support/agent.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { sharedCluster } from "../../support/cluster.ts";
@@ -171,14 +172,11 @@ describe.concurrent("bad usage exits 2 and says what to do", () => {
     expect([exitCode, stderr]).toEqual([2, expect.stringContaining(`port ${agent.healthPort}: the address is in use`)]);
   });
 
-  test.each(["join", "install", "wait", "status", "upgrade", "uninstall", "gateway", "--once"])(
-    "%s --help is its own, and fits a screen",
-    async (command) => {
-      const { exitCode, stdout } = await limpet([command, "--help"]);
-      expect([exitCode, stdout.split("\n")[0]]).toEqual([0, expect.stringContaining(`limpet ${command}`)]);
-      expect(stdout.split("\n").length).toBeLessThan(25);
-    },
-  );
+  test.each([...Object.keys(COMMANDS), "--once"])("%s --help is its own, and fits a screen", async (command) => {
+    const { exitCode, stdout } = await limpet([command, "--help"]);
+    expect([exitCode, stdout.split("\n")[0]]).toEqual([0, expect.stringContaining(`limpet ${command}`)]);
+    expect(stdout.split("\n").length).toBeLessThan(25);
+  });
 
   test("the main help fits a screen, and points to the list of settings", async () => {
     const { stdout } = await limpet(["--help"]);
@@ -252,5 +250,45 @@ describe.concurrent("limpet wait and limpet status", () => {
     expect(stdout).toContain(`Can stay off until  ${credential.expiresAt}`);
     expect(stdout).toMatch(/Data used .* per month/);
     expect(stdout).not.toContain("\u001b");
+  });
+});
+
+test("a report strikes out the secrets that a failing credential plugin repeats", async () => {
+  const cluster = await sharedCluster();
+  const token = "abcdef.0123456789abcdef";
+  const plugin = await Plugin.create(
+    `echo "denied $LOGIN $FROM_UNIT $1 ${token} https://me:url-password@a.test" >&2; exit 1`,
+  );
+  const user = plugin.user({ env: [{ name: "LOGIN", value: "from-kubeconfig" }], args: ["an-argument"] });
+  await using agent = await Agent.start(cluster, {
+    kubeconfig: cluster.kubeconfig(user),
+    env: { FROM_UNIT: "from-the-unit" },
+  });
+  await agent.untilProblem("exec-plugin-failed");
+  const file = join(tempDir("report"), "report.tar.gz");
+  await agent.run(["report", `--file=${file}`]);
+  const all = await must(["tar", "-xzOf", file]);
+  expect(all).toContain("denied [redacted]");
+  expect(all).not.toMatch(/from-kubeconfig|from-the-unit|an-argument|0123456789abcdef|url-password/);
+});
+
+describe("status", () => {
+  test("says that an edited config is not in use, and still answers when the edit is bad", async () => {
+    await using agent = await Agent.start(await sharedCluster(), { config: { maxPods: 5 } });
+    await agent.untilReady();
+    expect((await agent.run(["status"])).stdout).not.toContain("restart-needed");
+    for (const text of ["maxPods: 6\n", "maxPods: [\n"]) {
+      await Bun.write(agent.configFile, text);
+      expect(await agent.run(["status"])).toMatchObject({
+        exitCode: 0,
+        stdout: expect.stringContaining("restart-needed"),
+      });
+    }
+  });
+
+  test("does not call a node unregistered when it cannot ask", async () => {
+    await using agent = await Agent.start(await sharedCluster(), { server: "https://127.0.0.1:1" });
+    await agent.untilProblem("connection-refused");
+    expect((await agent.run(["status"])).stdout).toContain("state unknown while offline");
   });
 });

@@ -216,6 +216,21 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     expect(await podLog()).not.toContain("ERROR");
   });
 
+  test("a node with no runtime is reached from behind NAT, and opens no port", async () => {
+    await using host = await Host.start({ network, runtime: false });
+    await hideBehindNat(host, PRIVATE);
+    const agent = await host.startAgent(cluster, { flags: [gateway.flag, `--node-ip=${PRIVATE}`] });
+    const status = () => cluster.kubectl(["get", "--raw", `/api/v1/nodes/${host.name}/proxy/status`]);
+    await agent.until(
+      "the gateway to be advertised",
+      async () => (await advertised(cluster, host.name)).address === GATEWAY_NAME,
+    );
+    expect(JSON.parse(await agent.until("its status to be served", status)).node.name).toBe(host.name);
+    expect(await host.sh("ss -Hltn")).not.toContain(":10250");
+    await agent.stop();
+    await cluster.api.delete(nodePath(host.name));
+  }, 120_000);
+
   test("--once checks the whole path, with the agent and without, and a restart keeps the port", async () => {
     const before = await advertised(cluster, one.name);
     const passed = { status: "ok", detail: expect.stringContaining(`a call to ${GATEWAY_NAME}:${before.port} came`) };

@@ -9,7 +9,7 @@ import { Cluster } from "../../support/cluster.ts";
 import { BUSYBOX } from "../../support/images.ts";
 import { certificateUser } from "../../support/kubeconfig.ts";
 import { Network } from "../../support/network.ts";
-import { Site } from "../../support/pods.ts";
+import { container, ROOMY, Site } from "../../support/pods.ts";
 import { must } from "../../support/process.ts";
 import { SystemdBox } from "../../support/systemd-box.ts";
 import { lacksRoot } from "../../support/tools.ts";
@@ -413,6 +413,46 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await succeeds(box, "/root/limpet", "uninstall", "--purge")).toContain("/my data stays");
     expect([await box.sh("ls -A '/my data'"), await box.sh("find /var/lib -name limpet")]).toEqual(["precious", ""]);
   });
+
+  test("reset stops the service and its pods, a join starts it again, and --purge needs no drain", async () => {
+    await using box = await readyDevice({ runtime: true }, ROOMY);
+    const site = await Site.create(cluster, box);
+    await box.sh("mkdir -p /data/sub; touch /data/sub/precious");
+    await site.run("daemon", {
+      containers: [container({ volumeMounts: [{ name: "data", mountPath: "/data", subPath: "sub" }] })],
+      volumes: [{ name: "data", hostPath: { path: "/data" } }],
+    });
+    await succeeds(box, "limpet", "report", "--file=/root/report.tgz");
+    expect(await box.sh("tar -xzOf /root/report.tgz limpet-report/agent.log")).toContain("limpet started");
+    await succeeds(box, "limpet", "reset", "--force");
+    expect([await mainPid(box), (await box.containerd.tasks()).size, await box.sh("ls -A /var/lib/limpet/")]).toEqual([
+      "0",
+      0,
+      "",
+    ]);
+
+    expect(await succeeds(box, "limpet", ...cluster.joinArgs())).toContain("The service is running");
+    await until("the pod to run again", async () => (await box.containerd.tasks()).size === 2);
+    await succeeds(box, "limpet", "uninstall", "--purge");
+    expect([(await box.containerd.tasks()).size, await box.sh("find /var/lib -name limpet; ls /data/sub")]).toEqual([
+      0,
+      "precious",
+    ]);
+  }, 240_000);
+
+  test("the unprivileged service serves the cluster, takes --only-on-trial settings, and outlives a bad config", async () => {
+    await using box = await readyDevice();
+    expect(await succeeds(box, "limpet", "install", "--only-on-trial", "--enable-server", "--max-pods=20")).toContain(
+      "The node is Ready",
+    );
+    expect(await box.sh(`stat -c %u /proc/${await mainPid(box)}`)).not.toBe("0");
+    const served = () => cluster.kubectl(["get", "--raw", `/api/v1/nodes/${box.name}/proxy/events`]);
+    expect(await until("the history to be served", served)).toContain("AgentStopped");
+    await box.sh(`echo 'maxPods: [' >>${CONFIG}; systemctl restart limpet`);
+    expect(await succeeds(box, "limpet", "status")).toContain("config-invalid");
+    await succeeds(box, "limpet", "reset", "--force");
+    expect(await box.sh("ls -A /var/lib/limpet/")).toBe("");
+  }, 240_000);
 
   test("the scopes of CRI-O are not ordered before the service that CRI-O orders them after", async () => {
     await using box = await device();

@@ -460,3 +460,10 @@ describe.each([
       throw systemError("EIO");
     }));
 });
+
+test("a first bootstrap logs no error", async () => {
+  const world = new World({ credential: "none", bootstrap: true });
+  world.device.boot();
+  await world.until("Ready", () => world.isReady, 2 * MINUTE);
+  expect(world.seen.log.filter((line) => line.startsWith("<3>"))).toEqual([]);
+});

@@ -40,3 +40,14 @@ test("a cordon that cannot be stored is a problem until it is", async () => {
   world.disk.readOnly = false;
   await world.until("stored", () => world.problems.length === 0, 31 * SECOND);
 });
+
+test("an edit of nodeLabels reaches an existing Node, and leaves the administrator's other changes", async () => {
+  const world = await World.ready({ flags: ["--node-labels=site=a,row=1,old=yes"] });
+  world.server.objects.patch(nodePath(NAME), { metadata: { labels: { row: "theirs", team: "blue" } } });
+  world.device.cutPower();
+  world.device.flags.splice(0, 1, "--node-labels=site=b,row=1,new=");
+  world.device.boot();
+  await world.run(MINUTE);
+  expect(world.node.metadata.labels).toMatchObject({ site: "b", row: "theirs", team: "blue", new: "" });
+  expect(world.node.metadata.labels).not.toHaveProperty("old");
+});

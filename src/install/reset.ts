@@ -1,0 +1,85 @@
+/** `limpet reset`: makes the device what it was before it joined. The service and the settings stay. */
+import { readdir, rm, rmdir } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { claimRootFolder, resetMarker } from "../agent/root-folder.ts";
+import { NO_ARGUMENTS } from "../config/arguments.ts";
+import type { Settings } from "../config/settings.ts";
+import { openIdentityFiles } from "../identity/files.ts";
+import { removePodNetwork } from "../network/remove.ts";
+import { hasCode } from "../problems/problem.ts";
+import { orMissing } from "../system/disk.ts";
+import { removeDurably, writeDurably } from "../system/durable.ts";
+import { loadLibc } from "../system/libc.ts";
+import { isUnder } from "../system/mount-table.ts";
+import type { System } from "../system/system.ts";
+import { deviceSettings } from "./device-settings.ts";
+import { exists, installedBinary, refuseMounts } from "./files.ts";
+import { OWN_CERTIFICATES, OWN_STATE } from "./purge.ts";
+import { reachRuntime, removePods } from "./remove-pods.ts";
+import { isBooted, SERVICE, systemctl } from "./service.ts";
+
+export interface ResetOutcome {
+  pods: number;
+  /** Files that the operator supplied, and with which an agent would find the cluster again. */
+  keptCredentials: string[];
+}
+
+/** Whether those are the settings of the installed service, and not of an agent that is run by hand. */
+export async function isService(settings: Settings, system: System): Promise<boolean> {
+  if (system.env.LIMPET_PREFIX || !(await installedBinary())) return false;
+  const own = await deviceSettings(NO_ARGUMENTS, system).catch(() => settings);
+  return own.rootDir === settings.rootDir;
+}
+
+async function removeOwn({ disk }: System, folder: string, globs: string[]): Promise<void> {
+  const isOwn = (name: string): boolean =>
+    globs.some((glob) => new Bun.Glob(glob).match(name) || new Bun.Glob(`.${glob}.tmp`).match(name));
+  for (const name of ((await orMissing(readdir(folder))) ?? []).filter(isOwn)) {
+    await refuseMounts((point) => isUnder(join(folder, name), point));
+    await rm(join(folder, name), { recursive: true, force: true });
+  }
+  await orMissing(disk.sync(folder));
+}
+
+/** A kubeconfig outside the state folder is the operator's own, unless it leads to limpet's certificate. */
+async function removeIdentity(settings: Settings, system: System): Promise<string[]> {
+  const { kubeconfig, store } = await openIdentityFiles(settings, system);
+  const certificate = (await kubeconfig.load().catch(() => undefined))?.config.user.pair?.certificate;
+  const leadsToStore = certificate?.kind === "file" && certificate.path === store.currentPath;
+  // The keys go first, since the kubeconfig may be all that says where they are.
+  for (const folder of new Set([store.folder, settings.certDir]))
+    await removeOwn(system, folder, OWN_CERTIFICATES.split(" "));
+  if (leadsToStore || dirname(kubeconfig.path) === settings.rootDir) {
+    for (const suffix of [".previous", ""]) await removeDurably(system.disk, kubeconfig.path + suffix);
+  }
+  const kept: string[] = [];
+  for (const path of [settings.kubeconfig, settings.bootstrapKubeconfig ?? []].flat())
+    if (await exists(path)) kept.push(path);
+  return kept;
+}
+
+/** Safe to repeat. An agent that finds it unfinished finishes it, before it does anything else. */
+export async function reset(settings: Settings, system: System, stopsService: boolean): Promise<ResetOutcome> {
+  const { rootDir } = settings;
+  const runtime = await reachRuntime(settings, system);
+  if (stopsService && (await isBooted())) await systemctl(system, "stop", SERVICE);
+  const unlock = await claimRootFolder(rootDir, system, loadLibc(), new AbortController().signal).catch((error) => {
+    if (!hasCode(error, "agent-running")) throw error;
+    throw new Error(`an agent is running on ${rootDir}, so nothing was changed. Stop it, and run this again.`);
+  });
+  try {
+    await writeDurably(system.disk, resetMarker(rootDir), "");
+    const keptCredentials = await removeIdentity(settings, system);
+    const pods = await removePods(settings, system, runtime);
+    await removePodNetwork(system, rootDir);
+    const state = OWN_STATE.split(" ").filter((name) => name !== "pods" && name !== "resetting");
+    await removeOwn(system, rootDir, state);
+    if (settings.kubeletDir !== rootDir) await removeOwn(system, settings.kubeletDir, ["last-good-config.yaml*"]);
+    for (const name of ["pods", "pki"]) await rmdir(join(rootDir, name)).catch(() => {});
+    await removeDurably(system.disk, resetMarker(rootDir));
+    return { pods, keptCredentials };
+  } finally {
+    runtime?.close();
+    unlock();
+  }
+}
