@@ -16,7 +16,7 @@ import { writeDurably } from "../system/durable.ts";
 import { StateFile } from "../system/state-file.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
-import { isKubeconfigDamaged, spareKubeconfig, storeKubeconfig } from "./last-good-kubeconfig.ts";
+import { type SpareKubeconfig, spareKubeconfig, storeKubeconfig } from "./last-good-kubeconfig.ts";
 
 const RECHECK_MS = 10_000;
 const PROXY_VARIABLE = /^(https?|no)_proxy$/i;
@@ -71,8 +71,8 @@ export class LastGoodConfig {
   /** The present settings, unless they have never been valid. */
   #settings: Settings | undefined;
   #failedTrial: ProblemError | undefined;
-  /** The kubeconfig for which its last good copy stands in. */
-  #damagedKubeconfig: string | undefined;
+  /** What the fallback has in place of the kubeconfig. */
+  #spare: SpareKubeconfig | undefined;
 
   constructor(
     private readonly args: Arguments,
@@ -95,7 +95,7 @@ export class LastGoodConfig {
       this.#settings = await this.#loadPresent();
       return await start({ settings: this.#settings, env: this.system.env });
     } catch (error) {
-      const fallback = await this.#withSoundKubeconfig(await this.fallback());
+      const fallback = await this.fallback();
       if (!fallback || !hasCode(error, "config-invalid", "state-unwritable")) throw error;
       const { message, remedy } = error.problem;
       const refusal = problem(
@@ -107,8 +107,25 @@ export class LastGoodConfig {
     }
   }
 
-  /** The last good settings, if the present ones differ from them and are therefore on trial. */
+  /** The last good settings or kubeconfig, if the present ones differ from them and are therefore on trial. */
   async fallback(): Promise<Setup | undefined> {
+    const { disk, env } = this.system;
+    const older = await this.#olderSettings();
+    const setup = older ?? (this.#settings && { settings: this.#settings, env });
+    const spare = this.#file && setup ? await spareKubeconfig(disk, setup.settings) : undefined;
+    // Beside changed settings, a sound kubeconfig is believed. It may hold the only credential that still works.
+    this.#spare = older && !spare?.isNeeded ? undefined : spare;
+    if (!setup || !this.#spare) return older;
+    return { ...setup, settings: { ...setup.settings, kubeconfig: this.#spare.path } };
+  }
+
+  /** The present settings, if a kubeconfig that is sound has given way to the last good one. */
+  withPresentKubeconfig(): Setup | undefined {
+    if (!this.#spare || this.#spare.isNeeded || !this.#settings) return undefined;
+    return { settings: this.#settings, env: this.system.env };
+  }
+
+  async #olderSettings(): Promise<Setup | undefined> {
     if (!this.#good || Bun.deepEquals(this.#good, this.#present)) return undefined;
     const settings = await settingsOf(this.#written(this.#good), this.system).catch(() => undefined);
     const others = Object.entries(this.system.env).filter(([name]) => !PROXY_VARIABLE.test(name));
@@ -120,7 +137,7 @@ export class LastGoodConfig {
     const remedy = "Correct the change. To try it again as it is, restart the service.";
     this.#failedTrial = new ProblemError(
       "config-invalid",
-      `the node did not return with its changed settings: ${why}`,
+      `the node did not return with its changed ${this.#spare && !this.#spare.isNeeded ? "kubeconfig" : "settings"}: ${why}`,
       remedy,
     );
   }
@@ -138,20 +155,10 @@ export class LastGoodConfig {
     const refused = this.#present;
     for (;;) {
       await sleep(this.system.clock, RECHECK_MS, signal);
-      const damaged = this.#damagedKubeconfig;
-      if (damaged && !(await isKubeconfigDamaged(this.system.disk, damaged))) return;
+      if (await this.#spare?.isOutdated()) return;
       const settings = await this.#loadPresent().catch(() => undefined);
       if (settings && !Bun.deepEquals(this.#present, refused)) return;
     }
-  }
-
-  async #withSoundKubeconfig(fallback: Setup | undefined): Promise<Setup | undefined> {
-    const { disk, env } = this.system;
-    const setup = fallback ?? (this.#settings && { settings: this.#settings, env });
-    const kubeconfig = this.#file && setup && (await spareKubeconfig(disk, setup.settings));
-    if (!kubeconfig) return fallback;
-    this.#damagedKubeconfig = setup.settings.kubeconfig;
-    return { ...setup, settings: { ...setup.settings, kubeconfig } };
   }
 
   async #readGood(): Promise<Snapshot | undefined> {

@@ -1,4 +1,4 @@
-/** Keeps a service on the cluster when its kubeconfig is damaged, by a copy of the one with which it was last Ready. */
+/** Keeps a service on the cluster through a bad change of its kubeconfig, by a copy of the one with which it was last Ready. */
 import { dirname, join } from "node:path";
 import { parseKubeconfig } from "../config/kubeconfig.ts";
 import type { Settings } from "../config/settings.ts";
@@ -23,19 +23,29 @@ function copyOf({ kubeconfig, rootDir }: Settings): string | undefined {
   return dirname(kubeconfig) === rootDir ? join(rootDir, "last-good-kubeconfig") : undefined;
 }
 
-export async function isKubeconfigDamaged(disk: Disk, path: string): Promise<boolean> {
-  return (await inspect(disk, path)) === "damaged";
-}
-
 export async function storeKubeconfig(disk: Disk, settings: Settings): Promise<void> {
   const [copy, found] = [copyOf(settings), await inspect(disk, settings.kubeconfig)];
   if (copy && Buffer.isBuffer(found)) await writeDurably(disk, copy, found);
 }
 
-/** The copy's path, if it is needed and sound. With a bootstrap credential, the agent writes the file anew instead. */
-export async function spareKubeconfig(disk: Disk, settings: Settings): Promise<string | undefined> {
-  const copy = copyOf(settings);
-  if (!copy || settings.bootstrapKubeconfig || !(await isKubeconfigDamaged(disk, settings.kubeconfig)))
-    return undefined;
-  return Buffer.isBuffer(await inspect(disk, copy)) ? copy : undefined;
+/** The last good copy of a kubeconfig that has changed since. */
+export interface SpareKubeconfig {
+  path: string;
+  /** The kubeconfig cannot be parsed. */
+  isNeeded: boolean;
+  /** Whether the kubeconfig has been changed again, and is not damaged. */
+  isOutdated(): Promise<boolean>;
+}
+
+/** With a bootstrap credential there is none, since the agent writes the kubeconfig anew. */
+export async function spareKubeconfig(disk: Disk, settings: Settings): Promise<SpareKubeconfig | undefined> {
+  const path = copyOf(settings);
+  if (!path || settings.bootstrapKubeconfig) return undefined;
+  const [good, present] = [await inspect(disk, path), await inspect(disk, settings.kubeconfig)];
+  if (!Buffer.isBuffer(good) || present === "missing" || Bun.deepEquals(good, present)) return undefined;
+  const isOutdated = async (): Promise<boolean> => {
+    const now = await inspect(disk, settings.kubeconfig);
+    return now !== "damaged" && !Bun.deepEquals(now, present);
+  };
+  return { path, isNeeded: present === "damaged", isOutdated };
 }

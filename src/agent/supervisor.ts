@@ -131,6 +131,17 @@ function passesTrial({ agent, signal }: Opened, config: LastGoodConfig, options:
   });
 }
 
+/** A kubeconfig may have been put in place ahead of its time, as for a new CA. Its time has come when only it works. */
+function untilFallbackEnds({ agent, signal }: Opened, config: LastGoodConfig, options: RunOptions): Promise<void> {
+  const present = config.withPresentKubeconfig();
+  if (!present) return config.untilCorrected(signal);
+  const onlyPresentWorks = async (probe: AbortSignal): Promise<boolean> =>
+    !hasReturned(agent.health.report()) && (await options.wouldWork(present, probe));
+  return scoped(signal, (own) =>
+    Promise.race([config.untilCorrected(own), untilTrialFails(onlyPresentWorks, options.system.clock, own)]),
+  );
+}
+
 async function rememberAsGood(opened: Opened, config: LastGoodConfig, { clock, disk, random }: System): Promise<void> {
   const { agent, settings, signal } = opened;
   const store = async (): Promise<void> => {
@@ -169,7 +180,7 @@ async function serve(
     notify(["READY=1"]);
     agent.loops.start("watchdog", (own) => feedWatchdog(notify, agent.health, system, publishStatus, own));
   }
-  if (refusal) await config.untilCorrected(signal).catch(() => {});
+  if (refusal) await untilFallbackEnds(opened, config, options).catch(() => {});
   else if (await passesTrial(opened, config, options).catch(() => false)) {
     await rememberAsGood(opened, config, system).catch(() => {});
     await new Promise<void>((resolve) => onAbort(signal, resolve));

@@ -323,6 +323,20 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await until("the problem to end", async () => /is Ready$/.test(await line()));
   });
 
+  test("a kubeconfig that cuts the node off after a restart gives way to the last good one, until it is corrected", async () => {
+    await using box = await readyDevice();
+    const kubeconfig = "/var/lib/limpet/kubeconfig";
+    await until("the kubeconfig to be stored", () => exists(box, "/var/lib/limpet/last-good-kubeconfig"));
+    await box.sh(
+      `cp ${kubeconfig} /root/kept; sed 's|server: .*|server: https://127.0.0.1:1|' /root/kept >${kubeconfig}`,
+    );
+    await box.systemctl("restart", "limpet");
+    const line = () => box.show("limpet", "StatusText");
+    await until("the node to return", async () => /is Ready; config-invalid: .*changed kubeconfig/.test(await line()));
+    await box.sh(`cat /root/kept >${kubeconfig}`);
+    await until("the problem to end", async () => /is Ready$/.test(await line()));
+  }, 300_000);
+
   test("a shortened config stops an upgrade, and a bare install accepts it", async () => {
     await using box = await readyDevice({ config: OLD_CONFIG });
     await box.copy(next, "/root/next");
