@@ -14,7 +14,7 @@ export function damageIn(now: ConfigText, good: Buffer): ConfigError | undefined
   const lost = [...had].filter(([key, { value }]) => !Bun.deepEquals(value, has.get(key)?.value)).map(([key]) => key);
   if (lost.length === 0) return undefined;
   const remedy = "Write it again. If the change is meant, run: sudo limpet install";
-  if (has.size === 0) return new ConfigError(now.path, "it is missing, or empty of settings", remedy);
+  if (has.size === 0) return new ConfigError(now.path, "it is empty of settings, or missing", remedy);
   if (!good.subarray(0, now.bytes.length).equals(now.bytes)) return undefined;
   // A person may well delete the last lines. That is believed, unless pods depend on those lines.
   const mayBeMeant = now.bytes.at(-1) === NEWLINE && !lost.some((key) => Object.hasOwn(OPTION_GROUPS.Pods, key));

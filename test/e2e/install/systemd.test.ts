@@ -304,7 +304,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
     await box.sh(`rm ${CONFIG}; systemctl restart limpet`);
     await untilReady(box);
-    expect((await box.run(["limpet", "status"])).stdout).toContain("it is missing");
+    expect((await box.run(["limpet", "status"])).stdout).toContain("or missing");
     await succeeds(box, "limpet", "install");
     await untilReady(box);
     expect((await box.run(["limpet", "status"])).stdout).not.toContain("config-invalid");
