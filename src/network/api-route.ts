@@ -53,6 +53,8 @@ export class ApiRouteFollower {
   readonly changed = new Topic();
   /** Settles when the route of the present connection has been tried. */
   #learning: Promise<unknown> = Promise.resolve();
+  /** A bad link can look like a balancer that hangs up, so a stored "no" is tried again at each start. */
+  #hasProbed = false;
 
   constructor(private readonly parts: FollowerParts) {}
 
@@ -102,11 +104,12 @@ export class ApiRouteFollower {
       route.takesServiceIp ??= known.takesServiceIp;
     await this.#adopt(route);
     const [{ ip, port }, serviceIp] = [route, this.#serviceIp()];
-    if (route.takesServiceIp !== undefined || !ip || !serviceIp) return;
+    if (route.takesServiceIp || (route.takesServiceIp === false && this.#hasProbed) || !ip || !serviceIp) return;
     const late = (): Error => new Error("no answer");
-    const takes = await withDeadline(system.clock, PROBE_TIMEOUT_MS, signal, late, (own) =>
-      takesServiceIp({ ip, port }, serviceIp, own),
-    );
+    const probe = (): Promise<boolean> =>
+      withDeadline(system.clock, PROBE_TIMEOUT_MS, signal, late, (own) => takesServiceIp({ ip, port }, serviceIp, own));
+    const takes = (await probe()) || (await probe());
+    this.#hasProbed = true;
     await this.#adopt({ ...route, takesServiceIp: takes });
   }
 

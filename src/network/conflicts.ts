@@ -1,4 +1,6 @@
 /** What else on the device, or of the cluster's, gets in the pod network's way. */
+import { readFile } from "node:fs/promises";
+import { realPrograms } from "../pods/host/programs.ts";
 import type { Pod } from "../pods/spec/pod.ts";
 import { type Problem, problem } from "../problems/problem.ts";
 import { type Cidr, contains, formatCidr } from "../values/cidr.ts";
@@ -9,13 +11,17 @@ import { familyWord } from "./rules.ts";
 
 export const NETWORK_LABEL = "limpet/network";
 
-function blockedBy({ family, table, name, hook }: BaseChain, range: Cidr): Problem {
+function blockedBy(
+  { family, table, name, hook }: BaseChain,
+  range: Cidr,
+  iptables = `${familyWord(range.family)}tables`,
+): Problem {
   const cidr = formatCidr(range);
   const sides = hook === "forward" ? ["saddr", "daddr"] : ["saddr"];
   // iptables can no longer read a table of its own once nft has added to it.
   const commands = sides.map((side) =>
     /^(INPUT|FORWARD)$/.test(name)
-      ? `${familyWord(range.family)}tables -I ${name} -${side[0]} ${cidr} -j ACCEPT`
+      ? `${iptables} -I ${name} -${side[0]} ${cidr} -j ACCEPT`
       : `nft insert rule ${family} ${table} ${name} ${familyWord(range.family)} ${side} ${cidr} accept`,
   );
   const lost = hook === "forward" ? "pods' traffic" : "pods' lookups";
@@ -37,7 +43,23 @@ export async function firewallProblems(system: Runner, ranges: Cidr[], signal: A
     const isNamed = (range: Cidr): boolean => rules.includes(formatCidr(range)) || rules.includes('"veth*"');
     found.push(...affected.filter((range) => !isNamed(range)).map((range) => blockedBy(chain, range)));
   }
+  for (const range of ranges) found.push(...(await legacyProblems(system, range, signal)));
   return found;
+}
+
+/** The older iptables keeps its tables apart from nftables. Listing one would load it, so the kernel is asked first. */
+async function legacyProblems(system: Runner, range: Cidr, signal: AbortSignal): Promise<Problem[]> {
+  const family = familyWord(range.family);
+  const tables = await readFile(`/proc/net/${family}_tables_names`, "utf8").catch(() => "");
+  if (!/^filter$/m.test(tables)) return [];
+  const program = `${family}tables-legacy`;
+  const rules = await realPrograms(system, signal)
+    .output([program, "-w", "5", "-S"], signal)
+    .catch(() => "");
+  if (rules.includes(formatCidr(range)) || rules.includes("veth+")) return [];
+  return [...rules.matchAll(/^-P (INPUT|FORWARD) DROP$/gm)].map(([, name = ""]) =>
+    blockedBy({ family, table: "filter", name, hook: name.toLowerCase() }, range, program),
+  );
 }
 
 /** The text of a chain, and of the chains and sets that it leads to. */

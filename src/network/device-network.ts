@@ -38,8 +38,8 @@ interface NetworkParts {
 
 /** How soon a flushed firewall, a new address of the device or a refused caller is noticed. */
 const CHECK_MS = 3000;
-/** Routes are seldom lost, and there is one for each Service to look at. */
-const ROUTES_CHECK_MS = 30_000;
+/** For what seldom changes and costs more to look at: the routes, and the older iptables. */
+const SLOW_CHECK_MS = 30_000;
 /** A caller connects as soon as it has its answer, so that waits this long for the rules to catch up. */
 const RULES_WAIT_MS = 2000;
 const GARBAGE_PER_PORT = 8192;
@@ -60,7 +60,7 @@ export class DeviceNetwork {
   readonly #synced = new Topic();
   #device: DeviceAddress[] = [];
   #routed = { hash: "", atMs: 0 };
-  #checkedGeneration: number | undefined;
+  #firewallsChecked = "";
   #isListening = false;
 
   constructor(private readonly parts: NetworkParts) {
@@ -117,7 +117,7 @@ export class DeviceNetwork {
     if (isNew) await this.#firewall.apply(input, signal);
     const hash = isNew ? String(Bun.hash([input.deviceAddresses, input.ports.map(({ ip }) => ip)].join())) : undefined;
     const atMs = system.clock.monotonicMs();
-    if (!this.works || (hash && hash !== this.#routed.hash) || atMs - this.#routed.atMs > ROUTES_CHECK_MS) {
+    if (!this.works || (hash && hash !== this.#routed.hash) || atMs - this.#routed.atMs > SLOW_CHECK_MS) {
       await this.#firewall.route(input, device);
       this.#routed = { hash: hash ?? this.#routed.hash, atMs };
     }
@@ -195,10 +195,10 @@ export class DeviceNetwork {
     const isInRange = (ip: string): boolean => ranges.some((range) => contains(range, ip));
     const stranded = pods.list().filter(({ hostNetwork, ips }) => !hostNetwork && !ips.every(isInRange));
     problems.report("stranded pods", strandedProblem(stranded));
-    const now = generation();
-    if (now === this.#checkedGeneration) return;
+    const now = `${generation()} ${Math.floor(system.clock.monotonicMs() / SLOW_CHECK_MS)}`;
+    if (now === this.#firewallsChecked) return;
     problems.reportAll("other firewalls", await firewallProblems(system, ranges, signal));
-    this.#checkedGeneration = now;
+    this.#firewallsChecked = now;
   }
 
   async #listen(signal: AbortSignal): Promise<void> {

@@ -259,6 +259,13 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     await host.sh("nft delete table ip other");
   });
 
+  test("--once names a policy of drop in the older iptables", async () => {
+    await host.sh("iptables-legacy -P FORWARD DROP");
+    const { stdout } = await agent.run(["--once"]);
+    await host.sh("iptables-legacy -P FORWARD ACCEPT");
+    expect(stdout).toContain("iptables-legacy -I FORWARD -s 172.16.213.0/24 -j ACCEPT");
+  });
+
   test("--once calls a Service from a test pod, and fails when the device's firewall keeps pods from DNS", async () => {
     const check = async () =>
       JSON.parse((await agent.run(["--once", "--output=json"])).stdout).checks.find(

@@ -38,6 +38,7 @@ test("without a runtime, the only code for pods that is loaded is what turns the
 });
 
 test.each([
+  ["--pod-network=device", "src/network/rules.ts"],
   ["--gateway=a/b:1", "src/gateway/device/client.ts"],
   ["--ca-config-map=a/b", "src/identity/trust/ca-follower.ts"],
 ])("only %s loads %s", async (flag, file) => {
