@@ -5,10 +5,15 @@ import { imagesOf, repositoryOf } from "./names.ts";
 
 const MAX_IMAGES = 200;
 
+/** A node may not read Jobs, but a CronJob ends their names with the minute since 1970 for which they were scheduled. */
+function isOfCronJob({ metadata }: Pod): boolean {
+  return metadata.ownerReferences?.some(({ kind, name }) => kind === "Job" && /-\d{8}$/.test(name)) ?? false;
+}
+
 /**
  * The images that no pod here names, and that one is likely to name again. A pod that the node has turned out is replaced
  * only once the node has recovered, which may take days, so its images are awaited until a newer pod runs them or
- * another version of them.
+ * another version of them. So are those of a CronJob, which has no pod between its runs.
  */
 export class AwaitedImages {
   #named = new Set<string>();
@@ -39,6 +44,9 @@ export class AwaitedImages {
     const since = new Map(state.awaited.map(({ image, podCreatedAt }) => [image, podCreatedAt]));
     for (const pod of turnedOut)
       for (const image of imagesOf(pod)) if (!since.has(image)) since.set(image, createdAt(pod));
+    for (const pod of running.filter(isOfCronJob))
+      for (const image of imagesOf(pod))
+        if (createdAt(pod) >= (since.get(image) ?? "")) since.set(image, createdAt(pod));
     const isReplaced = (image: string, podCreatedAt: string): boolean =>
       running.some(
         (pod) => createdAt(pod) > podCreatedAt && imagesOf(pod).map(repositoryOf).includes(repositoryOf(image)),

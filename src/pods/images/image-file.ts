@@ -29,7 +29,7 @@ const ImageStateSchema = v.object({
   hasLostRecords: v.boolean(),
   /** The Node's annotation, as it was last seen. */
   prePull: strings,
-  /** The images of pods that the node has turned out, each with its pod's creationTimestamp. */
+  /** The images of pods that the node has turned out, and of CronJobs, each with its pod's creationTimestamp. */
   awaited: v.array(v.object({ image: v.string(), podCreatedAt: v.string() })),
 });
 
