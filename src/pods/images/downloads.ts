@@ -20,6 +20,8 @@ interface DownloadParts {
   leases: PullLeases;
   board: PullBoard;
   records: PullRecords;
+  /** Writes what the runtime has unpacked to the disk. */
+  flush(signal: AbortSignal): Promise<void>;
 }
 
 export interface Download {
@@ -111,7 +113,7 @@ export class Downloads {
   }
 
   async #tryLogins(download: Download, local: cri.Image | undefined, signal: AbortSignal): Promise<cri.Image> {
-    const { records, leases } = this.parts;
+    const { records, leases, flush } = this.parts;
     const { reference } = download.name;
     const logins = await download.logins(signal);
     const endIntent = await records.intend(reference, local, logins);
@@ -131,6 +133,7 @@ export class Downloads {
         records.notePulled(image, login);
         isInDoubt = false;
         this.#damaged.delete(reference);
+        if (leases.containerd) await flush(signal);
         await leases.release(reference, signal);
         this.pulled.publish();
         return image;

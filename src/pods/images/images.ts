@@ -3,10 +3,13 @@ import type { Settings } from "../../config/settings.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
+import { withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
+import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Machine } from "../../system/machine.ts";
+import type { System } from "../../system/system.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import { AwaitedImages } from "./awaited-images.ts";
@@ -20,7 +23,9 @@ import { PullBoard } from "./pull-board.ts";
 import { PullQueue } from "./pull-queue.ts";
 import { PullRecords } from "./pull-records.ts";
 
-interface ImagesParts {
+const FLUSH_MS = 120_000;
+
+interface ImagesParts extends Pick<System, "run"> {
   settings: Settings;
   clock: Clock;
   disk: Disk;
@@ -63,6 +68,7 @@ export class Images {
       leases: this.#leases,
       board: this.board,
       records: this.records,
+      flush: (signal) => this.#flush(signal),
     });
     this.downloads.pulled.subscribe(() => {
       this.#hasPulled = true;
@@ -91,6 +97,26 @@ export class Images {
     if (!this.#hasPulled) return;
     await this.records.prune(async () => (await runtime.call("ListImages", {}, signal)).images);
     this.#hasPulled = false;
+  }
+
+  /**
+   * containerd records an image at once, and leaves its files to the kernel for half a minute. A power cut in that time
+   * leaves them empty for good, so no old version may stop for the image until they are written.
+   */
+  async #flush(signal: AbortSignal): Promise<void> {
+    const { clock, log, run, runtime } = this.parts;
+    const late = (): Error => new Error("sync did not finish in time");
+    try {
+      for (const { mountpoint } of (await runtime.call("ImageFsInfo", {}, signal)).filesystems) {
+        if (!mountpoint) continue;
+        const command = { argv: ["sync", "-f", mountpoint], maxOutputBytes: 4096 };
+        const { exit } = await withDeadline(clock, FLUSH_MS, signal, late, (own) => run(command, own));
+        if (exit !== 0) throw new Error(`sync ended with ${exit}`);
+      }
+    } catch (error) {
+      signal.throwIfAborted();
+      log.warn("cannot flush a new image to the disk", { cause: messageOf(error) });
+    }
   }
 
   #named(): string[] {

@@ -12,7 +12,7 @@ import { DeviceClock, HOUR, MINUTE, SECOND, Time } from "../../../sim/world/time
 const SIZE = 20 << 20;
 
 /** A containerd that pulls one layer at `link.bytesPerSecond`, shows it by whole MiB, and then unpacks it. */
-function pulling(bytesPerSecond, { metered = false, unpackMs = 0 } = {}) {
+function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0 } = {}) {
   const time = new Time();
   const clock = new DeviceClock(time, 0);
   const link = { bytesPerSecond };
@@ -60,10 +60,14 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0 } = {}) {
     leases: pullLeases,
     board,
     records: { intend: async () => async () => {}, notePulled() {} },
+    flush: (signal) => sleep(clock, flushMs, signal),
   });
   const stop = new AbortController();
   const download = { name: parseImageName("app:1"), logins: async () => [{}], accepts: () => true, urgency: "needed" };
-  downloads.pull(download, stop.signal).catch(() => {});
+  downloads.pull(download, stop.signal).then(
+    (image) => Object.assign(seen, { image }),
+    () => {},
+  );
   return { time, link, seen, stop, leases, pullLeases };
 }
 
@@ -108,4 +112,12 @@ test("a partial pull is kept while it is wanted, and given up at the second swee
     counts.push(leases.size);
   }
   expect(counts).toEqual([2, 2, 2, 1]);
+});
+
+test("a pull does not end until its image is flushed to the disk", async () => {
+  const { time, seen } = pulling(SIZE, { flushMs: MINUTE });
+  await time.run(30 * SECOND);
+  expect([seen.isDone, seen.image]).toEqual([true, undefined]);
+  await time.run(MINUTE);
+  expect(seen.image).toEqual({ id: "id" });
 });
