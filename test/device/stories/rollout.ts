@@ -50,7 +50,7 @@ export async function rollout(story: Story): Promise<void> {
 
   await story.step("the first version runs", async () => {
     await guest.sh(`mkdir -p /etc/containerd/certs.d/${registry.address}
-      echo 'server = "http://${registry.address}"' >/etc/containerd/certs.d/${registry.address}/hosts.toml
+      echo '[host."http://${registry.address}"]' >/etc/containerd/certs.d/${registry.address}/hosts.toml
       sed -i '/^sandbox_image/a registry.config_path = "/etc/containerd/certs.d"' /etc/containerd/config.toml
       systemctl restart containerd`);
     await device.setUp();
