@@ -32,6 +32,8 @@ export const RecordSchema = v.object({
   images: strings,
   /** The images that have been pulled for it while an older version ran. */
   pulledAhead: v.optional(v.array(v.string())),
+  /** What each of those names stood for then, as an id or a digest, since a tag may move. */
+  imageRefs: v.optional(v.array(v.tuple([v.string(), v.string()]))),
   /** The runs that have passed their startup probe. */
   started: strings,
   /** The runs that limpet stopped, whose exit code therefore says nothing of their work. */

@@ -103,8 +103,12 @@ export class PodImages implements PodResource {
   }
 
   save(): Partial<PodRecord> {
-    const { ran, pulledAhead } = this.puller;
-    return { images: ran, pulledAhead: pulledAhead.length > 0 ? pulledAhead : undefined };
+    const { ran, pulledAhead, imageRefs } = this.puller;
+    return {
+      images: ran,
+      pulledAhead: pulledAhead.length > 0 ? pulledAhead : undefined,
+      imageRefs: imageRefs.length > 0 ? imageRefs : undefined,
+    };
   }
 
   /** A pull that has failed before is no problem while its next try shows progress. */

@@ -33,15 +33,18 @@ export class ImagePuller {
   isSuperseded = false;
   #ran: string[];
   #pulledAhead: string[];
+  /** What the pod was last given under each name. Its right is to that content, and not to the name. */
+  readonly #imageRefs: Map<string, string>;
 
   constructor(
     private readonly parts: PullerParts,
     private readonly handle: PodHandle,
     private readonly inputs: { pullSecrets(signal: AbortSignal): Promise<PullSecret[]> },
-    { images, pulledAhead = [] }: Pick<PodRecord, "images" | "pulledAhead">,
+    { images, pulledAhead = [], imageRefs }: Pick<PodRecord, "images" | "pulledAhead" | "imageRefs">,
   ) {
     this.#ran = images;
     this.#pulledAhead = pulledAhead;
+    this.#imageRefs = new Map(imageRefs);
   }
 
   /** The images that the pod has run here, and so may run again without asking the registry. */
@@ -52,6 +55,10 @@ export class ImagePuller {
   /** The images that it has yet to run, and whose first start needs no registry, whatever their policy. */
   get pulledAhead(): string[] {
     return this.#pulledAhead;
+  }
+
+  get imageRefs(): [string, string][] {
+    return [...this.#imageRefs].filter(([image]) => this.has(image));
   }
 
   has(image: string): boolean {
@@ -67,6 +74,13 @@ export class ImagePuller {
     const images = withVolumeImages(pod, allContainers(pod).filter(hasRun)).map(({ image }) => image);
     this.#ran = [...new Set(images)];
     this.#pulledAhead = this.#pulledAhead.filter((image) => wanted.includes(image) && !this.#ran.includes(image));
+    for (const image of this.#imageRefs.keys())
+      if (!this.has(image) && !wanted.includes(image)) this.#imageRefs.delete(image);
+    // The record may be from before the container's start, or from a limpet that stored only names.
+    for (const container of allContainers(pod).filter(({ image }) => !this.#imageRefs.has(image))) {
+      const run = runsOf(observed, container.name).find((each) => each.imageRef && !imageChanged(container, each));
+      if (run) this.#imageRefs.set(container.image, run.imageRef);
+    }
   }
 
   async pullAhead(container: Container, signal: AbortSignal): Promise<void> {
@@ -85,11 +99,25 @@ export class ImagePuller {
     return loginsFor(name, all).map((auth) => ({ auth, secret: { uid: uidOf(auth) } }));
   }
 
+  async ensure(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
+    const image = await this.#obtain(container, sandboxConfig, signal);
+    this.#imageRefs.set(container.image, image.id);
+    return image;
+  }
+
+  /** The copy that the pod has had under this name, given the one that bears the name now. */
+  async #ownCopy(image: string, named: cri.Image | undefined, signal: AbortSignal): Promise<cri.Image | undefined> {
+    if (!named || !this.has(image)) return undefined;
+    const imageRef = this.#imageRefs.get(image) ?? named.id;
+    return imageRef === named.id ? named : this.parts.downloads.find(imageRef, signal);
+  }
+
   /**
    * The image to run. It is pulled if the policy says so, or if the pod must prove its right to the copy on the device.
    * Under `Always`, that copy serves when the registry cannot be asked, but only for a static pod or one that has run it.
+   * If another pod's Secret has moved the tag, a pod with no right to the new content keeps the copy that it had.
    */
-  async ensure(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
+  async #obtain(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
     const { handle } = this;
     const { clock, reachability, downloads, pullRecords, nodeLogins } = this.parts;
     const { image } = container;
@@ -97,21 +125,23 @@ export class ImagePuller {
     if (!name)
       throw new StepError("InvalidImageName", `couldn't parse image name "${image}": invalid reference format`);
     const policy = pullPolicyOf(container);
-    const local = await downloads.find(name.reference, signal);
-    const needsNoSecret = (copy: cri.Image): boolean => this.has(image) || pullRecords.isOpen(image, copy);
+    const named = await downloads.find(name.reference, signal);
+    const ownCopy = await this.#ownCopy(image, named, signal);
+    const needsNoSecret = (copy: cri.Image): boolean => copy.id === ownCopy?.id || pullRecords.isOpen(image, copy);
     const skipsCheck =
       this.#pulledAhead.includes(image) || (this.has(image) && (this.isSuperseded || !reachability.isReachable));
     const usesCopy = policy !== "Always" || skipsCheck;
-    const own = local && usesCopy && needsNoSecret(local) ? [] : await this.loginsFor(name, signal);
+    const own = named && usesCopy && needsNoSecret(named) ? [] : await this.loginsFor(name, signal);
     const mayRun = (copy: cri.Image): boolean => needsNoSecret(copy) || pullRecords.wasPulledWith(copy, own);
-    if (local && usesCopy && mayRun(local)) {
+    const local = named && mayRun(named) ? named : ownCopy;
+    if (local && usesCopy) {
       handle.recordRoutineEvent("Pulled", `Container image "${image}" already present on machine`, container.name);
       return local;
     }
     if (policy === "Never") {
       throw new StepError("ErrImageNeverPull", `Container image "${image}" is not present with pull policy of Never`);
     }
-    const fallback = local && (this.has(image) || handle.manifest) && mayRun(local) ? local : undefined;
+    const fallback = this.has(image) || handle.manifest ? local : undefined;
     const download: Download = {
       name,
       sandboxConfig,

@@ -7,6 +7,7 @@ import type { Agent } from "../../../support/agent.ts";
 import type { Json } from "../../../support/api.ts";
 import { Host } from "../../../support/host.ts";
 import {
+  agentOptions,
   container,
   containerId,
   isReady,
@@ -14,12 +15,14 @@ import {
   podCluster,
   type Site,
   startSite,
+  staying,
 } from "../../../support/pods.ts";
 import { Registry } from "../../../support/registry.ts";
 import { padded, RegistryLink } from "../../../support/registry-link.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 300_000;
+const MANIFESTS = "/var/lib/manifests";
 
 describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
   const stack = new AsyncDisposableStack();
@@ -32,13 +35,17 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
     locked = stack.use(await Registry.start(network, { username: "team", password: "right" }));
     host = stack.use(await Host.start({ network }));
     for (const { address } of [open, locked]) await host.containerd.trust(address);
+    await host.sh(`mkdir ${MANIFESTS}`);
     link = await RegistryLink.between(network, open, host.wire.address);
-    ({ agent, site } = await startSite(cluster, host));
+    ({ agent, site } = await startSite(cluster, host, agentOptions({ staticPodPath: MANIFESTS })));
   }, STORY_MS);
   afterAll(() => stack.disposeAsync());
 
+  const addLogin = (name: string, login: string): Promise<Json> =>
+    site.add("secrets", name, { type: "kubernetes.io/dockerconfigjson", stringData: { ".dockerconfigjson": login } });
+
   test(
-    "the manual's DaemonSet keeps its host port through a pull and a power cut, and then hands it over",
+    "the manual's DaemonSet keeps its host port through a pull, a power cut and a second rollout, and then hands it over",
     async () => {
       const [first, second] = await Promise.all(["daemon:1", "daemon:2"].map((name) => open.push(name, padded(2e6))));
       const manual = await Bun.file(join(REPOSITORY, "docs/rollouts.md")).text();
@@ -72,7 +79,7 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
           (await site.api.list(`${site.path("pods")}?labelSelector=app=daemon`)).find(holds),
         );
       // The node may no longer read the first, once the only pod that uses it is deleted.
-      for (const name of ["config-1", "config-2"]) await site.add("configmaps", name, { data: { name } });
+      for (const name of ["config-1", "config-2", "config-3"]) await site.add("configmaps", name, { data: { name } });
       await site.add("daemonsets", "daemon", {
         spec: { selector: { matchLabels: { app: "daemon" } }, template: template(first, "1") },
       });
@@ -89,11 +96,14 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       await host.reboot();
       await agent.start();
       await agent.until("the old version to return", async () => (await runs()).length === 2);
+      await site.api.patch(site.path("daemonsets", "daemon"), { spec: { template: template(second, "3") } });
+      await site.untilGone(successor.metadata.name);
+      const last = await untilPod("a second successor to tell", (pod) => pod.status.message?.includes(first));
       await link.reset();
-      await site.untilReady(successor.metadata.name);
-      await agent.until("the new version to begin", async () => (await runs()).includes("start 2"));
-      expect(await runs()).toEqual(["start 1", "start 1", "stop 1", "start 2"]);
-      expect(agent.log).not.toContain("problem=pod-update-failing");
+      await site.untilReady(last.metadata.name);
+      await agent.until("the new version to begin", async () => (await runs()).includes("start 3"));
+      expect(await runs()).toEqual(["start 1", "start 1", "stop 1", "start 3"]);
+      expect(agent.log).not.toMatch(/problem=pod-update-failing|cannot flush/);
       await agent.until("the old pod to go", async () =>
         (await agent.status()).pods.every(({ name }: Json) => name !== old.metadata.name),
       );
@@ -121,16 +131,87 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
   );
 
   test(
+    "a static pod runs on through a bad tag and a restart of the agent, and swaps once the tag is mended",
+    async () => {
+      const script = `trap 'echo stop $V >>/log/runs; exit' TERM; echo start $V >>/log/runs; sleep 3600 & wait`;
+      const write = (image: string, value: string): Promise<string> => {
+        const env = [{ name: "V", value }];
+        const volumeMounts = [{ name: "log", mountPath: "/log" }];
+        const spec = {
+          volumes: [{ name: "log", hostPath: { path: "/var/lib/static", type: "DirectoryOrCreate" } }],
+          containers: [container({ image, command: ["sh", "-c", script], env, volumeMounts })],
+        };
+        const pod = { apiVersion: "v1", kind: "Pod", metadata: { name: "static", namespace: site.namespace }, spec };
+        return host.sh(`cat >${MANIFESTS}/static.json <<'END'\n${JSON.stringify(pod)}\nEND`);
+      };
+      const runs = async (): Promise<string[]> => (await host.sh("cat /var/lib/static/runs")).trim().split("\n");
+      const untilTold = (): Promise<boolean> =>
+        agent.until("the bad tag to show", async () =>
+          /Failed to pull.*typo/.test(JSON.stringify(await agent.status())),
+        );
+      await write(await open.push("static:1", padded(1000)), "1");
+      await agent.until("the first version", async () => (await runs()).includes("start 1"));
+      await write(`${open.address}/static:typo`, "2");
+      await untilTold();
+      await agent.stop();
+      await agent.start();
+      await untilTold();
+      expect(await runs()).toEqual(["start 1"]);
+      await write(await open.push("static:3", padded(1000)), "3");
+      await agent.until("the third version", async () => (await runs()).includes("start 3"));
+      expect(await runs()).toEqual(["start 1", "stop 1", "start 3"]);
+    },
+    STORY_MS,
+  );
+
+  test(
+    "a tag that a Secret has moved gives a pod with no right to it the image that it ran before",
+    async () => {
+      const version = (text: string): Json => ({ files: { version: Buffer.from(text) } });
+      const image = await locked.push("moved:1", version("old"));
+      await host.containerd.ctr("images", "pull", "--plain-http", "--user", "team:right", image);
+      const main = { image, command: staying("cat /version; echo") };
+      const before = await site.run("stranger", { containers: [container(main)] });
+      await locked.push("moved:1", version("new"));
+      await addLogin("mover", locked.dockerConfig);
+      const containers = [container({ ...main, imagePullPolicy: "Always" })];
+      await site.run("mover", { imagePullSecrets: [{ name: "mover" }], containers });
+      await site.untilOutput("mover", /new/);
+      await agent.stop();
+      await host.containerd.ctr("tasks", "kill", containerId(before));
+      await agent.start();
+      expect(await site.untilOutput("stranger", /old|new/, "main", 1)).toContain("old");
+      await site.untilPod("stranger", "to run again", (pod) => isReady(pod) && mainStatus(pod).restartCount === 1);
+    },
+    STORY_MS,
+  );
+
+  test(
+    "a pre-pull uses the Secret of a pod on the node, and the image stays private",
+    async () => {
+      const image = await locked.push("ahead:1", padded(1000));
+      await addLogin("lender", locked.dockerConfig);
+      await site.run("lender", { imagePullSecrets: [{ name: "lender" }] });
+      const node = `/api/v1/nodes/${host.name}`;
+      await site.api.patch(node, { metadata: { annotations: { "limpet/pre-pull": image } } });
+      await agent.until("the Node to list the image", async () =>
+        (await site.api.get(node)).status.images.some(({ names }: Json) => names.includes(image)),
+      );
+      const containers = [container({ image, imagePullPolicy: "Never" })];
+      await site.create("outsider", { containers });
+      await site.run("insider", { imagePullSecrets: [{ name: "lender" }], containers });
+      await site.untilWaiting("outsider", "ErrImageNeverPull");
+    },
+    STORY_MS,
+  );
+
+  test(
     "an image that a Secret pulled runs only in pods that have the right, across a restart of the agent",
     async () => {
       const image = await locked.push("private:1", padded(1000));
       const wrong = JSON.stringify({ auths: { [locked.address]: { username: "team", password: "wrong" } } });
       const logins = { right: locked.dockerConfig, copy: locked.dockerConfig, wrong };
-      for (const [name, login] of Object.entries(logins))
-        await site.add("secrets", name, {
-          type: "kubernetes.io/dockerconfigjson",
-          stringData: { ".dockerconfigjson": login },
-        });
+      for (const [name, login] of Object.entries(logins)) await addLogin(name, login);
       const spec = (secret?: string, fields: Json = {}): Json => ({
         imagePullSecrets: secret && [{ name: secret }],
         containers: [container({ image, ...fields })],
@@ -138,9 +219,7 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       const owner = await site.run("owner", spec("right"));
       await agent.stop();
       await agent.start();
-      const [imageId] = /sha256:\w+/.exec(
-        await host.sh('cat /var/lib/limpet/images.json | grep -o \'"sha256:[^}]*"open":false\''),
-      );
+      const imageId = Object.keys(JSON.parse(await host.sh("cat /var/lib/limpet/images.json")).pulled).at(-1);
       await site.create("none", spec());
       await site.create("wrong", spec("wrong"));
       await site.create("never", spec(undefined, { imagePullPolicy: "Never" }));
