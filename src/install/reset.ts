@@ -1,5 +1,5 @@
 /** `limpet reset`: makes the device what it was before it joined. The service and the settings stay. */
-import { readdir, rm, rmdir } from "node:fs/promises";
+import { readdir, realpath, rm, rmdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { claimRootFolder, resetMarker } from "../agent/root-folder.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
@@ -34,11 +34,13 @@ export async function isService(settings: Settings, system: System): Promise<boo
 async function removeOwn({ disk }: System, folder: string, globs: string[]): Promise<void> {
   const isOwn = (name: string): boolean =>
     globs.some((glob) => new Bun.Glob(glob).match(name) || new Bun.Glob(`.${glob}.tmp`).match(name));
-  for (const name of ((await orMissing(readdir(folder))) ?? []).filter(isOwn)) {
-    await refuseMounts((point) => isUnder(join(folder, name), point));
-    await rm(join(folder, name), { recursive: true, force: true });
+  const real = await orMissing(realpath(folder));
+  if (!real) return;
+  for (const name of (await readdir(real)).filter(isOwn)) {
+    await refuseMounts((point) => isUnder(join(real, name), point));
+    await rm(join(real, name), { recursive: true, force: true });
   }
-  await orMissing(disk.sync(folder));
+  await disk.sync(real);
 }
 
 /** A kubeconfig outside the state folder is the operator's own, unless it leads to limpet's certificate. */

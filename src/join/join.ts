@@ -154,7 +154,7 @@ function nextSteps(settings: Settings, start: string, { expiresMs, source }: Cre
       ? `The device can stay off until ${formatTime(expiresMs)} (${formatDuration(expiresMs - nowMs)}). A running agent renews its certificate.\n`
       : "";
   const advice = settings.containerRuntimeEndpoint ? "" : DAEMON_SET_ADVICE;
-  return `Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}${advice}${start}`;
+  return `${advice}Its kubeconfig is ${settings.kubeconfig}.\n${stayOff}${start}`;
 }
 
 /** `limpet join`: gets a node certificate with a bootstrap token, stores the settings, and writes the kubeconfig. */

@@ -3,6 +3,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { binary } from "../../support/agent.ts";
 import { tempDir } from "../../support/cleanup.ts";
+import { FAST } from "../../support/device.ts";
 import { Host } from "../../support/host.ts";
 import { agentOptions, container, mainStatus, podCluster, startSite, staying } from "../../support/pods.ts";
 import { must } from "../../support/process.ts";
@@ -17,7 +18,7 @@ describe.skipIf(lacksRoot("commands at a device with pods"))("at a device with p
     ({ network, cluster } = await podCluster());
     host = await Host.start({ network });
     const env = { HTTPS_PROXY: `http://me:${PLANTED.proxy}@127.0.0.1:1`, NO_PROXY: "*" };
-    ({ agent, site } = await startSite(cluster, host, { ...agentOptions({ checkpointSecrets: true }), env }));
+    ({ agent, site } = await startSite(cluster, host, { ...agentOptions({ checkpointSecrets: true }, FAST), env }));
     await site.add("secrets", "login", { stringData: { password: PLANTED.secret } });
     const secret = { name: "B", valueFrom: { secretKeyRef: { name: "login", key: "password" } } };
     const variables = [{ name: "A", value: PLANTED.variable }, secret];
@@ -77,6 +78,13 @@ describe.skipIf(lacksRoot("commands at a device with pods"))("at a device with p
     expect(await printed("events")).toMatch(/Warning +Crashed +\S+\/web: Container main exited with code 3/);
     const served = await cluster.kubectl(["get", "--raw", `/api/v1/nodes/${agent.name}/proxy/events`]);
     expect(JSON.parse(served).events[0]).toEqual(JSON.parse(await printed("events", "-o", "json")).events[0]);
+  });
+
+  test("status projects a month for the whole uplink, beside limpet's own", async () => {
+    await agent.until("the uplink to be measured", async () => (await agent.status()).bytes.uplink?.projectedPerMonth);
+    expect(await printed("status")).toMatch(
+      /by limpet, about .* per month[\s\S]*Whole device +about .* per month on eth0/,
+    );
   });
 
   test("report holds every part, and none of the secrets on the device", async () => {

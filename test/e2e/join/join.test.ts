@@ -48,6 +48,7 @@ describe.concurrent("limpet join", () => {
     const device = await bare();
     const first = await device.run(cluster.joinArgs());
     expect(first).toMatchObject({ exitCode: 0, stdout: expect.stringMatching(/can stay off until 20\d\d.*\nNext/) });
+    expect(first.stdout).toMatch(/\n {2}limpet --root-dir=\S+\n$/);
     const whoami = await must([await program("kubectl"), `--kubeconfig=${device.kubeconfigFile}`, "auth", "whoami"], {
       env: plainEnv(),
     });
@@ -63,9 +64,7 @@ describe.concurrent("limpet join", () => {
     await using agent = await (await bare({ flags: [] })).start();
     await agent.untilProblem("credential-missing");
     const settings = ["--node-labels=site=quay", "--metered", "--register-with-taints=a=b:NoSchedule"];
-    expect((await agent.run([...cluster.joinArgs(), ...settings])).stdout).toContain(
-      `limpet --root-dir=${agent.rootDir}\n`,
-    );
+    expect((await agent.run([...cluster.joinArgs(), ...settings])).stdout).toContain("The agent is running");
     await agent.untilReady();
     const { metadata, spec } = await cluster.api.get(nodePath(agent.name));
     expect([metadata.labels.site, spec.taints[0].key]).toEqual(["quay", "a"]);

@@ -39,3 +39,20 @@ test("with no runtime, a pod that is bound here anyway is rejected, and a drain 
   await cluster.kubectl(["drain", agent.name, "--force", "--timeout=60s"]);
   expect(await cluster.api.list(`${PODS}?fieldSelector=spec.nodeName=${agent.name}`)).toEqual([]);
 }, 180_000);
+
+test("join prints a patch that keeps kube-proxy off a node with no runtime", async () => {
+  const cluster = await sharedCluster();
+  const path = "/apis/apps/v1/namespaces/kube-system/daemonsets";
+  const labels = { app: "kube-proxy" };
+  const spec = { nodeSelector: { test: "no-node-has-this" }, containers: [{ name: "a", image: "a" }] };
+  await cluster.api.create(path, {
+    metadata: { name: "kube-proxy" },
+    spec: { selector: { matchLabels: labels }, template: { metadata: { labels }, spec } },
+  });
+  const device = await Agent.prepare(cluster, { kubeconfig: false });
+  const [, words, patch] = /^ {2}kubectl (.* --patch) '(.*)'$/m.exec((await device.run(cluster.joinArgs())).stdout);
+  await cluster.kubectl([...words.split(" "), patch]);
+  const { affinity } = (await cluster.api.get(`${path}/kube-proxy`)).spec.template.spec;
+  await cluster.api.delete(`${path}/kube-proxy`);
+  expect(JSON.stringify(affinity)).toContain('"key":"limpet/runtime","operator":"NotIn","values":["none"]');
+});

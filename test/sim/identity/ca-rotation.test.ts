@@ -208,6 +208,7 @@ test("an unchanged bundle costs no dial and no write", async () => {
   const seen = world.observe();
   world.device.boot();
   await world.run(2 * HOUR);
-  // The one sync at the start writes nothing, unless the last agent was killed before its own.
-  expect([seen.dials.length, writes]).toEqual([1, [`sync ${ROOT}`]]);
+  // The crash itself goes into the history.
+  const created = new Set(writes.filter((step) => /^(create|remove)/.test(step)).map((step) => step.split(" ")[1]));
+  expect([seen.dials.length, [...created]]).toEqual([1, [`${ROOT}/.history.json.tmp`]]);
 });

@@ -277,7 +277,7 @@ test("a container that may not restart waits until its start can be stored", asy
   await world.run(3 * MINUTE);
   expect([podWorld.starts.get("once"), [...new Set(world.problems)]]).toEqual([
     undefined,
-    ["pod-not-starting", "checkpoint-unwritable"],
+    ["state-unwritable", "pod-not-starting", "checkpoint-unwritable"],
   ]);
   mend();
   expect((await untilOver(podWorld, "once")).phase).toBe("Succeeded");
