@@ -1,6 +1,7 @@
 import type { Image, Mount } from "../../cri/messages.ts";
 import type { ImagePuller } from "../images/puller.ts";
 import type { PodHandle } from "../managed-pod.ts";
+import { runsOf } from "../plan/runtime-state.ts";
 import type { NewContainer, PodResource } from "../pod-resource.ts";
 import { mountPathOf, volumeImageOf } from "../spec/traits.ts";
 import { subPathOf } from "./mounts.ts";
@@ -8,7 +9,7 @@ import { subPathOf } from "./mounts.ts";
 /** Mounts images as volumes. Its mounts take the place of those that the pod's volumes give for the same paths. */
 export class ImageVolumes implements PodResource {
   readonly name = "image volumes";
-  /** By volume, so that all containers see the same files, and a restart costs no pull. */
+  /** By volume, while containers are starting: they all see the same files, and another try costs no pull. */
   readonly #pulled = new Map<string, Image>();
 
   constructor(
@@ -31,5 +32,11 @@ export class ImageVolumes implements PodResource {
       });
     }
     return [{ mounts }];
+  }
+
+  /** By a later restart the name may stand for another image, and this one may have been removed. */
+  observe(): void {
+    const { pod, observed } = this.handle;
+    if (pod.spec.containers.every(({ name }) => runsOf(observed, name)[0]?.state === "running")) this.#pulled.clear();
   }
 }
