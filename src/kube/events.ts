@@ -137,9 +137,8 @@ export class EventRecorder implements EventSink {
       const nowMs = clock.monotonicMs();
       const heldMs = ({ repeats, type }: Series): number =>
         Math.max(repeats.waitMs(nowMs), this.#budgets[type].waitMs(nowMs));
-      // The API server's first reply gives the date, without which an Event might be stamped 1970.
-      const canDate = this.dates.isDated || this.api.reachability.isReachable;
-      const [next] = canDate ? this.#pending().sort((a, b) => heldMs(a) - heldMs(b)) : [];
+      // The heartbeat finds the way back, and its reply gives the date, without which an Event might be stamped 1970.
+      const [next] = this.api.reachability.isReachable ? this.#pending().sort((a, b) => heldMs(a) - heldMs(b)) : [];
       const waitMs = next ? heldMs(next) : Number.POSITIVE_INFINITY;
       if (!next || waitMs > 0) {
         await this.#wakeup.wait(clock, Math.ceil(Math.min(waitMs, 3_600_000)), signal);
