@@ -1,9 +1,11 @@
 /**
- * The disk, kernel and initrd of a small Debian device: systemd, cgroup v2, AppArmor, ext4 and containerd 1.7.
+ * The disk, kernel and initrd of a small Debian device: systemd, cgroup v2, AppArmor, ext4 and containerd 2.
  * Packages are unpacked and none of their scripts is run, so any architecture builds on any host, in under a minute.
  */
+
 import { chmod, copyFile, mkdir, mkdtemp, readdir, rename, rm, symlink } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
+import { unpackNewerPackages } from "../support/containerd2.ts";
 import { must, plainEnv } from "../support/process.ts";
 import { cacheDir, debianPackages } from "../support/tools.ts";
 
@@ -24,7 +26,7 @@ const SUITE = "trixie";
 const PACKAGES = [
   ...["base-files", "base-passwd", "libc-bin", "bash", "dash", "coreutils", "util-linux", "mount", "grep", "sed"],
   ...["findutils", "diffutils", "procps", "kmod", "iproute2", "iptables", "nftables", "dropbear-bin", "busybox-static"],
-  ...["systemd-sysv", "dbus", "apparmor", "containerd", "runc", "containernetworking-plugins"],
+  ...["systemd-sysv", "dbus", "apparmor", "runc", "containernetworking-plugins"],
   // It stands in for the kernel's dependency on a larger maker of initrds.
   "tiny-initramfs",
 ];
@@ -79,6 +81,7 @@ async function unpack(architecture: Architecture, root: string): Promise<void> {
     `--include=linux-image-cloud-${architecture},${PACKAGES.join()}`,
     ...[SUITE, root, ...(mirror ? [mirror] : [])],
   ]);
+  await unpackNewerPackages(["containerd"], architecture, root);
   for (const unused of ["doc", "locale", "man"]) await rm(join(root, "usr/share", unused), { recursive: true });
 }
 

@@ -15,14 +15,11 @@ export async function short(story: Story): Promise<void> {
   const device = await story.device({ cluster: { scheduler: true } });
   const { guest, cluster } = device;
 
-  await story.step(
-    "the device is stock: 256 MiB, no swap, cgroup v2 alone, AppArmor, ext4, containerd 1.7",
-    async () => {
-      const facts = await guest.sh(`cat /proc/sys/vm/overcommit_memory /sys/module/apparmor/parameters/enabled
+  await story.step("the device is stock: 256 MiB, no swap, cgroup v2 alone, AppArmor, ext4, containerd 2", async () => {
+    const facts = await guest.sh(`cat /proc/sys/vm/overcommit_memory /sys/module/apparmor/parameters/enabled
       findmnt -no FSTYPE /sys/fs/cgroup; findmnt -no FSTYPE /; grep -E '^(Mem|Swap)Total' /proc/meminfo; containerd --version`);
-      expect(facts).toMatch(/^0\nY\ncgroup2\next4\nMemTotal: +2[0-5]\d{4} kB\nSwapTotal: +0 kB\ncontainerd .* 1\.7\./);
-    },
-  );
+    expect(facts).toMatch(/^0\nY\ncgroup2\next4\nMemTotal: +2[0-5]\d{4} kB\nSwapTotal: +0 kB\ncontainerd .* v?2\./);
+  });
 
   await story.step("the README's quick start ends with one pod calling another, and no problem", async () => {
     const readme = await Bun.file(join(REPOSITORY, "README.md")).text();
