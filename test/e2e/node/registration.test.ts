@@ -137,9 +137,9 @@ describe.concurrent("a Node that exists", () => {
       { status: { ...foreign, nodeInfo: { bootID: "earlier" } } },
       "strategic",
     );
-    await agent.start(["--node-ip=192.0.2.2,2001:db8::2"]).then(() => agent.process.exited);
+    await agent.start(["--node-ip=192.0.2.2,192.0.2.3"]).then(() => agent.process.exited);
     expect(agent.log).toContain("two addresses of one family");
-    await agent.start(["--kubelet-version=v1.33.0", "--node-ip=2001:db8::2"]);
+    await agent.start(["--kubelet-version=v1.33.0", "--node-ip=192.0.2.1,2001:db8::2"]);
     await agent.untilReady();
     const after = await agent.until("the new status", async () => {
       const node = await nodeOf(agent);
