@@ -87,9 +87,10 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
   });
   if (state.status !== "fail") await checkIdentityFiles(client.files, settings);
 
-  const device = Promise.all(features.map((it) => it.checkDevice?.(list, settings, system, agentRunning) ?? [])).then(
-    (all) => all.flat(),
-  );
+  // One check at a time: on a slow device, one that starts programs would make another miss its deadline.
+  const device: CheckResult[] = [];
+  for (const it of features) device.push(...((await it.checkDevice?.(list, settings, system, agentRunning)) ?? []));
+  runtime = runtimeReport(device.find(({ name }) => name === "runtime"));
   const node = new NodeChecks({
     settings,
     clock,
@@ -106,7 +107,6 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
       if (who.bootstrapping && !write) return skip("the device has no certificate yet");
       if (who.bootstrapping) await bootstrap(client, settings, system, own);
       who.becomeNode();
-      runtime = runtimeReport((await device).find(({ name }) => name === "runtime"));
       return check(own);
     };
 
@@ -130,7 +130,7 @@ export async function diagnose(parts: DiagnosisParts, signal: AbortSignal): Prom
     },
     [state, ...credential].find(({ status }) => status === "fail")?.name,
   );
-  return [state, ...credential, ...rest, ...(await device)];
+  return [state, ...credential, ...rest, ...device];
 }
 
 function runtimeReport(check: CheckResult | undefined): RuntimeReport | undefined {
