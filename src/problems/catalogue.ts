@@ -308,6 +308,10 @@ export const CATALOGUE = {
     "A device plugin is refused, or sends no usable list.",
     "Look at the plugin's log, and restart or update it. Only its own pods wait.",
   ),
+  "plugin-not-supported": warning(
+    "A CSI or DRA driver runs here, and limpet cannot use it.",
+    "Keep the driver's DaemonSet off this node, with a node selector or affinity.",
+  ),
   "pod-sync-failing": warning(
     "limpet cannot see or update what the runtime has of a pod.",
     "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",

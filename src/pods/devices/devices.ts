@@ -89,10 +89,10 @@ export class Devices {
         throw new Error(this.socketTrouble);
       }
     });
-    const { clock, log, host } = this.parts;
+    const { clock, log, problems, host } = this.parts;
     // Only now is it known that no kubelet looks after those plugins.
     await this.#setUp("plugins cannot be found", signal, () => makePluginFolders(host));
-    await watchPlugins({ clock, log, host, openDevices: () => this.open() }, signal);
+    await watchPlugins({ clock, log, problems, host, openDevices: () => this.open() }, signal);
   }
 
   /** Tells add-ons which container has which device. `pods` gives those that may hold any. */

@@ -1,8 +1,10 @@
 /** Asks a plugin that was found what it is, and tells it whether it is registered. It is loaded for the first one. */
 
-import { resolve } from "node:path";
+import { basename, dirname, join, resolve } from "node:path";
 import type { Decoded } from "../../cri/codec.ts";
-import { sleep } from "../../system/async.ts";
+import type { ProblemBoard } from "../../problems/board.ts";
+import { problem } from "../../problems/problem.ts";
+import { onAbort, sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
@@ -15,6 +17,7 @@ import { KUBELET_FOLDER } from "./source.ts";
 export interface GreetingParts {
   clock: Clock;
   log: Log;
+  problems: ProblemBoard;
   host: Pick<Host, "files" | "pluginSockets">;
   openDevices(): Promise<DeviceManager>;
 }
@@ -36,6 +39,28 @@ async function register(parts: GreetingParts, socket: string, info: Decoded<type
   });
 }
 
+/**
+ * A CSI driver's registrar exits when it is declined, and its pod would restart without end. So a plugin is told only
+ * once, which a file beside its socket records. The problem stands for as long as the socket does.
+ */
+async function decline(
+  { problems, host }: GreetingParts,
+  socket: string,
+  { type, name }: Decoded<typeof PluginInfo>,
+  notify: (reason: string) => Promise<unknown>,
+  signal: AbortSignal,
+): Promise<void> {
+  signal.throwIfAborted();
+  const what = type === "CSIPlugin" ? "CSI drivers" : `plugins of the type ${quote(type)}`;
+  const reason = `${quote(name)} is not registered: this node runs limpet, which does not support ${what}`;
+  problems.report(`plugin ${socket}`, problem("plugin-not-supported", reason));
+  onAbort(signal, () => problems.report(`plugin ${socket}`, undefined));
+  const told = join(dirname(socket), `.${basename(socket)}.declined`);
+  if ((await host.files.sizeOf(told)) !== undefined) return;
+  await host.files.writeFile(told, "", 0o600);
+  await notify(reason);
+}
+
 /** Tries until the plugin is registered, or is of a kind that never will be. */
 export async function greetPlugin(parts: GreetingParts, socket: string, signal: AbortSignal): Promise<void> {
   const { clock, log, host } = parts;
@@ -48,12 +73,7 @@ export async function greetPlugin(parts: GreetingParts, socket: string, signal: 
       call("NotifyRegistrationStatus", RegistrationStatus.encode({ isRegistered: !error, error })).catch(() => {});
     try {
       const info = PluginInfo.decode(await call("GetInfo", new Uint8Array()));
-      if (info.type !== "DevicePlugin") {
-        const what = info.type === "CSIPlugin" ? "CSI drivers" : `plugins of the type ${quote(info.type)}`;
-        const reason = `this node runs limpet, which does not support ${what}. Keep ${quote(info.name)} off this node`;
-        log.warn("declined a plugin", { socket, reason });
-        return void (await notify(reason));
-      }
+      if (info.type !== "DevicePlugin") return await decline(parts, socket, info, notify, signal);
       const refusal = await register(parts, socket, info).then(() => "", messageOf);
       await notify(refusal);
       if (!refusal) return;

@@ -1,6 +1,8 @@
 /** What only limpet does with the newer pod fields and with add-ons. like-kubelet.test.ts compares the rest. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { createPrivateKey, X509Certificate } from "node:crypto";
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
 import { condition, nodePath } from "../../support/api.ts";
 import { TestPlugin } from "../../support/device-plugin.ts";
 import { Host } from "../../support/host.ts";
@@ -81,7 +83,7 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     expect(mainStatus(pod).state.waiting.message).toContain("leads outside its volume");
   });
 
-  test("a CSI driver's pod starts, and its registration is declined with the reason", async () => {
+  test("a CSI driver's pod starts, and its registration is declined once, with the reason", async () => {
     using driver = new TestPlugin("disk.example.com", []);
     await driver.waitInRegistry(host, "CSIPlugin");
     const names = ["plugins_registry", "plugins", "pods"];
@@ -103,6 +105,16 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     });
     await agent.until("the driver to be told", () => driver.calls.length > 0);
     expect(driver.calls).toEqual([expect.stringMatching(/^Declined: .*does not support CSI drivers/)]);
+
+    // The real registrar exits at that, and listens again when its container has restarted.
+    const isShown = async () => (await agent.status()).problems.some(({ code }) => code === "plugin-not-supported");
+    driver.stop();
+    await rm(join(host.dir, "lib/kubelet/plugins_registry", driver.endpoint), { force: true });
+    await agent.until("the problem to end", async () => !(await isShown()));
+    await driver.waitInRegistry(host, "CSIPlugin");
+    await agent.until("the problem to show", isShown);
+    await site.run("after-driver");
+    expect(driver.calls).toHaveLength(1);
   });
 
   test("a plugin that offers a resource for each of 100 device files has them all counted", async () => {
