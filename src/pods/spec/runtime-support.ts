@@ -17,7 +17,7 @@ export interface RuntimeSupport {
 const SINCE: Record<string, Record<string, string>> = {
   imageVolumes: { containerd: "2.1", "cri-o": "1.31" },
   imageSubPaths: { containerd: "2.2", "cri-o": "1.33" },
-  stopSignals: { containerd: "2.4", "cri-o": "1.33" },
+  stopSignals: { containerd: "2.3", "cri-o": "1.33" },
 };
 
 export function isAtLeast(version: string, least: string): boolean {
