@@ -1,21 +1,35 @@
 /** containerd 2, which no stable Debian has yet. It is unpacked into the cache, beside the containerd that is installed. */
 import { existsSync } from "node:fs";
-import { mkdir, mkdtemp, readdir, rename, rm } from "node:fs/promises";
+import { chmod, mkdir, mkdtemp, readdir, rename, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { must } from "./process.ts";
-import { cacheDir, GO_ARCH } from "./tools.ts";
+import { cacheDir, download, GO_ARCH } from "./tools.ts";
 
 const SUITE = "forky";
 /** User namespaces need 1.2. That suite's runc needs a newer C library than a stable Debian has. */
 const RUNC = "runc=1.4";
+const RUNC_RELEASE = "https://github.com/opencontainers/runc/releases/download/v1.4.0";
 const TIMEOUT = { timeoutMs: 1_800_000 };
+
+/** The one in apt's sources. It is found on a new machine too, which has no lists yet. */
+async function debianMirror(): Promise<string> {
+  const targets = await must(["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]);
+  const codename = (await must(["sh", "-c", '. /etc/os-release; echo "$VERSION_CODENAME"'])).trim();
+  const mirrors = targets.split("\n").flatMap((line) => {
+    const [release, uri] = line.split(" ");
+    return uri && (release === codename || release === "stable") ? [uri] : [];
+  });
+  // Other makers name their suites after Debian's too.
+  const mirror = mirrors.find((uri) => /^\S+:\/\/[^/]+\/debian\/?$/.test(uri)) ?? mirrors[0];
+  if (!mirror) throw new Error(`apt has no source for Debian ${codename}, so containerd 2 cannot be fetched`);
+  return mirror;
+}
 
 /** Unpacks packages of that suite into `root`, with lists of its own, so that this machine's apt is left as it is. */
 export async function unpackNewerPackages(names: string[], architecture: string, root: string): Promise<void> {
   const stage = await mkdtemp(join(cacheDir(), ".stage-"));
   try {
-    const targets = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"];
-    const [mirror = "http://deb.debian.org/debian"] = (await must(targets)).split("\n").filter(Boolean);
+    const mirror = await debianMirror();
     const options = `arch=${architecture} signed-by=/usr/share/keyrings/debian-archive-keyring.gpg`;
     await Bun.write(join(stage, "sources.list"), `deb [${options}] ${mirror} ${SUITE} main\n`);
     await mkdir(join(stage, "lists/partial"), { recursive: true });
@@ -53,12 +67,19 @@ async function containerdFolder(): Promise<string> {
   return folder;
 }
 
-/** It names its libraries by their whole path, so it is installed where it stays. */
-async function runcFolder(): Promise<string> {
-  const folder = join(cacheDir(), RUNC.replace("=", "-"));
+/** From conda-forge, else from its own release. conda's names its libraries by their whole path, so it cannot move. */
+export async function runcFolder(env = process.env, release = RUNC_RELEASE): Promise<string> {
+  const folder = join(cacheDir(env), RUNC.replace("=", "-"));
   if (existsSync(join(folder, "bin/runc"))) return folder;
-  const conda = ["micromamba", "mamba", "conda"].find((name) => Bun.which(name));
-  if (!conda) throw new Error("the tests on containerd 2 take runc from conda-forge. Install micromamba.");
+  const conda = ["micromamba", "mamba", "conda"].find((name) => Bun.which(name, { PATH: env.PATH ?? "" }));
+  if (!conda) {
+    const staged = join(folder, `bin/.runc-${process.pid}`);
+    await mkdir(join(folder, "bin"), { recursive: true });
+    await download(`${release}/runc.${GO_ARCH}`, `${release}/runc.sha256sum`, staged, { progress: console.error });
+    await chmod(staged, 0o755);
+    await rename(staged, join(folder, "bin/runc"));
+    return folder;
+  }
   console.error(`Installing ${RUNC} from conda-forge, once, into ${folder}`);
   await must([conda, "create", "-y", "-p", folder, "--override-channels", "-c", "conda-forge", RUNC], TIMEOUT);
   return folder;

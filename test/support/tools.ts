@@ -117,10 +117,16 @@ async function get(url: string): Promise<Response> {
 }
 
 /** `sumsUrl` holds either a bare SHA-256 or the output of sha256sum. */
-async function download(url: string, sumsUrl: string, path: string, { progress }: Sources): Promise<void> {
+export async function download(
+  url: string,
+  sumsUrl: string,
+  path: string,
+  { progress }: Pick<Sources, "progress">,
+): Promise<void> {
   const file = basename(url);
   const sums = (await (await get(sumsUrl)).text()).trim().split("\n");
-  const expected = sums.map((line) => line.trim().split(/\s+\*?/)).find(([, name = file]) => name === file)?.[0];
+  const lines = sums.map((line) => line.trim().split(/\s+\*?/));
+  const expected = lines.find(([sum, name = file]) => sum?.length === 64 && name === file)?.[0];
 
   progress(`Downloading ${url}`);
   const response = await get(url);

@@ -2,6 +2,7 @@ import { afterEach, beforeEach, expect, test } from "bun:test";
 import { readdir, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { tempDir } from "../../support/cleanup.ts";
+import { runcFolder } from "../../support/containerd2.ts";
 import { must } from "../../support/process.ts";
 import { GO_ARCH, KUBERNETES_VERSION, program } from "../../support/tools.ts";
 
@@ -76,4 +77,11 @@ test("a conda that fails gives way to the next, and the last to the release", as
 
 test("with no source at all, the error names the ways out", async () => {
   await expect(program("kube-apiserver", sources)).rejects.toThrow(/HTTP 404.*micromamba.*KUBEBUILDER_ASSETS/);
+});
+
+test("without conda, containerd 2 gets runc from its release, whose checksums are signed text", async () => {
+  files[`/runc/runc.${GO_ARCH}`] = script("runc");
+  files["/runc/runc.sha256sum"] =
+    `-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n${sha256("x")}  runc.tar.xz\n${sha256(script("runc"))}  runc.${GO_ARCH}\n`;
+  expect(await must([join(await runcFolder(sources.env, `${server.url}runc`), "bin/runc")])).toBe("runc\n");
 });
