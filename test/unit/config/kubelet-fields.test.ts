@@ -165,3 +165,11 @@ test("a verbosity over 10, and periods of several hours, are accepted", async ()
     "authorization.webhook.cacheAuthorizedTTL": 86_400_000,
   });
 });
+
+test.each([
+  [{}, []],
+  [{ idsPerPod: 65_536 }, []],
+  [{ idsPerPod: 131_072 }, [expect.stringContaining("userNamespaces.idsPerPod has no effect")]],
+])("userNamespaces: %j is a warning only if it asks for other ids than a pod gets", async (userNamespaces, warned) => {
+  expect((await load({ userNamespaces })).notHonoured).toEqual(warned);
+});
