@@ -97,6 +97,8 @@ export const nodeAddresses: Kind<string[]> = orFlagText(
   lastCommaList,
   v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseNodeAddress))),
 );
+/** Under `cni` the value has no effect, and a kubelet's config may hold any. So resolve.ts parses it, under `device`. */
+export const unparsedPodRanges: Kind<unknown> = orFlagText("CIDR,...", lastCommaList, v.unknown());
 export const podRanges: Kind<Cidr[]> = orFlagText(
   "CIDR,...",
   lastCommaList,

@@ -106,7 +106,7 @@ export const OPTION_GROUPS = {
     shutdownGracePeriodCriticalPods: optional("shutdown-grace-period-critical-pods", duration(0, HOUR), "Critical pods' part of the grace period (10s; at most a third)"),
     nodeWaitTimeout: option("node-wait-timeout", duration(SECOND / 10, 24 * HOUR), 60 * SECOND, "When to report that pods wait for the Node (1m)"),
     podNetwork: option("pod-network", single("cni|device", oneOf("cni", "device")), "cni", "With device, limpet gives pods their network, Services and DNS (cni)"),
-    podCIDR: option("pod-cidr", kinds.podRanges, [], "The pods' range under device, or one of each IP family (172.16.213.0/24)"),
+    podCIDR: option("pod-cidr", kinds.unparsedPodRanges, [], "The pods' range under device, or one of each IP family (172.16.213.0/24)"),
     cniConfDir: optional("cni-conf-dir", filePath, "Where device puts its CNI config (the runtime's folder, else /etc/cni/net.d)"),
     clusterDNS: option("cluster-dns", addresses, [], "Name servers for ClusterFirst pods"),
     clusterDomain: option("cluster-domain", single("DOMAIN", Text), "", "The cluster's DNS domain"),

@@ -6,8 +6,9 @@ import { type Cidr, familyOf, gatewayOf } from "../values/cidr.ts";
 import { parseNodeName } from "../values/names.ts";
 import { openSslCiphers } from "../values/tls.ts";
 import { type Arguments, lastUse } from "./arguments.ts";
-import { at, ConfigError } from "./config-error.ts";
+import { at, ConfigError, checked } from "./config-error.ts";
 import { type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from "./config-file.ts";
+import { podRanges } from "./kinds.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
 import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, type Values } from "./options.ts";
 import { clusterFile, USUAL_DOMAIN } from "./stored-settings.ts";
@@ -43,6 +44,7 @@ export interface DeviceDefaults {
 
 /** The options' values, with every default worked out. */
 export interface Settings extends Values {
+  podCIDR: Cidr[];
   kubeconfig: string;
   certDir: string;
   kubeletVersion: string;
@@ -163,7 +165,7 @@ function judgeOthers(
     const why = !isRuntimes && whyNotHonoured(where, name, value);
     return why ? [`${where} has no effect: ${why}`] : [];
   });
-  if (values.podNetwork === "cni" && values.podCIDR.length > 0) {
+  if (values.podNetwork === "cni" && !Bun.deepEquals(values.podCIDR, [])) {
     const where = args.flags.has("pod-cidr") ? "--pod-cidr" : "podCIDR";
     notHonoured.push(
       `${where} has no effect: unless podNetwork is device, the CNI configuration gives pods their addresses`,
@@ -201,10 +203,15 @@ function merge({ written: { args, config, dropIns }, stored, defaultRoot }: Laye
 }
 
 /** Under `device`, pods always have a range, a name server that they can reach in it, and a domain. */
-function podNetworkOf(values: Values, clusterDomain: string): Pick<Values, "podCIDR" | "clusterDNS" | "clusterDomain"> {
+function podNetworkOf(
+  values: Values,
+  clusterDomain: string,
+  rangesWhere: string,
+): Pick<Settings, "podCIDR" | "clusterDNS" | "clusterDomain"> {
   const { podNetwork, clusterDNS } = values;
-  if (podNetwork === "cni") return { podCIDR: values.podCIDR, clusterDNS, clusterDomain };
-  const podCIDR = values.podCIDR.length > 0 ? values.podCIDR : [USUAL_POD_RANGE];
+  if (podNetwork === "cni") return { podCIDR: [], clusterDNS, clusterDomain };
+  const ranges = checked(rangesWhere, podRanges.schema, values.podCIDR);
+  const podCIDR = ranges.length > 0 ? ranges : [USUAL_POD_RANGE];
   const usable = clusterDNS.filter((ip) => podCIDR.some(({ family }) => family === familyOf(ip)));
   const servers = usable.length > 0 ? usable : podCIDR.map(gatewayOf);
   return { podCIDR, clusterDNS: servers, clusterDomain: clusterDomain || USUAL_DOMAIN };
@@ -235,11 +242,12 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
   const { args, config } = layers.written;
   const merged = merge(layers);
   const { files, given, values } = merged;
-  checkTogether(values, given, (key) => {
+  const where = (key: keyof Values): string => {
     const flag = OPTIONS.get(key)?.flag ?? key;
     const file = files.values.get(key)?.file ?? config?.path;
     return args.flags.has(flag) || !file ? `--${flag}` : `${file}: ${key}`;
-  });
+  };
+  checkTogether(values, given, where);
 
   const leaseSeconds = values.nodeLeaseDurationSeconds ?? (values.metered ? 80 : 40);
   // As for the kubelet, an update frequency given alone is the report frequency too.
@@ -260,7 +268,7 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
     ...judgeOthers(args, files, values),
     ...locationsOf(merged, layers.isKubelet),
     evictionHard: { ...((values.mergeDefaultEvictionSettings || patchesDefaults) && EVICTION), ...values.evictionHard },
-    ...podNetworkOf(values, isDomainAssumed ? USUAL_DOMAIN : values.clusterDomain),
+    ...podNetworkOf(values, isDomainAssumed ? USUAL_DOMAIN : values.clusterDomain, where("podCIDR")),
     isDomainAssumed,
     containerRuntimeEndpoint,
     nodeApi: nodeApiOf({ ...values, containerRuntimeEndpoint }, given),

@@ -26,11 +26,23 @@ test.each([
   ["127.0.0.0/24", "reserved"],
   ["10.1.0.0/24,10.2.0.0/24", "two ranges of one family"],
 ])("--pod-cidr=%s is refused", async (range, why) => {
-  await expect(settingsWith(`--pod-cidr=${range}`)).rejects.toThrow(why);
+  await expect(settingsWith("--pod-network=device", `--pod-cidr=${range}`)).rejects.toThrow(why);
 });
 
-test("a range with no effect is warned of", async () => {
-  expect((await settingsWith("--pod-cidr=10.1.0.0/24")).notHonoured).toEqual([
+test.each(["10.0.0.0", "{ a: b }"])(
+  "a kubelet's podCIDR: %s is warned of under cni, and refused under device",
+  async (range) => {
+    const file = join(tempDir(), "kubelet.yaml");
+    await Bun.write(file, `kind: KubeletConfiguration\npodCIDR: ${range}`);
+    expect((await settingsWith(`--config=${file}`)).notHonoured).toEqual([
+      expect.stringContaining("podCIDR has no effect"),
+    ]);
+    await expect(settingsWith(`--config=${file}`, "--pod-network=device")).rejects.toThrow(`${file}: podCIDR`);
+  },
+);
+
+test.each(["10.1.0.0/24", "10.1.0.0"])("--pod-cidr=%s with no effect is warned of", async (range) => {
+  expect((await settingsWith(`--pod-cidr=${range}`)).notHonoured).toEqual([
     expect.stringContaining("--pod-cidr has no effect"),
   ]);
 });
