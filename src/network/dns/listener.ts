@@ -1,6 +1,7 @@
 /** Takes queries over UDP and TCP. The rules limit how many packets get here. */
 import { once } from "node:events";
 import { createServer, type Socket } from "node:net";
+import { setImmediate } from "node:timers/promises";
 import { onAbort, sleep } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { noteGarbage } from "../../system/garbage.ts";
@@ -15,6 +16,8 @@ const MAX_CONNECTIONS = { caller: 16, all: 64 };
 const IDLE_MS = 10_000;
 /** One packet can hold thousands of queries, so the rules' limit does not bound a connection. */
 const TCP_PAUSE_MS = 20;
+/** Above one caller's burst, which the rules bound. */
+const MAX_WAITING_DATAGRAMS = 1024;
 const GARBAGE_PER_QUERY = 2048;
 
 async function serveConnection(socket: Socket, respond: Respond, clock: Clock, signal: AbortSignal): Promise<void> {
@@ -40,12 +43,20 @@ export async function listen({ ip, port }: Address, inner: Respond, clock: Clock
   const respond: Respond = (query, transport) => inner(query, transport).finally(() => noteGarbage(GARBAGE_PER_QUERY));
   // A caller that has gone, or a reply that cannot be sent, concerns that caller alone.
   const ignore = (): void => {};
+  // The socket is read until it is empty. Were queries answered there, a device that answers more slowly than they come
+  // would do nothing else, so each waits for a turn of the event loop of its own.
+  let lastTurn: Promise<unknown> = Promise.resolve();
+  let waiting = 0;
   const udp = await Bun.udpSocket({
     hostname: ip,
     port,
     socket: {
       data(socket, query, callerPort, caller): void {
-        respond(query, "udp")
+        if (waiting >= MAX_WAITING_DATAGRAMS) return;
+        waiting++;
+        lastTurn = lastTurn.then(() => setImmediate()).then(() => waiting--);
+        lastTurn
+          .then(() => respond(query, "udp"))
           .then((reply) => reply && socket.send(reply, callerPort, caller))
           .catch(ignore);
       },

@@ -128,3 +128,20 @@ test("queries that come in one TCP segment are all answered, and one over the li
   expect(ids).toEqual([1, 2]);
   stop.abort();
 });
+
+test("the event loop has a turn between any two queries of a burst", async () => {
+  const [stop, address] = [new AbortController(), { ip: "127.0.0.1", port: await freePort() }];
+  const { promise: done, resolve } = Promise.withResolvers();
+  const turnsSeen = [];
+  let turns = 0;
+  const count = () => stop.signal.aborted || setImmediate(count, turns++);
+  const note = async () => void (turnsSeen.push(turns) === 50 && resolve());
+  await listen(address, note, realClock, stop.signal);
+  const caller = await Bun.udpSocket({});
+  count();
+  for (let id = 0; id < 50; id++) caller.send(query("cluster.local", "A", id), address.port, address.ip);
+  await done;
+  stop.abort();
+  caller.close();
+  expect(new Set(turnsSeen).size).toBe(50);
+});
