@@ -36,7 +36,8 @@ function rulesFor(ranges: Cidr[], endpoints: Address[]): RulesInput {
       affinitySeconds: 60,
     }),
   );
-  return { ranges, dnsAddresses: [], deviceAddresses: [], ports, pods: [] };
+  const forwardsOnlyPods = ranges.map(({ family }) => family);
+  return { ranges, forwardsOnlyPods, dnsAddresses: [], deviceAddresses: [], ports, pods: [] };
 }
 
 /** Loads rules of every kind that limpet writes, in a namespace where they touch nothing. */

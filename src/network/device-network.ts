@@ -7,7 +7,7 @@ import { messageOf } from "../system/errors.ts";
 import { noteGarbage } from "../system/garbage.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
-import { canonicalIp, contains, familyOf, gatewayOf } from "../values/cidr.ts";
+import { canonicalIp, contains, type Family, familyOf, gatewayOf } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { BalancerAddresses } from "./balancer-addresses.ts";
 import { firewallProblems, overlapProblem, strandedProblem } from "./conflicts.ts";
@@ -17,6 +17,7 @@ import { respond } from "./dns/responder.ts";
 import { Upstream } from "./dns/upstream.ts";
 import { isHeadless, type ZoneInput } from "./dns/zone.ts";
 import { Firewall } from "./firewall.ts";
+import { claimForwarding } from "./forwarding.ts";
 import type { LocalPod } from "./local-pod.ts";
 import type { LocalPods } from "./local-pods.ts";
 import { generation } from "./nftables.ts";
@@ -110,8 +111,10 @@ export class DeviceNetwork {
     if (!Bun.deepEquals(device, this.#device)) this.#input = undefined;
     this.#device = device;
     await this.#yieldTakenRange(signal);
-    this.#noteRefusals();
-    const input = this.#input ?? this.#makeInput();
+    const forwardsOnlyPods = await claimForwarding(settings.podCIDR.map(({ family }) => family));
+    if (!Bun.deepEquals(forwardsOnlyPods, this.#input?.forwardsOnlyPods)) this.#input = undefined;
+    this.#noteCallers();
+    const input = this.#input ?? this.#makeInput(forwardsOnlyPods);
     this.#input = input;
     const isNew = input !== this.#applied || !this.#firewall.isIntact();
     if (isNew) await this.#firewall.apply(input, signal);
@@ -150,7 +153,7 @@ export class DeviceNetwork {
     return this.parts.pods.list().map((pod) => (pod.hostNetwork ? { ...pod, ips: hostIps(pod) } : pod));
   }
 
-  #makeInput(): RulesInput {
+  #makeInput(forwardsOnlyPods: Family[]): RulesInput {
     const { settings, store, apiRoute, balancers } = this.parts;
     const pods = this.#reachablePods();
     const own = this.#device.map(({ ip }) => ip);
@@ -159,6 +162,7 @@ export class DeviceNetwork {
     const isVital = (ip: string): boolean => ip === apiRoute.agentsIp || own.includes(ip);
     return {
       ranges: settings.podCIDR,
+      forwardsOnlyPods,
       dnsAddresses: settings.clusterDNS.map(canonicalIp),
       deviceAddresses: own,
       ports: servicePorts(store.services?.values() ?? [], pods, remote).filter(({ ip }) => !isVital(ip)),
@@ -166,15 +170,15 @@ export class DeviceNetwork {
     };
   }
 
-  #noteRefusals(): void {
+  #noteCallers(): void {
     const { settings, store } = this.parts;
-    const refused = this.#firewall.refused(settings.podCIDR.map(({ family }) => family));
-    if (refused.length === 0) return;
-    const tried = new Set(refused.map(({ ip, port }) => `${ip} ${port}`));
-    for (const { ip, port, service } of this.#applied?.ports ?? []) {
+    const called = this.#firewall.tried(settings.podCIDR.map(({ family }) => family));
+    if (called.length === 0) return;
+    const tried = new Set(called.map(({ ip, port }) => `${ip} ${port}`));
+    for (const { ip, port, service, endpoints } of this.#applied?.ports ?? []) {
       const found = tried.has(`${ip} ${port}`) && store.services?.get(service);
       if (!found) continue;
-      this.#unserved.noteTried(service);
+      if (endpoints.length === 0) this.#unserved.noteTried(service);
       void this.#refreshBalancers(found);
     }
   }

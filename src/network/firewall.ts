@@ -2,6 +2,7 @@ import type { System } from "../system/system.ts";
 import { contains, type Family, ipFromBytes } from "../values/cidr.ts";
 import { forgetUdpFlows } from "./conntrack.ts";
 import { allowLoopbackTo, type DeviceAddress, enableForwarding } from "./device-links.ts";
+import { releaseForwarding } from "./forwarding.ts";
 import { setLoopbackRoutes } from "./loopback.ts";
 import { fingerprint, generation, heldFamilies, loadRules, readSet } from "./nftables.ts";
 import { type Affinities, type RulesInput, removalScript, rulesScript, TRIED_SET } from "./rules.ts";
@@ -29,8 +30,8 @@ export class Firewall {
     return this.#loaded !== undefined;
   }
 
-  /** The ClusterIPs and ports at which a caller was refused in the last minute, and since the last `apply`. */
-  refused(families: Family[]): Address[] {
+  /** The ClusterIPs and ports with no pod on the device that were called in the last minute, and since the last `apply`. */
+  tried(families: Family[]): Address[] {
     return (this.#loaded ? families : [])
       .flatMap((family) => readSet(family, TRIED_SET))
       .map(({ key }) => ({ ip: ipFromBytes(key.subarray(0, -4)), port: key.readUInt16BE(key.length - 4) }));
@@ -66,6 +67,7 @@ export class Firewall {
 
   async clear(signal: AbortSignal): Promise<void> {
     this.#loaded = undefined;
+    await releaseForwarding();
     const families = heldFamilies();
     if (families.length > 0) await loadRules(this.system, removalScript(families), signal);
     setLoopbackRoutes([], []);

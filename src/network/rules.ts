@@ -5,7 +5,7 @@ import type { LocalPod } from "./local-pod.ts";
 import type { Address, ServicePort } from "./service-ports.ts";
 
 export const TABLE = "limpet";
-/** Packets put here each ClusterIP and port at which they were refused. */
+/** Packets put here each ClusterIP and port that has no pod on the device. */
 export const TRIED_SET = "tried";
 /** Port 53 leads here, since dnsmasq and its like hold port 53 of every address. */
 export const DNS_PORT = 10553;
@@ -13,9 +13,13 @@ export const DNS_PORT = 10553;
 const REFUSAL_PORT = 10554;
 /** The kernel drops the rest, so that a flood never reaches the agent's event loop. */
 export const DNS_PACKETS_PER_SECOND = { caller: 500, all: 1000 };
+/** How the bridges of containers and virtual machines begin their names. Their owners filter for them. */
+export const GUEST_LINKS = ["docker", "br-", "podman", "cni", "virbr", "lxcbr", "lxdbr", "incusbr"];
 
 export interface RulesInput {
   ranges: Cidr[];
+  /** The families in which the device was no router until limpet turned forwarding on. */
+  forwardsOnlyPods: Family[];
   dnsAddresses: string[];
   /** The device's own. Some kernels lack `fib`, which would tell. */
   deviceAddresses: string[];
@@ -32,6 +36,7 @@ const elements = (items: string[]): string[] => (items.length > 0 ? [`elements =
 const dnat = ({ ip, port }: Address): string => `dnat to ${joinHostPort(ip, port)}`;
 const label = ({ ip, port }: Address): string => `${ip.replaceAll(":", "_")}-${port}`;
 const lower = (protocol: string): string => protocol.toLowerCase();
+const noteTried = (ip: string): string => `update @${TRIED_SET} { ${ip} daddr . th dport }`;
 const chainOf = (port: ServicePort): string => `service-${label(port)}-${lower(port.protocol)}`;
 
 /** The first of each key. nft refuses a map in which a key stands twice. */
@@ -45,9 +50,11 @@ function serviceChain(port: ServicePort, family: Family, affinities: Affinities)
   const [ip, protocol] = [familyWord(family), `meta l4proto ${lower(port.protocol)}`];
   const setOf = (endpoint: Address): string => `affinity-${label(port)}-${lower(port.protocol)}-${label(endpoint)}`;
   const chance = (left: number): string => (left > 1 ? ` meta random < ${Math.floor(2 ** 32 / left)}` : "");
+  // A load balancer's name is looked up again only while somebody calls it.
+  const noted = port.isLocal ? [] : [noteTried(ip)];
   if (!affinitySeconds) {
     const picks = endpoints.map((endpoint, at) => `${protocol}${chance(endpoints.length - at)} ${dnat(endpoint)}`);
-    return [block(`chain ${chainOf(port)}`, picks)];
+    return [block(`chain ${chainOf(port)}`, [...noted, ...picks])];
   }
   const stick = (endpoint: Address): string[] => [
     block(`set ${setOf(endpoint)}`, [
@@ -68,6 +75,7 @@ function serviceChain(port: ServicePort, family: Family, affinities: Affinities)
   return [
     ...endpoints.flatMap(stick),
     block(`chain ${chainOf(port)}`, [
+      ...noted,
       ...endpoints.map((endpoint) => `${ip} saddr @${setOf(endpoint)} goto to-${setOf(endpoint)}`),
       ...endpoints.map((endpoint, at) => `${chance(endpoints.length - at)} goto to-${setOf(endpoint)}`),
     ]),
@@ -98,7 +106,7 @@ function natChains(range: Cidr, pods: LocalPod[]): string[] {
     block(`chain nat-${hook}`, [`type nat hook ${hook} priority -105`, "jump services"]);
   return [
     block("chain refuse", [`meta l4proto { tcp, udp, sctp } ${toGateway(REFUSAL_PORT)}`, "drop"]),
-    block("chain unserved", [`update @${TRIED_SET} { ${ip} daddr . th dport }`, "goto refuse"]),
+    block("chain unserved", [noteTried(ip), "goto refuse"]),
     block("chain services", [
       `${ip} daddr @dns meta l4proto { tcp, udp } th dport 53 ${toGateway(DNS_PORT)}`,
       `${ip} daddr . meta l4proto . th dport vmap @cluster-ports`,
@@ -118,7 +126,17 @@ function natChains(range: Cidr, pods: LocalPod[]): string[] {
   ];
 }
 
-function filterChains(range: Cidr): string[] {
+const ONLY_PODS = [
+  "ct state established,related accept",
+  "ct status dnat accept",
+  'iifname "veth*" accept',
+  // With br_netfilter, frames that only cross a bridge come here too.
+  'iifname "br*" oifname "br*" accept',
+  ...GUEST_LINKS.flatMap((start) => [`iifname "${start}*" accept`, `oifname "${start}*" accept`]),
+  "drop",
+];
+
+function filterChains(range: Cidr, forwardsOnlyPods: boolean): string[] {
   const { family } = range;
   const [ip, cidr, gateway] = [familyWord(family), formatCidr(range), gatewayOf(range)];
   const icmp = family === 4 ? "icmp" : "icmpv6";
@@ -136,6 +154,8 @@ function filterChains(range: Cidr): string[] {
       `iifname "veth*" ${ip} saddr ${cidr} accept`,
       `${ip} saddr ${cidr} drop`,
       "ct state established,related accept",
+      // A host port's translation comes before the kernel would drop a packet for a loopback address.
+      ...(family === 4 ? ["ip daddr 127.0.0.0/8 drop"] : []),
       ...[cidr, "@cluster-ips"].map((place) => `${ip} daddr ${place} drop`),
       `${ip} daddr @dns meta l4proto { tcp, udp } th dport 53 drop`,
     ]),
@@ -153,10 +173,11 @@ function filterChains(range: Cidr): string[] {
       `${ip} saddr ${gateway} ${icmp} type destination-unreachable ${quotedPort} ${DNS_PORT} drop`,
       `${ip} saddr ${gateway} tcp sport ${DNS_PORT} tcp flags & rst == rst tcp sequence 0 drop`,
     ]),
-    // A pod keeps the MTU that it was made with, and the uplink may have come or changed since.
     block("chain forward", [
       "type filter hook forward priority -150",
+      // A pod keeps the MTU that it was made with, and the uplink may have come or changed since.
       `${ip} saddr ${cidr} tcp flags & syn == syn tcp option maxseg size set rt mtu`,
+      ...(forwardsOnlyPods ? ONLY_PODS : []),
     ]),
   ];
 }
@@ -191,7 +212,7 @@ function table(range: Cidr, input: RulesInput, affinities: Affinities): string {
     set("map node-ports", "inet_proto . inet_service : verdict", nodePorts),
     ...served.flatMap((port) => serviceChain(port, family, affinities)),
     ...natChains(range, input.pods),
-    ...filterChains(range),
+    ...filterChains(range, input.forwardsOnlyPods.includes(family)),
   ]);
 }
 

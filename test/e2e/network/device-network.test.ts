@@ -44,6 +44,7 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     ]);
     stack.use(cluster);
     stack.use(host);
+    await host.sh("echo 0 >/proc/sys/net/ipv4/ip_forward");
     await Bun.write(host.path("/etc/resolv.conf"), `nameserver ${network.address}\nsearch site.example\n`);
     ({ agent, site } = await startSite(
       cluster,
@@ -127,6 +128,55 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     ];
     expect((await Promise.all(places.map(connects))).join("")).toBe("no\nno\nno\nno\nyes\n");
     await network.sh("ip route del 172.16.213.0/24; ip route del 10.96.0.0/16");
+  });
+
+  test("a neighbour cannot reach a host port by a loopback address", async () => {
+    const route = `127.0.0.77 via ${host.wire.address} src ${network.address} table local`;
+    await network.sh(`echo 1 >/proc/sys/net/ipv4/conf/br0/route_localnet; ip route add ${route}`);
+    const page = await fromLan("127.0.0.77:8088");
+    await network.sh(`ip route del ${route}`);
+    expect(page).not.toBe("web");
+  });
+
+  test("a device that was no router carries nothing from one of its links to another, but for Docker's", async () => {
+    await using behind = await Network.create();
+    const pid = /\d+/.exec(behind.wrap([])[1])[0];
+    await behind.sh("ip link del br0");
+    await network.sh(`ip link add far netns ${pid} type veth peer name eth1 netns ${host.runtimeProcess.pid}
+      ip route add 10.78.0.0/24 via ${host.wire.address}`);
+    await behind.sh("ip addr add 10.78.0.2/24 dev far; ip link set far up; ip route add default via 10.78.0.1");
+    await host.sh("ip addr add 10.78.0.1/24 dev eth1; ip link set eth1 up");
+    const call = "timeout 2 busybox wget -qO- http://10.78.0.2:81 2>&1 || true";
+    await untilPrints(get("10.78.0.2:81"), /refused/);
+    expect(await network.sh(call)).not.toContain("refused");
+    await host.sh("ip link set eth1 down; ip link set eth1 name docker0 up");
+    await agent.until("Docker's link to be reached", async () => (await network.sh(call)).includes("refused"));
+    await host.sh("ip link del docker0");
+    await network.sh("ip route del 10.78.0.0/24");
+  });
+
+  test("each of a Service's ports leads to its own target", async () => {
+    const ports = [
+      { name: "named", port: 80, targetPort: "web" },
+      { name: "numbered", port: 81, targetPort: 8080 },
+      { name: "closed", port: 82, targetPort: 8082 },
+      { name: "udp", port: 80, targetPort: 9000, protocol: "UDP" },
+    ];
+    await addService(site, "ports", { selector: { app: "web" }, ports });
+    await untilPrints([80, 81, 82].map((port) => get(`ports:${port}`)).join("\n"), /^web\nweb\n.*refused$/);
+  });
+
+  test("a Service with no pod leads to a load balancer that has only a name", async () => {
+    const script = `Bun.serve({ port: 8098, hostname: "${network.address}", fetch: () => new Response("balancer") })`;
+    await using _outside = Bun.spawn(network.wrap([process.execPath, "-e", script]));
+    await host.sh(`echo ${network.address} lb.example >>/etc/hosts`);
+    const { spec } = await addService(site, "balanced", { type: "LoadBalancer", ports: [{ port: 8098 }] });
+    const status = { loadBalancer: { ingress: [{ hostname: "lb.example" }] } };
+    await cluster.api.patch(`${site.path("services", "balanced")}/status`, { status });
+    await untilPrints(get("balanced:8098"), /^balancer$/);
+    expect(await host.sh(`busybox wget -qO- http://${spec.clusterIP}:8098`)).toBe("balancer");
+    // That is how the agent learns that the name is in use, and is worth another lookup.
+    expect(await host.sh("nft list set ip limpet tried")).toContain(`${spec.clusterIP} . 8098`);
   });
 
   test("the device reaches a host port on localhost, and a Service with no default route", async () => {
@@ -383,7 +433,7 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
 
     await device.wire.cut();
     await device.reboot();
-    await device.sh("ip route del default");
+    await device.sh("ip route del default; echo 0 >/proc/sys/net/ipv4/ip_forward");
     await own.start();
     await place.untilOutput("sensor", /^broker$/m, "main", 1);
     await device.wire.heal();
@@ -394,6 +444,7 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     expect((await own.untilProblem("pod-network-changed")).message).toContain("sensor");
     const left = `nft list tables; ip route show table all proto 108; ip -o addr show lo; ls ${device.containerd.dir}/cni`;
     expect(await device.sh(left)).not.toMatch(/limpet|172\.16|10\.96/);
+    expect(await device.sh("cat /proc/sys/net/ipv4/ip_forward")).toBe("0");
     await device.reboot();
     await own.start(["--pod-network=cni"]);
     await own.until("the state file to go", async () => !(await Bun.file(join(own.rootDir, "network.json")).exists()));

@@ -47,6 +47,7 @@ test("no text from a Service or a pod gets into the rules", () => {
     ranges: [parsePodCidr("172.16.213.0/24")],
     dnsAddresses: [],
     deviceAddresses: [],
+    forwardsOnlyPods: [],
     ports,
     pods,
   });
