@@ -288,6 +288,7 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
 
   test("an absent gateway is a problem that spares the heartbeat, and restarts keep the ports", async () => {
     const before = await Promise.all([one, two].map(portOf));
+    const assigned = await gateway.metric('ports{state="assigned"}');
     await gateway.process.stop("SIGKILL");
     const { reconnects } = (await one.agent.status()).connection;
     const found = await one.agent.untilProblem("gateway-unavailable");
@@ -296,7 +297,7 @@ describe.skipIf(lacksRoot("the gateway"))("the gateway", () => {
     await untilRenewals(one.agent, 1);
     expect((await one.agent.status()).connection.reconnects).toEqual(reconnects);
     await gateway.start();
-    expect(await gateway.metric('ports{state="assigned"}')).toBe(2);
+    expect(await gateway.metric('ports{state="assigned"}')).toBe(assigned);
     await Promise.all([one, two].map(untilLogsWork));
     await cluster.stopApiServer();
     await cluster.startApiServer();
