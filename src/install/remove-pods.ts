@@ -1,6 +1,7 @@
 /** Stops and removes all pods with no help from the cluster or the agent. Every step is safe to repeat. */
 import { readdir, readFile, readlink, realpath, rm, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
+import { KUBELETS_ROOT } from "../config/options.ts";
 import type { Settings } from "../config/settings.ts";
 import { RuntimeClient } from "../cri/client.ts";
 import { RUNTIME_TIMEOUT_MS } from "../cri/runtime.ts";
@@ -8,6 +9,7 @@ import { removeDamagedCniFiles } from "../pods/executor/cni-cache.ts";
 import { RealCgroups } from "../pods/host/cgroups.ts";
 import { realFiles } from "../pods/host/files.ts";
 import type { Files } from "../pods/host/host.ts";
+import { isServed } from "../pods/host/plugin-sockets.ts";
 import { realPrograms, type Tool } from "../pods/host/programs.ts";
 import { unmountAll } from "../pods/host/removal.ts";
 import { podsFolder } from "../pods/layout.ts";
@@ -28,10 +30,10 @@ async function namesIn(folder: string): Promise<string[]> {
   return (await orMissing(readdir(folder))) ?? [];
 }
 
-/** In the kubelet's place, its folder is limpet's too. */
-async function podFolders(settings: Settings): Promise<{ uid: string; path: string }[]> {
+/** In the kubelet's place, its folder is limpet's too, unless a kubelet has it back. */
+async function podFolders(settings: Settings, hasKubelet = false): Promise<{ uid: string; path: string }[]> {
   const found: { uid: string; path: string }[] = [];
-  for (const folder of new Set([podsFolder(settings), join(settings.kubeletDir, "pods")]))
+  for (const folder of new Set([podsFolder(settings), ...(hasKubelet ? [] : [join(settings.kubeletDir, "pods")])]))
     for (const uid of await namesIn(folder)) if (POD_UID.test(uid)) found.push({ uid, path: join(folder, uid) });
   return found;
 }
@@ -71,9 +73,13 @@ async function stopContainer(runtime: RuntimeClient, id: string): Promise<void> 
 }
 
 /** Resolves to the pods' UIDs. */
-async function removeSandboxes(runtime: RuntimeClient, files: Files): Promise<string[]> {
+async function removeSandboxes(
+  runtime: RuntimeClient,
+  files: Files,
+  isOwn: (uid: string) => boolean,
+): Promise<string[]> {
   const { sandboxes } = await runtime.call("ListPodSandbox", {}, NEVER);
-  const own = sandboxes.filter(({ labels }) => labels[POD_UID_LABEL]);
+  const own = sandboxes.filter(({ labels, metadata }) => labels[POD_UID_LABEL] && isOwn(metadata.uid));
   const { containers } = await runtime.call("ListContainers", {}, NEVER);
   const running = containers.filter(
     ({ state, sandboxId }) => state === "running" && own.some(({ id }) => id === sandboxId),
@@ -124,8 +130,12 @@ export async function removePods(
 ): Promise<number> {
   const programs = realPrograms(system, NEVER);
   const files = realFiles(programs, system.clock, NEVER);
-  const folders = await podFolders(settings);
-  const uids = new Set([...folders.map(({ uid }) => uid), ...(runtime ? await removeSandboxes(runtime, files) : [])]);
+  // Every kubelet serves this socket, and the agent has stopped. A kubelet's sandboxes look just like limpet's.
+  const hasKubelet = await isServed(join(KUBELETS_ROOT, "pod-resources/kubelet.sock"));
+  const folders = await podFolders(settings, hasKubelet);
+  const uids = new Set(folders.map(({ uid }) => uid));
+  const isOwn = (uid: string): boolean => !hasKubelet || uids.has(uid);
+  for (const uid of runtime ? await removeSandboxes(runtime, files, isOwn) : []) uids.add(uid);
   if (uids.size > 0) {
     await removeCgroups(programs.tool, uids);
     await removeLogs(settings, files, uids);
@@ -133,7 +143,7 @@ export async function removePods(
   // Last, since these folders tell a second run which cgroups and logs are limpet's.
   for (const { path } of folders) await files.remove(path);
   await unshare(programs.tool, podsFolder(settings));
-  for (const program of runtime && settings.makeIPTablesUtilChains ? ["iptables", "ip6tables"] : []) {
+  for (const program of runtime && !hasKubelet && settings.makeIPTablesUtilChains ? ["iptables", "ip6tables"] : []) {
     // It fails where the chain or the program does not exist.
     await programs.tool([program, "-w", "5", "-t", "mangle", "-X", "KUBE-IPTABLES-HINT"]).catch(() => {});
   }

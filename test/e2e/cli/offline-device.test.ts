@@ -35,7 +35,7 @@ describe.skipIf(lacksRoot("commands at a device with pods"))("at a device with p
       // These cannot start, and the runtime's errors quote the values.
       site.create("leaky", {
         containers: [
-          container({ command: ["$(A)"], env: variables }),
+          container({ command: ["$(A)"], env: variables.slice(0, 1) }),
           container({ name: "b", command: ["$(B)"], env: variables }),
         ],
       }),
@@ -89,6 +89,7 @@ describe.skipIf(lacksRoot("commands at a device with pods"))("at a device with p
 
   test("report holds every part, and none of the secrets on the device", async () => {
     await site.untilEvent("leaky", /Container b exited/);
+    await site.untilEvent("leaky", /Container main exited/);
     expect((await agent.get("/events")).text).not.toContain("planted");
     const file = join(tempDir("report"), "report.tar.gz");
     expect((await agent.run(["report", "--file", file])).exitCode).toBe(0);
@@ -148,6 +149,23 @@ describe.skipIf(lacksRoot("commands at a device with pods"))("at a device with p
     expect(confirmed).toMatchObject({ exitCode: 0, stdout: expect.stringContaining("its pod is removed") });
     expect(await leftovers()).toEqual(["", "precious"]);
     expect(await device.sh(`ls -A ${agent.rootDir}`)).toBe("config.yaml");
+  }, 180_000);
+
+  test("beside a running kubelet, reset removes only the pods that limpet has a folder for", async () => {
+    const { device, agent, leftovers } = await deviceWithData();
+    await using _ = device;
+    const socket = "/var/lib/kubelet/pod-resources/kubelet.sock";
+    await device.sh(`mkdir -p /var/lib/kubelet/pod-resources /var/lib/unused; rm -f ${socket}`);
+    await device.spawn([process.execPath, "-e", `Bun.listen({ unix: "${socket}", socket: { data() {} } })`]);
+    await device.sh(`until [ -S ${socket} ]; do sleep 0.1; done`);
+    // To a limpet with another state folder, the pod is a stranger's.
+    const flags = ["--root-dir=/var/lib/unused", `--container-runtime-endpoint=${device.containerd.endpoint}`];
+    await device.must([await binary(), "reset", "--force", ...flags]);
+    expect((await device.containerd.tasks()).size).toBe(2);
+    expect((await agent.run(["logs", "app"])).stdout).toBe("hello\n");
+
+    expect((await agent.run(["reset", "--force"])).exitCode).toBe(0);
+    expect(await leftovers()).toEqual(["", "precious"]);
   }, 180_000);
 
   test("a reset that a power cut interrupts keeps a join away, and is finished by the agent", async () => {
