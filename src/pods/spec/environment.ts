@@ -37,11 +37,13 @@ export function expand(text: string, lookUp: (name: string) => string | undefine
   return head + text.slice(end).replaceAll("$$", () => "$");
 }
 
-/** Why a container could not be started. The runtime's words quote its program, which may hold a Secret's value. */
+/**
+ * Why a container could not be started. The runtime's words quote its program, which may hold a variable's value. They
+ * would stay in the log and the history after the pod is gone, when a report no longer knows what to strike out.
+ */
 export function startFailure({ command = [], args = [], env = [], envFrom = [] }: Container, words: string): string {
   const [program = ""] = [...command, ...args];
-  const hasSecret = envFrom.some((it) => it.secretRef) || env.some((it) => it.valueFrom?.secretKeyRef);
-  return hasSecret && program.includes("$(")
+  return env.length + envFrom.length > 0 && program.includes("$(")
     ? "cannot start the program. Check the first word of the command: it may hold a Secret, so the cause is not shown"
     : words;
 }
