@@ -8,10 +8,15 @@ import { expectedSize } from "./object-protobuf.ts";
 const LIST_LIMIT_MS = 56_000;
 /** An object that gzip does not shrink costs no more by watch, so its list must fit with room to spare. */
 export const PLAIN_LIST_LIMIT_MS = 45_000;
-/** The first stretch gives the size. It understates the pace, which the second measures. */
-const STRETCH_MS = { first: 3000, later: 5000 };
-/** A few seconds give the pace only this closely. A verdict that is closer waits for more of the list. */
-const PACE_ERROR = 0.25;
+/**
+ * The first stretch gives the size. The second gives the pace only roughly, since what was held up at the start arrives
+ * in it. A verdict that is closer than a stretch's error waits for the steady one, which goes on until there is a verdict.
+ */
+const STRETCHES = {
+  first: { leastMs: 3000, error: 1 },
+  rough: { leastMs: 5000, error: 0.25 },
+  steady: { leastMs: 3000, error: 0.05 },
+};
 /** At this age of the list, the verdict is given however close it is. */
 const LAST_VERDICT_MS = 20_000;
 /** A list is long if this much of it is left after the first stretch. */
@@ -25,6 +30,7 @@ export class TooSlowForList extends Error {}
 export class NotItsTurn extends Error {}
 
 interface Stretch {
+  kind: keyof typeof STRETCHES;
   fromMs: number;
   bytes: number;
   linkBytesBefore: number;
@@ -44,7 +50,7 @@ export class ListPace {
     private readonly askedMs: number,
     private readonly claimTurn: (list: LongList, linkBytesPerMs: number) => boolean,
   ) {
-    this.#stretch = this.#newStretch();
+    this.#stretch = this.#newStretch("first");
   }
 
   /** The reply's body, which throws as soon as it is clear that the list had better be given up. */
@@ -55,7 +61,7 @@ export class ListPace {
       this.#stretch.wasShared ||= !this.#isAlone();
       this.#chunks?.push(chunk);
       const spanMs = this.clock.monotonicMs() - this.#stretch.fromMs;
-      if (this.#chunks && spanMs >= STRETCH_MS[this.#list ? "later" : "first"]) {
+      if (this.#chunks && spanMs >= STRETCHES[this.#stretch.kind].leastMs) {
         await this.#judge(Buffer.concat(this.#chunks), spanMs);
       }
       yield chunk;
@@ -63,7 +69,7 @@ export class ListPace {
   }
 
   async #judge(beginning: Buffer, spanMs: number): Promise<void> {
-    const { bytes, linkBytesBefore, wasShared } = this.#stretch;
+    const { kind, bytes, linkBytesBefore, wasShared } = this.#stretch;
     const ageMs = this.clock.monotonicMs() - this.askedMs;
     const linkBytesPerMs = (this.#linkBytes() - linkBytesBefore) / spanMs;
     // A pod's other calls slow the list at first. Unless another download goes on, it will have the link to itself.
@@ -80,17 +86,18 @@ export class ListPace {
       if (isAlone && wireBytes > 0.9 * plainBytes && totalMs > PLAIN_LIST_LIMIT_MS) throw new TooSlowForList();
       this.#list = { leftBytes, dueMs: this.askedMs + LIST_LIMIT_MS, hasTime: false };
       if (leftBytes() > LONG_BYTES && !this.claimTurn(this.#list, linkBytesPerMs)) throw new NotItsTurn();
-      this.#stretch = this.#newStretch();
+      this.#stretch = this.#newStretch("rough");
       return;
     }
-    const error = ageMs < LAST_VERDICT_MS ? PACE_ERROR : 0;
+    const error = ageMs < LAST_VERDICT_MS ? STRETCHES[kind].error : 0;
     if (this.#list.hasTime || totalMs <= LIST_LIMIT_MS * (1 - error)) this.#chunks = undefined;
-    else if (wasShared && error > 0) this.#stretch = this.#newStretch();
+    else if (wasShared && error > 0) this.#stretch = this.#newStretch("rough");
     else if (totalMs > LIST_LIMIT_MS * (1 + error)) throw new TooSlowForList();
+    else if (kind === "rough") this.#stretch = this.#newStretch("steady");
   }
 
-  #newStretch(): Stretch {
-    return { fromMs: this.clock.monotonicMs(), bytes: 0, linkBytesBefore: this.#linkBytes(), wasShared: false };
+  #newStretch(kind: Stretch["kind"]): Stretch {
+    return { kind, fromMs: this.clock.monotonicMs(), bytes: 0, linkBytesBefore: this.#linkBytes(), wasShared: false };
   }
 
   #linkBytes(): number {

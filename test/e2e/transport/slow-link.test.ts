@@ -36,7 +36,7 @@ describe.skipIf(lacksRoot("slow links")).concurrent("over a bad link", () => {
 
   test.each([
     ["600 kB at 128 kbit/s on HTTP/1.1", 600_000, 128, "http1"],
-    ["300 kB at 32 kbit/s, whose list just ends in the server's minute,", 300_000, 32, undefined],
+    ["300 kB at 32 kbit/s, whose list would just miss the server's minute,", 300_000, 32, undefined],
     ["a Secret of 450 kB at 48 kbit/s, which only a watch can carry,", 450_000, 48, undefined],
   ])(
     "%s is downloaded once, on the connection that the agent has",
