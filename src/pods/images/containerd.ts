@@ -25,6 +25,7 @@ const CALLS = {
   listIngests: [`${CONTENT}/ListStatuses`, Nothing, message({ ingests: [1, repeated(Ingest)] })],
   abortIngest: [`${CONTENT}/Abort`, message({ ref: [1, string] }), Nothing],
   blobInfo: [`${CONTENT}/Info`, Digest, message({ info: [1, message({ size: [2, int64] })] })],
+  deleteBlob: [`${CONTENT}/Delete`, Digest, Nothing],
   readBlob: [`${CONTENT}/Read`, Digest, message({ data: [2, bytes] })],
 } as const;
 

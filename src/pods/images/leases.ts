@@ -8,6 +8,8 @@ import { canonicalName } from "./names.ts";
 const PREFIX = "limpet-pull-";
 /** containerd's words for a partial layer that does not add up to what the manifest says. */
 const DAMAGED = /failed commit on ref "([^"]+)".*unexpected commit (digest|size)/;
+/** And for a blob that it has on record, though a power cut lost the file. It would never fetch that one again. */
+const LOST = /blob (sha\d+:[0-9a-f]+) expected at .*not found/;
 
 function leaseOf(image: string): string {
   return PREFIX + Bun.SHA256.hash(canonicalName(image), "hex").slice(0, 32);
@@ -53,12 +55,14 @@ export class PullLeases {
     await this.#delete(leaseOf(image), false, signal).catch(() => {});
   }
 
-  /** Discards the partial layer that a pull's failure shows to be damaged. Says whether there was one. */
+  /** Discards the partial layer or the blob that a pull's failure shows to be damaged. Says whether there was one. */
   async discardDamaged(failure: unknown, signal: AbortSignal): Promise<boolean> {
     const [, ref] = DAMAGED.exec(messageOf(failure)) ?? [];
-    if (!ref || !this.containerd) return false;
-    await unlessGone(this.containerd.call("abortIngest", { ref }, signal));
-    return true;
+    const [, digest] = LOST.exec(messageOf(failure)) ?? [];
+    if (!this.containerd) return false;
+    if (ref) await unlessGone(this.containerd.call("abortIngest", { ref }, signal));
+    if (digest) await unlessGone(this.containerd.call("deleteBlob", { digest }, signal));
+    return Boolean(ref ?? digest);
   }
 
   /** Gives up the partial pulls of all images but those that `kept` gives. */

@@ -85,6 +85,27 @@ describe.skipIf(lacksRoot("pulls")).concurrent("a pull", () => {
     STORY_MS,
   );
 
+  test.each([1, 2])(
+    "fetches the blobs again whose files a power cut lost, on containerd %d",
+    async (containerdVersion) => {
+      await using stack = new AsyncDisposableStack();
+      const { registry, host, agent, site, link, untilArrived } = await device(stack, { containerdVersion });
+      const image = await registry.push("app:1", padded(4 * MB));
+      const listBlobs = async () => (await host.sh(`find ${INGESTS}/../blobs -type f`)).split("\n");
+      const before = new Set(await listBlobs());
+      await link.allow(3 * MB);
+      await site.create("app", { containers: [container({ image })] });
+      await untilArrived(2.5 * MB);
+      await host.reboot();
+      await host.must(["rm", ...new Set(await listBlobs()).difference(before)]);
+      await link.reset();
+      await agent.start();
+      await site.untilReady("app");
+      expect(agent.log).toContain("discarded a damaged layer");
+    },
+    STORY_MS,
+  );
+
   test(
     "is tried again when its connection dies silently",
     async () => {
