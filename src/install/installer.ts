@@ -26,7 +26,18 @@ import {
 import type { InstallJob, InstallOutcome } from "./job.ts";
 import { damageInConfig, readLastGood, refuseConfigUnknownTo, serviceSettings } from "./previous-config.ts";
 import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
-import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
+import {
+  administer,
+  causeOf,
+  enable,
+  isBetweenRuns,
+  isBooted,
+  mainPid,
+  recentLog,
+  reload,
+  SERVICE,
+  systemctl,
+} from "./service.ts";
 import { addTimer, faultInSettings, removeTimer } from "./timer.ts";
 import { becomesReady, isUp } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
@@ -163,6 +174,14 @@ async function runningAddress({ system, settings }: InstallJob, { previousConfig
   return announced ?? (previousConfig ? serviceSettings(system, previousConfig).catch(() => settings) : settings);
 }
 
+/** A node stays Ready between two runs of its agent, so a change is owed its trial then too. */
+async function awaitNextRun({ system, settings, timeoutMs }: InstallJob): Promise<void> {
+  if (!(await isBetweenRuns(system))) return;
+  await systemctl(system, "start", SERVICE).catch(() => {});
+  const address = (await findAgent(NO_ARGUMENTS, system))?.health ?? settings;
+  await becomesReady(system, address, timeoutMs, new AbortController().signal);
+}
+
 /** The program whose `install` undoes the change. */
 async function wayBack({ packaged, newBinary, runsOtherBinary }: Plan): Promise<string> {
   if (!packaged) return newBinary && (await exists(BINARY)) ? PREVIOUS_BINARY : BINARY;
@@ -172,8 +191,9 @@ async function wayBack({ packaged, newBinary, runsOtherBinary }: Plan): Promise<
 export async function install(job: InstallJob): Promise<InstallOutcome> {
   const { system, report } = job;
   const unlock = await administer(system, "install");
-  const plan = await makePlan(job);
   const start = job.start && (await isBooted());
+  if (start) await awaitNextRun(job);
+  const plan = await makePlan(job);
   const address = await runningAddress(job, plan);
   // After an interrupted trial what is installed is unproven, and the way back that is laid out is still the one to keep.
   const interrupted = await isRollbackArmed();

@@ -60,6 +60,12 @@ export async function mainPid(system: System): Promise<number> {
   return (await isBooted()) ? Number(await systemctl(system, "show", "--value", "--property=MainPID", SERVICE)) : 0;
 }
 
+/** The agent has stopped in good order, as it does to take a corrected config, and systemd will start it again. */
+export async function isBetweenRuns(system: System): Promise<boolean> {
+  const state = await systemctl(system, "show", "--property=SubState,Result", SERVICE);
+  return state.includes("SubState=auto-restart") && state.includes("Result=success");
+}
+
 /** systemctl does not flush the link that it makes. */
 export async function enable(system: System, unit: string, linkFolder = ENABLED_UNITS): Promise<void> {
   await systemctl(system, "enable", "--no-reload", unit);

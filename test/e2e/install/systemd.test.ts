@@ -248,6 +248,14 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     240_000,
   );
 
+  test("an upgrade between two runs of the agent is on trial too", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    await box.systemctl("kill", "--kill-who=main", "limpet");
+    await until("the agent to stop", async () => (await mainPid(box)) === "0");
+    expect(await succeeds(box, "/root/next", "install")).toContain("The node is Ready.");
+  }, 240_000);
+
   test("an upgrade whose config cannot be used fails its trial, though the agent is Ready on the last good one", async () => {
     await using box = await readyDevice({ config: OLD_CONFIG });
     await box.copy(next, "/root/next");
