@@ -1,5 +1,5 @@
 /** Installs the outside programs of a full test run beforehand, since a download can outlast a test's time limit. */
-import { containerd2Path } from "../test/support/containerd2.ts";
+import { containerdPath } from "../test/support/containerd-versions.ts";
 import { DEBIAN_PACKAGES, debianPackages, isRoot, program } from "../test/support/tools.ts";
 
 export async function provision(): Promise<void> {
@@ -9,7 +9,7 @@ export async function provision(): Promise<void> {
   if (!isRoot) return;
   for (const name of ["kubeadm", "kubelet", "kube-proxy"] as const) await program(name);
   await debianPackages(...Object.values(DEBIAN_PACKAGES).flat());
-  await containerd2Path();
+  for (const version of [1.7, 2] as const) await containerdPath(version);
 }
 
 if (import.meta.main) await provision();

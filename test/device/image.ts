@@ -5,7 +5,7 @@
 
 import { chmod, copyFile, mkdir, mkdtemp, readdir, rename, rm, symlink } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
-import { unpackNewerPackages } from "../support/containerd2.ts";
+import { SUITES, unpackPackages } from "../support/containerd-versions.ts";
 import { must, plainEnv } from "../support/process.ts";
 import { cacheDir, debianPackages } from "../support/tools.ts";
 
@@ -81,7 +81,7 @@ async function unpack(architecture: Architecture, root: string): Promise<void> {
     `--include=linux-image-cloud-${architecture},${PACKAGES.join()}`,
     ...[SUITE, root, ...(mirror ? [mirror] : [])],
   ]);
-  await unpackNewerPackages(["containerd"], architecture, root);
+  await unpackPackages(SUITES[2], ["containerd"], architecture, root);
   for (const unused of ["doc", "locale", "man"]) await rm(join(root, "usr/share", unused), { recursive: true });
 }
 

@@ -1,7 +1,7 @@
 /** containerd's files and images on a throw-away machine. */
 
 import { join } from "node:path";
-import { containerd2Path } from "./containerd2.ts";
+import { containerdPath } from "./containerd-versions.ts";
 import { BUSYBOX, buildImage, type ImageOptions, imageArchive, PAUSE } from "./images.ts";
 import { plainEnv } from "./process.ts";
 import type { Sandbox } from "./sandbox.ts";
@@ -13,11 +13,11 @@ export interface ContainerdOptions {
   podCidr?: string | false;
   /** Only on a machine with systemd. */
   systemdCgroup?: boolean;
-  /** 1 is the one that Debian installs. Default: LIMPET_CONTAINERD, or 1. */
-  containerdVersion?: 1 | 2;
+  /** 1 is the one that Debian installs: 1.6 on Debian 12. Default: LIMPET_CONTAINERD, or 1. */
+  containerdVersion?: 1 | 1.7 | 2;
 }
 
-export const DEFAULT_CONTAINERD = process.env.LIMPET_CONTAINERD === "2" ? 2 : 1;
+export const DEFAULT_CONTAINERD = ([1.7, 2] as const).find((it) => `${it}` === process.env.LIMPET_CONTAINERD) ?? 1;
 
 export class Containerd {
   /** Its files, at the same path here and on the machine. */
@@ -43,7 +43,8 @@ export class Containerd {
   async configure(options: ContainerdOptions): Promise<void> {
     const { podCidr = "10.88.0.0/24", systemdCgroup = false, containerdVersion = DEFAULT_CONTAINERD } = options;
     await debianPackages(...DEBIAN_PACKAGES.runtime);
-    if (containerdVersion === 2) this.#prefix = ["env", `PATH=${await containerd2Path()}:${plainEnv().PATH}`];
+    if (containerdVersion !== 1)
+      this.#prefix = ["env", `PATH=${await containerdPath(containerdVersion)}:${plainEnv().PATH}`];
     const config = `
       version = 2
       grpc.address = "${this.socket}"

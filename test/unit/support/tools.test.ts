@@ -2,7 +2,7 @@ import { afterEach, beforeEach, expect, test } from "bun:test";
 import { readdir, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { tempDir } from "../../support/cleanup.ts";
-import { runcFolder } from "../../support/containerd2.ts";
+import { runcFolder } from "../../support/containerd-versions.ts";
 import { must } from "../../support/process.ts";
 import { GO_ARCH, KUBERNETES_VERSION, program } from "../../support/tools.ts";
 

@@ -28,8 +28,8 @@ async function device(stack: AsyncDisposableStack, options: HostOptions = {}) {
 }
 
 describe.skipIf(lacksRoot("pulls")).concurrent("a pull", () => {
-  test.each([1, 2])(
-    "shows its progress, and resumes after a reset and restarts of the agent and of containerd %d",
+  test.each([1, 1.7, 2])(
+    "shows its progress, and resumes after a reset and restarts of the agent and of containerd %p",
     async (containerdVersion) => {
       await using stack = new AsyncDisposableStack();
       const { registry, host, agent, site, link, leases, untilArrived } = await device(stack, { containerdVersion });
@@ -63,8 +63,8 @@ describe.skipIf(lacksRoot("pulls")).concurrent("a pull", () => {
     STORY_MS,
   );
 
-  test.each([1, 2])(
-    "downloads a layer that a power cut damaged once more, on containerd %d",
+  test.each([1, 1.7, 2])(
+    "downloads a layer that a power cut damaged once more, on containerd %p",
     async (containerdVersion) => {
       await using stack = new AsyncDisposableStack();
       const { registry, host, agent, site, link, untilArrived } = await device(stack, { containerdVersion });
@@ -85,8 +85,8 @@ describe.skipIf(lacksRoot("pulls")).concurrent("a pull", () => {
     STORY_MS,
   );
 
-  test.each([1, 2])(
-    "fetches the blobs again whose files a power cut lost, on containerd %d",
+  test.each([1, 1.7, 2])(
+    "fetches the blobs again whose files a power cut lost, on containerd %p",
     async (containerdVersion) => {
       await using stack = new AsyncDisposableStack();
       const { registry, host, agent, site, link, untilArrived } = await device(stack, { containerdVersion });

@@ -1,12 +1,12 @@
-/** containerd 2, which no stable Debian has yet. It is unpacked into the cache, beside the containerd that is installed. */
+/** The containerds of other Debian suites. They are unpacked into the cache, beside the containerd that is installed. */
 import { existsSync } from "node:fs";
 import { chmod, mkdir, mkdtemp, readdir, rename, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { must } from "./process.ts";
 import { cacheDir, download, GO_ARCH } from "./tools.ts";
 
-const SUITE = "forky";
-/** User namespaces need 1.2. That suite's runc needs a newer C library than a stable Debian has. */
+export const SUITES = { 1.7: "trixie", 2: "forky" };
+/** User namespaces need 1.2. The runc of those suites needs a newer C library than Debian 12 has. */
 const RUNC = "runc=1.4";
 const RUNC_RELEASE = "https://github.com/opencontainers/runc/releases/download/v1.4.0";
 const TIMEOUT = { timeoutMs: 1_800_000 };
@@ -21,17 +21,22 @@ async function debianMirror(): Promise<string> {
   });
   // Other makers name their suites after Debian's too.
   const mirror = mirrors.find((uri) => /^\S+:\/\/[^/]+\/debian\/?$/.test(uri)) ?? mirrors[0];
-  if (!mirror) throw new Error(`apt has no source for Debian ${codename}, so containerd 2 cannot be fetched`);
+  if (!mirror) throw new Error(`apt has no source for Debian ${codename}, so no other containerd can be fetched`);
   return mirror;
 }
 
-/** Unpacks packages of that suite into `root`, with lists of its own, so that this machine's apt is left as it is. */
-export async function unpackNewerPackages(names: string[], architecture: string, root: string): Promise<void> {
+/** Unpacks packages of a suite into `root`, with lists of its own, so that this machine's apt is left as it is. */
+export async function unpackPackages(
+  suite: string,
+  names: string[],
+  architecture: string,
+  root: string,
+): Promise<void> {
   const stage = await mkdtemp(join(cacheDir(), ".stage-"));
   try {
     const mirror = await debianMirror();
     const options = `arch=${architecture} signed-by=/usr/share/keyrings/debian-archive-keyring.gpg`;
-    await Bun.write(join(stage, "sources.list"), `deb [${options}] ${mirror} ${SUITE} main\n`);
+    await Bun.write(join(stage, "sources.list"), `deb [${options}] ${mirror} ${suite} main\n`);
     await mkdir(join(stage, "lists/partial"), { recursive: true });
     const settings = [
       `Dir::Etc::SourceList=${stage}/sources.list`,
@@ -51,14 +56,15 @@ export async function unpackNewerPackages(names: string[], architecture: string,
   }
 }
 
-async function containerdFolder(): Promise<string> {
-  const folder = join(cacheDir(), `containerd-${SUITE}`);
+async function containerdFolder(version: keyof typeof SUITES): Promise<string> {
+  const suite = SUITES[version];
+  const folder = join(cacheDir(), `containerd-${suite}`);
   if (existsSync(folder)) return folder;
-  console.error(`Unpacking containerd 2 from Debian ${SUITE}, once, into ${folder}`);
+  console.error(`Unpacking containerd ${version} from Debian ${suite}, once, into ${folder}`);
   await mkdir(cacheDir(), { recursive: true });
   const stage = await mkdtemp(join(cacheDir(), ".stage-"));
   try {
-    await unpackNewerPackages(["containerd"], GO_ARCH, stage);
+    await unpackPackages(suite, ["containerd"], GO_ARCH, stage);
     // It fails if another run won.
     await rename(stage, folder).catch(() => {});
   } finally {
@@ -85,7 +91,7 @@ export async function runcFolder(env = process.env, release = RUNC_RELEASE): Pro
   return folder;
 }
 
-/** The PATH that leads to containerd 2, its shim, ctr and runc. */
-export async function containerd2Path(): Promise<string> {
-  return `${await containerdFolder()}/usr/bin:${await runcFolder()}/bin`;
+/** The PATH that leads to that containerd, its shim, ctr and runc. */
+export async function containerdPath(version: keyof typeof SUITES): Promise<string> {
+  return `${await containerdFolder(version)}/usr/bin:${await runcFolder()}/bin`;
 }
