@@ -11,6 +11,8 @@ export interface Certificate {
   /** `undefined` for a certificate of version 1, which cannot say. */
   isCa: boolean | undefined;
   maxCasBelow: number;
+  /** Why it cannot stand in a chain, though it is well formed. */
+  unsupported: string | undefined;
   maySign: boolean;
   /** The extended key usages. None allows any. */
   purposes: string[];
@@ -57,18 +59,28 @@ function isTrue(elements: Element[]): boolean {
   return value === "ff";
 }
 
-function extensionsIn(fields: Element[]): Map<string, { isCritical: boolean; value: Element | undefined }> {
-  const extensions = new Map<string, { isCritical: boolean; value: Element | undefined }>();
+type Extensions = Map<string, { isCritical: boolean; value: Element | undefined }>;
+
+function extensionsIn(fields: Element[]): Extensions {
+  const extensions: Extensions = new Map();
   for (const parts of inside(inside(tagged(fields, TAG.extensions))[0]).map(inside)) {
     const [id, isCritical] = [hexOf(parts[0]), isTrue(parts)];
     if (extensions.has(id)) throw new Error("has an extension twice");
-    if (isCritical && !Object.values(EXTENSION).includes(id)) throw new Error("has an unknown critical extension");
     extensions.set(id, { isCritical, value: inside(parts.at(-1))[0] });
   }
   return extensions;
 }
 
-/** Throws for a certificate that Go uses for nothing. The message goes after the certificate's name. */
+function unsupportedIn(extensions: Extensions, names: Element[], constraints: Element[]): string | undefined {
+  const critical = [...extensions].filter(([, { isCritical }]) => isCritical).map(([id]) => id);
+  if (critical.some((id) => !Object.values(EXTENSION).includes(id))) return "has an unknown critical extension";
+  if (critical.includes(EXTENSION.names) && names.length === 0) return "has no name of a known kind";
+  if (critical.includes(EXTENSION.nameConstraints) && !constraints.every(isKnownName))
+    return "constrains a kind of name that Kubernetes cannot check";
+  return undefined;
+}
+
+/** Throws for a certificate that Go cannot parse. The message goes after the certificate's name. */
 export function readCertificate(x509: X509Certificate): Certificate {
   const fields = inside(inside(elementsIn(x509.raw)[0])[0]);
   const version = tagged(fields, TAG.version);
@@ -81,7 +93,6 @@ export function readCertificate(x509: X509Certificate): Certificate {
   if (isNegative(tagged(basic, TAG.integer))) throw new Error("allows a negative number of CAs below it");
   const usageBits = extension(EXTENSION.keyUsage)?.content.subarray(1) ?? NOTHING;
   const names = inside(extension(EXTENSION.names)).filter(isKnownName);
-  if (extensions.get(EXTENSION.names)?.isCritical && names.length === 0) throw new Error("has no name of a known kind");
   const [permittedNames = [], excludedNames = []] = [0xa0, 0xa1].map((tag) =>
     inside(tagged(inside(extension(EXTENSION.nameConstraints)), tag)).flatMap((subtree) => inside(subtree).slice(0, 1)),
   );
@@ -90,9 +101,6 @@ export function readCertificate(x509: X509Certificate): Certificate {
   const lacksConstraints = extensions.has(EXTENSION.nameConstraints) && constraints.length === 0;
   if (lacksConstraints || !constraints.filter(isKnownName).every(isSoundConstraint)) {
     throw new Error("has a malformed name constraint");
-  }
-  if (extensions.get(EXTENSION.nameConstraints)?.isCritical && !constraints.every(isKnownName)) {
-    throw new Error("constrains a kind of name that Kubernetes cannot check");
   }
   const policyConstraints = inside(extension(EXTENSION.policyConstraints));
   const policies = inside(extension(EXTENSION.policies)).map((policy) => hexOf(inside(policy)[0]));
@@ -103,6 +111,7 @@ export function readCertificate(x509: X509Certificate): Certificate {
     issuer: issuer?.content ?? NOTHING,
     isCa: hexOf(inside(version)[0]) === "02" ? isTrue(basic) : undefined,
     maxCasBelow: countOf(tagged(basic, TAG.integer)),
+    unsupported: unsupportedIn(extensions, names, constraints),
     maySign: !usageBits.some(Boolean) || ((usageBits[0] ?? 0) & KEY_CERT_SIGN) !== 0,
     purposes: inside(extension(EXTENSION.purposes)).map(hexOf),
     names,

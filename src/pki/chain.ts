@@ -4,12 +4,12 @@
  * same name, and differs from Go both ways. It still parses each certificate and checks each signature.
  */
 import { X509Certificate } from "node:crypto";
-import { getCACertificates, type TLSSocket } from "node:tls";
+import type { TLSSocket } from "node:tls";
 import { messageOf } from "../system/errors.ts";
 import { type Certificate, oid, readCertificate } from "./certificate.ts";
 import { element, elementsIn } from "./der.ts";
 import { permits } from "./names.ts";
-import { parseCertificates } from "./pem.ts";
+import { encodedCertificates, soundCertificates } from "./pem.ts";
 import { meetsPolicyConstraints } from "./policies.ts";
 import { type Validity, validityOf } from "./validity.ts";
 
@@ -42,19 +42,24 @@ export function presentedChain(socket: TLSSocket): X509Certificate[] {
   return [leaf, ...others.map(({ tag, content }) => new X509Certificate(element(tag, content)))];
 }
 
-/** What holds for every certificate of a chain, wherever it stands. */
-function usableFor(role: Role, x509: X509Certificate): Certificate {
+function read(x509: X509Certificate): Certificate {
   try {
-    const certificate = readCertificate(x509);
-    const { purposes } = certificate;
-    const hasPurpose = purposes.length === 0 || purposes.includes(PURPOSES[role]) || purposes.includes(ANY_PURPOSE);
-    if (!hasPurpose) throw new Error(`is not for use by a ${role}`);
-    const bits = x509.publicKey.asymmetricKeyDetails?.modulusLength ?? MIN_RSA_BITS;
-    if (bits < MIN_RSA_BITS) throw new Error(`has a key of only ${bits} bits`);
-    return certificate;
+    return readCertificate(x509);
   } catch (error) {
     throw refusal(x509, messageOf(error));
   }
+}
+
+/** What holds for every certificate of a chain, wherever it stands. */
+function usableFor(role: Role, x509: X509Certificate): Certificate {
+  const certificate = read(x509);
+  const { purposes, unsupported } = certificate;
+  if (unsupported) throw refusal(x509, unsupported);
+  const hasPurpose = purposes.length === 0 || purposes.includes(PURPOSES[role]) || purposes.includes(ANY_PURPOSE);
+  if (!hasPurpose) throw refusal(x509, `is not for use by a ${role}`);
+  const bits = x509.publicKey.asymmetricKeyDetails?.modulusLength ?? MIN_RSA_BITS;
+  if (bits < MIN_RSA_BITS) throw refusal(x509, `has a key of only ${bits} bits`);
+  return certificate;
 }
 
 /** Throws unless `ca` signed `child`, and may vouch for all that is `below` it, `child` included. */
@@ -75,12 +80,16 @@ function checkIssuer(ca: Certificate, isTrusted: boolean, child: Certificate, be
 
 /**
  * When each sound path from the peer's certificate to a trusted one is valid. Throws if there is no such path.
- * `caPem` replaces the system's roots. The caller owes the checks of the dates and of the peer's name.
+ * The caller owes the checks of the dates and of the peer's name.
  */
-export function verifyChain(presented: X509Certificate[], caPem: string | undefined, role: Role): Validity[] {
+export function verifyChain(presented: X509Certificate[], caPem: string, role: Role): Validity[] {
   const [leaf, ...intermediates] = presented;
   if (!leaf) throw new Error("there is no certificate");
-  const trusted = caPem ? parseCertificates(caPem) : getCACertificates().map((pem) => new X509Certificate(pem));
+  // Go ends the handshake at any certificate that it cannot parse, needed or not.
+  const issuers = presented.map((x509) => read(x509).issuer);
+  // A store of public CAs takes megabytes once it is parsed, and a path can end only in one whose name is asked for.
+  const mayEndPath = (der: Buffer): boolean => issuers.some((issuer) => der.includes(issuer));
+  const trusted = soundCertificates(encodedCertificates(caPem).filter(mayEndPath));
   const found: Validity[] = [];
   let fault: unknown = refusal(leaf, "leads to no trusted CA");
   let checksLeft = MAX_SIGNATURE_CHECKS;

@@ -18,8 +18,8 @@ export function toPem(label: string, der: Uint8Array): string {
   return `-----BEGIN ${label}-----\n${body}-----END ${label}-----\n`;
 }
 
-/** The whole blocks of a PEM file, laid out afresh. Text around them, indentation and line ends do not matter. */
-function blocks(input: Buffer | string): { label: string; pem: string; encrypted: boolean }[] {
+/** The whole blocks of a PEM file. Text around them, indentation and line ends do not matter. */
+function blocks(input: Buffer | string): { label: string; der: Buffer; encrypted: boolean }[] {
   const parts = (typeof input === "string" ? input : decodeText(input)).split("-----BEGIN ", MAX_BLOCKS + 2).slice(1);
   if (parts.length > MAX_BLOCKS)
     throw new InvalidValue(`it has over ${MAX_BLOCKS} PEM blocks`, "Keep those that are needed.");
@@ -28,36 +28,42 @@ function blocks(input: Buffer | string): { label: string; pem: string; encrypted
     const end = part.indexOf(`-----END ${label}-----`);
     if (!label || end < 0) return [];
     const body = part.slice(label.length + 5, end);
-    return [
-      { label, pem: toPem(label, Buffer.from(body, "base64")), encrypted: `${label}${body}`.includes("ENCRYPTED") },
-    ];
+    return [{ label, der: Buffer.from(body, "base64"), encrypted: `${label}${body}`.includes("ENCRYPTED") }];
+  });
+}
+
+/** The certificates of a PEM file, not yet parsed. */
+export function encodedCertificates(input: Buffer | string): Buffer[] {
+  return blocks(input).flatMap(({ label, der }) => (label === "CERTIFICATE" ? [der] : []));
+}
+
+/** As for kubectl, one damaged CA does not spoil the others in its file. */
+export function soundCertificates(encoded: Buffer[]): X509Certificate[] {
+  return encoded.flatMap((der) => {
+    try {
+      return [new X509Certificate(der)];
+    } catch {
+      return [];
+    }
   });
 }
 
 export function parseCertificates(input: Buffer | string): [X509Certificate, ...X509Certificate[]] {
-  const [first, ...rest] = blocks(input)
-    .filter(({ label }) => label === "CERTIFICATE")
-    .map(({ pem }) => {
-      try {
-        return new X509Certificate(pem);
-      } catch {
-        throw new InvalidValue("a certificate in it is damaged", "Copy the file again.");
-      }
-    });
+  const [first, ...rest] = encodedCertificates(input).map((der) => {
+    try {
+      return new X509Certificate(der);
+    } catch {
+      throw new InvalidValue("a certificate in it is damaged", "Copy the file again.");
+    }
+  });
   if (!first)
     throw new InvalidValue("it holds no whole PEM certificate", "Give a file with -----BEGIN CERTIFICATE-----.");
   return [first, ...rest];
 }
 
-/** As for kubectl, one damaged CA does not spoil the others in its file. */
+/** Throws only if the file has no sound certificate. */
 export function parseTrustedCas(input: Buffer | string): X509Certificate[] {
-  const sound = blocks(input).flatMap(({ pem }) => {
-    try {
-      return parseCertificates(pem);
-    } catch {
-      return [];
-    }
-  });
+  const sound = soundCertificates(encodedCertificates(input));
   return sound.length > 0 ? sound : parseCertificates(input);
 }
 
@@ -67,7 +73,7 @@ export function parsePrivateKey(input: Buffer | string): KeyObject {
     throw new InvalidValue("it holds no whole PEM private key", "Give a file with -----BEGIN PRIVATE KEY-----.");
   if (block.encrypted) throw new InvalidValue("its key is encrypted", "Decrypt it: openssl pkey -in FILE -out NEW");
   try {
-    return createPrivateKey(block.pem);
+    return createPrivateKey(toPem(block.label, block.der));
   } catch {
     throw new InvalidValue("its private key is damaged", "Copy the file again.");
   }
@@ -82,9 +88,9 @@ export function parsePublicKeys(input: Buffer | string): KeyObject[] {
   }
   const keys = found
     .filter(({ label }) => label === "PUBLIC KEY")
-    .map(({ pem }) => {
+    .map(({ label, der }) => {
       try {
-        return createPublicKey(pem);
+        return createPublicKey(toPem(label, der));
       } catch {
         throw new InvalidValue("a public key in it is damaged", "Copy the file again.");
       }

@@ -1,7 +1,7 @@
 /** Where the API server is, and how it is known. */
 export interface Endpoint {
   server: URL;
-  /** PEM. It replaces the system's roots. */
+  /** PEM. Without it, the system's store is trusted. */
   ca: string | undefined;
   serverName: string | undefined;
   insecure: boolean;
@@ -14,8 +14,8 @@ export interface ConnectionConfig {
   pair: { certificatePem: string; keyPem: string } | undefined;
   /** Sent with each request: the bearer token, if there is one. */
   headers: Record<string, string>;
-  /** The groups that TLS offers for its key exchange, if not the usual. */
-  ecdhCurve?: string;
+  /** TLS offers no post-quantum key exchange. */
+  isClassical?: boolean;
 }
 
 export interface CredentialSource {

@@ -51,7 +51,7 @@ export function realNetwork(clock: Clock, libc: Libc | undefined, lookUp: LookUp
     async upgrade(config, request, options, signal) {
       const { upgrade } = await import("./upgrade.ts");
       // A post-quantum key exchange costs 2.3 kB. What the stream carries has TLS of its own, so only a token needs it.
-      const frugal = config.headers.authorization ? config : { ...config, ecdhCurve: "X25519:P-256:P-384" };
+      const frugal = config.headers.authorization ? config : { ...config, isClassical: true };
       const offer = { ...options, protocols: ["http/1.1"], smallWindow: false };
       const socket = await handshake(sockets, clock, frugal, offer, signal);
       return upgrade(socket, config, request, { clock, count: (bytes) => options.onBytes?.(bytes) }, signal);

@@ -3,6 +3,7 @@ import { isIP, type Socket } from "node:net";
 import * as tls from "node:tls";
 import { presentedChain, verifyChain } from "../pki/chain.ts";
 import { isFor } from "../pki/names.ts";
+import { systemRoots, webRoots } from "../pki/roots.ts";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import { isWithin, type Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
@@ -24,7 +25,7 @@ interface Peer {
   host: string;
   /** What its certificate must be for. */
   name: string;
-  ca: string | undefined;
+  ca: string;
 }
 
 /** The handshake only showed how to make the next one. The caller dials again at once. */
@@ -40,18 +41,24 @@ export class HandshakeAgain extends ProblemError {
  */
 const tls12Only = new WeakMap<Endpoint, "claimed" | "proved">();
 
+/** The library's verdict is not used, so it needs none. Given no list, it would load all the public ones. */
+const NO_CAS: string[] = [];
+
+/** The key exchanges that Go offers. */
+const CURVES = "X25519:P-256:P-384:P-521";
+const POST_QUANTUM = "X25519MLKEM768";
+
 const contexts = new WeakMap<ConnectionConfig, { context: tls.SecureContext; onlyTls13: boolean }>();
 
 function contextOf(config: ConnectionConfig, onlyTls13: boolean): tls.SecureContext {
   const cached = contexts.get(config);
   if (cached?.onlyTls13 === onlyTls13) return cached.context;
   const context = tls.createSecureContext({
-    // Without a CA, the library would load all the public ones.
-    ca: config.endpoint.ca,
+    ca: NO_CAS,
     cert: config.pair?.certificatePem,
     key: config.pair?.keyPem,
     minVersion: onlyTls13 ? "TLSv1.3" : "TLSv1.2",
-    ...(config.ecdhCurve && { ecdhCurve: config.ecdhCurve }),
+    ecdhCurve: config.isClassical ? CURVES : `${POST_QUANTUM}:${CURVES}`,
   });
   contexts.set(config, { context, onlyTls13 });
   return context;
@@ -125,10 +132,10 @@ export async function secureServer(
   time: TrustedTime | undefined,
 ): Promise<Secured> {
   const { endpoint } = config;
-  const peer = { host: endpoint.server.host, name: endpoint.serverName ?? hostOf(endpoint.server), ca: endpoint.ca };
+  const peer = { host: endpoint.server.host, name: endpoint.serverName ?? hostOf(endpoint.server) };
   const connect = (secureContext: tls.SecureContext): Promise<Secured> =>
     handshake(socket, peer.name, { secureContext, ALPNProtocols: offer }, (stream) =>
-      endpoint.insecure ? undefined : verify(stream, peer, time),
+      endpoint.insecure ? undefined : verify(stream, { ...peer, ca: endpoint.ca ?? systemRoots() }, time),
     );
   if (!config.pair || endpoint.insecure || tls12Only.get(endpoint) === "proved")
     return connect(contextOf(config, false));
@@ -145,8 +152,7 @@ export async function secureServer(
   });
 }
 
-/** An https:// proxy is verified against the system's roots. */
 export async function secureProxy(socket: Socket, proxy: URL, time: TrustedTime | undefined): Promise<tls.TLSSocket> {
-  const peer = { host: proxy.host, name: hostOf(proxy), ca: undefined };
-  return (await handshake(socket, peer.name, {}, (stream) => verify(stream, peer, time))).stream;
+  const peer = { host: proxy.host, name: hostOf(proxy), ca: webRoots() };
+  return (await handshake(socket, peer.name, { ca: NO_CAS }, (stream) => verify(stream, peer, time))).stream;
 }

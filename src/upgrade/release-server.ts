@@ -1,6 +1,6 @@
 /** Reads files from a static web server, over the agent's own dialer: its proxies, and its TLS that needs no clock. */
-import { getCACertificates } from "node:tls";
 import { proxyFromEnvironment } from "../config/proxy-settings.ts";
+import { webRoots } from "../pki/roots.ts";
 import type { TrustedTime } from "../pki/trusted-time.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { onAbort, scoped } from "../system/async.ts";
@@ -140,11 +140,9 @@ export class ReleaseServer {
     const server = new URL((relay ?? url).origin);
     let connection = this.#open?.origin === server.origin ? this.#open.connection : undefined;
     if (!connection) {
-      const roots = server.protocol === "https:" ? [...getCACertificates(), ...getCACertificates("system")] : [];
-      const ca = [...new Set(roots.map((pem) => pem.trim()))].join("\n") || undefined;
       const access = anonymous({
         server,
-        ca,
+        ca: server.protocol === "https:" ? webRoots() : undefined,
         serverName: undefined,
         insecure: false,
         proxy: relay ? undefined : proxy,

@@ -1,11 +1,13 @@
 /** The same server and kubeconfig, for kubectl and for limpet with a right and a wrong clock. */
 import { describe, expect, test } from "bun:test";
+import { join } from "node:path";
 import { createServer } from "node:tls";
 import * as fc from "fast-check";
 import { sequence } from "../../../src/pki/der.ts";
 import { toPem } from "../../../src/pki/pem.ts";
 import { Agent } from "../../support/agent.ts";
 import * as x from "../../support/chains.ts";
+import { tempDir } from "../../support/cleanup.ts";
 import { WrongClock } from "../../support/device.ts";
 import { listen } from "../../support/ports.ts";
 import { plainEnv, run } from "../../support/process.ts";
@@ -17,9 +19,16 @@ const kubectl = await program("kubectl", { env: { ...process.env, PATH: "" } });
 const node = issue("system:node:edge", undefined, { years: [-1, 30] });
 
 /** Which of the three clients sent its certificate or its token. */
-async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion }) {
+async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion, ecdhCurve, caFiles = {} }) {
   let gotCredential = false;
-  const options = { cert: leaf.chain, key: leaf.key, requestCert: true, rejectUnauthorized: false, maxVersion };
+  const options = {
+    cert: leaf.chain,
+    key: leaf.key,
+    requestCert: true,
+    rejectUnauthorized: false,
+    maxVersion,
+    ecdhCurve,
+  };
   const server = createServer(options, (socket) => {
     gotCredential ||= Boolean(socket.getPeerCertificate()?.subject);
     socket.on("error", () => {});
@@ -32,17 +41,22 @@ async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion }) {
   const user = { "client-certificate-data": btoa(node.pem), "client-key-data": btoa(node.key), token: "secret" };
   const kubeconfig = JSON.stringify({
     clusters: [
-      { name: "c", cluster: { server: url, "certificate-authority-data": btoa(ca), "tls-server-name": name } },
+      { name: "c", cluster: { server: url, "certificate-authority-data": ca && btoa(ca), "tls-server-name": name } },
     ],
     users: [{ name: "u", user }],
     contexts: [{ name: "c", context: { cluster: "c", user: "u" } }],
     "current-context": "c",
   });
   const device = await Agent.prepare(undefined, { name: "edge", kubeconfig });
+  const env = {};
+  for (const [variable, pem] of Object.entries(caFiles)) {
+    env[variable] = join(tempDir("ca"), "ca.crt");
+    await Bun.write(env[variable], pem);
+  }
   const clients = {
-    kubectl: () => run([kubectl, `--kubeconfig=${device.kubeconfigFile}`, "get", "--raw=/"], { env: plainEnv() }),
-    limpet: () => device.run(["--once"]),
-    limpetIn1970: async () => device.run(["--once"], { env: (await WrongClock.in1970()).env }),
+    kubectl: () => run([kubectl, `--kubeconfig=${device.kubeconfigFile}`, "get", "--raw=/"], { env: plainEnv(env) }),
+    limpet: () => device.run(["--once"], { env }),
+    limpetIn1970: async () => device.run(["--once"], { env: { ...env, ...(await WrongClock.in1970()).env } }),
   };
   const verdicts = {};
   for (const [client, call] of Object.entries(clients)) {
@@ -78,7 +92,18 @@ const crossSigned = () =>
     return { leaf: { ...leaf, chain: leaf.pem + copy.pem + middle.pem } };
   });
 
+/** A sound chain, and beside it a certificate that no path needs. */
+const withSpare = (shape) =>
+  changed(chain({}, {}), (_, leaf) => ({ leaf: { ...leaf, chain: leaf.pem + issue("spare", undefined, shape).pem } }));
+const withCaIn = (variable) => changed(chain({}, {}), (root) => ({ ca: undefined, caFiles: { [variable]: root.pem } }));
+const UNKNOWN_CRITICAL = x.extension("1.2.3.4", Buffer.from([5, 0]), true);
+
 const TRUSTED = {
+  "of a CA in the system's store, if the kubeconfig names none": () => withCaIn("SSL_CERT_FILE"),
+  "that also sends a certificate with an unknown critical extension": () => withSpare(ca(UNKNOWN_CRITICAL)),
+  "with a P-521 key": () => chain({}, { key: "P-521" }),
+  "with an Ed25519 key": () => chain({}, { key: "ed25519" }),
+  "that exchanges keys only on P-521": () => ({ ...chain({}, {}), ecdhCurve: "P-521" }),
   "that the CA signed": () => chain({}, {}),
   "below two intermediate CAs, sent in the wrong order": () =>
     changed(chain({}, {}, {}, {}), (_, a, b, leaf) => ({ leaf: { ...leaf, chain: leaf.pem + a.pem + b.pem } })),
@@ -122,6 +147,8 @@ const TRUSTED = {
 };
 
 const REFUSED = {
+  "of a CA that only NODE_EXTRA_CA_CERTS names": () => withCaIn("NODE_EXTRA_CA_CERTS"),
+  "that also sends a malformed certificate": () => withSpare({ serial: 200 }),
   "of another CA with the same name": () => ({ ...chain({}, {}), ca: chain({}, {}).ca }),
   "of another CA, that has only TLS 1.2": () => ({ ...chain({}, {}), ca: chain({}, {}).ca, maxVersion: "TLSv1.2" }),
   "that sends its own foreign root": () =>
@@ -147,8 +174,7 @@ const REFUSED = {
   "of a CA whose key may not sign certificates": () => chain({ extensions: [x.isCa(), x.usage(USAGE.signLists)] }, {}),
   "of a root for clients only": () => chain(ca(x.purpose("client")), {}),
   "below more CAs than the root allows": () => chain({ extensions: [x.isCa(true, 0)] }, {}, {}),
-  "with an unknown critical extension": () =>
-    chain({}, { extensions: [...SERVER, x.extension("1.2.3.4", Buffer.from([5, 0]), true)] }),
+  "with an unknown critical extension": () => chain({}, { extensions: [...SERVER, UNKNOWN_CRITICAL] }),
   "with a negative serial number": () => chain({}, { serial: 200 }),
   "that spells its issuer's name another way": () => chain({}, { printableIssuer: true }),
   "with a second name that its CA may not vouch for": () =>
