@@ -25,10 +25,26 @@ const CAPPED = `
   fi
   echo $$ >cgroup.procs; cd /; exec "$@"`;
 
-async function startCapped({ cluster }: Rig, kind: Kind, host: Host, file: string, capMib: number): Promise<Child> {
+/** The command that runs the program `file` under a cap, from a cold cache. */
+export async function capped(file: string, capMib: number): Promise<string[]> {
   // A page is charged to whoever reads it first, so none of the program may be cached.
   await must(["dd", `of=${file}`, "oflag=nocache", "conv=notrunc,fdatasync", "count=0"]);
-  const command = ["sh", "-ec", CAPPED, String(capMib * MIB), file];
+  return ["sh", "-ec", CAPPED, String(capMib * MIB), file];
+}
+
+/** By bisection, to 1 MiB. */
+export async function leastMib(range: number[], worksIn: (capMib: number) => Promise<boolean>): Promise<number> {
+  let [fails, least] = [range[0], Number.POSITIVE_INFINITY];
+  for (let works = range[1]; works - fails > 1; ) {
+    const capMib = Math.round((fails + works) / 2);
+    if (await worksIn(capMib)) works = least = capMib;
+    else fails = capMib;
+  }
+  return least;
+}
+
+async function startCapped({ cluster }: Rig, kind: Kind, host: Host, file: string, capMib: number): Promise<Child> {
+  const command = await capped(file, capMib);
   if (kind === "kubelet") return host.startKubelet(cluster, { command });
   return (await host.startAgent(cluster, { command, flags: ["--cluster-dns=10.96.0.10"] })).process;
 }
@@ -69,13 +85,7 @@ export async function worksUnder(rig: Rig, kind: Kind, file: string, capMib: num
 async function leastCapMib(rig: Rig, kind: Kind): Promise<number> {
   const file = join(tempDir("cold"), kind);
   await copyFile(kind === "limpet" ? rig.limpet : await program("kubelet"), file);
-  let [fails, least] = [RANGE_MIB[kind][0], Number.POSITIVE_INFINITY];
-  for (let works = RANGE_MIB[kind][1]; works - fails > 1; ) {
-    const capMib = Math.round((fails + works) / 2);
-    if (await worksUnder(rig, kind, file, capMib)) works = least = capMib;
-    else fails = capMib;
-  }
-  return least;
+  return leastMib(RANGE_MIB[kind], (capMib) => worksUnder(rig, kind, file, capMib));
 }
 
 export async function measureMemoryCap(rig: Rig, report: Report): Promise<void> {

@@ -19,7 +19,11 @@ import {
 } from "../support/releases.ts";
 import { mobileLink, slowDown } from "../support/slow-wire.ts";
 import type { Rig } from "./device.ts";
+import { capped, leastMib } from "./memory-cap.ts";
 import type { Report } from "./report.ts";
+
+const RANGE_MIB = [8, 72];
+const CAPPED_MS = 25_000;
 
 async function changedBinary(): Promise<string> {
   const copy = tempDir("changed");
@@ -46,14 +50,21 @@ export async function measureUpgrade({ network }: Rig, report: Report): Promise<
   await network.publish(server.port);
   await using host = await Host.start({ network, runtime: false });
 
+  const from = `https://${network.address}:${server.port}/limpet/`;
+  const args = ["upgrade", `--from=${from}`, `--key=${dir}/key.pub`, `--download-only=${dir}/limpet`];
+  const env = plainEnv({ NODE_EXTRA_CA_CERTS: join(dir, "ca.crt") });
+  await cp(await binary(), join(dir, "cold"));
+
+  async function worksIn(capMib: number): Promise<boolean> {
+    await using fresh = await Host.start({ network, runtime: false });
+    const command = await capped(join(dir, "cold"), capMib);
+    return (await fresh.run([...command, ...args], { env, timeoutMs: CAPPED_MS })).exitCode === 0;
+  }
+
   async function run(): Promise<{ bytes: number; rssMib: number; anonMib: number; seconds: number }> {
     const total = async (): Promise<number> => Object.values(await host.wire.bytes()).reduce((a, b) => a + b);
     const [before, startedMs] = [await total(), performance.now()];
-    const from = `https://${network.address}:${server.port}/limpet/`;
-    const child = await host.spawn(
-      [await binary(), "upgrade", `--from=${from}`, `--key=${dir}/key.pub`, `--download-only=${dir}/limpet`],
-      { env: plainEnv({ NODE_EXTRA_CA_CERTS: join(dir, "ca.crt") }) },
-    );
+    const child = await host.spawn([await binary(), ...args], { env });
     let [rssMib, anonMib] = [0, 0];
     while (child.running) {
       const status = await Bun.file(`/proc/${child.pid}/status`)
@@ -69,7 +80,8 @@ export async function measureUpgrade({ network }: Rig, report: Report): Promise<
 
   const delta = await run();
   report.atMost("An upgrade across a small change, on the wire", delta.bytes / 1e6, "MB", 1.5);
-  report.atMost("Peak RSS while the delta is applied", delta.rssMib, "MiB", 48);
+  report.atMost("The least memory to apply the delta", await leastMib(RANGE_MIB, worksIn), "MiB", 48);
+  report.note("Peak RSS while the delta is applied", delta.rssMib, "MiB");
   report.note("Peak RssAnon while the delta is applied", delta.anonMib, "MiB");
   {
     await using _slow = await slowDown(network, host.wire, mobileLink(128));
@@ -81,7 +93,8 @@ export async function measureUpgrade({ network }: Rig, report: Report): Promise<
   server.files = amended(files, ({ platforms }) => platforms[OWN_PLATFORM].downloads.pop());
   const whole = await run();
   report.note("An upgrade with no delta, on the wire", whole.bytes / 1e6, "MB");
-  report.atMost("Peak RSS while the whole file is applied", whole.rssMib, "MiB", 48);
+  report.atMost("The least memory to apply the whole file", await leastMib(RANGE_MIB, worksIn), "MiB", 48);
+  report.note("Peak RSS while the whole file is applied", whole.rssMib, "MiB");
   report.note("Peak RssAnon while the whole file is applied", whole.anonMib, "MiB");
 
   // As long as the manifest of a full release, with deltas from three earlier ones.
