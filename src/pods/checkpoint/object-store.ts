@@ -5,6 +5,7 @@ import type { Settings } from "../../config/settings.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
 import { diskRemedy } from "../../problems/disk-remedy.ts";
 import { problem } from "../../problems/problem.ts";
+import { Topic } from "../../system/async.ts";
 import { type Disk, orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
 import { reasonOf } from "../../system/errors.ts";
@@ -34,6 +35,8 @@ interface Entry {
   copy: LatestCopy;
   /** What its file holds, if that is known. */
   stored: LatestCopy | undefined;
+  /** An older copy whose file can be neither replaced nor removed, as on a read-only disk. A reboot would bring it back. */
+  stuck?: LatestCopy | undefined;
   /** The UIDs of the pods that need it. */
   users: Set<string>;
 }
@@ -43,6 +46,8 @@ interface Entry {
  * file, however many pods there are. Keys are "namespace/Kind/name".
  */
 export class ObjectStore {
+  /** Gives the key of a change that was held back, and that pods may now have. */
+  readonly unstuck = new Topic<string>();
   readonly #folder: string;
   readonly #entries = new Map<string, Entry>();
   readonly #unusedFiles = new Set<string>();
@@ -56,8 +61,14 @@ export class ObjectStore {
     return join(this.#folder, `${createHash("sha256").update(key).digest("hex").slice(0, 32)}.json`);
   }
 
+  /** The newest copy that pods may have. */
   latest(key: string): LatestCopy | undefined {
-    return this.#entries.get(key)?.copy;
+    const entry = this.#entries.get(key);
+    return entry?.stuck ?? entry?.copy;
+  }
+
+  isHeldBack(key: string): boolean {
+    return this.#entries.get(key)?.stuck !== undefined;
   }
 
   isStored(key: string): boolean {
@@ -89,7 +100,7 @@ export class ObjectStore {
   }
 
   /**
-   * Takes what a pod has just read from the cluster. Once it resolves the pod may use that, since no reboot will bring
+   * Takes what a pod has just read from the cluster. Once it resolves the pod may use `latest`, since no reboot will bring
    * an older copy back. The caller owes that copies come in the order in which the cluster had them.
    */
   async update(uid: string, key: string, content: Content): Promise<void> {
@@ -152,17 +163,23 @@ export class ObjectStore {
 
   async #write(key: string, entry: Entry): Promise<void> {
     const { disk } = this.parts;
-    const { copy } = entry;
+    const { copy, stored, stuck } = entry;
     try {
       const text = seal({ key, ...copy });
       noteGarbage(4 * text.length);
       await writeDurably(disk, this.fileOf(key), text);
       entry.stored = copy;
+      entry.stuck = undefined;
     } catch (error) {
       // A full disk still lets the older copy be removed. Better that a pod waits than that it goes back in time.
       entry.stored = undefined;
-      await removeDurably(disk, this.fileOf(key)).catch(() => {});
+      entry.stuck = await removeDurably(disk, this.fileOf(key)).then(
+        () => undefined,
+        () => stored ?? stuck,
+      );
       throw error;
+    } finally {
+      if (stuck && !entry.stuck) this.unstuck.publish(key);
     }
   }
 

@@ -56,8 +56,18 @@ export class PodObjects {
 
   /** Calls `listener` when the object changes. Undefined if there is no watch to spare. */
   follow(reference: Reference, listener: () => void): Cancel | undefined {
-    const held = this.#copyOf(keyOfReference(reference));
-    return this.parts.objectCache.follow(this.handle.pod.metadata.namespace, reference, held, listener);
+    const { objectCache, checkpoints } = this.parts;
+    const { pod } = this.handle;
+    const key = keyOfReference(reference);
+    const unfollow = objectCache.follow(pod.metadata.namespace, reference, this.#copyOf(key), listener);
+    if (!unfollow) return undefined;
+    const unsubscribe = checkpoints.objects.unstuck.subscribe((unstuck) => {
+      if (unstuck === sharedKey(pod, key)) listener();
+    });
+    return (): void => {
+      unfollow();
+      unsubscribe();
+    };
   }
 
   /** A file of the device's, such as its hosts file. */
@@ -90,8 +100,9 @@ export class PodObjects {
       this.#readCached(reference, it),
     );
     // The last copy of a required object is kept, since the pod is still running with it.
-    if (fresh || (fresh === null && reference.optional)) await this.#keep(key, fresh, signal);
-    const content = fresh === undefined ? this.#copyOf(key, reference.optional) : fresh;
+    const isNews = fresh || (fresh === null && reference.optional);
+    const isHeldBack = isNews && !(await this.#keep(key, fresh, signal));
+    const content = fresh === undefined || isHeldBack ? this.#copyOf(key, reference.optional) : fresh;
     if (!content && !reference.optional) throw new Error(`${what} not found`);
     return content ?? null;
   }
@@ -172,14 +183,22 @@ export class PodObjects {
     return this.parts.objectCache.read(pod.metadata.namespace, reference, held, since, signal);
   }
 
-  /** Stores what the cluster has answered, before the pod may use it. */
-  async #keep(key: string, fresh: Content | null, signal: AbortSignal): Promise<void> {
+  /** Stores what the cluster has answered, before the pod may use it. False if the pod must stay with its older copy. */
+  async #keep(key: string, fresh: Content | null, signal: AbortSignal): Promise<boolean> {
     signal.throwIfAborted();
     const { objects } = this.parts.checkpoints;
     const { pod } = this.handle;
     const [{ uid }, shared] = [pod.metadata, sharedKey(pod, key)];
+    const existed = this.#held.read[key];
     this.#held.read[key] = fresh !== null;
     await abortable(fresh ? objects.update(uid, shared, fresh) : objects.noteDeleted(uid, shared), signal);
+    if (!objects.isHeldBack(shared)) return true;
+    if (existed !== undefined) {
+      this.#held.read[key] = existed;
+      return false;
+    }
+    delete this.#held.read[key];
+    throw new Error(`cannot store ${key}, so a reboot would bring an older copy back`);
   }
 
   /** An answer from before the pod arrived could lack what was created just ahead of it. */

@@ -137,6 +137,23 @@ test("a change that a full disk cannot hold is not undone by a reboot", async ()
   expect(versionsOf(podWorld, pod)).toEqual({});
 });
 
+test("a change that a read-only disk can neither store nor rule out is held back until it can", async () => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  put(podWorld, "1");
+  const pod = await podWorld.run("app", WITH_VARIABLE);
+  await world.run(MINUTE);
+  world.disk.readOnly = true;
+  put(podWorld, "2");
+  await world.run(2 * MINUTE);
+  expect(versionsOf(podWorld, pod).file).toBe("1");
+  expect(world.problems).toContain("checkpoint-unwritable");
+  world.disk.readOnly = false;
+  await world.until("changed", () => versionsOf(podWorld, pod).file === "2", 2 * MINUTE);
+  await rebootOffline(podWorld);
+  expect(versionsOf(podWorld, pod)).toMatchObject({ file: "2" });
+});
+
 test("pods that arrive during one read of their ConfigMap share the next", async () => {
   const podWorld = await PodWorld.ready();
   const { world } = podWorld;
