@@ -1,6 +1,7 @@
 import { basename, join } from "node:path";
 import type { Settings } from "../../config/settings.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
+import { diskRemedy } from "../../problems/disk-remedy.ts";
 import { problem } from "../../problems/problem.ts";
 import { onAbort, sleep, Topic, Wakeup } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
@@ -10,10 +11,11 @@ import { MAX_FILE_BYTES } from "../../values/yaml.ts";
 import type { Host } from "../host/host.ts";
 import type { Pod } from "../spec/pod.ts";
 import { fullName } from "../spec/traits.ts";
+import { LastGoodManifests } from "./last-good-manifests.ts";
 import { parseManifest } from "./manifest.ts";
 
 interface StaticPodsParts {
-  settings: Pick<Settings, "staticPodPath" | "nodeName" | "allowedUnsafeSysctls">;
+  settings: Pick<Settings, "staticPodPath" | "rootDir" | "nodeName" | "allowedUnsafeSysctls">;
   clock: Clock;
   disk: Disk;
   problems: ProblemBoard;
@@ -24,6 +26,7 @@ const POLL_MS = 20_000;
 /** A file that is half written may still parse, and an editor may remove one to replace it. */
 const SETTLE_MS = 1000;
 const MAX_MANIFESTS = 1000;
+const SHORTENED = "it has lost its end. Write it again. If the change is meant, add a comment as its last line";
 
 /** Each file's bytes, or why it cannot be read. */
 type Snapshot = Map<string, Buffer | string>;
@@ -36,8 +39,13 @@ export class StaticPods {
   /** Some file is broken, and nothing is known of the pod that it stood for. */
   hasUnknown = false;
   #reported: string[] = [];
+  /** What is still to be stored as the last good manifests. */
+  #unstored: Map<string, Buffer | undefined> | undefined;
+  readonly #lastGood: LastGoodManifests;
 
-  constructor(private readonly parts: StaticPodsParts) {}
+  constructor(private readonly parts: StaticPodsParts) {
+    this.#lastGood = new LastGoodManifests(parts.disk, parts.settings.rootDir);
+  }
 
   /** `remembered` is what the checkpoint has, by file. */
   async run(remembered: Map<string, Pod>, signal: AbortSignal): Promise<void> {
@@ -64,8 +72,10 @@ export class StaticPods {
           await sleep(clock, SETTLE_MS, signal);
           continue;
         }
-        if (fingerprint !== applied) this.#apply(snapshot, this.pods ?? remembered);
+        const before = this.pods ?? remembered;
+        if (fingerprint !== applied) this.#apply(await this.#withoutShortened(snapshot, before), before);
         applied = fingerprint;
+        await this.#store();
       } catch (error) {
         signal.throwIfAborted();
         problems.report("manifests", problem("manifest-invalid", `cannot read ${path}: ${reasonOf(error)}`));
@@ -122,6 +132,29 @@ export class StaticPods {
     }
   }
 
+  /** The beginning of a manifest is often a valid pod, with no command or no volumes. That is no wish for another pod. */
+  async #withoutShortened(snapshot: Snapshot, before: Map<string, Pod>): Promise<Snapshot> {
+    const checked = new Map(snapshot);
+    for (const [file, content] of snapshot) {
+      if (typeof content === "string" || !(await this.#lastGood.isShortened(file, content))) continue;
+      const pod = this.#parse(file, content);
+      if (typeof pod !== "string" && pod.metadata.uid !== before.get(file)?.metadata.uid) checked.set(file, SHORTENED);
+    }
+    return checked;
+  }
+
+  async #store(): Promise<void> {
+    const { problems } = this.parts;
+    try {
+      if (this.#unstored) await this.#lastGood.keep(this.#unstored);
+      this.#unstored = undefined;
+      problems.report("last good manifests", undefined);
+    } catch (error) {
+      const message = `cannot store ${this.#lastGood.folder}: ${reasonOf(error)}`;
+      problems.report("last good manifests", problem("checkpoint-unwritable", message, diskRemedy(error)));
+    }
+  }
+
   #agrees(snapshot: Snapshot, remembered: Map<string, Pod>): boolean {
     return [...remembered].every(([file, { metadata }]) => {
       const pod = this.#parse(file, snapshot.get(file));
@@ -152,6 +185,12 @@ export class StaticPods {
     for (const [file, fault] of faults)
       problems.report(`manifest ${file}`, problem("manifest-invalid", `${file}: ${fault}`));
     this.#reported = [...faults.keys()];
+    this.#unstored = new Map(
+      [...snapshot].map(([file, content]) => [
+        file,
+        Buffer.isBuffer(content) && !faults.has(file) ? content : undefined,
+      ]),
+    );
     this.pods = pods;
     this.changed.publish();
   }

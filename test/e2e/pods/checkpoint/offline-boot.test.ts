@@ -1,12 +1,13 @@
 /** Pods that start from the checkpoint or from manifests, with no API server. */
 import { beforeAll, describe, expect, test } from "bun:test";
 import { mkdir, readdir, rename, rm, stat, writeFile } from "node:fs/promises";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { stringify } from "yaml";
 import type { Agent } from "../../../support/agent.ts";
 import type { Json } from "../../../support/api.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
+import { BUSYBOX } from "../../../support/images.ts";
 import { base64 } from "../../../support/kubeconfig.ts";
 import type { Network } from "../../../support/network.ts";
 import {
@@ -234,6 +235,40 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
       const agent = await host.startAgent(undefined, agentOptions({ staticPodPath }));
       await agent.until("a to run", async () => (await agent.status()).pods[0].ready);
       expect((await host.containerd.tasks()).size).toBe(2);
+    },
+    STORY_MS,
+  );
+
+  test(
+    "from a manifest that has lost its end stay as they were, after a reboot too, until the change is said to be meant",
+    async () => {
+      await using host = await Host.start({ network });
+      const file = join(host.dir, "lib/manifests/a.yaml");
+      const main = `{name: main, image: "${BUSYBOX}", command: [sh, -c, "trap exit TERM; sleep 9999 & wait"]}`;
+      const head = `apiVersion: v1\nkind: Pod\nmetadata: {name: a}\nspec:\n  containers: [${main}]\n`;
+      const whole = `${head}  terminationGracePeriodSeconds: 1\n  hostname: gateway\n`;
+      await Bun.write(file, whole);
+      const agent = await host.startAgent(undefined, agentOptions({ staticPodPath: dirname(file) }));
+      const running = () =>
+        agent.until("one version of a to run", async () => {
+          const stored = await readdir(join(agent.rootDir, "checkpoint"));
+          return (
+            (await agent.status()).pods[0].ready && stored.length === 1 && /^\w+\.json$/.test(stored[0]) && stored[0]
+          );
+        });
+      const first = await running();
+
+      await Bun.write(file, whole.slice(0, -4));
+      expect((await agent.untilProblem("manifest-invalid")).message).toContain("a.yaml: it has lost its end");
+      await host.reboot();
+      await Bun.write(file, head);
+      await agent.start();
+      expect((await agent.untilProblem("manifest-invalid")).message).toContain("a.yaml: it has lost its end");
+      expect(await running()).toBe(first);
+
+      await Bun.write(file, `${head}# meant\n`);
+      await agent.until("the shorter pod", async () => (await running()) !== first);
+      expect(JSON.stringify((await agent.status()).problems)).not.toContain("manifest-invalid");
     },
     STORY_MS,
   );
