@@ -3,7 +3,7 @@ import { chmod, mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { description } from "../package.json";
-import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT } from "../src/install/files.ts";
+import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT, PREVIOUS_BINARY, RESTORE_PACKAGE } from "../src/install/files.ts";
 import { PURGED } from "../src/install/purge.ts";
 
 export async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
@@ -42,14 +42,19 @@ Priority: optional
 Description: Kubernetes node agent for small edge devices
  ${description}.
 `;
-  const table = PURGED.map((row) => row.join(" ")).join("\n");
+  const read = (name: string): Promise<string> => Bun.file(join(import.meta.dir, name)).text();
+  const inserts: Record<string, string> = {
+    "@PURGED@": PURGED.map((row) => row.join(" ")).join("\n"),
+    "@TRIAL_UNIT@": (await read("limpet-trial.service")).replace(BINARY, PACKAGED_BINARY).trim(),
+    "@ROLLBACK_UNIT@": (await read("limpet-rollback.service")).replace(PREVIOUS_BINARY, RESTORE_PACKAGE).trim(),
+  };
   const scripts = await Promise.all(
     ["preinst", "postinst", "prerm", "postrm"].map(async (name) => {
-      const text = await Bun.file(join(import.meta.dir, "debian", name)).text();
-      return [name, [text.replace("@PURGED@", table), 0o755]];
+      const text = await read(`debian/${name}`);
+      return [name, [text.replace(/@[A-Z_]+@/g, (mark) => inserts[mark] ?? mark), 0o755]];
     }),
   );
-  const unit = await Bun.file(join(import.meta.dir, "limpet.service")).text();
+  const unit = await read("limpet.service");
   const data = await tarball({
     [PACKAGED_BINARY]: [Bun.file(binary), 0o755],
     [PACKAGED_UNIT]: [unit.replace(BINARY, PACKAGED_BINARY), 0o644],

@@ -1,10 +1,11 @@
 /**
- * Keeps a service alive through a bad change of its settings. The agent stores each set of files, flags and proxy
+ * Keeps a service alive through a bad change of its settings. The agent stores each set of files, flags and environment
  * variables with which it has been Ready, and goes back to that set. Run by hand it stores none, and a bad config ends it.
  */
 import { join } from "node:path";
 import * as v from "valibot";
 import type { Arguments } from "../config/arguments.ts";
+import type { ConfigError } from "../config/config-error.ts";
 import { damageIn, refuseToDropPods } from "../config/damage.ts";
 import { KUBELETS_ROOT } from "../config/options.ts";
 import type { Written } from "../config/resolve.ts";
@@ -19,13 +20,15 @@ import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { type SpareKubeconfig, spareKubeconfig, storeKubeconfig } from "./last-good-kubeconfig.ts";
 
 const RECHECK_MS = 10_000;
-const PROXY_VARIABLE = /^(https?|no)_proxy$/i;
+/** What systemd, or limpet's own unit, tells each run. These are no settings, and are never stored or brought back. */
+const OF_THIS_RUN =
+  /^((LIMPET|SYSTEMD|WATCHDOG|LISTEN|MEMORY_PRESSURE)_\w+|\w+_DIRECTORY|INVOCATION_ID|JOURNAL_STREAM|NOTIFY_SOCKET|MAINPID\w*)$/;
 
 /** What stands beside the config file. The file itself is kept as it is, for `limpet install` to put back. */
 const Surrounding = v.object({
   version: v.literal(1),
   flags: StoredFlags,
-  proxies: v.record(v.string(), v.string()),
+  variables: v.record(v.string(), v.string()),
   dropIns: v.array(v.object({ path: v.string(), base64: v.string() })),
 });
 type Surrounding = v.InferOutput<typeof Surrounding>;
@@ -51,15 +54,30 @@ function fileOf({ env, invokedAs }: System): string | undefined {
 }
 
 function surroundingOf(args: Arguments, dropIns: Written["dropIns"], env: System["env"]): Surrounding {
-  const proxies = Object.entries(env).flatMap(([name, value]) =>
-    value && PROXY_VARIABLE.test(name) ? [[name, value]] : [],
+  const variables = Object.entries(env).flatMap(([name, value]) =>
+    value === undefined || OF_THIS_RUN.test(name) ? [] : [[name, value]],
   );
   return {
     version: 1,
     flags: [...args.flags],
-    proxies: Object.fromEntries(proxies),
+    variables: Object.fromEntries(variables),
     dropIns: dropIns.map(({ path, bytes }) => ({ path, base64: bytes.toString("base64") })),
   };
+}
+
+function surroundingFile({ disk }: System, configFile: string): StateFile<Surrounding> {
+  return new StateFile(disk, `${configFile}.json`, Surrounding, { maxBytes: 4 * MAX_FILE_BYTES });
+}
+
+/** For a service whose command line cannot be read. Undefined if it has never been Ready. */
+export async function lastGoodArguments(system: System): Promise<Arguments | undefined> {
+  const file = fileOf(system);
+  const stored =
+    file &&
+    (await surroundingFile(system, file)
+      .read()
+      .catch(() => undefined));
+  return stored ? { flags: new Map(stored.flags), positionals: [] } : undefined;
 }
 
 export class LastGoodConfig {
@@ -77,12 +95,11 @@ export class LastGoodConfig {
   constructor(
     private readonly args: Arguments,
     private readonly system: System,
+    /** What is wrong with the command line, if `args` are the last good ones in its place. */
+    private readonly flagError?: ConfigError,
   ) {
     this.#file = fileOf(system);
-    if (this.#file)
-      this.#surroundingFile = new StateFile(system.disk, `${this.#file}.json`, Surrounding, {
-        maxBytes: 4 * MAX_FILE_BYTES,
-      });
+    if (this.#file) this.#surroundingFile = surroundingFile(system, this.#file);
   }
 
   /**
@@ -128,8 +145,8 @@ export class LastGoodConfig {
   async #olderSettings(): Promise<Setup | undefined> {
     if (!this.#good || Bun.deepEquals(this.#good, this.#present)) return undefined;
     const settings = await settingsOf(this.#written(this.#good), this.system).catch(() => undefined);
-    const others = Object.entries(this.system.env).filter(([name]) => !PROXY_VARIABLE.test(name));
-    return settings && { settings, env: { ...Object.fromEntries(others), ...this.#good.surrounding.proxies } };
+    const ofThisRun = Object.entries(this.system.env).filter(([name]) => OF_THIS_RUN.test(name));
+    return settings && { settings, env: { ...Object.fromEntries(ofThisRun), ...this.#good.surrounding.variables } };
   }
 
   /** Makes the next `start` use the last good settings. */
@@ -187,6 +204,7 @@ export class LastGoodConfig {
     const { args, system } = this;
     this.#good = await this.#readGood();
     this.#present = undefined;
+    if (this.flagError) throw this.flagError;
     const written = await readWritten(args, system);
     const config = written.config?.bytes ?? Buffer.alloc(0);
     this.#present = { config, surrounding: surroundingOf(args, written.dropIns, system.env) };

@@ -1,4 +1,5 @@
 import type { Arguments } from "../config/arguments.ts";
+import type { ConfigError } from "../config/config-error.ts";
 import { nameFile } from "../config/joined-name.ts";
 import { announceAgent } from "../config/running-agent.ts";
 import { loadSettings, type Settings } from "../config/settings.ts";
@@ -45,6 +46,8 @@ function logStrayErrors(log: Log): void {
 
 export interface RunOptions {
   args: Arguments;
+  /** What is wrong with the command line, if `args` are the last good ones in its place. */
+  flagError: ConfigError | undefined;
   system: System;
   stop: {
     signal: AbortSignal;
@@ -201,7 +204,7 @@ export async function runAgent(options: RunOptions): Promise<number> {
   // Only its unit knows the flags of a kubelet whose config is bad, and `--once` needs them.
   if (system.invokedAs === "kubelet") await announceAgent(args, system);
   const libc = loadLibc();
-  const config = new LastGoodConfig(args, system);
+  const config = new LastGoodConfig(args, system, options.flagError);
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);
   for (;;) {
     const opened = await config.start((setup) => open(setup, options, libc));

@@ -48,16 +48,34 @@ async function help(argv: string[], name: string | undefined): Promise<string> {
   return argv.includes("settings") ? texts.settingsHelp() : texts.mainHelp();
 }
 
-async function runAgent(args: Arguments, system: System): Promise<number> {
+async function runAgent(args: Arguments, system: System, flagError?: ConfigError): Promise<number> {
   const stop = untilStopped();
   return (await import("../agent/supervisor.ts")).runAgent({
     args,
+    flagError,
     system,
     stop,
     wouldWork: async ({ settings, env }, signal) =>
       (await import("../doctor/once.ts")).wouldWork(settings, { ...system, env }, signal),
     finishReset: async (settings) => void (await (await import("../install/reset.ts")).reset(settings, system, false)),
   });
+}
+
+function readAgentFlags(argv: string[]): Arguments {
+  const args = parseArguments(argv, AGENT_FLAGS);
+  refusePositionals(args);
+  const stray = ["write", "output"].find((flag) => args.flags.has(flag));
+  if (stray && !isOn(args, "once") && !args.flags.has("version"))
+    throw new ConfigError(`--${stray}`, "it belongs to --once", "Add --once, or leave it out.");
+  return args;
+}
+
+/** A mistyped flag in the service's unit is a bad setting like any other, and gives way to the last good ones. */
+async function runOnLastGoodFlags(argv: string[], system: System, error: unknown): Promise<number> {
+  if (!(error instanceof ConfigError) || argv.some((word) => /^--(once|version)\b/.test(word))) throw error;
+  const args = await (await import("../agent/last-good-config.ts")).lastGoodArguments(system);
+  if (!args) throw error;
+  return runAgent(args, system, error);
 }
 
 export async function dispatch(argv: string[], system: System): Promise<number> {
@@ -70,11 +88,13 @@ export async function dispatch(argv: string[], system: System): Promise<number> 
   if (command) return command.run(argv.toSpliced(at, 1), system);
   if (/^[a-z-]+$/i.test(argv[0] ?? "") && !argv[0]?.startsWith("-")) throw unknownCommand(argv[0] ?? "");
 
-  const args = parseArguments(argv, AGENT_FLAGS);
-  refusePositionals(args);
+  let args: Arguments;
+  try {
+    args = readAgentFlags(argv);
+  } catch (error) {
+    return runOnLastGoodFlags(argv, system, error);
+  }
   if ((lastUse(args, "version") ?? "false") !== "false") return version(args, system);
   if (isOn(args, "once")) return (await import("./once.ts")).runOnce(args, system);
-  const stray = ["write", "output"].find((flag) => args.flags.has(flag));
-  if (stray) throw new ConfigError(`--${stray}`, "it belongs to --once", "Add --once, or leave it out.");
   return runAgent(args, system);
 }

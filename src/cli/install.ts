@@ -6,6 +6,7 @@ import { DEFAULT_ROOT } from "../config/options.ts";
 import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
 import { SETTING_FLAGS } from "../config/settings.ts";
 import { planChange } from "../config/settings-change.ts";
+import { finishTrial } from "../install/deferred-trial.ts";
 import { BINARY, exists, installedBinary, PODS_DROP_IN, PREVIOUS_BINARY } from "../install/files.ts";
 import { install } from "../install/installer.ts";
 import type { InstallOutcome, InstallProgress } from "../install/job.ts";
@@ -22,11 +23,12 @@ export const HELP = `Usage: sudo limpet install [--timeout 2m] [--no-start] [set
 Copies this binary to ${BINARY}, writes its systemd unit, and enables and starts it.
 The settings given (limpet help settings) are stored in ${DEFAULT_CONFIG_FILE}. It is safe to repeat.
 
-On a Ready node, a new binary or new settings are on trial: if the node does not return, the old ones are put back.
+Once the node has been Ready, a new binary or new settings are on trial: if it does not return, the old ones are put back.
 
   --timeout DURATION  How long the node may take to be Ready again (2m)
-  --only-on-trial     Change nothing unless the node is Ready, so that a failure can be undone
+  --only-on-trial     Change nothing unless the node is Ready now
   --no-start          Only put the files in place, as when making a disk image
+  --finish-trial      For limpet-trial.service: wait for the outcome of a trial that began with the service
 
 Examples:
   sudo ./limpet-linux-arm64 install --container-runtime-endpoint unix:///run/containerd/containerd.sock
@@ -45,7 +47,8 @@ const SUCCESSES: Partial<Record<InstallOutcome, string>> = {
 
 const FAILURES: Partial<Record<InstallOutcome, string>> = {
   undone: "The node is Ready again. The change was undone.",
-  "undone-not-ready": "The node is still not Ready, so the cause may not be the change. Run: sudo limpet --once",
+  "undone-not-ready":
+    "The change was undone. The node is still not Ready, so the cause may lie elsewhere. Run: sudo limpet --once",
 };
 
 const SANDBOXED = `With no runtime the service can write only in ${DEFAULT_ROOT}. To use that, run: sudo limpet install --root-dir ${DEFAULT_ROOT}
@@ -58,7 +61,10 @@ function show(progress: InstallProgress, { stdout, stderr }: System): void {
       stdout(`Kept the old binary as ${PREVIOUS_BINARY}.\n`);
       break;
     case "no-trial":
-      stdout("The node is not known to be Ready, so this upgrade will not be undone.\n");
+      stdout("The node is not known to have been Ready, so this upgrade will not be undone.\n");
+      break;
+    case "trial-deferred":
+      stdout("The change is on trial until the node has been Ready with it. See: journalctl -u limpet-trial\n");
       break;
     case "installed": {
       const mode = progress.runsPods ? "with the rights to run pods" : "unprivileged, for a node without pods";
@@ -94,9 +100,15 @@ export async function run(argv: string[], system: System): Promise<number> {
     timeout: "value",
     "no-start": "switch",
     "only-on-trial": "switch",
+    "finish-trial": "switch",
   });
   refusePositionals(args);
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
+  if (isOn(args, "finish-trial")) {
+    const failure = await finishTrial(system, timeoutMs);
+    system.stdout(failure ? `The change is to be undone, since ${failure}.\n` : "No change is on trial any more.\n");
+    return failure ? 1 : 0;
+  }
   const start = !isOn(args, "no-start");
   const onlyOnTrial = isOn(args, "only-on-trial");
   // Settings that this version refuses end the command here, before anything has changed.

@@ -1,6 +1,5 @@
 import { type Arguments, isOn } from "../config/arguments.ts";
-import { checkOnce } from "../doctor/once.ts";
-import { checkAsService, meansTheService } from "../install/check-as-service.ts";
+import { checkDevice } from "../install/check-as-service.ts";
 import type { CheckResult } from "../problems/checklist.ts";
 import { describe, problem } from "../problems/problem.ts";
 import { oneLine } from "../system/errors.ts";
@@ -11,7 +10,8 @@ import { untilStopped } from "./stop-signal.ts";
 export const HELP = `Usage: sudo limpet --once [--write] [--output json] [settings]
 
 Takes the agent's steps to the cluster, stops at the first that fails, and names its remedy.
-Given no settings, it runs as the installed service does: with its user, sandbox, flags and environment.
+It runs as the installed service does: with its user, sandbox, flags and environment, and any settings given.
+With a --root-dir, --config or --kubeconfig that is not the service's, it runs as you.
 
   --write        Register and bootstrap for real. Otherwise every write is a dry run.
   --output json  For programs
@@ -49,11 +49,7 @@ export async function runOnce(args: Arguments, system: System): Promise<number> 
   const write = isOn(args, "write");
   // An SSH session that drops must not leave a plugin running.
   const { signal, stop } = untilStopped(1, "SIGHUP");
-  const asService = await meansTheService(args, system);
-  const checks = await (asService
-    ? checkAsService(system, write, signal)
-    : checkOnce(args, system, write, signal)
-  ).finally(stop);
+  const checks = await checkDevice(args, system, write, signal).finally(stop);
   const failure = checks.find(({ status }) => status === "fail");
   if (failure?.name === "config" && failure.problem) {
     const { code, message, remedy } = failure.problem;

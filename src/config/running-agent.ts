@@ -37,18 +37,22 @@ async function readOfProcess({ disk }: System, pid: number, name: string): Promi
   return (await disk.read(`/proc/${pid}/${name}`, 1 << 20).catch(() => "")).toString();
 }
 
-/** An agent that may write to no such folder is simply not found, and commands then need its flags. */
-export async function announceAgent(args: Arguments, system: System, health?: HealthAddress): Promise<void> {
-  const flags = [...args.flags].map(([flag, uses]): [string, string[]] => [
+/** The flags, so that they mean the same in any working folder. */
+export function portableFlags(args: Arguments): [flag: string, uses: string[]][] {
+  return [...args.flags].map(([flag, uses]) => [
     flag,
     PATH_FLAGS.includes(flag) ? uses.map((path) => path && resolve(path)) : uses,
   ]);
+}
+
+/** An agent that may write to no such folder is simply not found, and commands then need its flags. */
+export async function announceAgent(args: Arguments, system: System, health?: HealthAddress): Promise<void> {
   const record: AgentRecord = {
     version: 1,
     pid: process.pid,
     commandLine: await readOfProcess(system, process.pid, "cmdline"),
     invokedAs: system.invokedAs,
-    flags,
+    flags: portableFlags(args),
     health: health && { healthzBindAddress: health.healthzBindAddress, healthzPort: health.healthzPort },
   };
   const rootDir = lastUse(args, "root-dir");

@@ -1,10 +1,10 @@
 /** `limpet --once`: one diagnostic pass, in this process. */
 import { claimRootFolder, isRootFolderClaimed } from "../agent/root-folder.ts";
-import type { Arguments } from "../config/arguments.ts";
+import { type Arguments, NO_ARGUMENTS } from "../config/arguments.ts";
 import { ConfigError } from "../config/config-error.ts";
 import { refuseToDropPods } from "../config/damage.ts";
 import { findAgent, type HealthAddress, loadAgentSettings } from "../config/running-agent.ts";
-import type { Settings } from "../config/settings.ts";
+import { loadSettings, type Settings } from "../config/settings.ts";
 import { settingWarnings } from "../config/warnings.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { nodeIpProblem } from "../node/addresses.ts";
@@ -17,6 +17,9 @@ import { loadLibc } from "../system/libc.ts";
 import type { System } from "../system/system.ts";
 import { realNetwork } from "../transport/real-network.ts";
 import { CHECK_NAMES, type DiagnosisParts, diagnose } from "./diagnosis.ts";
+
+/** Set in a copy of the service's unit: to "unit", or to "wrapper" if that unit starts limpet through another program. */
+export const SERVICE_CHECK = "LIMPET_SERVICE_CHECK";
 
 /** A check has room for one problem, so all go under the code of the first. */
 async function configWarning(settings: Settings, { disk, machine }: System): Promise<Problem | undefined> {
@@ -35,12 +38,16 @@ function walk(
   return diagnose({ settings, system, network, write, inspectRoot }, signal);
 }
 
-/** For the running agent: whether other settings would renew the Lease, and reach their runtime. */
-export async function wouldWork(settings: Settings, system: System, signal: AbortSignal): Promise<boolean> {
-  const dryRun = { write: false, inspectRoot: async () => ({ agentRunning: true }) };
-  const checks = await scoped(signal, (own) => walk(settings, system, dryRun, own)).catch(() => []);
+/** Whether an agent with those results would renew the Lease, and reach its runtime. */
+export function wouldBeReady(checks: CheckResult[]): boolean {
   const renews = checks.some(({ name, status }) => name === "lease" && status === "ok");
   return renews && checks.every(({ problem }) => problem?.code !== "runtime-unreachable");
+}
+
+/** For the running agent, about other settings than its own. */
+export async function wouldWork(settings: Settings, system: System, signal: AbortSignal): Promise<boolean> {
+  const dryRun = { write: false, inspectRoot: async () => ({ agentRunning: true }) };
+  return wouldBeReady(await scoped(signal, (own) => walk(settings, system, dryRun, own)).catch(() => []));
 }
 
 /** The agent may meet what these checks do not: it has read its files at another time, and it runs the pods. */
@@ -65,7 +72,11 @@ export async function checkOnce(
   const startedMs = clock.monotonicMs();
   const elapsedMs = (): number => Math.round(clock.monotonicMs() - startedMs);
   try {
-    const { settings, env } = await loadAgentSettings(args, system);
+    // The unit may have changed since the running agent was started, and it is the unit that is to be checked.
+    const { settings, env } =
+      system.env[SERVICE_CHECK] === "unit"
+        ? { settings: await loadSettings(args, system), env: system.env }
+        : await loadAgentSettings(args, system);
     await refuseToDropPods(settings, system.disk);
     const detail = `node ${settings.nodeName}, ${settings.configFile ?? "no config file"}`;
     const problem = await configWarning(settings, system);
@@ -80,7 +91,7 @@ export async function checkOnce(
     };
     checks.push(...(await walk(settings, { ...system, env }, { write, inspectRoot }, signal)));
     if (!agentRunning || checks.some(({ status }) => status === "fail")) return checks;
-    const address = (await findAgent(args, system))?.health ?? settings;
+    const address = (await findAgent(system.env[SERVICE_CHECK] ? NO_ARGUMENTS : args, system))?.health ?? settings;
     return [...checks, await new Checklist(clock, signal).run("agent", () => checkRunningAgent(address))];
   } catch (error) {
     if (!(error instanceof ConfigError)) throw error;

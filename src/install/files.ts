@@ -16,6 +16,7 @@ export const CRIO_DROP_IN = "/etc/systemd/system/crio-.scope.d/10-limpet.conf";
 export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
 export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
+export const TRIAL_UNIT = "/etc/systemd/system/limpet-trial.service";
 export const UPGRADE_UNIT = "/etc/systemd/system/limpet-upgrade.service";
 export const UPGRADE_TIMER = "/etc/systemd/system/limpet-upgrade.timer";
 export const STATE = "/var/lib/limpet";

@@ -1,4 +1,4 @@
-/** Puts this binary and its settings in place as the service. Any change to a Ready node is on trial, and is undone if it fails. */
+/** Puts this binary and its settings in place as the service. On a device that has been Ready, any change is on trial. */
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import { refuseToDropPods } from "../config/damage.ts";
 import { findAgent, type HealthAddress } from "../config/running-agent.ts";
@@ -7,10 +7,13 @@ import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
 import { removeDurably } from "../system/durable.ts";
 import { VERSION } from "../system/version.ts";
+import { MAX_FILE_BYTES } from "../values/yaml.ts";
+import { rollbackWouldHelp } from "./deferred-trial.ts";
 import {
   BINARY,
   copyProgram,
   exists,
+  installedBinary,
   isSameFile,
   LAST_GOOD_CONFIG,
   PACKAGED_BINARY,
@@ -25,21 +28,21 @@ import {
 } from "./files.ts";
 import type { InstallJob, InstallOutcome } from "./job.ts";
 import { damageInConfig, readLastGood, refuseConfigUnknownTo, serviceSettings } from "./previous-config.ts";
-import { armRollback, disarmRollback, isRollbackArmed, rollBack } from "./rollback.ts";
 import {
-  administer,
-  causeOf,
-  enable,
-  isBetweenRuns,
-  isBooted,
-  mainPid,
-  recentLog,
-  reload,
-  SERVICE,
-  systemctl,
-} from "./service.ts";
+  armRollback,
+  binaryOf,
+  controlDeferredTrial,
+  deferTrial,
+  endTrial,
+  isRollbackArmed,
+  PREVIOUS_CONFIG,
+  prepareRollback,
+  rollBack,
+  rollbackProgram,
+} from "./rollback.ts";
+import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
 import { addTimer, faultInSettings, removeTimer } from "./timer.ts";
-import { becomesReady, isUp } from "./trial.ts";
+import { becomesReady, isUp, returnsAfterRollback } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
 
 /** What is to be put in place, and what is there now. */
@@ -86,7 +89,12 @@ async function makePlan(job: InstallJob): Promise<Plan> {
   const isUpgrade = job.onlyOnTrial || runsOtherBinary;
   const damage = job.start && (isUpgrade || change.keys.length > 0) && (await damageInConfig(system));
   if (damage) throw damage;
-  const proven = (await readLastGood(system)) ?? (await readConfig(NO_ARGUMENTS, system))?.bytes ?? Buffer.alloc(0);
+  // While an earlier change is on trial, the file is not what was Ready.
+  const kept = (await rollbackProgram(system))
+    ? await orMissing(system.disk.read(PREVIOUS_CONFIG, MAX_FILE_BYTES))
+    : undefined;
+  const proven =
+    kept ?? (await readLastGood(system)) ?? (await readConfig(NO_ARGUMENTS, system))?.bytes ?? Buffer.alloc(0);
   const previousConfig = proven.equals(change.bytes) ? undefined : proven;
   const isChange = newBinary || runsOtherBinary || previousConfig !== undefined || (await differs(job, units));
   return { packaged, units, newBinary, pid, runsOtherBinary, previousConfig, isChange };
@@ -141,7 +149,7 @@ async function passesTrial(job: InstallJob, plan: Plan): Promise<boolean> {
     await systemctl(system, "stop", SERVICE);
     await systemctl(system, "start", "--no-block", SERVICE);
     if (await becomesReady(system, settings, timeoutMs, interruption.signal)) {
-      await disarmRollback(system);
+      await endTrial(system);
       return true;
     }
     const tried = plan.runsOtherBinary ? VERSION : "the new settings";
@@ -164,9 +172,7 @@ async function undo(
   // Nothing is left to protect from Ctrl-C.
   for (const signal of ["SIGINT", "SIGTERM"] as const) process.removeAllListeners(signal);
   await systemctl(system, "restart", SERVICE);
-  return (await becomesReady(system, previous, timeoutMs, new AbortController().signal))
-    ? "undone"
-    : "undone-not-ready";
+  return (await returnsAfterRollback(system, previous, timeoutMs)) ? "undone" : "undone-not-ready";
 }
 
 async function runningAddress({ system, settings }: InstallJob, { previousConfig }: Plan): Promise<HealthAddress> {
@@ -174,53 +180,73 @@ async function runningAddress({ system, settings }: InstallJob, { previousConfig
   return announced ?? (previousConfig ? serviceSettings(system, previousConfig).catch(() => settings) : settings);
 }
 
-/** A node stays Ready between two runs of its agent, so a change is owed its trial then too. */
-async function awaitNextRun({ system, settings, timeoutMs }: InstallJob): Promise<void> {
-  if (!(await isBetweenRuns(system))) return;
-  await systemctl(system, "start", SERVICE).catch(() => {});
-  const address = (await findAgent(NO_ARGUMENTS, system))?.health ?? settings;
-  await becomesReady(system, address, timeoutMs, new AbortController().signal);
+/** Keeps the binary that is to be replaced. Resolves to the program whose `install` undoes the change. */
+async function keepPrevious({ system, report }: InstallJob, plan: Plan): Promise<string> {
+  // While a binary is on trial, the one before it is still the last that was Ready.
+  const earlier = await rollbackProgram(system);
+  if (earlier && binaryOf(earlier) === PREVIOUS_BINARY) return earlier;
+  if (plan.packaged) return plan.runsOtherBinary && (await exists(RESTORE_PACKAGE)) ? RESTORE_PACKAGE : PACKAGED_BINARY;
+  // A binary that was moved into place by hand has left the old one only in the running process.
+  const old = plan.newBinary ? BINARY : plan.runsOtherBinary && `/proc/${plan.pid}/exe`;
+  if (!old || !(await exists(old))) return BINARY;
+  await copyProgram(system.disk, old, PREVIOUS_BINARY);
+  report({ step: "kept-previous" });
+  return PREVIOUS_BINARY;
 }
 
-/** The program whose `install` undoes the change. */
-async function wayBack({ packaged, newBinary, runsOtherBinary }: Plan): Promise<string> {
-  if (!packaged) return newBinary && (await exists(BINARY)) ? PREVIOUS_BINARY : BINARY;
-  return runsOtherBinary && (await exists(RESTORE_PACKAGE)) ? RESTORE_PACKAGE : PACKAGED_BINARY;
+/** A rollback is the `install --no-start` of the binary that comes back. */
+async function isRollback({ system, start }: InstallJob): Promise<boolean> {
+  const program = await rollbackProgram(system);
+  return !start && program !== undefined && (await isRollbackArmed()) && isSameFile(SELF, binaryOf(program));
+}
+
+/** This process waits for the trial if the node can be Ready now. Otherwise the service's next starts take it up. */
+type Trial = "none" | "awaited" | "deferred";
+
+async function beginTrial(job: InstallJob, plan: Plan, program: string, isNodeUp: boolean): Promise<Trial> {
+  const { system } = job;
+  await controlDeferredTrial(system, "stop");
+  await prepareRollback(system, program, plan.previousConfig);
+  const starts = job.start && (await isBooted());
+  if (starts && (isNodeUp || (await rollbackWouldHelp(system, new AbortController().signal)))) {
+    await armRollback(system);
+    return "awaited";
+  }
+  await deferTrial(system, plan.packaged ? PACKAGED_BINARY : BINARY, job.timeoutMs);
+  return "deferred";
 }
 
 export async function install(job: InstallJob): Promise<InstallOutcome> {
   const { system, report } = job;
   const unlock = await administer(system, "install");
   const start = job.start && (await isBooted());
-  if (start) await awaitNextRun(job);
   const plan = await makePlan(job);
   const address = await runningAddress(job, plan);
-  // After an interrupted trial what is installed is unproven, and the way back that is laid out is still the one to keep.
-  const interrupted = await isRollbackArmed();
-  const wasReady = start && !interrupted && plan.isChange && plan.pid !== 0 && (await isUp(system, address));
-  const onTrial = wasReady || (start && interrupted);
-  if (job.onlyOnTrial && !onTrial && (plan.isChange || plan.pid === 0))
+  const isNodeUp = start && plan.pid !== 0 && (await isUp(system, address));
+  if (job.onlyOnTrial && !isNodeUp && (plan.isChange || plan.pid === 0))
     throw new Error("the node is not known to be Ready, so nothing was changed.");
-  if (wasReady && plan.runsOtherBinary && !(await readLastGood(system)))
+  if (isNodeUp && plan.runsOtherBinary && !(await readLastGood(system)))
     await refuseConfigUnknownTo(system, `/proc/${plan.pid}/exe`);
 
-  if (plan.newBinary && !interrupted && (await exists(BINARY))) {
-    await copyProgram(system.disk, BINARY, PREVIOUS_BINARY);
-    report({ step: "kept-previous" });
-    if (start && !onTrial) report({ step: "no-trial" });
-  }
-  if (wasReady) await armRollback(system, await wayBack(plan), plan.previousConfig);
+  // Version 0.1.0 stores no last good config.
+  const hasBeenReady = isNodeUp || ((await exists(LAST_GOOD_CONFIG)) && (await installedBinary()) !== undefined);
+  const wasOnTrial = (await rollbackProgram(system)) !== undefined;
+  const isOnTrial = wasOnTrial ? !(await isRollback(job)) : hasBeenReady && plan.isChange;
+  const program = await keepPrevious(job, plan);
+  const trial = isOnTrial ? await beginTrial(job, plan, program, isNodeUp) : "none";
+  if (start && !isOnTrial && program === PREVIOUS_BINARY) report({ step: "no-trial" });
   if (plan.newBinary) {
     await copyProgram(system.disk, SELF, BINARY).catch(async (error: unknown) => {
-      // Nothing has been replaced, as on a full disk, so there is nothing to undo.
-      if (wasReady) await disarmRollback(system);
+      // Nothing has been replaced, as on a full disk, so this has left nothing to undo.
+      await (wasOnTrial ? controlDeferredTrial(system, "start") : endTrial(system));
       throw error;
     });
   }
-  if (onTrial) return (await passesTrial(job, plan)) ? "passed-trial" : undo(job, address, unlock);
+  if (trial === "awaited") return (await passesTrial(job, plan)) ? "passed-trial" : undo(job, address, unlock);
 
   await placeFiles(job, plan);
-  await disarmRollback(system);
+  if (trial === "deferred") report({ step: "trial-deferred" });
+  else await endTrial(system);
   if (!start) return "not-started";
-  return plan.isChange || plan.pid === 0 ? restart(job) : "left-running";
+  return plan.isChange || isOnTrial || plan.pid === 0 ? restart(job) : "left-running";
 }

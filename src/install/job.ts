@@ -4,7 +4,16 @@ import type { SettingsChange } from "../config/settings-change.ts";
 import type { System } from "../system/system.ts";
 
 export type InstallProgress =
-  | { step: "kept-previous" | "no-trial" | "going-back" | "config-restored" | "timer-added" | "timer-refused" }
+  | {
+      step:
+        | "kept-previous"
+        | "no-trial"
+        | "trial-deferred"
+        | "going-back"
+        | "config-restored"
+        | "timer-added"
+        | "timer-refused";
+    }
   | { step: "installed"; already: boolean; runsPods: boolean }
   | { step: "timer-faulty"; why: string }
   | { step: "on-trial"; timeoutMs: number }
@@ -27,7 +36,7 @@ export interface InstallJob {
   settings: Settings;
   /** false only puts the files in place. */
   start: boolean;
-  /** Changes nothing unless a failure could be undone. */
+  /** Changes nothing unless the node is Ready. */
   onlyOnTrial: boolean;
   /** How long a node on trial may take to be Ready. */
   timeoutMs: number;

@@ -16,6 +16,7 @@ import { deviceSettings } from "./device-settings.ts";
 import { exists, installedBinary, refuseMounts } from "./files.ts";
 import { OWN_CERTIFICATES, OWN_STATE } from "./purge.ts";
 import { reachRuntime, removePods } from "./remove-pods.ts";
+import { controlDeferredTrial, endTrial } from "./rollback.ts";
 import { isBooted, SERVICE, systemctl } from "./service.ts";
 
 export interface ResetOutcome {
@@ -65,6 +66,11 @@ export async function reset(settings: Settings, system: System, stopsService: bo
   const { rootDir } = settings;
   const runtime = await reachRuntime(settings, system);
   if (stopsService && (await isBooted())) await systemctl(system, "stop", SERVICE);
+  if (stopsService) {
+    // A device that has not joined cannot pass a trial.
+    await controlDeferredTrial(system, "stop");
+    await endTrial(system);
+  }
   const unlock = await claimRootFolder(rootDir, system, loadLibc(), new AbortController().signal).catch((error) => {
     if (!hasCode(error, "agent-running")) throw error;
     throw new Error(`an agent is running on ${rootDir}, so nothing was changed. Stop it, and run this again.`);

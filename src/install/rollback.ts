@@ -1,43 +1,90 @@
 /** The way back from a failed trial. It is laid out on disk beforehand, so that it also works after a power cut. */
-import { mkdir, stat } from "node:fs/promises";
+import { mkdir, rmdir, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
+import trialUnit from "../../build/limpet-trial.service" with { type: "text" };
 import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
 import { orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
 import type { System } from "../system/system.ts";
-import { exists, PREVIOUS_BINARY, placeText, ROLLBACK_UNIT } from "./files.ts";
-import { ENABLED_UNITS, enable, reload, systemctl } from "./service.ts";
+import {
+  BINARY,
+  exists,
+  PREVIOUS_BINARY,
+  placeText,
+  RESTORE_PACKAGE,
+  ROLLBACK_UNIT,
+  TRIAL_UNIT,
+  UNIT,
+} from "./files.ts";
+import { ENABLED_UNITS, enable, isBooted, reload, serviceProperty, systemctl } from "./service.ts";
 
+const STARTED_WITH_SERVICE = `${UNIT}.wants`;
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
 /** The rollback unit names these two as well. */
-const PREVIOUS_CONFIG = join(CONFIG_FOLDER, ".config.yaml.previous");
+export const PREVIOUS_CONFIG = join(CONFIG_FOLDER, ".config.yaml.previous");
 export const UNDONE_CONFIG = join(CONFIG_FOLDER, "config.yaml.undone");
 
-/** A power cut may leave the unit's file without its link, and then it does nothing. */
-export function isRollbackArmed(): Promise<boolean> {
-  return exists(join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
+/** The program whose `install` undoes the change that is on trial, if one is. Each binary carries its own unit. */
+export async function rollbackProgram({ disk }: System): Promise<string | undefined> {
+  const unit = await orMissing(disk.read(ROLLBACK_UNIT, 1 << 20));
+  return unit && /^ExecStart=(\S+)/m.exec(unit.toString())?.[1];
 }
 
-/**
- * From now until `disarmRollback`, a restart of the device brings back `config`, if it is given, and has `program`
- * install itself. Each binary carries its own unit.
- */
-export async function armRollback(system: System, program: string, config: Buffer | undefined): Promise<void> {
-  const { disk } = system;
+/** The binary that runs once `program` has undone a change. */
+export function binaryOf(program: string): string {
+  return program === RESTORE_PACKAGE ? PREVIOUS_BINARY : program;
+}
+
+/** Puts a change on trial. A rollback brings back `config`, if it is given, and has `program` install itself. */
+export async function prepareRollback({ disk }: System, program: string, config: Buffer | undefined): Promise<void> {
   if (config) {
     const mode = (await orMissing(stat(DEFAULT_CONFIG_FILE)))?.mode ?? 0o644;
     await mkdir(CONFIG_FOLDER, { recursive: true });
     await writeDurably(disk, PREVIOUS_CONFIG, config, mode & 0o777);
   } else await removeDurably(disk, PREVIOUS_CONFIG);
   await placeText(disk, ROLLBACK_UNIT, rollbackUnit.replace(PREVIOUS_BINARY, program));
-  await enable(system, basename(ROLLBACK_UNIT));
 }
 
-export async function disarmRollback(system: System): Promise<void> {
-  if (!(await exists(ROLLBACK_UNIT))) return;
-  await systemctl(system, "disable", "--no-reload", basename(ROLLBACK_UNIT));
+/** Whether a restart of the device undoes the change. */
+export function isRollbackArmed(): Promise<boolean> {
+  return exists(join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
+}
+
+async function removeTrialUnit({ disk }: System): Promise<void> {
+  await removeDurably(disk, join(STARTED_WITH_SERVICE, basename(TRIAL_UNIT)));
+  await rmdir(STARTED_WITH_SERVICE).catch(() => {});
+  await placeText(disk, TRIAL_UNIT, undefined);
+}
+
+/** For a trial that this process waits for. If the power fails, the next boot undoes the change. */
+export async function armRollback(system: System): Promise<void> {
+  await enable(system, basename(ROLLBACK_UNIT));
+  await removeTrialUnit(system);
+}
+
+/** For a trial that nobody waits for. Each later start of the service takes it up, and `binary` judges it. */
+export async function deferTrial(system: System, binary: string, timeoutMs: number): Promise<void> {
+  const text = trialUnit
+    .replace(BINARY, binary)
+    .replace("--timeout=2m", `--timeout=${timeoutMs}ms`)
+    .replace("@RUN@", await serviceProperty(system, "InvocationID"));
+  await placeText(system.disk, TRIAL_UNIT, text);
+  await enable(system, basename(TRIAL_UNIT), STARTED_WITH_SERVICE);
+  await removeDurably(system.disk, join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
+}
+
+/** Stops or starts the process that judges a deferred trial, if there is such a trial. */
+export async function controlDeferredTrial(system: System, verb: "start" | "stop"): Promise<void> {
+  if ((await exists(TRIAL_UNIT)) && (await isBooted())) await systemctl(system, verb, basename(TRIAL_UNIT));
+}
+
+/** What is installed now stays. */
+export async function endTrial(system: System): Promise<void> {
+  if (!(await exists(ROLLBACK_UNIT)) && !(await exists(TRIAL_UNIT))) return;
+  await removeDurably(system.disk, join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
   await placeText(system.disk, ROLLBACK_UNIT, undefined);
+  await removeTrialUnit(system);
   await removeDurably(system.disk, PREVIOUS_CONFIG);
   await reload(system);
 }

@@ -55,15 +55,14 @@ export async function reload(system: System): Promise<void> {
   if (await isBooted()) await systemctl(system, "daemon-reload");
 }
 
-/** The agent's process, or 0. */
-export async function mainPid(system: System): Promise<number> {
-  return (await isBooted()) ? Number(await systemctl(system, "show", "--value", "--property=MainPID", SERVICE)) : 0;
+/** What systemd says of the service. Empty if systemd is not running. */
+export async function serviceProperty(system: System, name: string): Promise<string> {
+  return (await isBooted()) ? systemctl(system, "show", "--value", `--property=${name}`, SERVICE) : "";
 }
 
-/** The agent has stopped in good order, as it does to take a corrected config, and systemd will start it again. */
-export async function isBetweenRuns(system: System): Promise<boolean> {
-  const state = await systemctl(system, "show", "--property=SubState,Result", SERVICE);
-  return state.includes("SubState=auto-restart") && state.includes("Result=success");
+/** The agent's process, or 0. */
+export async function mainPid(system: System): Promise<number> {
+  return Number(await serviceProperty(system, "MainPID"));
 }
 
 /** systemctl does not flush the link that it makes. */

@@ -4,22 +4,24 @@ import type { HealthAddress } from "../config/running-agent.ts";
 import { LocalAgent } from "../health/local-agent.ts";
 import { sleep } from "../system/async.ts";
 import type { System } from "../system/system.ts";
-import { mainPid, SERVICE, systemctl } from "./service.ts";
+import { mainPid, serviceProperty } from "./service.ts";
 
 /** A version that is Ready for a moment and then crashes must not pass. */
 const STEADY_MS = 5000;
 const POLL_MS = 250;
+/** How long a version that has been Ready may take to be so again. */
+const RETURN_MS = 120_000;
 
 /** An agent that has fallen back on an older config is Ready, and proves nothing about the present one. */
 type NodeState = "ready" | "not-ready" | "fallen-back";
 
 /** The line of `systemctl status`. systemd keeps that of a process which has gone. */
-async function statusLine(system: System): Promise<string> {
+export async function statusLine(system: System): Promise<string> {
   if ((await mainPid(system)) === 0) return "";
-  return systemctl(system, "show", "--value", "--property=StatusText", SERVICE);
+  return serviceProperty(system, "StatusText");
 }
 
-async function stateOf(system: System, address: HealthAddress): Promise<NodeState> {
+export async function stateOf(system: System, address: HealthAddress): Promise<NodeState> {
   const hasPort = address.healthzPort !== 0;
   const report = hasPort && (await new LocalAgent(address).status(5000).catch(() => undefined))?.report;
   if (report) {
@@ -62,4 +64,23 @@ export async function becomesReady(
     await sleep(clock, POLL_MS, signal).catch(() => {});
   }
   return false;
+}
+
+/**
+ * Whether the node is Ready again after a rollback. `timeoutMs` is what the change was given, and says nothing of how
+ * fast the device is. So once it has passed, the wait ends only if the agent names a problem.
+ */
+export async function returnsAfterRollback(
+  system: System,
+  address: HealthAddress,
+  timeoutMs: number,
+): Promise<boolean> {
+  const { clock } = system;
+  const startedMs = clock.monotonicMs();
+  while (!(await isUp(system, address))) {
+    const hasProblem = (await statusLine(system)).includes("; ");
+    if (clock.monotonicMs() - startedMs >= (hasProblem ? timeoutMs : Math.max(timeoutMs, RETURN_MS))) return false;
+    await sleep(clock, POLL_MS, new AbortController().signal);
+  }
+  return true;
 }

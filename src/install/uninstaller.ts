@@ -19,7 +19,7 @@ import {
 import { purge, refusePurgeThroughMounts } from "./purge.ts";
 import { POD_UID } from "./remove-pods.ts";
 import { reset } from "./reset.ts";
-import { disarmRollback } from "./rollback.ts";
+import { controlDeferredTrial, endTrial } from "./rollback.ts";
 import { administer, isBooted, reload, SERVICE, systemctl } from "./service.ts";
 import { removeTimer } from "./timer.ts";
 
@@ -39,7 +39,8 @@ async function removeService(system: System): Promise<void> {
   for (const name of (await orMissing(system.disk.list(UPGRADE_FOLDER))) ?? [])
     await system.disk.remove(join(UPGRADE_FOLDER, name));
   await rmdir(UPGRADE_FOLDER).catch(() => {});
-  await disarmRollback(system);
+  await controlDeferredTrial(system, "stop");
+  await endTrial(system);
   if (await exists(UNIT)) {
     if (await isBooted()) await systemctl(system, "stop", SERVICE);
     await systemctl(system, "disable", SERVICE);

@@ -4,8 +4,7 @@ import { OPTIONS } from "../config/options.ts";
 import { environmentOf, findAgent } from "../config/running-agent.ts";
 import type { Settings } from "../config/settings.ts";
 import { checkRuntime } from "../cri/client.ts";
-import { checkOnce } from "../doctor/once.ts";
-import { checkAsService, meansTheService } from "../install/check-as-service.ts";
+import { checkDevice } from "../install/check-as-service.ts";
 import { deviceSettings } from "../install/device-settings.ts";
 import { isService } from "../install/reset.ts";
 import { execute, SERVICE } from "../install/service.ts";
@@ -37,8 +36,7 @@ async function versions(settings: Settings | undefined, system: System, signal: 
 }
 
 async function onceResult(args: Arguments, system: System, signal: AbortSignal): Promise<object> {
-  const asService = await meansTheService(args, system);
-  const checks = await (asService ? checkAsService(system, false, signal) : checkOnce(args, system, false, signal));
+  const checks = await checkDevice(args, system, false, signal);
   return { ok: checks.every(({ status }) => status !== "fail"), checks };
 }
 

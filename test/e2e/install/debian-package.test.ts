@@ -50,7 +50,7 @@ describe.skipIf(lacksRoot("the Debian package")).concurrent("the Debian package"
 
   /** Makes the next version, and no other, exit at its start. */
   async function spoilNext(box) {
-    await box.write("/etc/launch", `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo --crash)`);
+    await box.write("/etc/launch", `limpet --version | grep -qF ${NEXT_VERSION} && exit 1; exec limpet`);
     await box.write(
       "/etc/systemd/system/limpet.service.d/bad.conf",
       "[Service]\nExecStart=\nExecStart=/bin/sh /etc/launch\n",
@@ -83,6 +83,23 @@ describe.skipIf(lacksRoot("the Debian package")).concurrent("the Debian package"
       }
       expect(await runsNext(box)).toBe(false);
       expect(await box.sh("find /etc/systemd -name 'limpet-rollback*'")).toBe("");
+    },
+    240_000,
+  );
+
+  test.each([
+    ["does not run is undone", "broken", false],
+    ["works stays", "next", true],
+  ])(
+    "after a power cut between the unpacking and postinst, a version that %s",
+    async (_, name, stays) => {
+      await using box = await readyDevice();
+      await box.sh(`dpkg --unpack /root/${name}.deb`);
+      expect(await box.sh("find /etc/systemd -name 'limpet-trial*'")).not.toBe("");
+      await box.reboot();
+      const hasEnded = async () => !(await box.sh("find /etc -name 'limpet-trial*' -o -name 'limpet-rollback*'"));
+      await until("the trial to end", hasEnded, { intervalMs: 500, explain: () => box.journal("limpet*") });
+      expect(await runsNext(box)).toBe(stays);
     },
     240_000,
   );

@@ -18,6 +18,7 @@ import { until } from "../../support/wait.ts";
 const INSTALLED = "/usr/local/bin/limpet";
 const PREVIOUS = "/usr/local/lib/limpet/previous";
 const CONFIG = "/etc/limpet/config.yaml";
+const TRIAL_FILES = "-name 'limpet-trial*' -o -name 'limpet-rollback*' -o -name '*.previous'";
 const NEXT_VERSION = "99.0.0";
 
 test("install and uninstall refuse a mistyped flag, and explain themselves", async () => {
@@ -85,16 +86,23 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     (await box.run(["cmp", "-s", `/proc/${await mainPid(box)}/exe`, path])).exitCode === 0;
   const exists = async (box, path) => (await box.run(["test", "-e", path])).exitCode === 0;
 
-  /** Offers the next version, and arranges that it alone gets a flag, by default one that hides the cluster. */
-  async function offerBadUpgrade(box, flag = "--kubeconfig=/etc/nowhere") {
+  /** Offers the next version, and arranges that it alone cannot reach the cluster, or does not run at all. */
+  async function offerBadUpgrade(box, { crashes = false } = {}) {
     await box.copy(next, "/root/next");
     await box.write("/etc/nowhere", cluster.kubeconfig({ token: "x" }, { server: "https://127.0.0.1:1" }));
-    await box.write("/etc/launch", `exec limpet $(limpet --version | grep -qF ${NEXT_VERSION} && echo ${flag})`);
+    const fault = crashes ? "{ echo crashed; exit 1; }" : "exec limpet --kubeconfig=/etc/nowhere";
+    await box.write("/etc/launch", `limpet --version | grep -qF ${NEXT_VERSION} && ${fault}; exec limpet`);
     await box.write(
       "/etc/systemd/system/limpet.service.d/bad.conf",
       "[Service]\nExecStart=\nExecStart=/bin/sh /etc/launch\n",
     );
   }
+
+  const untilTrialEnds = (box) =>
+    until("the trial to end", async () => (await box.sh(`find /etc ${TRIAL_FILES}`)) === "", {
+      intervalMs: 1000,
+      explain: () => box.journal("limpet*"),
+    });
 
   test("the unit is valid, and scores 2.5 or less for exposure", async () => {
     await using box = await device();
@@ -234,13 +242,13 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     "the previous version and its config return when %s",
     async (how) => {
       await using box = await readyDevice({ config: OLD_CONFIG });
-      await offerBadUpgrade(box, "--crash");
+      await offerBadUpgrade(box, { crashes: true });
       await box.write(CONFIG, NEW_CONFIG);
       const cut = how === "the power is cut";
       const install = await box.spawn(["/root/next", "install", `--timeout=${cut ? "10m" : "15s"}`]);
       await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
       if (cut) await box.reboot();
-      else expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining("was undone")]);
+      else expect([await install.exited, install.stderr]).toEqual([1, expect.stringContaining("Ready again")]);
       await untilReady(box);
       expect(await runs(box, "/root/limpet")).toBe(true);
       expect(await box.must(["cat", CONFIG, `${CONFIG}.undone`])).toBe(OLD_CONFIG + NEW_CONFIG);
@@ -255,6 +263,61 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await until("the agent to stop", async () => (await mainPid(box)) === "0");
     expect(await succeeds(box, "/root/next", "install")).toContain("The node is Ready.");
   }, 240_000);
+
+  test("an upgrade of a stopped service is undone", async () => {
+    await using box = await readyDevice();
+    await offerBadUpgrade(box, { crashes: true });
+    await box.systemctl("stop", "limpet");
+    expect(await box.run(["/root/next", "install", "--timeout=1s"])).toMatchObject({
+      exitCode: 1,
+      stderr: expect.stringContaining("The node is Ready again. The change was undone."),
+    });
+    expect(await runs(box, "/root/limpet")).toBe(true);
+  }, 240_000);
+
+  test.each([
+    ["crashes", true],
+    ["cannot reach the cluster", false],
+  ])(
+    "an upgrade with --no-start that %s is undone after the next boot",
+    async (_, crashes) => {
+      await using box = await readyDevice({ config: OLD_CONFIG });
+      await offerBadUpgrade(box, { crashes });
+      await succeeds(box, "/root/next", "install", "--no-start", "--timeout=1s", "--max-pods=20");
+      // That starts the judge, which must not take the run that is Ready for one of the new version.
+      await box.systemctl("start", "limpet");
+      await until("the judge", async () => (await box.show("limpet-trial", "ActiveState")) === "active");
+      await box.reboot();
+      await untilTrialEnds(box);
+      await until("the previous version", () => runs(box, "/root/limpet"));
+      await untilReady(box);
+      expect(await box.must(["cat", CONFIG])).toBe(OLD_CONFIG);
+    },
+    300_000,
+  );
+
+  test("an upgrade during an outage stays on trial, through a reboot, until the node is Ready with it", async () => {
+    await using box = await readyDevice();
+    await box.copy(next, "/root/next");
+    await box.sh("systemctl stop limpet; ip link set eth0 down");
+    expect(await succeeds(box, "/root/next", "install")).toContain("is on trial until");
+    expect([await runs(box, "/root/next"), await box.show("limpet-trial", "ActiveState")]).toEqual([true, "active"]);
+    await box.reboot();
+    await untilTrialEnds(box);
+    await untilReady(box);
+    expect(await runs(box, "/root/next")).toBe(true);
+  }, 240_000);
+
+  test("a mistyped flag in a drop-in gives way to the last good flags", async () => {
+    await using box = await readyDevice();
+    await until("the config to be stored", () => exists(box, "/var/lib/limpet/last-good-config.yaml"));
+    const dropIn = `[Service]\nExecStart=\nExecStart=${INSTALLED} --meterd\n`;
+    await box.write("/etc/systemd/system/limpet.service.d/own.conf", dropIn);
+    await box.sh("systemctl daemon-reload; systemctl restart limpet");
+    await untilReady(box);
+    expect(await problems(box)).toMatchObject([{ code: "config-invalid", message: expect.stringContaining("meterd") }]);
+    expect((await box.run(["limpet", "--once"])).exitCode).toBe(2);
+  });
 
   test("an upgrade whose config cannot be used fails its trial, though the agent is Ready on the last good one", async () => {
     await using box = await readyDevice({ config: OLD_CONFIG });
@@ -382,6 +445,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       exitCode: 2,
       stdout: expect.stringContaining("/etc/token: permission denied"),
     });
+    expect((await box.run(["limpet", "--once", "--v=4"])).stdout).toContain("/etc/token: permission denied");
     await box.sh("chmod 644 /etc/token; systemctl restart limpet; limpet wait --ready");
     expect(await succeeds(box, "limpet", "--once")).toContain("All checks passed");
     expect(await box.sh("find /run -name 'limpet-once*'")).toBe("");
@@ -389,7 +453,6 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
 
   test("--once has the flags and environment of the service's drop-ins", async () => {
     await using box = await readyDevice();
-    await box.systemctl("stop", "limpet");
     await box.write("/etc/flagged", "");
     const dropIn =
       "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:1\nExecStart=\nExecStart=/usr/local/bin/limpet \\\n  --config=/etc/flagged\n";
@@ -399,6 +462,32 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       exitCode: 1,
       stdout: expect.stringMatching(/\/etc\/flagged.*proxy-failed/s),
     });
+  });
+
+  test("--once passes a setting to the service's copy as it is typed", async () => {
+    await using box = await readyDevice();
+    const folder = '/etc/%n $HOME "a\\b"\nExecStartPre=/bin/false';
+    const { stdout } = await box.run(["limpet", "--once", "--output=json", `--config-dir=${folder}`]);
+    expect(JSON.parse(stdout).checks[0].problem.message).toContain('/etc/%n $HOME "a\\b"');
+  });
+
+  test("--once runs the unit's ExecStartPre, whatever that prints", async () => {
+    await using box = await readyDevice();
+    const withPre = async (command) => {
+      await box.write("/etc/systemd/system/limpet.service.d/own.conf", `[Service]\nExecStartPre=${command}\n`);
+      await box.systemctl("daemon-reload");
+      return box.run(["limpet", "--once"]);
+    };
+    expect((await withPre("/usr/bin/seq 9999")).exitCode).toBe(0);
+    expect(await withPre("/bin/false")).toMatchObject({ exitCode: 1, stdout: expect.stringContaining("ExecStartPre") });
+  });
+
+  test("--once fails on the error of an agent that has no health port", async () => {
+    await using box = await readyDevice();
+    await succeeds(box, "limpet", "install", "--healthz-port=0");
+    await box.sh(`cp ${CONFIG} /etc/good; echo 'meterd: true' >>${CONFIG}; systemctl restart limpet`);
+    await until("the fallback", async () => /config-invalid/.test(await box.show("limpet", "StatusText")));
+    expect((await box.run(["limpet", "--once", "--config=/etc/good"])).stdout).toMatch(/fail +agent .*meterd/);
   });
 
   test("--once fails while the agent has an error that its own checks do not meet", async () => {
@@ -534,13 +623,13 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
 
   test.each([
     ["never reaches the cluster is undone, even if the SSH session drops", { signal: "SIGHUP", says: "refused" }],
-    ["cannot even start is undone", { flag: "--crash", says: "unknown flag" }],
+    ["cannot even start is undone", { crashes: true, says: "crashed" }],
     ["is interrupted by Ctrl-C is undone", { signal: "SIGINT", timeout: "10m", says: "interrupted" }],
   ])(
     "an upgrade that %s",
-    async (_, { flag, signal, timeout = "20s", says }) => {
+    async (_, { crashes, signal, timeout = "20s", says }) => {
       await using box = await readyDevice();
-      await offerBadUpgrade(box, flag);
+      await offerBadUpgrade(box, { crashes });
       const install = await box.spawn(["/root/next", "install", `--timeout=${timeout}`]);
       await until("the trial", () => install.stdout.includes("Waiting"), { explain: () => install.output });
       if (signal) install.signal(signal);

@@ -33,7 +33,7 @@ async function device() {
         env: { LIMPET_LAST_GOOD_CONFIG: `${dir}/good.yaml`, ...env },
       },
     );
-  const first = open([], { HTTPS_PROXY: "http://old" });
+  const first = open([], { HTTPS_PROXY: "http://old", VAULT_ADDR: "https://old", INVOCATION_ID: "1" });
   await first.start(async () => {});
   await first.store();
   return { dir, config, dropIn, open, start: () => open().start(async (setup) => setup) };
@@ -97,4 +97,15 @@ test("a failed trial brings back the last good flags and proxy", async () => {
   const { settings, env, refusal } = await config.start(async (setup) => setup);
   expect([settings.hostnameOverride, env.HTTPS_PROXY, env.https_proxy]).toEqual([undefined, "http://old", undefined]);
   expect(refusal.message).toContain("no answer");
+});
+
+test("a changed variable is on trial, and what systemd tells each run is not", async () => {
+  const { open } = await device();
+  const fallbackWith = async (VAULT_ADDR) => {
+    const config = open([], { HTTPS_PROXY: "http://old", VAULT_ADDR, INVOCATION_ID: "2" });
+    await config.start(async () => {});
+    return config.fallback();
+  };
+  expect(await fallbackWith("https://old")).toBeUndefined();
+  expect((await fallbackWith("https://typo")).env).toMatchObject({ VAULT_ADDR: "https://old", INVOCATION_ID: "2" });
 });

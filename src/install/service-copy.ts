@@ -1,0 +1,86 @@
+/** Runs `limpet --once` in a copy of the service's unit, so that it has the same user, sandbox, flags and environment. */
+import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
+import { basename, join } from "node:path";
+import { NO_ARGUMENTS } from "../config/arguments.ts";
+import { findAgent } from "../config/running-agent.ts";
+import { SERVICE_CHECK } from "../doctor/once.ts";
+import { type CheckResult, failed } from "../problems/checklist.ts";
+import { problem } from "../problems/problem.ts";
+import { abortable } from "../system/async.ts";
+import type { System } from "../system/system.ts";
+import { attempt, SERVICE, systemctl } from "./service.ts";
+
+const TIMEOUT_SECONDS = 600;
+/** What makes the service a lasting one, or would disturb the one that runs. */
+const LEFT_OUT = /^(Exec(Start(Post)?|Stop(Post)?|Reload)|Type|Restart\w*|Watchdog\w+|RuntimeDirectory\w*|PIDFile)\s*=/;
+/** The commands that come before limpet print to the same file. */
+const PRINTED_CHECKS = /^\{\n {2}"ok":.*?\n\}\n/ms;
+
+export interface CopyRequest {
+  binary: string;
+  /** These follow the service's own. */
+  flags: [flag: string, uses: string[]][];
+  write: boolean;
+}
+
+/** `text` is the unit followed by its drop-ins. */
+function serviceLines(text: string): string[] {
+  let section = "";
+  return text
+    .replace(/^\s*[#;].*\n/gm, "")
+    .replaceAll("\\\n", " ")
+    .split("\n")
+    .map((line) => line.trim())
+    .filter((line) => {
+      if (line.startsWith("[")) section = line;
+      return section === "[Service]" && line.includes("=");
+    });
+}
+
+/** systemd reads JSON's escapes, and expands what follows a single % or $. */
+function asWords(flags: CopyRequest["flags"]): string {
+  const words = flags.flatMap(([flag, uses]) => uses.map((value) => JSON.stringify(`--${flag}=${value}`)));
+  return words.join(" ").replace(/[%$]/g, "$&$&");
+}
+
+async function unitText(system: System, { binary, flags, write }: CopyRequest, output: string): Promise<string> {
+  const lines = serviceLines(await systemctl(system, "cat", SERVICE));
+  const command = lines.findLast((line) => /^ExecStart\s*=/.test(line))?.replace(/^[^=]*=\s*/, "") ?? "";
+  const [isLimpet, privileges = "", ownFlags = ""] = /^-?([+!]*)\S*\/limpet(\s.*|$)/.exec(command) ?? [];
+  // A wrapper script might not pass flags on. Given none, the binary takes those that the running agent has announced.
+  const announced = isLimpet || flags.length === 0 ? [] : ((await findAgent(NO_ARGUMENTS, system))?.flags ?? []);
+  return [
+    "[Service]",
+    ...lines.filter((line) => !LEFT_OUT.test(line)),
+    "Type=oneshot",
+    `ExecStart=-${privileges}${binary}${ownFlags} ${asWords([...announced, ...flags])} --once --output=json --write=${write}`,
+    `Environment=${SERVICE_CHECK}=${isLimpet ? "unit" : "wrapper"}`,
+    `TimeoutStartSec=${TIMEOUT_SECONDS}`,
+    `StandardOutput=file:${output}`,
+    `StandardError=file:${output}.errors`,
+    "",
+  ].join("\n");
+}
+
+export async function checkInCopy(system: System, request: CopyRequest, signal: AbortSignal): Promise<CheckResult[]> {
+  const folder = await mkdtemp("/run/limpet-once-");
+  const [unit, output] = [`${basename(folder)}.service`, join(folder, "checks")];
+  const unitFile = join("/run/systemd/system", unit);
+  try {
+    await writeFile(unitFile, await unitText(system, request, output), { mode: 0o600 });
+    const started = await abortable(attempt(system, ["systemctl", "start", unit], 2000 * TIMEOUT_SECONDS), signal);
+    const printed = PRINTED_CHECKS.exec(await readFile(output, "utf8").catch(() => ""));
+    if (printed) return JSON.parse(printed[0]).checks;
+    const errors = (await readFile(`${output}.errors`, "utf8").catch(() => "")).trim();
+    const remedy = `Correct the unit or its drop-ins: systemctl cat ${SERVICE}`;
+    // The exit code of limpet itself does not fail the unit.
+    if (started.exit === 0 && errors)
+      return [failed("config", problem("config-invalid", `limpet does not run under its unit: ${errors}`, remedy), 0)];
+    const why = `the unit does not get as far as starting limpet: ${errors || "see its ExecStartPre and its sandbox"}`;
+    return [failed("agent", problem("service-failing", why, remedy), 0)];
+  } finally {
+    for (const verb of ["stop", "reset-failed"]) await attempt(system, ["systemctl", verb, unit]);
+    await rm(unitFile, { force: true });
+    await rm(folder, { recursive: true });
+  }
+}
