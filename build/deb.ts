@@ -4,7 +4,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { description } from "../package.json";
 import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT, PREVIOUS_BINARY, RESTORE_PACKAGE } from "../src/install/files.ts";
-import { PURGED } from "../src/install/purge.ts";
+import { purgeTable } from "../src/install/purge.ts";
 
 export async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
   const root = await mkdtemp(join(tmpdir(), "limpet-deb-"));
@@ -44,7 +44,7 @@ Description: Kubernetes node agent for small edge devices
 `;
   const read = (name: string): Promise<string> => Bun.file(join(import.meta.dir, name)).text();
   const inserts: Record<string, string> = {
-    "@PURGED@": PURGED.map((row) => row.join(" ")).join("\n"),
+    "@PURGED@": purgeTable(),
     "@TRIAL_UNIT@": (await read("limpet-trial.service")).replace(BINARY, PACKAGED_BINARY).trim(),
     "@ROLLBACK_UNIT@": (await read("limpet-rollback.service")).replace(PREVIOUS_BINARY, RESTORE_PACKAGE).trim(),
   };

@@ -16,8 +16,8 @@ import type { Network } from "../transport/network.ts";
 import { formatDuration } from "../values/duration.ts";
 import { formatTime } from "../values/time.ts";
 import { formatServer } from "../values/url.ts";
-import { MONTH_MS } from "./data-watch.ts";
 import type { Services } from "./feature.ts";
+import { MonthlyProjection } from "./monthly-projection.ts";
 import { RECONNECT_CAUSES } from "./node-events.ts";
 import type { NodeLoops } from "./node-loops.ts";
 import type { UplinkUse } from "./uplink-use.ts";
@@ -51,8 +51,7 @@ export class AgentHealth implements HealthSource {
   readonly #reconnects = new Map(Object.keys(RECONNECT_CAUSES).map((cause) => [cause, 0]));
   #lastReconnect: { atMs: number; cause: string } | undefined;
   #rotations = 0;
-  /** The monthly projection counts from the second heartbeat, because starting up uses far more data than running. */
-  #baseline: { atMs: number; bytes: number } | undefined;
+  readonly #projection = new MonthlyProjection();
 
   constructor(private readonly parts: HealthParts) {
     const { clock, client, node, network } = parts;
@@ -62,17 +61,13 @@ export class AgentHealth implements HealthSource {
       this.#reconnects.set(cause, (this.#reconnects.get(cause) ?? 0) + 1);
       this.#lastReconnect = { atMs: clock.monotonicMs(), cause };
     });
-    const unsubscribe = node.heartbeat.renewed.subscribe(({ gapMs }) => {
-      if (node.heartbeat.renewals === 1 || gapMs < 0.8 * parts.settings.heartbeatMs) return;
-      const { sentBytes, receivedBytes } = network.traffic();
-      this.#baseline = { atMs: clock.monotonicMs(), bytes: sentBytes + receivedBytes };
-      unsubscribe();
-    });
     let sampledMs = Number.NEGATIVE_INFINITY;
     node.heartbeat.renewed.subscribe(() => {
       const nowMs = clock.monotonicMs();
+      const { sentBytes, receivedBytes } = network.traffic();
+      this.#projection.add({ atMs: nowMs, bytes: sentBytes + receivedBytes });
       const isDue = node.heartbeat.renewals <= UPLINK_SAMPLES.atFirst || nowMs - sampledMs >= UPLINK_SAMPLES.everyMs;
-      if (!this.#baseline || !isDue) return;
+      if (!isDue) return;
       sampledMs = nowMs;
       void parts.uplink.sample(nowMs);
     });
@@ -219,14 +214,9 @@ export class AgentHealth implements HealthSource {
 
   #bytes(): StatusReport["bytes"] {
     const { sentBytes: sent, receivedBytes: received } = this.parts.network.traffic();
-    const since = this.#baseline;
-    const elapsedMs = since ? this.parts.clock.monotonicMs() - since.atMs : 0;
-    const measurable = since && elapsedMs >= 1.1 * this.parts.settings.heartbeatMs;
-    const projectedPerMonth = measurable ? Math.round(((sent + received - since.bytes) * MONTH_MS) / elapsedMs) : null;
-    const { used } = this.parts.uplink;
-    const uplink = used?.spanMs
-      ? { interface: used.interface, projectedPerMonth: Math.round((used.bytes * MONTH_MS) / used.spanMs) }
-      : null;
+    const now = { atMs: this.parts.clock.monotonicMs(), bytes: sent + received };
+    const projectedPerMonth = this.#projection.bytesPerMonth(now);
+    const uplink = this.parts.uplink.projection();
     return { sent, received, projectedPerMonth, byPurpose: this.parts.dataUse.bytes(), uplink };
   }
 

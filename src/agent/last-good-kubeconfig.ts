@@ -1,10 +1,13 @@
 /** Keeps a service on the cluster through a bad change of its kubeconfig, by a copy of the one with which it was last Ready. */
-import { dirname, join } from "node:path";
+import { dirname, isAbsolute, join, resolve } from "node:path";
+import { isPair, isScalar, parseDocument, visit } from "yaml";
 import { parseKubeconfig } from "../config/kubeconfig.ts";
 import type { Settings } from "../config/settings.ts";
 import type { Disk } from "../system/disk.ts";
 import { writeDurably } from "../system/durable.ts";
-import { MAX_FILE_BYTES } from "../values/yaml.ts";
+import { decodeText, MAX_FILE_BYTES } from "../values/yaml.ts";
+
+const PATH_FIELD = /^(clusters\.cluster\.certificate-authority|users\.user\.(client-(certificate|key)|tokenFile))$/;
 
 /** A file that is missing is not damaged: to remove it is how an operator takes an identity away. */
 async function inspect(disk: Disk, path: string): Promise<Buffer | "missing" | "damaged"> {
@@ -18,14 +21,32 @@ async function inspect(disk: Disk, path: string): Promise<Buffer | "missing" | "
   }
 }
 
-/** The copy lies beside the original, so that relative paths hold and a secret in it reaches no other folder. */
-function copyOf({ kubeconfig, rootDir }: Settings): string | undefined {
-  return dirname(kubeconfig) === rootDir ? join(rootDir, "last-good-kubeconfig") : undefined;
+/** It lies beside the node's key. In the kubelet's place, that is where `kubeadm reset` removes it. */
+function copyOf({ kubeletDir }: Settings): string {
+  return join(kubeletDir, "last-good-kubeconfig");
+}
+
+/** A relative path starts at the kubeconfig's folder, so a copy in another folder needs the whole path. */
+function asCopied(bytes: Buffer, { kubeconfig, kubeletDir }: Settings): Buffer {
+  if (dirname(kubeconfig) === kubeletDir) return bytes;
+  const document = parseDocument(decodeText(bytes), { schema: "failsafe", uniqueKeys: false });
+  let isChanged = false;
+  visit(document, {
+    Scalar(role, node, ancestors) {
+      const field = ancestors.flatMap((it) => (isPair(it) && isScalar(it.key) ? [it.key.value] : [])).join(".");
+      const path = String(node.value);
+      const isPath = field === "users.user.exec.command" ? path.includes("/") : PATH_FIELD.test(field);
+      if (role !== "value" || !isPath || isAbsolute(path) || /^(null|~|)$/.test(path)) return;
+      node.value = resolve(dirname(kubeconfig), path);
+      isChanged = true;
+    },
+  });
+  return isChanged && document.errors.length === 0 ? Buffer.from(document.toString({ lineWidth: 0 })) : bytes;
 }
 
 export async function storeKubeconfig(disk: Disk, settings: Settings): Promise<void> {
-  const [copy, found] = [copyOf(settings), await inspect(disk, settings.kubeconfig)];
-  if (copy && Buffer.isBuffer(found)) await writeDurably(disk, copy, found);
+  const found = await inspect(disk, settings.kubeconfig);
+  if (Buffer.isBuffer(found)) await writeDurably(disk, copyOf(settings), asCopied(found, settings));
 }
 
 /** The last good copy of a kubeconfig that has changed since. */
@@ -37,14 +58,16 @@ export interface SpareKubeconfig {
   isOutdated(): Promise<boolean>;
 }
 
-/** With a bootstrap credential there is none, since the agent writes the kubeconfig anew. */
+/** While a bootstrap kubeconfig exists there is none, since the agent then writes the kubeconfig anew. */
 export async function spareKubeconfig(disk: Disk, settings: Settings): Promise<SpareKubeconfig | undefined> {
+  const { bootstrapKubeconfig, kubeconfig } = settings;
+  if (bootstrapKubeconfig && (await inspect(disk, bootstrapKubeconfig)) !== "missing") return undefined;
   const path = copyOf(settings);
-  if (!path || settings.bootstrapKubeconfig) return undefined;
-  const [good, present] = [await inspect(disk, path), await inspect(disk, settings.kubeconfig)];
-  if (!Buffer.isBuffer(good) || present === "missing" || Bun.deepEquals(good, present)) return undefined;
+  const [good, present] = [await inspect(disk, path), await inspect(disk, kubeconfig)];
+  if (!Buffer.isBuffer(good) || present === "missing") return undefined;
+  if (present !== "damaged" && good.equals(asCopied(present, settings))) return undefined;
   const isOutdated = async (): Promise<boolean> => {
-    const now = await inspect(disk, settings.kubeconfig);
+    const now = await inspect(disk, kubeconfig);
     return now !== "damaged" && !Bun.deepEquals(now, present);
   };
   return { path, isNeeded: present === "damaged", isOutdated };

@@ -1,13 +1,7 @@
 /** All that the device's uplink carries: limpet's own traffic, image pulls, the pods' and the system's. */
 import type { Disk } from "../system/disk.ts";
 import { defaultInterface } from "../system/routes.ts";
-
-export interface UplinkBytes {
-  interface: string;
-  /** Sent and received, during `spanMs`. */
-  bytes: number;
-  spanMs: number;
-}
+import { MonthlyProjection } from "./monthly-projection.ts";
 
 /** The sum of the bytes received and sent, by interface, from the text of /proc/net/dev. */
 function parseCounters(text: string): Map<string, number> {
@@ -16,9 +10,9 @@ function parseCounters(text: string): Map<string, number> {
 }
 
 export class UplinkUse {
-  /** From the first sample to the last. */
-  used: UplinkBytes | undefined;
-  #last: { counters: Map<string, number>; atMs: number } | undefined;
+  readonly #projection = new MonthlyProjection();
+  /** `bytes` were sent and received since the first sample. */
+  #last: { counters: Map<string, number>; name: string; bytes: number } | undefined;
 
   constructor(private readonly disk: Pick<Disk, "read">) {}
 
@@ -31,12 +25,17 @@ export class UplinkUse {
     if (counters.size === 0) return;
     const [busiest] = [...counters].reduce((most, each) => (each[1] > most[1] ? each : most));
     const name = defaultInterface(await read("route"), await read("ipv6_route")) ?? busiest;
-    const last = this.#last;
-    this.#last = { counters, atMs };
-    if (!last) return;
-    const [before, now] = [last.counters.get(name) ?? 0, counters.get(name) ?? 0];
+    const now = counters.get(name) ?? 0;
+    const before = this.#last ? (this.#last.counters.get(name) ?? 0) : now;
     // A modem that dials again starts its counters again.
-    const bytes = (this.used?.bytes ?? 0) + (now >= before ? now - before : now);
-    this.used = { interface: name, bytes, spanMs: (this.used?.spanMs ?? 0) + atMs - last.atMs };
+    const bytes = (this.#last?.bytes ?? 0) + (now >= before ? now - before : now);
+    this.#last = { counters, name, bytes };
+    this.#projection.add({ atMs, bytes });
+  }
+
+  /** Null while it is too early to say. */
+  projection(): { interface: string; projectedPerMonth: number } | null {
+    const projectedPerMonth = this.#projection.bytesPerMonth();
+    return this.#last && projectedPerMonth !== null ? { interface: this.#last.name, projectedPerMonth } : null;
   }
 }

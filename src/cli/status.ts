@@ -91,9 +91,7 @@ function summary({ node, connection, heartbeat, credential, bytes, ...agent }: S
       "Data used",
       listed(
         `${formatBytes(bytes.sent + bytes.received)} by limpet`,
-        month === null
-          ? "too early for a figure per month"
-          : `about ${formatBytes(month)} per month at the rate so far`,
+        month === null ? "too early for a figure per month" : `about ${formatBytes(month)} per month at its usual rate`,
       ),
     ],
     ...purposeRows(bytes),

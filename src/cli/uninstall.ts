@@ -15,7 +15,7 @@ export const HELP = `Usage: sudo limpet uninstall [--purge]
 Stops the service, and removes its unit and binaries. The node's identity and settings stay.
 Pods go on running, unless you first run \`limpet reset\`. The Node stays in the cluster: delete it with kubectl.
 
-  --purge  Also remove the pods, ${STATE} with the node's key, and ${dirname(DEFAULT_CONFIG_FILE)}
+  --purge  Also remove the pods, the node's key, and limpet's other files in ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}
 `;
 
 export async function run(argv: string[], system: System): Promise<number> {
@@ -37,9 +37,9 @@ export async function run(argv: string[], system: System): Promise<number> {
       system.stdout("Its pods go on running. To remove them, run a copy of limpet as: sudo ./limpet reset\n");
     return 0;
   }
-  system.stdout(`limpet is removed, with ${STATE} and ${dirname(DEFAULT_CONFIG_FILE)}.\n`);
+  system.stdout("limpet is removed, with its identity and settings.\n");
   for (const path of [settings.kubeconfig, settings.certDir]) {
-    if (await exists(path)) system.stdout(`${oneLine(path)} lies elsewhere and is still there. Remove it by hand.\n`);
+    if (await exists(path)) system.stdout(`${oneLine(path)} is still there. Remove it by hand.\n`);
   }
   return 0;
 }

@@ -22,6 +22,8 @@ Returns as soon as the agent on this device is healthy. If the time runs out, it
 const HEALTHY_TIMEOUT_MS = 155_000;
 const READY_TIMEOUT_MS = 1_800_000;
 const REQUEST_MS = 3000;
+/** An agent that has just started or been joined passes through problems that it mends itself. Their remedies mislead. */
+const SETTLE_MS = 5000;
 
 type Goal = "healthy" | "Ready";
 
@@ -44,7 +46,7 @@ async function unmet(
   agent: LocalAgent,
   ready: boolean,
   timeoutMs: () => number,
-): Promise<{ goal: Goal; why: string; code?: string } | undefined> {
+): Promise<{ goal: Goal; why: string; problem?: { code: string; meanwhile: string } } | undefined> {
   const routes: [Goal, string][] = [
     ["healthy", "/healthz"],
     ["healthy", "/healthz/syncloop"],
@@ -54,8 +56,10 @@ async function unmet(
       if (await agent.passes(route, timeoutMs())) continue;
       const report = (await agent.status(timeoutMs()).catch(() => undefined))?.report;
       const first = report?.problems[0];
-      if (first) return { goal, code: first.code, why: `${first.code}: ${first.message}. ${first.remedy}` };
-      return { goal, why: report && goal === "Ready" ? awaited(report) : `${route} does not answer ok` };
+      const state = report && goal === "Ready" ? awaited(report) : `${route} does not answer ok`;
+      if (!first) return { goal, why: state };
+      const why = `${first.code}: ${first.message}. ${first.remedy}`;
+      return { goal, why, problem: { code: first.code, meanwhile: state } };
     } catch (error) {
       return { goal: "healthy", why: messageOf(error) };
     }
@@ -92,6 +96,7 @@ export async function run(argv: string[], system: System): Promise<number> {
   const forever = new AbortController().signal;
   let endMs = startedMs + (timeoutMs ?? HEALTHY_TIMEOUT_MS);
   let shown = "";
+  let seen: { code: string | undefined; sinceMs: number } = { code: undefined, sinceMs: startedMs };
   for (;;) {
     const pending = await unmet(agent, ready, () => Math.max(250, Math.min(REQUEST_MS, endMs - clock.monotonicMs())));
     const nowMs = clock.monotonicMs();
@@ -106,13 +111,15 @@ export async function run(argv: string[], system: System): Promise<number> {
       system.stderr(advice(pending.goal, pending.why, nowMs - startedMs));
       return 1;
     }
+    const { problem } = pending;
+    if (problem?.code !== seen.code) seen = { code: problem?.code, sinceMs: nowMs };
+    const isSettled = nowMs - seen.sinceMs >= SETTLE_MS;
+    const why = problem && !isSettled ? problem.meanwhile : pending.why;
     // A problem's message may change with each look, so only a new code is printed.
-    const state = `${pending.goal} ${pending.code ?? pending.why}`;
+    const state = `${pending.goal} ${problem && isSettled ? problem.code : why}`;
     const limitMs = timeoutMs ?? (pending.goal === "Ready" ? READY_TIMEOUT_MS : HEALTHY_TIMEOUT_MS);
     if (state !== shown)
-      system.stdout(
-        `Waiting up to ${formatDuration(limitMs)} for the agent to be ${pending.goal}: ${oneLine(pending.why)}\n`,
-      );
+      system.stdout(`Waiting up to ${formatDuration(limitMs)} for the agent to be ${pending.goal}: ${oneLine(why)}\n`);
     shown = state;
     await sleep(clock, Math.min(backoff.nextMs(), endMs - nowMs), forever);
   }

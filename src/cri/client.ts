@@ -80,8 +80,8 @@ export function runtimeUnreachable(socketPath: string, error: unknown): ProblemE
   return new ProblemError("runtime-unreachable", message, remedy);
 }
 
-export function noPodNetwork(why: string): ProblemError {
-  return new ProblemError("pod-network-not-ready", `the runtime has no pod network: ${why}`);
+export function noPodNetwork(why: string, remedy?: string): ProblemError {
+  return new ProblemError("pod-network-not-ready", `the runtime has no pod network: ${why}`, remedy);
 }
 
 const CHECK_TIMEOUT_MS = 5000;

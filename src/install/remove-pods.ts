@@ -1,5 +1,5 @@
 /** Stops and removes all pods with no help from the cluster or the agent. Every step is safe to repeat. */
-import { readdir, readFile, readlink, realpath, rm, stat } from "node:fs/promises";
+import { lstat, readdir, readFile, readlink, realpath, rm, rmdir, stat } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { KUBELETS_ROOT } from "../config/options.ts";
 import type { Settings } from "../config/settings.ts";
@@ -104,6 +104,27 @@ async function removeCgroups(tool: Tool, uids: Set<string>): Promise<void> {
   }
 }
 
+/** The cgroups above the pods' own. Stopping a slice kills what is in it, so one that holds anything stays. */
+async function removeSharedCgroups(tool: Tool): Promise<void> {
+  const cgroups = new RealCgroups(tool);
+  for (const driver of ["cgroupfs", "systemd"] as const) {
+    for (const names of [["kubepods", "burstable"], ["kubepods", "besteffort"], ["kubepods"]]) {
+      const cgroup = { driver, names };
+      const isThere = (await cgroups.list({ driver, names: names.slice(0, -1) })).includes(names.at(-1) ?? "");
+      if (isThere && (await cgroups.list(cgroup)).length === 0 && (await cgroups.countProcesses(cgroup)) === 0)
+        await cgroups.remove(cgroup);
+    }
+  }
+}
+
+/** The sockets that the agent serves for add-ons, and the folders that it makes for them, if those are then empty. */
+async function removeKubeletFolders(): Promise<void> {
+  for (const path of ["device-plugins", "pod-resources"].map((name) => join(KUBELETS_ROOT, name, "kubelet.sock")))
+    if ((await orMissing(lstat(path)))?.isSocket()) await rm(path);
+  for (const name of ["device-plugins", "pod-resources", "plugins_registry", "plugins", "pods", ""])
+    await rmdir(join(KUBELETS_ROOT, name)).catch(() => {});
+}
+
 async function removeLogs({ podLogsDir }: Settings, files: Files, uids: Set<string>): Promise<void> {
   const isOwn = (folder: string): boolean => uids.has(folder.slice(folder.lastIndexOf("_") + 1));
   const links = join(dirname(podLogsDir), "containers");
@@ -143,6 +164,10 @@ export async function removePods(
   // Last, since these folders tell a second run which cgroups and logs are limpet's.
   for (const { path } of folders) await files.remove(path);
   await unshare(programs.tool, podsFolder(settings));
+  if (settings.containerRuntimeEndpoint && !hasKubelet) {
+    await removeSharedCgroups(programs.tool);
+    await removeKubeletFolders();
+  }
   for (const program of runtime && !hasKubelet && settings.makeIPTablesUtilChains ? ["iptables", "ip6tables"] : []) {
     // It fails where the chain or the program does not exist.
     await programs.tool([program, "-w", "5", "-t", "mangle", "-X", "KUBE-IPTABLES-HINT"]).catch(() => {});

@@ -1,5 +1,5 @@
 /** `limpet reset`: makes the device what it was before it joined. The service and the settings stay. */
-import { readdir, realpath, rm, rmdir } from "node:fs/promises";
+import { rm, rmdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { claimRootFolder, resetMarker } from "../agent/root-folder.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
@@ -14,7 +14,7 @@ import { isUnder } from "../system/mount-table.ts";
 import type { System } from "../system/system.ts";
 import { deviceSettings } from "./device-settings.ts";
 import { exists, installedBinary, refuseMounts } from "./files.ts";
-import { OWN_CERTIFICATES, OWN_STATE } from "./purge.ts";
+import { OWN_CERTIFICATES, OWN_LAST_GOOD, OWN_STATE, ownEntries } from "./purge.ts";
 import { reachRuntime, removePods } from "./remove-pods.ts";
 import { controlDeferredTrial, endTrial } from "./rollback.ts";
 import { isBooted, SERVICE, systemctl } from "./service.ts";
@@ -33,15 +33,11 @@ export async function isService(settings: Settings, system: System): Promise<boo
 }
 
 async function removeOwn({ disk }: System, folder: string, globs: string[]): Promise<void> {
-  const isOwn = (name: string): boolean =>
-    globs.some((glob) => new Bun.Glob(glob).match(name) || new Bun.Glob(`.${glob}.tmp`).match(name));
-  const real = await orMissing(realpath(folder));
-  if (!real) return;
-  for (const name of (await readdir(real)).filter(isOwn)) {
-    await refuseMounts((point) => isUnder(join(real, name), point));
-    await rm(join(real, name), { recursive: true, force: true });
+  for (const entry of await ownEntries(folder, globs)) {
+    await refuseMounts((point) => isUnder(entry, point));
+    await rm(entry, { recursive: true, force: true });
   }
-  await disk.sync(real);
+  await orMissing(disk.sync(folder));
 }
 
 /** A kubeconfig outside the state folder is the operator's own, unless it leads to limpet's certificate. */
@@ -50,8 +46,7 @@ async function removeIdentity(settings: Settings, system: System): Promise<strin
   const certificate = (await kubeconfig.load().catch(() => undefined))?.config.user.pair?.certificate;
   const leadsToStore = certificate?.kind === "file" && certificate.path === store.currentPath;
   // The keys go first, since the kubeconfig may be all that says where they are.
-  for (const folder of new Set([store.folder, settings.certDir]))
-    await removeOwn(system, folder, OWN_CERTIFICATES.split(" "));
+  for (const folder of new Set([store.folder, settings.certDir])) await removeOwn(system, folder, OWN_CERTIFICATES);
   if (leadsToStore || dirname(kubeconfig.path) === settings.rootDir) {
     for (const suffix of [".previous", ""]) await removeDurably(system.disk, kubeconfig.path + suffix);
   }
@@ -80,10 +75,10 @@ export async function reset(settings: Settings, system: System, stopsService: bo
     const keptCredentials = await removeIdentity(settings, system);
     const pods = await removePods(settings, system, runtime);
     await removePodNetwork(system, rootDir);
-    const state = OWN_STATE.split(" ").filter((name) => name !== "pods" && name !== "resetting");
-    await removeOwn(system, rootDir, state);
-    if (settings.kubeletDir !== rootDir) await removeOwn(system, settings.kubeletDir, ["last-good-config.yaml*"]);
-    for (const name of ["pods", "pki"]) await rmdir(join(rootDir, name)).catch(() => {});
+    await removeOwn(system, rootDir, OWN_STATE);
+    await removeOwn(system, settings.kubeletDir, OWN_LAST_GOOD);
+    for (const folder of [join(rootDir, "pods"), join(rootDir, "pki"), join(settings.kubeletDir, "pki")])
+      await rmdir(folder).catch(() => {});
     await removeDurably(system.disk, resetMarker(rootDir));
     return { pods, keptCredentials };
   } finally {

@@ -52,18 +52,16 @@ async function removeService(system: System): Promise<void> {
   await reload(system);
 }
 
-/** A pod's volume, or the folder of pods on itself, which a reset unmounts. */
+/** A pod's volume, which a reset unmounts. */
 function isOfPods(point: string): boolean {
-  return point.endsWith("/pods") || POD_UID.test(/\/pods\/([^/]+)\//.exec(point)?.[1] ?? "");
+  return POD_UID.test(/\/pods\/([^/]+)\//.exec(point)?.[1] ?? "");
 }
 
 /** `withIdentity` removes the pods, the node's identity and the settings too. Resolves to the folders that hold something else. */
 export async function uninstall(system: System, settings: Settings, withIdentity: boolean): Promise<string[]> {
   await administer(system, "uninstall");
   if (await exists(PACKAGED_UNIT)) {
-    throw new Error(
-      `limpet is installed from a package. Run: ${withIdentity ? "sudo limpet reset && sudo dpkg --purge" : "sudo dpkg --remove"} limpet`,
-    );
+    throw new Error(`limpet is installed from a package. Run: sudo dpkg --${withIdentity ? "purge" : "remove"} limpet`);
   }
   if (withIdentity) {
     await refusePurgeThroughMounts(isOfPods);

@@ -9,7 +9,7 @@ import type { SettingsChange } from "../config/settings-change.ts";
 import { clusterFile, USUAL_DOMAIN } from "../config/stored-settings.ts";
 import { unwritable } from "../identity/store.ts";
 import { exists, installedBinary } from "../install/files.ts";
-import { existingNodeAdvice, untaintAdvice } from "../install/node-advice.ts";
+import { askAgent, existingNodeAdvice, untaintAdvice } from "../install/node-advice.ts";
 import { damageInConfig } from "../install/previous-config.ts";
 import { isService } from "../install/reset.ts";
 import { attempt, execute, isBooted, SERVICE, systemctl } from "../install/service.ts";
@@ -59,7 +59,10 @@ export class JoinSettings {
     const { settings, system } = this;
     const hasService = (await this.#installedBinary()) && (await isBooted()) && (await isService(settings, system));
     const isEnabled = hasService && (await attempt(system, ["systemctl", "is-enabled", SERVICE])).exit === 0;
-    if (isEnabled && (await attempt(system, ["systemctl", "start", SERVICE])).exit === 0)
+    // Until its next look at the kubeconfig, an agent that was waiting would go on saying that the device has not joined.
+    const isWaiting =
+      isEnabled && (await askAgent(settings))?.problems.some(({ code }) => code === "credential-missing");
+    if (isEnabled && (await attempt(system, ["systemctl", isWaiting ? "restart" : "start", SERVICE])).exit === 0)
       return "The service is running. Next:\n  limpet wait --ready\n";
     if (await isRootFolderClaimed(settings.rootDir, loadLibc()).catch(() => false)) return "The agent is running.\n";
     return `Next, start the agent:\n${this.#startCommands()}\n`;

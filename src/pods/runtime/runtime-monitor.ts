@@ -11,7 +11,7 @@ import { driverProblems } from "../host/host-problems.ts";
 import { CALL_TIMEOUT_MS, learnRuntimeFacts, type RuntimeFacts, sandboxImageOf } from "./runtime-facts.ts";
 
 interface MonitorParts {
-  settings: Pick<Settings, "containerRuntimeEndpoint" | "cgroupDriver" | "given">;
+  settings: Pick<Settings, "containerRuntimeEndpoint" | "cgroupDriver" | "podNetwork" | "given">;
   clock: Clock;
   problems: ProblemBoard;
   runtime: Runtime;
@@ -30,6 +30,7 @@ interface PodLister {
   anySandboxId(): string | undefined;
 }
 
+const OWN_NETWORK_REMEDY = "limpet is giving the runtime its CNI config. If this lasts, run: sudo limpet --once";
 const CHECK_MS = { healthy: 9000, troubled: 1600 };
 /** A restart of the runtime that is over within this time does not make the Node, and so its pods, unready. */
 const RESTART_GRACE_MS = 10_000;
@@ -100,7 +101,8 @@ export class RuntimeMonitor {
     if (this.state.kind === "up" && this.state.networkTrouble && !networkTrouble) await this.#learnFacts(signal);
     const isNews = this.state.kind !== "up" || this.state.networkTrouble !== networkTrouble;
     this.state = { kind: "up", networkTrouble };
-    problems.report("runtime", networkTrouble ? noPodNetwork(networkTrouble).problem : undefined);
+    const remedy = this.parts.settings.podNetwork === "device" ? OWN_NETWORK_REMEDY : undefined;
+    problems.report("runtime", networkTrouble ? noPodNetwork(networkTrouble, remedy).problem : undefined);
     if (isNews) this.changed.publish();
     await this.#learnSandboxImage(pods.anySandboxId(), signal);
   }

@@ -166,7 +166,9 @@ describe("npm run release", () => {
       await ready();
 
       await box.sh("dpkg --purge limpet");
-      expect(await box.sh("find /etc /var/lib /usr/bin /usr/lib/systemd -name '*limpet*'")).toBe("");
+      expect(await box.sh("find /etc /var/lib /usr/bin /usr/lib/systemd -path '*limpet*'")).toBe(
+        "/etc/limpet\n/etc/limpet/release.pub",
+      );
     }, 240_000);
   });
 

@@ -4,6 +4,7 @@ import { binary } from "../../support/agent.ts";
 import { tempDir } from "../../support/cleanup.ts";
 import { Cluster } from "../../support/cluster.ts";
 import { Network } from "../../support/network.ts";
+import { container, ROOMY, Site } from "../../support/pods.ts";
 import { must } from "../../support/process.ts";
 import { NEXT_VERSION, nextBinary } from "../../support/releases.ts";
 import { SystemdBox } from "../../support/systemd-box.ts";
@@ -32,8 +33,12 @@ describe.skipIf(lacksRoot("the Debian package")).concurrent("the Debian package"
     await network?.stop();
   });
 
-  async function readyDevice() {
-    const box = await SystemdBox.start({ network });
+  async function readyDevice({ runtime = false } = {}) {
+    const box = await SystemdBox.start({ network, runtime, systemdCgroup: runtime });
+    if (runtime) {
+      const settings = { containerRuntimeEndpoint: box.containerd.endpoint, cgroupDriver: "systemd", ...ROOMY };
+      await box.write("/etc/limpet/config.yaml", JSON.stringify(settings));
+    }
     for (const [name, path] of Object.entries(packages)) await box.copy(path, `/root/${name}.deb`);
     // The box has the C library, but no record of it.
     await box.write("/var/lib/dpkg/status", await must(["dpkg-query", "--status", "libc6"]));
@@ -106,11 +111,28 @@ describe.skipIf(lacksRoot("the Debian package")).concurrent("the Debian package"
 
   test("a purge removes the key behind a linked state folder, and nothing of others", async () => {
     await using box = await readyDevice();
+    const volume = `/my data/pods/${crypto.randomUUID()}/volume`;
     await box.sh(`dpkg --remove limpet; mv /var/lib/private/limpet '/my data'; ln -sfn '/my data' /var/lib/limpet
-      mkdir -p /kept '/my data/pods/volume'; touch /kept/file '/my data/precious'; mount --bind /kept '/my data/pods/volume'`);
+      mkdir -p /kept '${volume}'; touch /kept/file '/my data/precious'; mount --bind /kept '${volume}'`);
     expect((await box.run(["dpkg", "--purge", "limpet"])).stderr).toContain("still mounted");
-    await box.sh("umount '/my data/pods/volume'; dpkg --purge limpet");
+    await box.sh(`umount '${volume}'; dpkg --purge limpet`);
     expect(await box.sh("find '/my data' /kept -mindepth 1")).toBe("/my data/precious\n/kept/file");
-    expect(await box.sh("find /etc /var/lib /usr/local/lib -maxdepth 2 -name 'limpet*'")).toBe("");
+    expect(await box.sh("find /etc /usr/local/lib -maxdepth 2 -name 'limpet*'")).toBe("");
+  }, 240_000);
+
+  test("a purge removes running pods, and leaves a hostPath and the operator's file in limpet's folders", async () => {
+    await using box = await readyDevice({ runtime: true });
+    const files = ["/etc/limpet/release.pub", "/var/lib/limpet/data/sub/db"];
+    await box.sh(`mkdir -p /var/lib/limpet/data/sub; touch ${files.join(" ")}`);
+    const site = await Site.create(cluster, box);
+    await site.run("daemon", {
+      containers: [container({ volumeMounts: [{ name: "data", mountPath: "/data", subPath: "sub" }] })],
+      volumes: [{ name: "data", hostPath: { path: "/var/lib/limpet/data" } }],
+    });
+    await box.sh("dpkg --purge limpet");
+    expect((await box.containerd.tasks()).size).toBe(0);
+    expect(await box.sh("find /etc/limpet /var/lib/limpet ! -type d")).toBe(files.join("\n"));
+    const leftovers = "-maxdepth 2 -name kubelet -o -name 'kubepods*' -o -name removed";
+    expect(await box.sh(`find /var/lib /usr/local/lib /sys/fs/cgroup/ ${leftovers}`)).toBe("");
   }, 240_000);
 });

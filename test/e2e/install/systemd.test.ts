@@ -125,6 +125,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await using box = await device();
     expect(await succeeds(box, "sh", "-c", "umask 077; /root/limpet install")).toContain("limpet join");
     await succeeds(box, "limpet", ...cluster.joinArgs());
+    expect(await succeeds(box, "limpet", "wait", "--ready")).not.toContain("limpet join");
     await untilReady(box);
 
     const pid = await mainPid(box);
@@ -516,13 +517,28 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await using box = await device();
     await box.sh("mkdir '/my data'; touch '/my data/precious'; ln -s '/my data' /var/lib/limpet");
     await succeeds(box, "/root/limpet", ...cluster.joinArgs());
-    await box.sh("mkdir -p /kept '/my data/pods/volume'; mount --bind /kept '/my data/pods/volume'");
+    const pod = `/my data/pods/${crypto.randomUUID()}`;
+    await box.sh(`mkdir -p /kept '${pod}/volume' '/my data/checkpoint'; mount --bind /kept '/my data/checkpoint'`);
     expect((await box.run(["/root/limpet", "uninstall", "--purge"])).stderr).toContain(
-      "/my data/pods/volume is still mounted",
+      "/my data/checkpoint is still mounted",
     );
-    await box.sh("umount '/my data/pods/volume'");
+    await box.sh("umount '/my data/checkpoint'");
     expect(await succeeds(box, "/root/limpet", "uninstall", "--purge")).toContain("/my data stays");
-    expect([await box.sh("ls -A '/my data'"), await box.sh("find /var/lib -name limpet")]).toEqual(["precious", ""]);
+    expect(await box.sh("ls -A /var/lib/limpet/")).toBe("precious");
+  });
+
+  test("--purge leaves the operator's files and mounts in limpet's folders", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    const files = [
+      "/etc/limpet/release.pub",
+      ...["data/db", "mounted/db", "pki/ca.key", "pods/notes"].map((name) => `/var/lib/limpet/${name}`),
+    ];
+    await box.sh(
+      "cd /var/lib/limpet; mkdir -p /data data mounted pods; mount --bind /data mounted; touch .node.json.tmp",
+    );
+    await box.must(["touch", ...files]);
+    expect(await succeeds(box, "limpet", "uninstall", "--purge")).toContain("/etc/limpet stays");
+    expect(await box.sh("find /etc/limpet /var/lib/limpet/ ! -type d | sort")).toBe(files.join("\n"));
   });
 
   test("reset stops the service and its pods, a join starts it again, and --purge needs no drain", async () => {
@@ -541,6 +557,8 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       0,
       "",
     ]);
+
+    expect(await box.sh("find /var/lib /sys/fs/cgroup/ -maxdepth 2 -name kubelet -o -name 'kubepods*'")).toBe("");
 
     expect(await succeeds(box, "limpet", ...cluster.joinArgs())).toContain("The service is running");
     await until("the pod to run again", async () => (await box.containerd.tasks()).size === 2);
@@ -692,12 +710,14 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     await succeeds(box, "/root/limpet", "install");
     await untilReady(box);
 
-    await box.sh("mkdir /data /var/lib/limpet/volume; touch /data/precious; mount --bind /data /var/lib/limpet/volume");
+    await box.sh(
+      "mkdir -p /data /var/lib/limpet/objects; touch /data/precious; mount --bind /data /var/lib/limpet/objects",
+    );
     expect(await box.run(["limpet", "uninstall", "--purge"])).toMatchObject({
       exitCode: 1,
       stderr: expect.stringContaining("mounted"),
     });
-    await box.sh("umount /var/lib/limpet/volume");
+    await box.sh("umount /var/lib/limpet/objects");
     await succeeds(box, "limpet", "uninstall", "--purge");
     expect([await box.sh("find /var/lib /etc -name '*limpet*'"), await exists(box, "/data/precious")]).toEqual([
       "",

@@ -9,10 +9,13 @@ test("the uplink is the interface with the default route, and is counted across 
   for (const [at, [received, sent]] of [
     [1000, 500],
     [1600, 900],
-    [30, 20],
+    [900, 500],
+    [700, 500],
+    [700, 300],
+    [1300, 700],
   ].entries()) {
     files["/proc/net/dev"] = line("lo", 9e9, 9e9) + line("eth0", at * 1e6, 0) + line("ppp0", received, sent);
     await uplink.sample(at * 60_000);
   }
-  expect(uplink.used).toEqual({ interface: "ppp0", bytes: 1050, spanMs: 120_000 });
+  expect(uplink.projection()).toEqual({ interface: "ppp0", projectedPerMonth: 1000 * 30 * 1440 });
 });

@@ -1,7 +1,7 @@
 /** Claims on local and hostPath volumes, beside the real kubelet and through reboots. */
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { REPOSITORY } from "../../../../build/compile.ts";
-import { PURGED } from "../../../../src/install/purge.ts";
+import { purgeTable } from "../../../../src/install/purge.ts";
 import type { Agent } from "../../../support/agent.ts";
 import { type Json, nodePath } from "../../../support/api.ts";
 import { addClaim, addVolume, SMALL_CLAIM } from "../../../support/claims.ts";
@@ -232,13 +232,14 @@ describe.skipIf(lacksRoot("claims")).concurrent("claims", () => {
 
   test("outlast a purge of the Debian package while a subPath is mounted, though /var/lib is a link", async () => {
     await using device = await Host.start({ runtime: false });
-    await device.sh(`mount -t tmpfs tmpfs /var; mkdir -p /var/disk/limpet/subpath /var/data; ln -s disk /var/lib
-      echo kept >/var/data/file; mount --bind /var/data /var/lib/limpet/subpath`);
+    const subPath = `limpet/pods/${crypto.randomUUID()}/subpath`;
+    await device.sh(`mount -t tmpfs tmpfs /var; mkdir -p /var/disk/${subPath} /var/data; ln -s disk /var/lib
+      echo kept >/var/data/file; mount --bind /var/data /var/lib/${subPath}`);
     const template = await Bun.file(`${REPOSITORY}/build/debian/postrm`).text();
-    const script = template.replace("@PURGED@", PURGED.map((row) => row.join(" ")).join("\n"));
+    const script = template.replace("@PURGED@", purgeTable());
     const purge = ["sh", "-c", script, "postrm", "purge"];
     expect((await device.run(purge)).stderr).toContain("still mounted");
-    await device.sh("umount /var/lib/limpet/subpath");
+    await device.sh(`umount /var/lib/${subPath}`);
     await device.must(purge);
     expect(await device.sh("ls /var/disk; cat /var/data/file")).toBe("kept");
   });
