@@ -127,7 +127,7 @@ export async function createAgent(world: AgentWorld): Promise<Agent> {
     // biome-ignore format: the device's parts, then the cluster's
     await features.start(world.features ?? FEATURES, {
       settings, system, facts, log, loops, problems, health, signal,
-      client, certificates, api, events, view, resources, nodeIps, nodeStatus,
+      client, certificates, api, events, history, view, resources, nodeIps, nodeStatus,
     });
     system.collectGarbage();
     loops.start("credential", (own, pulse) => credentials.run(own, pulse));

@@ -3,6 +3,7 @@ import type { Duplex } from "node:stream";
 import type { Settings } from "../config/settings.ts";
 import type { Runtime } from "../cri/runtime.ts";
 import type { HealthSource } from "../health/status-report.ts";
+import type { History } from "../history/history.ts";
 import type { CertificateManager } from "../identity/certificates/manager.ts";
 import type { NodeClient } from "../identity/node-client.ts";
 import type { Api } from "../kube/api.ts";
@@ -34,6 +35,7 @@ export interface Core {
   certificates: CertificateManager;
   api: Api;
   events: EventSink;
+  history: Pick<History, "add">;
   view: NodeView;
   resources: ResourceMonitor;
   /** The Node's addresses. Empty until one is set or a connection has shown it. */

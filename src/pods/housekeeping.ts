@@ -13,7 +13,7 @@ import type { PodWorker } from "./worker/worker.ts";
 type HousekeepingParts = EvictionParts &
   SweeperParts & {
     runtimeMonitor: Pick<RuntimeMonitor, "state">;
-    images: Pick<Images, "collect">;
+    images: Pick<Images, "collect" | "snapshots">;
     statics: Pick<StaticPods, "pods">;
   };
 
@@ -64,6 +64,7 @@ export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<
     if (finished.length === 0) await eviction.relieve(["ephemeral-storage", "inodes"], signal);
   }
 
+  const flushImages = (signal: AbortSignal): Promise<void> => images.snapshots.flush(signal);
   const limitDisk = (signal: AbortSignal): Promise<void> => enforceDiskLimits(parts, workers(), signal);
   return {
     resources: { what: "watch the device's memory", everyMs: CHECK_MS, work: guardMemory },
@@ -72,6 +73,12 @@ export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<
     "disk-pressure": { what: "relieve the disk", everyMs: CHECK_MS, canBegin: arePodsKnown, work: guardDisk },
     "disk-limits": { what: "check pods' limits on disk", everyMs: CHECK_MS, canBegin: arePodsKnown, work: limitDisk },
     "image-gc": { what: "remove unused images", everyMs: COLLECT_MS, canBegin: arePodsKnown, work: collectImages },
+    "image-flush": {
+      what: "flush new images to the disk",
+      everyMs: COLLECT_MS,
+      canBegin: arePodsKnown,
+      work: flushImages,
+    },
     orphans: { what: "clear what pods left behind", everyMs: COLLECT_MS, canBegin: arePodsKnown, work: sweepOrphans },
   };
 }

@@ -9,6 +9,7 @@ import type { PodRecord } from "./checkpoint/record.ts";
 import { repeatChore } from "./chore.ts";
 import { cgroupPath } from "./host/host.ts";
 import { housekeeping } from "./housekeeping.ts";
+import type { ImageChange } from "./images/image-use.ts";
 import { PrePuller } from "./images/pre-pull.ts";
 import type { PullReport } from "./images/pull-board.ts";
 import type { Login } from "./images/pull-records.ts";
@@ -35,6 +36,7 @@ const RESTORE_MS = 10_000;
 export class Pods implements PodLookup {
   /** Published when `report` would give something new. */
   readonly changed = new Topic();
+  readonly imageChanged: Topic<ImageChange>;
   readonly #shared: SharedParts;
   #restored: Promise<unknown> = Promise.resolve();
   #report: Omit<RuntimeReport, "servingPort"> = { condition: { state: "unknown" }, version: undefined };
@@ -42,6 +44,7 @@ export class Pods implements PodLookup {
   constructor(private readonly parts: PodsParts) {
     this.#shared = wire(parts);
     const { runtimeMonitor, devices, images, nodeImages, manager } = this.#shared;
+    this.imageChanged = images.use.changed;
     manager.changed.subscribe(() => images.awaited.update(manager.wantedPods(), manager.turnedOutPods()));
     // A predecessor's status tells of its successor's pull.
     images.board.changed.subscribe(() => manager.wake());

@@ -82,7 +82,8 @@ export function wire(given: PodsParts): SharedParts {
   const cgroups = new CgroupManager({ settings, resources, host, runtimeMonitor });
   // biome-ignore format: the agent's parts, then what it asks of the pods
   const images: Images = new Images({
-    settings, clock, disk, run, machine, log, problems, resources, runtime, containerd, runtimeMonitor,
+    settings, clock, disk, run, machine, log, problems, resources, runtime, containerd, runtimeMonitor, stopping,
+    bootId: facts.bootId,
     wantedPods: () => manager.wantedPods(),
     isOnline: () => reachability.isReachable && apiPods.pods !== undefined,
   });

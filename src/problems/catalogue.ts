@@ -317,7 +317,7 @@ export const CATALOGUE = {
     "Look at the container runtime's log. If it shows nothing, report this as a bug in limpet.",
   ),
   "image-pull-failing": warning(
-    "A pull keeps stalling, or an image that the Node lists for pre-pulling cannot be had.",
+    "A pull keeps stalling or has no room on the disk, or an image that the Node lists for pre-pulling cannot be had.",
     "Check the image's name, and the way from the device to its registry. limpet keeps trying, and resumes.",
   ),
   "pod-not-starting": warning(

@@ -112,6 +112,14 @@ export class Containerd {
     await until(`CRI to see ${name}`, () => this.ctr("images", "list", "--quiet", managed), { intervalMs: 20 });
   }
 
+  /** The same, with the name by digest that a pull would have given it. */
+  async addPulledImage(name: string, options: ImageOptions = {}): Promise<void> {
+    await this.importImage(name, options);
+    const [digest] = /sha256:\w+/.exec(await this.ctr("images", "list", `name==${name}`)) ?? [];
+    const byDigest = `registry.example/${name.replace(/.*\/|:.*/g, "")}@${digest}`;
+    await this.ctr("images", "tag", name, byDigest);
+  }
+
   /** The running processes of containers and sandboxes, by their CRI id. A pid is as the machine sees it. */
   async tasks(): Promise<Map<string, number>> {
     const rows = (await this.ctr("tasks", "list")).split("\n").map((line) => line.trim().split(/\s+/));

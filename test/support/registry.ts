@@ -63,8 +63,12 @@ export class Registry {
     return base64(`${this.login?.username}:${this.login?.password}`);
   }
 
-  /** Pushes a variant of busybox as, say, "app:2", and returns the full reference for a pod. */
-  async push(nameAndTag: string, options: ImageOptions = {}): Promise<string> {
+  /** Pushes a variant of busybox as, say, "app:2", and returns the full reference for a pod. `above` are the files of more layers. */
+  async push(
+    nameAndTag: string,
+    options: ImageOptions = {},
+    above: Record<string, string | Uint8Array>[] = [],
+  ): Promise<string> {
     const [name, tag = "latest"] = nameAndTag.split(":");
     const upload = async (mediaType: string, bytes: Uint8Array): Promise<object> => {
       const location = (await this.#send("POST", `/v2/${name}/blobs/uploads/`)).headers.get("location");
@@ -73,8 +77,13 @@ export class Registry {
     };
     const image = await buildImage(options);
     const mediaType = "application/vnd.oci.image.manifest.v1+json";
-    const config = await upload("application/vnd.oci.image.config.v1+json", image.config);
+    const archives = await Promise.all(above.map((files) => new Bun.Archive(files).bytes()));
+    const description = JSON.parse(Buffer.from(image.config).toString());
+    description.rootfs.diff_ids.push(...archives.map(digest));
+    const config = await upload("application/vnd.oci.image.config.v1+json", Buffer.from(JSON.stringify(description)));
     const layers = [await upload("application/vnd.oci.image.layer.v1.tar", image.layer)];
+    for (const archive of archives)
+      layers.push(await upload("application/vnd.oci.image.layer.v1.tar+gzip", Bun.gzipSync(archive)));
     const manifest = Buffer.from(JSON.stringify({ schemaVersion: 2, mediaType, config, layers }));
     await this.#send("PUT", `/v2/${name}/manifests/${tag}`, manifest, mediaType);
     return `${this.address}/${name}:${tag}`;

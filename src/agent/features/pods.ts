@@ -37,6 +37,7 @@ export async function startPods(
     clock, random, disk, machine, run, env, runtime, containerd, host, stopping: signal,
     settings, facts, log, problems, api, events, view, resources, nowMs, isDateKnown, nodeIps, podNetwork,
   });
+  pods.imageChanged.subscribe(({ object, message }) => core.history.add(object, "Normal", "ImageChanged", message));
   pods.start(loops);
   return { status: { report: () => pods.report(), changed: pods.changed }, services: { pods, runtime } };
 }

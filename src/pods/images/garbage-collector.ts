@@ -9,6 +9,7 @@ import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { DiskUsage, Machine } from "../../system/machine.ts";
 import { formatBytes } from "../../values/quantity.ts";
+import { thresholdAmount } from "../../values/threshold.ts";
 import { forEachDespiteFailures } from "../chore.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { parseImageName } from "../spec/image-name.ts";
@@ -31,6 +32,8 @@ export interface Wants {
   awaited(): string[];
   /** limpet itself has pulled it, so it can do that again. */
   wasPulled(image: Image): boolean;
+  /** Pods have run it, and have gone on to a version that is among `inUse`. */
+  isSuperseded(image: Image, inUse: Image[]): boolean;
   /** The API server answers, and has told of the node's pods. */
   isOnline(): boolean;
 }
@@ -48,12 +51,18 @@ function shareSpace(one: DiskUsage | undefined, other: DiskUsage | undefined): b
   return total === other.bytes.total && Math.abs(available - other.bytes.available) < total / 100;
 }
 
+function isLoaded(image: Image): boolean {
+  return image.repoTags.length > 0 && !cameFromRegistry(image);
+}
+
 function referencesOf(images: string[]): Set<string> {
   return new Set(images.flatMap((image) => parseImageName(image)?.reference ?? []));
 }
 
 /** Removes images that nothing needs. On a device that may go offline, one that a pod names is needed, running or not. */
 export class ImageGarbageCollector {
+  /** The images from a file that the last removal spared though no pod names them. */
+  spared: Image[] = [];
   readonly #unusedSinceMs = new Map<string, number>();
   #imageFolder: string | undefined;
 
@@ -64,24 +73,54 @@ export class ImageGarbageCollector {
 
   /** Frees the disk that holds images if it is past the high threshold or short. Says whether it is still short. */
   async collect(signal: AbortSignal): Promise<boolean> {
-    const { runtime, settings } = this.parts;
+    const { settings } = this.parts;
     const { imageGCHighThresholdPercent: highPercent, imageGCLowThresholdPercent: lowPercent } = settings;
-    this.#imageFolder ??= (await runtime.call("ImageFsInfo", {}, signal)).filesystems[0]?.mountpoint;
-    const { usedPercent, isShort } = await this.#measure();
+    const { usedPercent, isShort } = await this.#measure(signal);
     const isHigh = usedPercent >= highPercent && highPercent < 100;
     if (!isHigh && !isShort && !settings.imageMaximumGCAge) return false;
     await this.#removeUnused(async (ageMs) => {
-      if (settings.imageMaximumGCAge && ageMs >= settings.imageMaximumGCAge) return true;
-      const now = await this.#measure();
+      if (this.#isTooOld(ageMs)) return true;
+      const now = await this.#measure(signal);
       return now.isShort || (isHigh && now.usedPercent > lowPercent && ageMs >= settings.imageMinimumGCAge);
     }, signal);
-    return (await this.#measure()).isShort;
+    return (await this.#measure(signal)).isShort;
+  }
+
+  /** Removes unused images until that much is free. */
+  makeRoom(bytes: number, signal: AbortSignal): Promise<void> {
+    return this.#removeUnused(async () => (await this.freeBytes(signal)) < bytes, signal);
+  }
+
+  /** On the disk that holds images. */
+  async freeBytes(signal: AbortSignal): Promise<number> {
+    return (await this.#imageDisk(signal))?.bytes.available ?? Infinity;
+  }
+
+  /** With less than this free, that disk is short. */
+  async thresholdBytes(signal: AbortSignal): Promise<number> {
+    const { machine, settings } = this.parts;
+    const imageDisk = await this.#imageDisk(signal);
+    const isShared = shareSpace((await machine.usage(settings.rootDir)).disk, imageDisk);
+    const total = imageDisk?.bytes.total ?? 0;
+    const forNode = isShared ? thresholdAmount(settings.evictionHard["nodefs.available"], total) : 0;
+    return Math.max(forNode, thresholdAmount(settings.evictionHard["imagefs.available"], total));
+  }
+
+  async #imageDisk(signal: AbortSignal): Promise<DiskUsage | undefined> {
+    const { runtime, machine, settings } = this.parts;
+    this.#imageFolder ??= (await runtime.call("ImageFsInfo", {}, signal)).filesystems[0]?.mountpoint;
+    return (await machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
+  }
+
+  #isTooOld(ageMs: number): boolean {
+    const { imageMaximumGCAge = 0 } = this.parts.settings;
+    return imageMaximumGCAge > 0 && ageMs >= imageMaximumGCAge;
   }
 
   /** The root folder's disk may be short while images are on another, where removing them would free nothing. */
-  async #measure(): Promise<{ usedPercent: number; isShort: boolean }> {
-    const { machine, settings, resources } = this.parts;
-    const imageDisk = (await machine.usage(this.#imageFolder ?? settings.rootDir)).disk;
+  async #measure(signal: AbortSignal): Promise<{ usedPercent: number; isShort: boolean }> {
+    const { settings, resources } = this.parts;
+    const imageDisk = await this.#imageDisk(signal);
     const { disk } = await resources.measure({ imageDisk });
     const { available = 1, total = 1 } = imageDisk?.bytes ?? {};
     const nothingElse = { memoryBytes: undefined, pids: undefined, disk: undefined };
@@ -102,13 +141,17 @@ export class ImageGarbageCollector {
       if (!unused.some((image) => image.id === id)) this.#unusedSinceMs.delete(id);
     for (const { id } of unused) if (!this.#unusedSinceMs.has(id)) this.#unusedSinceMs.set(id, nowMs);
     const since = ({ id }: Image): number => this.#unusedSinceMs.get(id) ?? nowMs;
-    const isLoaded = (image: Image): boolean => image.repoTags.length > 0 && !cameFromRegistry(image);
     const awaited = await this.#idsOf(referencesOf(this.wants.awaited()), images, signal);
+    const inUse = images.filter((image) => !unused.includes(image));
+    // An image from a file may be meant for a rollout that is yet to come, or for a workload that has no pod just now.
+    const mayBeWanted = (image: Image): boolean =>
+      isLoaded(image) && !this.wants.isSuperseded(image, inUse) && !this.#isTooOld(nowMs - since(image));
     // Offline, nothing can be pulled, and nobody knows which pods are on their way.
     const isSpared = (image: Image): boolean =>
       this.wants.isOnline()
-        ? awaited.has(image.id) && !this.wants.wasPulled(image)
+        ? (awaited.has(image.id) || mayBeWanted(image)) && !this.wants.wasPulled(image)
         : awaited.has(image.id) || isLoaded(image);
+    this.spared = unused.filter((image) => isLoaded(image) && isSpared(image));
     unused.sort(
       (a, b) => Number(isLoaded(a)) - Number(isLoaded(b)) || since(a) - since(b) || b.sizeBytes - a.sizeBytes,
     );

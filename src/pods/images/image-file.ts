@@ -31,6 +31,15 @@ const ImageStateSchema = v.object({
   prePull: strings,
   /** The images of pods that the node has turned out, and of CronJobs, each with its pod's creationTimestamp. */
   awaited: v.array(v.object({ image: v.string(), podCreatedAt: v.string() })),
+  /** The ids of the images that pods have started, in the order of their first start. */
+  started: v.optional(strings, []),
+  /** The image that each workload's container last started with. */
+  containers: v.optional(
+    v.array(v.object({ key: v.string(), image: v.string(), id: v.string(), podCreatedAt: v.string() })),
+    [],
+  ),
+  /** The unpacked layers that are known to be on the disk, and the last boot in which the others were seen to. */
+  flushed: v.optional(v.object({ bootId: v.string(), snapshots: strings })),
 });
 
 export type PullRecord = v.InferOutput<typeof PullRecordSchema>;
@@ -45,7 +54,16 @@ interface ImageFileParts {
 
 export class ImageFile {
   /** Whoever changes it calls `save`. */
-  state: ImageState = { version: 1, pulled: {}, intents: [], hasLostRecords: false, prePull: [], awaited: [] };
+  state: ImageState = {
+    version: 1,
+    pulled: {},
+    intents: [],
+    hasLostRecords: false,
+    prePull: [],
+    awaited: [],
+    started: [],
+    containers: [],
+  };
   readonly #file: StateFile<ImageState>;
   #saved = JSON.stringify(this.state);
 

@@ -1,15 +1,16 @@
 /** The node's images: the parts that all pods share, and their upkeep. */
 import type { Settings } from "../../config/settings.ts";
+import type { Image } from "../../cri/messages.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { ProblemBoard } from "../../problems/board.ts";
-import { withDeadline } from "../../system/async.ts";
+import { problem } from "../../problems/problem.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
-import { messageOf } from "../../system/errors.ts";
 import type { Log } from "../../system/log.ts";
 import type { Machine } from "../../system/machine.ts";
 import type { System } from "../../system/system.ts";
+import { formatBytes } from "../../values/quantity.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Pod } from "../spec/pod.ts";
 import { AwaitedImages } from "./awaited-images.ts";
@@ -17,16 +18,21 @@ import type { Containerd } from "./containerd.ts";
 import { Downloads } from "./downloads.ts";
 import { ImageGarbageCollector } from "./garbage-collector.ts";
 import { ImageFile } from "./image-file.ts";
+import { ImageUse } from "./image-use.ts";
 import { PullLeases } from "./leases.ts";
 import { imagesOf } from "./names.ts";
 import { PullBoard } from "./pull-board.ts";
 import { PullQueue } from "./pull-queue.ts";
 import { PullRecords } from "./pull-records.ts";
+import { PullRoom } from "./pull-room.ts";
+import { Snapshots } from "./snapshots.ts";
 
-const FLUSH_MS = 120_000;
+const GIVE_BACK_MS = 5000;
 
 interface ImagesParts extends Pick<System, "run"> {
   settings: Settings;
+  bootId: string;
+  stopping: AbortSignal;
   clock: Clock;
   disk: Disk;
   machine: Machine;
@@ -48,6 +54,9 @@ export class Images {
   readonly board: PullBoard;
   readonly downloads: Downloads;
   readonly awaited: AwaitedImages;
+  readonly use: ImageUse;
+  readonly snapshots: Snapshots;
+  readonly #room: PullRoom;
   readonly #leases: PullLeases;
   readonly #collector: ImageGarbageCollector;
   /** Records grow only by pulls, so they are pruned only after one. */
@@ -55,11 +64,34 @@ export class Images {
 
   constructor(private readonly parts: ImagesParts) {
     const { settings, clock, disk, machine, log, problems, resources, runtime, runtimeMonitor, isOnline } = parts;
+    const { bootId, run, stopping } = parts;
     this.file = new ImageFile({ settings, disk, log, problems });
     this.records = new PullRecords(settings, this.file);
     this.board = new PullBoard({ metered: settings.metered, clock, problems });
     this.awaited = new AwaitedImages(clock, this.file, settings.imageMinimumGCAge);
     this.#leases = new PullLeases(parts.containerd, runtimeMonitor);
+    this.use = new ImageUse(this.file);
+    this.snapshots = new Snapshots({
+      bootId,
+      clock,
+      log,
+      run,
+      runtime,
+      stopping,
+      leases: this.#leases,
+      file: this.file,
+    });
+    this.#collector = new ImageGarbageCollector(
+      { settings, clock, machine, log, resources, runtime, runtimeMonitor },
+      {
+        named: () => this.#named(),
+        awaited: () => this.awaited.list(),
+        wasPulled: (image) => this.records.wasPulled(image),
+        isSuperseded: (image, inUse) => this.use.isSuperseded(image, inUse),
+        isOnline,
+      },
+    );
+    this.#room = new PullRoom(this.#collector);
     this.downloads = new Downloads({
       clock,
       log,
@@ -68,29 +100,28 @@ export class Images {
       leases: this.#leases,
       board: this.board,
       records: this.records,
-      flush: (signal) => this.#flush(signal),
+      room: this.#room,
+      snapshots: this.snapshots,
     });
     this.downloads.pulled.subscribe(() => {
       this.#hasPulled = true;
     });
-    this.#collector = new ImageGarbageCollector(
-      { settings, clock, machine, log, resources, runtime, runtimeMonitor },
-      {
-        named: () => this.#named(),
-        awaited: () => this.awaited.list(),
-        wasPulled: (image) => this.records.wasPulled(image),
-        isOnline,
-      },
-    );
   }
 
-  /** Removes unused images, and gives up partial pulls that nothing wants. If the disk stays short, all idle ones go. */
+  /** Removes unused images, and gives up partial pulls that nothing wants. */
   async collect(signal: AbortSignal): Promise<void> {
-    const { runtime, isOnline } = this.parts;
+    const { clock, runtime, isOnline } = this.parts;
     const wanted = (): string[] => [...this.#named(), ...this.downloads.active];
+    // A pod that was evicted or ran out of time is replaced, and its replacement goes on with the pull.
+    const wantedLater = (): string[] => [...wanted(), ...this.file.state.awaited.map(({ image }) => image)];
+    this.#room.forgetAllBut([...wanted(), ...this.awaited.list()]);
     try {
-      if (await this.#collector.collect(signal)) await this.#leases.sweep(() => this.downloads.active, true, signal);
-      else if (isOnline()) await this.#leases.sweep(wanted, false, signal);
+      const isShort = await this.#collector.collect(signal);
+      this.#reportSpared(isShort ? this.#collector.spared : []);
+      if (isShort) await this.#leases.sweep(wanted, true, signal);
+      else if (isOnline()) await this.#leases.sweep(wantedLater, false, signal);
+      // No pod is to be evicted for the room that a pull is about to give back.
+      if (isShort && this.downloads.active.length > 0) await this.downloads.ended.next(clock, GIVE_BACK_MS, signal);
     } finally {
       await this.file.save();
     }
@@ -99,24 +130,13 @@ export class Images {
     this.#hasPulled = false;
   }
 
-  /**
-   * containerd records an image at once, and leaves its files to the kernel for half a minute. A power cut in that time
-   * leaves them empty for good, so no old version may stop for the image until they are written.
-   */
-  async #flush(signal: AbortSignal): Promise<void> {
-    const { clock, log, run, runtime } = this.parts;
-    const late = (): Error => new Error("sync did not finish in time");
-    try {
-      for (const { mountpoint } of (await runtime.call("ImageFsInfo", {}, signal)).filesystems) {
-        if (!mountpoint) continue;
-        const command = { argv: ["sync", "-f", mountpoint], maxOutputBytes: 4096 };
-        const { exit } = await withDeadline(clock, FLUSH_MS, signal, late, (own) => run(command, own));
-        if (exit !== 0) throw new Error(`sync ended with ${exit}`);
-      }
-    } catch (error) {
-      signal.throwIfAborted();
-      log.warn("cannot flush a new image to the disk", { cause: messageOf(error) });
-    }
+  #reportSpared(images: Image[]): void {
+    const size = formatBytes(images.reduce((sum, { sizeBytes }) => sum + sizeBytes, 0));
+    const names = images.toSorted((a, b) => b.sizeBytes - a.sizeBytes).map(({ repoTags }) => repoTags[0]);
+    const message = `the disk is short, and ${size} of unused images stay because they came from a file, such as ${names.slice(0, 3).join(", ")}`;
+    const remedy = "Remove those that no pod will need (crictl rmi IMAGE), or set imageMaximumGCAge.";
+    const found = images.length > 0 ? problem("housekeeping-failing", message, remedy) : undefined;
+    this.parts.problems.report("images from a file", found);
   }
 
   #named(): string[] {

@@ -51,8 +51,21 @@ export class PullLeases {
   }
 
   /** One that cannot be deleted now is left to a sweep. */
-  async release(image: string, signal: AbortSignal): Promise<void> {
-    await this.#delete(leaseOf(image), false, signal).catch(() => {});
+  async release(image: string, signal: AbortSignal, isUrgent = false): Promise<void> {
+    await this.#delete(leaseOf(image), isUrgent, signal).catch(() => {});
+  }
+
+  /** Frees what a partial pull has unpacked, unless another image has come to use it. The blobs stay. */
+  async releaseSnapshots(image: string, signal: AbortSignal): Promise<void> {
+    const { containerd } = this;
+    const id = leaseOf(image);
+    if (!containerd) return;
+    for (const resource of (await containerd.call("listResources", { id }, signal)).resources)
+      if (resource.type.startsWith("snapshots/")) await containerd.call("deleteResource", { id, resource }, signal);
+    // Only a deletion can wait for containerd's collector.
+    const empty = `${image}-collect`;
+    await this.take(empty, signal);
+    await this.release(empty, signal, true);
   }
 
   /** Discards the partial layer or the blob that a pull's failure shows to be damaged. Says whether there was one. */

@@ -1,3 +1,4 @@
+import type { SandboxConfig } from "../../cri/messages.ts";
 import type { Cancel } from "../../system/clock.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import type { PodHandle } from "../managed-pod.ts";
@@ -95,6 +96,11 @@ export class PodImages implements PodResource {
     await this.inputs.refresh(signal);
     signal.throwIfAborted();
     this.hooks.pulled();
+  }
+
+  async adjustSandbox(config: SandboxConfig, _isNew: boolean, signal: AbortSignal): Promise<SandboxConfig> {
+    await this.puller.untilSandboxCanStart(signal);
+    return config;
   }
 
   observe(): void {

@@ -16,6 +16,7 @@ import type { Download, Downloads } from "./downloads.ts";
 import type { ImageFile } from "./image-file.ts";
 import type { NodeLogins } from "./node-logins.ts";
 import type { Login } from "./pull-records.ts";
+import { NO_ROOM_REMEDY, NoRoom } from "./pull-room.ts";
 
 export const PRE_PULL = "limpet/pre-pull";
 
@@ -123,7 +124,8 @@ export class PrePuller {
       return true;
     } catch (error) {
       signal.throwIfAborted();
-      const found = problem("image-pull-failing", `cannot pre-pull ${image}: ${messageOf(error)}`);
+      const remedy = error instanceof NoRoom ? NO_ROOM_REMEDY : undefined;
+      const found = problem("image-pull-failing", `cannot pre-pull ${image}: ${messageOf(error)}`, remedy);
       if (hasFailed && this.#turns.has(image)) problems.report(`${PRE_PULL} ${image}`, found);
       return false;
     }

@@ -4,6 +4,7 @@ import { Topic } from "../../system/async.ts";
 import type { Cancel, Clock } from "../../system/clock.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import type { Progress } from "./pull-monitor.ts";
+import { NO_ROOM_REMEDY, type NoRoom } from "./pull-room.ts";
 
 export interface PullReport extends Progress {
   image: string;
@@ -14,6 +15,7 @@ interface Entry extends PullReport {
   callers: number;
   /** Tries in a row that have stalled. */
   stalls: number;
+  lacksRoom?: boolean;
   shown: { text: string; share: number; atMs: number } | undefined;
 }
 
@@ -70,14 +72,14 @@ export class PullBoard {
     // Each try fetches the manifest again, which is no progress.
     const recovers = entry.state === "stalled" && bytes > entry.bytes + (32 << 10);
     if (entry.state === "stalled" && !recovers) return;
-    const wasShownStalled = entry.stalls >= LASTING_STALLS;
-    Object.assign(entry, { bytes, totalBytes, state: "pulling", stalls: 0 });
-    if (wasShownStalled) this.parts.problems.report(`pull ${image}`, undefined);
+    const wasProblem = entry.stalls >= LASTING_STALLS || entry.lacksRoom;
+    Object.assign(entry, { bytes, totalBytes, state: "pulling", stalls: 0, lacksRoom: false });
+    if (wasProblem) this.parts.problems.report(`pull ${image}`, undefined);
     const pace = PACE[this.parts.metered ? "metered" : "usual"];
     const share = bytes / totalBytes;
     const ageMs = this.parts.clock.monotonicMs() - (entry.shown?.atMs ?? -Infinity);
     const hasStepped = Math.abs(share - (entry.shown?.share ?? 0)) >= pace.share && ageMs >= pace.shortestMs;
-    if (!hasStepped && ageMs < pace.longestMs && !wasShownStalled) return;
+    if (!hasStepped && ageMs < pace.longestMs && !wasProblem) return;
     const figures = `${Math.floor(100 * share)}%, ${formatBytes(bytes)} of ${formatBytes(totalBytes)}`;
     this.#show(entry, `Pulling image "${image}": ${figures}`, share);
   }
@@ -89,6 +91,15 @@ export class PullBoard {
     if (++entry.stalls !== LASTING_STALLS) return;
     const text = `pull of image "${image}" has stalled after ${formatBytes(entry.bytes)}, and is tried again every minute`;
     this.parts.problems.report(`pull ${image}`, problem("image-pull-failing", `the ${text}`));
+    this.#show(entry, `The ${text}`, 0);
+  }
+
+  noteNoRoom(image: string, { message }: NoRoom): void {
+    const entry = this.#entries.get(image);
+    if (!entry) return;
+    Object.assign(entry, { state: "waiting", lacksRoom: true });
+    const text = `pull of image "${image}" waits: ${message}`;
+    this.parts.problems.report(`pull ${image}`, problem("image-pull-failing", `the ${text}`, NO_ROOM_REMEDY));
     this.#show(entry, `The ${text}`, 0);
   }
 

@@ -24,7 +24,9 @@ const Manifest = v.pipe(
 export class PullMonitor {
   /** What is on the disk, and so outlasts a failure. */
   stored: Progress = { bytes: 0, totalBytes: 0 };
-  /** Sizes by digest. */
+  /** The least that the disk has yet to take: the rest of the layers that are on their way, and as much again unpacked. */
+  bytesToCome = 0;
+  /** Sizes by digest, from the lowest layer up. */
   readonly #layers = new Map<string, number>();
   readonly #wholeBlobs = new Set<string>();
   /** The bytes that each connection of this try has received, by its inode. */
@@ -50,8 +52,17 @@ export class PullMonitor {
     return { bytes: Math.max(bytes, Math.min(received, most)), totalBytes };
   }
 
+  get addedBytes(): number {
+    return this.stored.bytes - this.#before.bytes;
+  }
+
   get hasAdvanced(): boolean {
-    return this.stored.bytes > this.#before.bytes;
+    return this.addedBytes > 0;
+  }
+
+  /** The pull has a layer to unpack. containerd makes its snapshot before it asks for the layer. */
+  get hasSnapshots(): boolean {
+    return this.#snapshots.size > 0;
   }
 
   /** It has waited on a connection for a minute, and no byte has come. */
@@ -94,6 +105,10 @@ export class PullMonitor {
     const sum = (sizes: number[]): number => sizes.reduce((total, size) => total + size, 0);
     const whole = [...this.#layers].flatMap(([digest, size]) => (this.#wholeBlobs.has(digest) ? size : []));
     this.#partialLayers = partial.length;
+    // A lower layer may be unpacked already though its blob was discarded.
+    const first = missing.findIndex((digest) => partial.some(({ ref }) => ref.endsWith(digest)));
+    const coming = first < 0 ? [] : missing.slice(first).map((digest) => this.#layers.get(digest) ?? 0);
+    this.bytesToCome = 2 * sum(coming) - sum(partial.map(({ offset }) => offset));
     this.stored = {
       bytes: sum([...whole, ...partial.map(({ offset }) => offset)]),
       totalBytes: sum([...this.#layers.values()]),

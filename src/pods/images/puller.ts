@@ -13,9 +13,11 @@ import { type ImageName, parseImageName, pullPolicyOf } from "../spec/image-name
 import type { Container } from "../spec/pod.ts";
 import { allContainers, withVolumeImages } from "../spec/traits.ts";
 import type { Download, Downloads } from "./downloads.ts";
+import type { ImageUse } from "./image-use.ts";
 import { loginsFor, type PullSecret } from "./keyring.ts";
 import type { NodeLogins } from "./node-logins.ts";
 import type { Login, PullRecords } from "./pull-records.ts";
+import type { Snapshots } from "./snapshots.ts";
 
 export interface PullerParts {
   clock: Clock;
@@ -23,6 +25,8 @@ export interface PullerParts {
   downloads: Downloads;
   pullRecords: PullRecords;
   nodeLogins: NodeLogins;
+  snapshots: Pick<Snapshots, "untilChecked" | "tryFlush">;
+  imageUse: Pick<ImageUse, "noteStart">;
 }
 
 export const PULL_FAILED = "ErrImagePull";
@@ -86,7 +90,10 @@ export class ImagePuller {
   async pullAhead(container: Container, signal: AbortSignal): Promise<void> {
     if (this.has(container.image)) return;
     const { name, namespace, uid } = this.handle.pod.metadata;
-    await this.ensure(container, { metadata: { name, namespace, uid } }, signal);
+    const image = await this.#obtain(container, { metadata: { name, namespace, uid } }, signal);
+    this.#imageRefs.set(container.image, image.id);
+    // It may have come from a file a moment ago.
+    await this.parts.snapshots.tryFlush(signal);
     this.#pulledAhead = [...this.#pulledAhead, container.image];
   }
 
@@ -102,7 +109,13 @@ export class ImagePuller {
   async ensure(container: Container, sandboxConfig: cri.SandboxConfig, signal: AbortSignal): Promise<cri.Image> {
     const image = await this.#obtain(container, sandboxConfig, signal);
     this.#imageRefs.set(container.image, image.id);
+    this.parts.imageUse.noteStart(this.handle.pod, container, image);
     return image;
+  }
+
+  /** A sandbox has an image too, which the runtime chooses. */
+  untilSandboxCanStart(signal: AbortSignal): Promise<void> {
+    return this.parts.snapshots.untilChecked(signal);
   }
 
   /** The copy that the pod has had under this name, given the one that bears the name now. */

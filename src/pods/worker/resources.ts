@@ -148,8 +148,13 @@ export function attachResources(
     handle,
     record,
   );
-  const { downloads, records: pullRecords, board } = parts.nodeWideImages;
-  const images = new ImagePuller({ clock, reachability, downloads, pullRecords, nodeLogins }, handle, inputs, record);
+  const { downloads, records: pullRecords, board, snapshots, use: imageUse } = parts.nodeWideImages;
+  const images = new ImagePuller(
+    { clock, reachability, downloads, pullRecords, nodeLogins, snapshots, imageUse },
+    handle,
+    inputs,
+    record,
+  );
   const podImages = new PodImages(board, handle, images, inputs, imageHooks);
   const volumes = new VolumeManager(
     { settings, clock, random, api: parts.api, host, view, reachability, objects, rejections, claimedPaths },

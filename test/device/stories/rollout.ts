@@ -1,4 +1,4 @@
-/** A DaemonSet's update over a link that stops, with real power cuts in the pull and in the handover. */
+/** A DaemonSet's update over a link that stops, with real power cuts in the pull, the flush and the handover. */
 import { expect } from "bun:test";
 import type { Json } from "../../support/api.ts";
 import { container, isReady } from "../../support/pods.ts";
@@ -91,16 +91,36 @@ export async function rollout(story: Story): Promise<void> {
     return `${ratio.toFixed(2)} times the image's size`;
   });
 
+  await story.step("the third runs though a power cut before its flush has left its files empty", async () => {
+    const snapshots = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots";
+    const emptied = (): Promise<string> => guest.sh(`find ${snapshots} -name busybox -type f -size 0`);
+    // Neither limpet nor the kernel gets to write the files, and after the boot limpet waits until they have been seen.
+    await guest.sh(`printf '#!/bin/sh\\ntouch /run/flushing; sleep 3600' >/usr/local/bin/sync; chmod +x /usr/local/bin/sync
+      systemctl disable limpet; /usr/bin/sync; echo 0 >/proc/sys/vm/dirty_writeback_centisecs`);
+    await rollOut(3, MB);
+    await device.until("the flush to begin", () => guest.sh("ls /run/flushing"));
+    await guest.cutPower();
+    await guest.boot();
+    expect(await emptied()).not.toBe("");
+    const bytes = await link.bytes();
+    await guest.sh("rm /usr/local/bin/sync; systemctl enable limpet; /usr/bin/sync; systemctl start --no-block limpet");
+    await untilRunning(3);
+    await untilSettled();
+    const again = (await link.bytes()) - bytes;
+    expect(again).toBeLessThan(10_000);
+    return `${again} bytes from the registry`;
+  });
+
   for (let cut = 0; cut < story.cuts; cut++) {
     const afterMs = Math.round(story.random() * 8000);
     await story.step(`a rollout ends though power is cut ${afterMs} ms after its last layer begins`, async () => {
       const bytes = await link.bytes();
-      await rollOut(3 + cut, MB);
+      await rollOut(4 + cut, MB);
       await device.until("the pull to begin", async () => (await link.bytes()) > bytes + MB);
       await Bun.sleep(afterMs);
       await guest.cutPower();
       await guest.boot();
-      await untilRunning(3 + cut);
+      await untilRunning(4 + cut);
       await untilSettled();
     });
   }

@@ -61,7 +61,7 @@ describe.skipIf(lacksRoot("pods under pressure")).concurrent("pods", () => {
       const command = staying("x=$(head -c 9000000 /dev/zero | tr '\\0' x); echo full");
       await Promise.all([site.run("large", { containers: [container({ command })] }), site.run("small")]);
       await site.untilOutput("large", /full/);
-      await host.containerd.importImage("localhost/unused:1", { files: { name: "unused" } });
+      await host.containerd.addPulledImage("localhost/unused:1", { files: { name: "unused" } });
       const images = async (): Promise<string[] | undefined> =>
         (await host.containerd.ctr("images", "list", "-q")).match(/localhost\/\w+/g)?.sort();
       await agent.stop();
@@ -87,7 +87,7 @@ describe.skipIf(lacksRoot("pods under pressure")).concurrent("pods", () => {
       await using host = await Host.start({ network });
       const { agent, site } = await startSite(cluster, host);
       for (const name of ["unused", "wanted"])
-        await host.containerd.importImage(`localhost/${name}:1`, { files: { name } });
+        await host.containerd.addPulledImage(`localhost/${name}:1`, { files: { name } });
       await site.run(
         "filler",
         withVolume({ emptyDir: {} }, { command: staying("dd if=/dev/urandom of=/v/f bs=1M count=5; echo full") }),
@@ -134,7 +134,7 @@ describe.skipIf(lacksRoot("pods under pressure")).concurrent("pods", () => {
       await site.api.delete(site.path("pods", "app"));
       await agent.until("its containers to go", async () => !(await host.containerd.ctr("containers", "list", "-q")));
       await agent.stop();
-      await host.containerd.importImage("localhost/other:1", { config: { Cmd: ["true"] } });
+      await host.containerd.addPulledImage("localhost/other:1", { config: { Cmd: ["true"] } });
       await agent.start(short);
       // The largest goes first, so the evicted pod's image has had its turn by then.
       await agent.until(

@@ -41,6 +41,7 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
   }, STORY_MS);
   afterAll(() => stack.disposeAsync());
 
+  const history = async (): Promise<string> => (await agent.run(["events"])).stdout;
   const addLogin = (name: string, login: string): Promise<Json> =>
     site.add("secrets", name, { type: "kubernetes.io/dockerconfigjson", stringData: { ".dockerconfigjson": login } });
 
@@ -103,6 +104,7 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       await site.untilReady(last.metadata.name);
       await agent.until("the new version to begin", async () => (await runs()).includes("start 3"));
       expect(await runs()).toEqual(["start 1", "start 1", "stop 1", "start 3"]);
+      expect(await history()).toMatch(/ImageChanged.*daemon:2".*in place of "\S+daemon:1"/);
       expect(agent.log).not.toMatch(/problem=pod-update-failing|cannot flush/);
       await agent.until("the old pod to go", async () =>
         (await agent.status()).pods.every(({ name }: Json) => name !== old.metadata.name),
@@ -126,6 +128,9 @@ describe.skipIf(lacksRoot("rollouts"))("on a device", () => {
       await setImage(image);
       const swapped = await site.untilPod("live", "to swap", (pod) => isReady(pod) && mainStatus(pod).image === image);
       expect([swapped.status.message, mainStatus(swapped).restartCount]).toEqual([undefined, 1]);
+      expect(await history()).toMatch(
+        /Failed to pull image "\S+live:typo".*live:2" \(\w+\), in place of "\S+busybox:1"/s,
+      );
     },
     STORY_MS,
   );

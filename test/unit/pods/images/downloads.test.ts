@@ -4,6 +4,7 @@ import { Downloads } from "../../../../src/pods/images/downloads.ts";
 import { PullLeases } from "../../../../src/pods/images/leases.ts";
 import { PullBoard } from "../../../../src/pods/images/pull-board.ts";
 import { PullQueue } from "../../../../src/pods/images/pull-queue.ts";
+import { PullRoom } from "../../../../src/pods/images/pull-room.ts";
 import { parseImageName } from "../../../../src/pods/spec/image-name.ts";
 import { sleep } from "../../../../src/system/async.ts";
 import { silentLog } from "../../../../src/system/log.ts";
@@ -60,7 +61,8 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0 } 
     leases: pullLeases,
     board,
     records: { intend: async () => async () => {}, notePulled() {} },
-    flush: (signal) => sleep(clock, flushMs, signal),
+    room: new PullRoom({ freeBytes: async () => 1e12, thresholdBytes: async () => 0 }),
+    snapshots: { untilChecked() {}, untilUnpacked() {}, tryFlush: (signal) => sleep(clock, flushMs, signal) },
   });
   const stop = new AbortController();
   const download = { name: parseImageName("app:1"), logins: async () => [{}], accepts: () => true, urgency: "needed" };

@@ -48,6 +48,7 @@ function device({
     named: () => ["app:1"],
     awaited: () => [],
     wasPulled: ({ id }) => id !== LOADED,
+    isSuperseded: () => false,
     isOnline: () => true,
     ...wants,
   });
@@ -75,13 +76,20 @@ test("an image that cannot be removed fails the collection, after the others hav
 });
 
 test.each([
-  ["last, if nothing awaits it", [], true, [PULLED[1], LOADED]],
+  ["last, once another version has taken its place", [], true, [PULLED[1], LOADED]],
   ["not while it is awaited", [LOADED, PULLED[1]], true, [PULLED[1]]],
   ["not while the device is offline", [], false, [PULLED[1]]],
   ["not offline, and nor does an awaited one that was pulled", [PULLED[1]], false, []],
 ])("an image from a file goes %s", async (_, awaited, isOnline, removed) => {
-  const wants = { awaited: () => awaited, isOnline: () => isOnline };
+  const wants = { awaited: () => awaited, isOnline: () => isOnline, isSuperseded: () => true };
   expect(await device({ wants, tags: [LOADED, PULLED[1]] }).collect()).toEqual(removed);
+});
+
+test("an image from a file that no other version has replaced goes only by imageMaximumGCAge", async () => {
+  const { clock, collect } = device({ tags: [LOADED], settings: { imageMaximumGCAge: 1000 } });
+  expect(await collect()).toEqual([]);
+  clock.nowMs = 1000;
+  expect(await collect()).toEqual([LOADED]);
 });
 
 test("images on a disk of their own go only when that disk is short", async () => {

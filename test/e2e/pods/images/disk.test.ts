@@ -1,0 +1,147 @@
+/** Images on a disk that loses unflushed files, or that is too small. Each test has a host, and they run at once. */
+import { describe, expect, test } from "bun:test";
+import { randomBytes } from "node:crypto";
+import { join } from "node:path";
+import type { Json } from "../../../support/api.ts";
+import { Host } from "../../../support/host.ts";
+import {
+  agentOptions,
+  container,
+  containerId,
+  isReady,
+  mainStatus,
+  podCluster,
+  startSite,
+  staying,
+} from "../../../support/pods.ts";
+import { plainEnv } from "../../../support/process.ts";
+import { Registry } from "../../../support/registry.ts";
+import { RegistryLink } from "../../../support/registry-link.ts";
+import { lacksRoot } from "../../../support/tools.ts";
+
+const STORY_MS = 300_000;
+const MB = 1_000_000;
+const SNAPSHOTS = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots";
+
+async function device(stack: AsyncDisposableStack, containerdVersion?: number) {
+  const { network, cluster } = await podCluster();
+  const registry = stack.use(await Registry.start(network));
+  const host = stack.use(await Host.start({ network, containerdVersion }));
+  await host.containerd.trust(registry.address);
+  return { cluster, registry, host, link: await RegistryLink.between(network, registry, host.wire.address) };
+}
+
+describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
+  test.each([1, 1.7, 2])(
+    "whose files a power cut left empty are unpacked again with no download, on containerd %p",
+    async (containerdVersion) => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, registry, host, link } = await device(stack, containerdVersion);
+      // While /run/slow is there, the disk never finishes a flush.
+      const sync = join(host.dir, "bin/sync");
+      await Bun.write(sync, "#!/bin/sh\n[ ! -e /run/slow ] || { touch /run/flushing; sleep 3600; }\n");
+      await host.must(["chmod", "+x", sync]);
+      const env = { PATH: `${host.dir}/bin:${plainEnv().PATH}` };
+      const { agent, site } = await startSite(cluster, host, { ...agentOptions(), env });
+      const first = await registry.push("app:1", {}, [{ version: "one" }]);
+      const second = await registry.push("app:2", {}, [{ data: "whole " }, { version: "two" }]);
+      const command = staying("cat /data /version; echo");
+      const before = await site.run("app", { containers: [container({ image: first, command })] });
+      const listSnapshots = async () => new Set((await host.sh(`ls -d ${SNAPSHOTS}/*`)).trim().split("\n"));
+      const flushed = await listSnapshots();
+
+      await host.sh("touch /run/slow");
+      await host.containerd.importImage("localhost/by-hand:1", { files: { version: "by hand" } });
+      await site.run("loaded", { containers: [container({ image: "localhost/by-hand:1", command })] });
+      const patch = { spec: { containers: [{ name: "main", image: second }] } };
+      await site.api.patch(site.path("pods", "app"), patch, "strategic");
+      await agent.until("the image to be unpacked and wait for its flush", async () => {
+        await host.sh("test -e /run/flushing");
+        return (
+          (await host.containerd.ctr("images", "list", "-q")).includes("app@sha256:") &&
+          host.sh(`grep -x two ${SNAPSHOTS}/*/fs/version`)
+        );
+      });
+      expect(await host.containerd.tasks()).toSatisfy((tasks) => tasks.has(containerId(before)));
+      await host.reboot();
+      const unflushed = [...(await listSnapshots()).difference(flushed)];
+      await host.sh(`find ${unflushed.join(" ")} -type f -exec truncate -s 0 {} +`);
+      const bytes = await link.bytes();
+      await agent.start();
+
+      await site.untilOutput("loaded", /by hand/, "main", 1);
+      const after = await site.untilPod("app", "to swap", (pod) => isReady(pod) && mainStatus(pod).image === second);
+      expect(await site.exec(after, "cat /data /version")).toBe("whole two");
+      expect((await link.bytes()) - bytes).toBeLessThan(10_000);
+      expect(agent.log).toMatch(/unpacking layers again.*count=3/);
+      expect(agent.log).not.toMatch(/cannot (unpack|check|flush)/);
+    },
+    STORY_MS,
+  );
+
+  test.each([
+    ["download", () => [{ pad: randomBytes(30 * MB) }], 30 * MB],
+    ["unpacked files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(90 * MB) }], 8 * MB],
+    ["last few files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(40 * MB) }], 8 * MB],
+  ])(
+    "wait while the disk has no room for their %s, evict nothing, and are downloaded once",
+    async (_, layers, bytes) => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, registry, host, link } = await device(stack);
+      await host.stopRuntime();
+      await host.sh(`cp -a /var/lib/containerd /run/old && mount -t tmpfs -o size=64m tmpfs /var/lib/containerd
+        cp -a /run/old/. /var/lib/containerd`);
+      await host.startRuntime();
+      const options = agentOptions({ evictionHard: { "imagefs.available": "15%" } });
+      const { agent, site } = await startSite(cluster, host, options);
+      const before = await site.run("old");
+      const image = await registry.push("large:1", {}, layers());
+      await site.create("large", { containers: [container({ image })] });
+      const untilTold = (): Promise<Json> =>
+        agent.until("the problem", async () =>
+          (await agent.status()).problems.find(({ message }: Json) => /large:1.*no room/.test(message)),
+        );
+      expect(await untilTold()).toMatchObject({
+        code: "image-pull-failing",
+        remedy: expect.stringMatching(/^Free space/),
+      });
+      await site.untilPod("large", "to say so", (pod) => /no room/.test(mainStatus(pod).state.waiting.message));
+      await agent.stop();
+      await agent.start();
+      await untilTold();
+
+      await host.sh("mount -o remount,size=256m /var/lib/containerd");
+      await site.untilReady("large");
+      expect(await link.bytes()).toBeLessThan(1.15 * bytes);
+      expect(containerId(await site.untilReady("old"))).toBe(containerId(before));
+    },
+    STORY_MS,
+  );
+
+  test(
+    "from a file stay on a short disk until a later version has run, and are named in a problem",
+    async () => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, host } = await device(stack);
+      const { agent, site } = await startSite(cluster, host);
+      for (const name of ["app:1", "app:2", "app:3", "idle:1"])
+        await host.containerd.importImage(`localhost/${name}`, { files: { name } });
+      const running = (name: string): Json => ({ containers: [container({ image: `localhost/${name}` })] });
+      await Promise.all([site.run("old", running("app:1")), site.run("idle", running("idle:1"))]);
+      await site.run("new", { ...running("app:2"), priorityClassName: "system-node-critical" });
+      for (const name of ["old", "idle"]) await site.api.delete(site.path("pods", name));
+      await agent.until(
+        "their containers to go",
+        async () => (await host.containerd.ctr("containers", "list", "-q")).trim().split("\n").length === 2,
+      );
+      for (const name of ["old", "idle"]) await site.untilGone(name);
+      await agent.stop();
+      await agent.start(["--eviction-hard=imagefs.available<99.999%"]);
+      await agent.untilLogged("removed an unused image");
+      expect((await agent.untilProblem("housekeeping-failing")).message).toContain("came from a file");
+      const images = (await host.containerd.ctr("images", "list", "-q")).match(/(app|idle):\d/g);
+      expect(images?.sort()).toEqual(["app:2", "app:3", "idle:1"]);
+    },
+    STORY_MS,
+  );
+});
