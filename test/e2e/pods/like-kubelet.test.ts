@@ -33,6 +33,9 @@ const FILES = `cd /v; find . | grep -v '/\\.\\.' | sort | while read f; do stat 
   awk '$2 ~ /^.v/ {print $2, $3 == "tmpfs", substr($4, 1, 2)}' /proc/mounts | sort`;
 const LIMITS = `cd /sys/fs/cgroup; cat memory.max cpu.max cpu.weight memory/memory.limit_in_bytes cpu/cpu.shares cpu/cpu.cfs_quota_us 2>/dev/null
   grep -o 'kubepods.*/pod' /proc/self/cgroup | sort -u; cat /proc/self/oom_score_adj`;
+const podLimits = ({ metadata }: Json): string =>
+  `find /sys/fs/cgroup -name pod${metadata.uid} | sort | while read d; do
+  cd $d; cat memory.max cpu.max cpu.weight memory.limit_in_bytes cpu.shares cpu.cfs_quota_us 2>/dev/null || true; done`;
 
 const field = (fieldPath: string): Json => ({ fieldRef: { fieldPath } });
 const resource = (name: string, divisor?: string): Json => ({
@@ -343,6 +346,16 @@ function gist({ status }: Json): Json {
   };
 }
 
+/** Fails with the last difference if the two never come to be the same. */
+async function untilEqual(look: () => Promise<unknown[]>): Promise<void> {
+  const compare = async (): Promise<boolean> => {
+    const [ours, theirs] = await look();
+    expect(ours).toEqual(theirs);
+    return true;
+  };
+  await until("limpet and the kubelet to agree", compare, { intervalMs: 500 });
+}
+
 describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as const)(
   "beside the kubelet, on containerd %d",
   (containerdVersion) => {
@@ -355,11 +368,7 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
       const [ours, theirs] = await Promise.all([1, 2].map(() => Host.start({ network, containerdVersion })));
       hosts = [ours, theirs];
       for (const host of hosts) await host.sh("mkdir -p /run/outer/inner; mount -t tmpfs tmpfs /run/outer/inner");
-      const agent = await ours.startAgent(cluster, agentOptions());
-      const kubelet = await theirs.startKubelet(cluster, {
-        config: { clusterDomain: "cluster.local", featureGates: FEATURE_GATES },
-      });
-      sites = await Promise.all([Site.create(cluster, ours, agent), Site.create(cluster, theirs)]);
+      sites = await Promise.all(hosts.map((host) => Site.create(cluster, host)));
       for (const [at, site] of sites.entries()) {
         await site.add("configmaps", "config", {
           data: { a: "1", "b.c": "$(PLAIN)" },
@@ -373,6 +382,12 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
         await site.add("services", "web", { spec: { clusterIP: `10.96.0.${containerdVersion}0${1 + at}`, ports } });
         await site.add("services", "headless", { spec: { clusterIP: "None", ports } });
       }
+      // They start last, so that the Services are in their first lists.
+      const agent = await ours.startAgent(cluster, agentOptions());
+      const kubelet = await theirs.startKubelet(cluster, {
+        config: { clusterDomain: "cluster.local", featureGates: FEATURE_GATES },
+      });
+      sites[0].agent = agent;
       await Promise.all([agent.untilReady(), cluster.api.untilReady(theirs.name, () => kubelet.output)]);
     }, 240_000);
 
@@ -412,13 +427,8 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
           site
             .untilPod(name, "to settle", settled)
             .then((pod) => JSON.parse(neutral(JSON.stringify(gist(pod)), site, pod)));
-        let [ours, theirs] = await Promise.all(sites.map(look));
         // The kubelet may take several writes to get there.
-        for (let tries = 0; tries < 30 && !Bun.deepEquals(ours, theirs); tries++) {
-          await Bun.sleep(500);
-          [ours, theirs] = await Promise.all(sites.map(look));
-        }
-        expect(ours).toEqual(theirs);
+        await untilEqual(() => Promise.all(sites.map(look)));
       },
     );
 
@@ -445,18 +455,21 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
       "the resize of the pod %s ends the same",
       async (name, [resizePolicy, resources, settled]) => {
         const before = { requests: { cpu: "20m", memory: "16Mi" }, limits: { cpu: "500m", memory: "64Mi" } };
-        const [ours, theirs] = await Promise.all(
+        await Promise.all(
           sites.map(async (site) => {
             await site.run(name, { containers: [container({ resizePolicy, resources: before })] });
             await site.resize(name, resources);
-            const isOver = (pod: Json): unknown =>
-              settled(pod) && isReady(pod) && !condition(pod, "PodResizeInProgress");
-            const pod = await site.untilPod(name, "to be resized", isOver);
-            const { conditions, containers } = gist(pod);
-            return [conditions, containers, pod.status.observedGeneration, await site.exec(pod, LIMITS)];
           }),
         );
-        expect(ours).toEqual(theirs);
+        const isOver = (pod: Json): unknown => settled(pod) && isReady(pod) && !condition(pod, "PodResizeInProgress");
+        const look = async (site: Site): Promise<Json> => {
+          const pod = await site.untilPod(name, "to be resized", isOver);
+          const { conditions, containers } = gist(pod);
+          return [conditions, containers, pod.status.observedGeneration, await site.exec(pod, LIMITS)];
+        };
+        // limpet's first word counts. The kubelet may show a resize's condition one write before its generation.
+        const ours = await look(sites[0]);
+        await untilEqual(async () => [ours, await look(sites[1])]);
       },
     );
 
@@ -484,6 +497,7 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
           const isOffered = async (): Promise<boolean> =>
             (await site.api.get(`/api/v1/nodes/${host.name}`)).status.allocatable[plugin.resource] === "1";
           await until("the device to be offered", isOffered);
+          await until("the plugin to be told", () => plugin.calls.length > 0);
           await site.run("holder", { containers: [container({ resources: { limits: { [plugin.resource]: 1 } } })] });
           const channel = new GrpcChannel(
             { path: join(host.dir, "lib/kubelet/pod-resources/kubelet.sock") },
@@ -513,10 +527,11 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
       );
     });
 
-    test("pods' cgroups have the same limits", async () => {
-      const script = `cd /sys/fs/cgroup; cat kubepods/pod*/memory.max kubepods/pod*/cpu.max kubepods/pod*/cpu.weight \\
-      memory/kubepods/pod*/memory.limit_in_bytes cpu/kubepods/pod*/cpu.shares cpu/kubepods/pod*/cpu.cfs_quota_us 2>/dev/null || true`;
-      const [ours, theirs] = await Promise.all(hosts.map((host) => host.sh(script)));
+    test.concurrent("a pod's own cgroup has the same limits", async () => {
+      const containers = [container({ resources: { limits: { cpu: "100m", memory: "48Mi" } } })];
+      const [ours, theirs] = await Promise.all(
+        sites.map(async (site, at) => hosts[at].sh(podLimits(await site.run("limited", { containers })))),
+      );
       expect(ours).toContain(String(48 << 20));
       expect(ours).toBe(theirs);
     });

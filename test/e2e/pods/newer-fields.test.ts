@@ -137,8 +137,10 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       { name: "main", image: BUSYBOX },
     ]);
     const port = await host.expose(10255);
-    for (const path of ["/stats/summary", "/metrics/cadvisor", "/metrics/resource"])
-      expect(await (await fetch(`http://127.0.0.1:${port}${path}`)).text()).toContain('"seen"');
+    for (const path of ["/stats/summary", "/metrics/cadvisor", "/metrics/resource"]) {
+      const page = async () => (await fetch(`http://127.0.0.1:${port}${path}`)).text();
+      await agent.until(`${path} to show the pod`, async () => (await page()).includes('"seen"'));
+    }
     expect((await agent.get("/stats/summary")).status).toBe(404);
   });
 
@@ -223,6 +225,10 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       }
       await site.resize("resized", { limits: { memory: "40Mi" } });
       await site.untilPod("resized", "to grow", (pod) => mainStatus(pod).resources.limits.memory === "40Mi");
+      await agent.until("both to be stored", async () => {
+        const { pods } = await agent.status();
+        return ["all", "resized"].every((name) => pods.find((pod) => pod.name === name).offline.starts);
+      });
 
       await own.wire.cut();
       await agent.stop("SIGKILL");
