@@ -92,7 +92,7 @@ export const OPTION_GROUPS = {
   Pods: {
     containerRuntimeEndpoint: optional("container-runtime-endpoint", kinds.unixSocket, "The CRI socket (none: no pods)"),
     staticPodPath: optional("pod-manifest-path", filePath, "Folder or file of static pods"),
-    maxPods: option("max-pods", count(1, 10_000), 110, "The most pods that may run (110)"),
+    maxPods: option("max-pods", count(1, 2 ** 31 - 1), 110, "The most pods that may run (110)"),
     podsPerCore: option("pods-per-core", count(0, 2 ** 31 - 1), 0, "The most pods for each CPU (no limit)"),
     podPidsLimit: option("pod-max-pids", count(-(2 ** 31), 2 ** 49), -1, "The most processes in a pod (no limit)"),
     cpuCFSQuota: option("cpu-cfs-quota", toggle, true, "Enforce CPU limits (on)"),
