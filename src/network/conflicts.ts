@@ -6,13 +6,13 @@ import { type Problem, problem } from "../problems/problem.ts";
 import { type Cidr, contains, formatCidr } from "../values/cidr.ts";
 import type { DeviceAddress } from "./device-links.ts";
 import type { LocalPod } from "./local-pod.ts";
-import { type BaseChain, droppingChains, nft, type Runner } from "./nftables.ts";
+import { type BaseChain, foreignChains, nft, type Runner } from "./nftables.ts";
 import { familyWord } from "./rules.ts";
 
 export const NETWORK_LABEL = "limpet/network";
 
 function blockedBy(
-  { family, table, name, hook }: BaseChain,
+  { family, table, name, hook }: Omit<BaseChain, "dropsByPolicy">,
   range: Cidr,
   iptables = `${familyWord(range.family)}tables`,
 ): Problem {
@@ -27,21 +27,28 @@ function blockedBy(
   const lost = hook === "forward" ? "pods' traffic" : "pods' lookups";
   return problem(
     "pod-network-blocked",
-    `the chain ${name} of the firewall table ${family} ${table} has the policy drop, and no rule for ${lost}`,
-    `Accept ${cidr} in that firewall's own configuration. Until the next boot: ${commands.join("; ")}`,
+    `the chain ${name} of the firewall table ${family} ${table} drops by default, and has no rule for ${lost}`,
+    table === "firewalld"
+      ? `firewall-cmd --permanent --zone=trusted --add-source=${cidr}; firewall-cmd --reload`
+      : `Accept ${cidr} in that firewall's own configuration. Until the next boot: ${commands.join("; ")}`,
   );
 }
+
+/** A rule with no match, as `nft` lists it. firewalld ends its chains with one. */
+const REFUSES_ALL = /^\t\t(counter packets \d+ bytes \d+ )?(drop|reject|xt target "?REJECT)\b/m;
 
 /** Docker, ufw and their like drop by default. A table that names the pods' range or links is taken to let them pass. */
 export async function firewallProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
   const found: Problem[] = [];
-  for (const chain of droppingChains()) {
-    const affected = ranges.filter(({ family }) => [familyWord(family), "inet"].includes(chain.family));
-    if (affected.length === 0) continue;
-    const listed = await nft(system, ["list", "table", chain.family, chain.table], "", signal).catch(() => "");
-    const rules = rulesReachedFrom(listed, chain.name);
-    const isNamed = (range: Cidr): boolean => rules.includes(formatCidr(range)) || rules.includes('"veth*"');
-    found.push(...affected.filter((range) => !isNamed(range)).map((range) => blockedBy(chain, range)));
+  for (const [table, chains] of Map.groupBy(foreignChains(), ({ family, table }) => `${family} ${table}`)) {
+    const bodies = bodiesIn(await nft(system, ["list", "table", ...table.split(" ")], "", signal).catch(() => ""));
+    for (const chain of chains) {
+      if (!chain.dropsByPolicy && !REFUSES_ALL.test(bodies.get(chain.name) ?? "")) continue;
+      const affected = ranges.filter(({ family }) => [familyWord(family), "inet"].includes(chain.family));
+      const rules = rulesReachedFrom(bodies, chain.name);
+      const isNamed = (range: Cidr): boolean => rules.includes(formatCidr(range)) || rules.includes('"veth*"');
+      found.push(...affected.filter((range) => !isNamed(range)).map((range) => blockedBy(chain, range)));
+    }
   }
   for (const range of ranges) found.push(...(await legacyProblems(system, range, signal)));
   return found;
@@ -57,14 +64,19 @@ async function legacyProblems(system: Runner, range: Cidr, signal: AbortSignal):
     .output([program, "-w", "5", "-S"], signal)
     .catch(() => "");
   if (rules.includes(formatCidr(range)) || rules.includes("veth+")) return [];
-  return [...rules.matchAll(/^-P (INPUT|FORWARD) DROP$/gm)].map(([, name = ""]) =>
+  const refusals = rules.matchAll(/^-[PA] (INPUT|FORWARD) (?:-j )?(?:DROP|REJECT)\b/gm);
+  return [...new Set(refusals.map(([, name = ""]) => name))].map((name) =>
     blockedBy({ family, table: "filter", name, hook: name.toLowerCase() }, range, program),
   );
 }
 
+/** The text of each chain and set of a table, by name. */
+function bodiesIn(table: string): Map<string, string> {
+  return new Map(table.matchAll(/^\t\w+ (\S+) \{(.*?)^\t\}/gms).map(([, name = "", body = ""]) => [name, body]));
+}
+
 /** The text of a chain, and of the chains and sets that it leads to. */
-function rulesReachedFrom(table: string, chain: string): string {
-  const bodies = new Map([...table.matchAll(/^\t\w+ (\S+) \{(.*?)^\t\}/gms)].map(([, name, body]) => [name, body]));
+function rulesReachedFrom(bodies: Map<string, string>, chain: string): string {
   const reached = new Set([chain]);
   for (const name of reached)
     for (const [, next = ""] of bodies.get(name)?.matchAll(/(?:jump |goto |@)([\w./-]+)/g) ?? []) reached.add(next);

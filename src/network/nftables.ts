@@ -93,15 +93,17 @@ export interface BaseChain {
   table: string;
   name: string;
   hook: string;
+  dropsByPolicy: boolean;
 }
 
-/** The input and forward chains whose policy is drop. An accept in limpet's table does not get a packet past them. */
-export function droppingChains(): BaseChain[] {
+/** The input and forward chains of other tables. An accept in limpet's table does not get a packet past them. */
+export function foreignChains(): BaseChain[] {
   return dump(NETLINK_NETFILTER, GET_CHAIN, [header()], (reply) => {
     const fields = attributes(reply.subarray(4));
-    if (fields.get(5)?.readUInt32BE() !== 0) return [];
+    const [table, name] = [textOf(fields.get(1)), textOf(fields.get(3))];
+    if (table === TABLE || !fields.has(4)) return [];
     const family = FAMILY_NAMES[reply.readUInt8()];
     const hook = HOOK_NAMES[attributes(fields.get(4)).get(1)?.readUInt32BE() ?? 0];
-    return family && hook ? [{ family, hook, table: textOf(fields.get(1)), name: textOf(fields.get(3)) }] : [];
+    return family && hook ? [{ family, hook, table, name, dropsByPolicy: fields.get(5)?.readUInt32BE() === 0 }] : [];
   });
 }

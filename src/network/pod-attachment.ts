@@ -3,6 +3,7 @@ import { currentSandbox } from "../pods/plan/runtime-state.ts";
 import type { PodResource, ResourceHooks } from "../pods/pod-resource.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { describe } from "../problems/problem.ts";
+import { type Cidr, contains } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { CniKeeper } from "./cni-keeper.ts";
 import { redundantPodProblem } from "./conflicts.ts";
@@ -10,6 +11,7 @@ import type { DeviceNetwork } from "./device-network.ts";
 import type { LocalPods } from "./local-pods.ts";
 
 interface AttachmentParts {
+  ranges: Cidr[];
   problems: ProblemBoard;
   pods: LocalPods;
   cni: CniKeeper;
@@ -21,18 +23,29 @@ interface AttachmentParts {
 
 /** One pod's place in the device's network. */
 export function attachPod(parts: AttachmentParts, handle: PodHandle, hooks: ResourceHooks): PodResource {
-  const { problems, pods, cni, network, apiRoute, stopping } = parts;
+  const { ranges, problems, pods, cni, network, apiRoute, stopping } = parts;
   const { uid } = handle.pod.metadata;
   // It is held, since a DaemonSet would replace a failed pod for ever. A static pod is the operator's own choice.
   const held = handle.manifest ? undefined : redundantPodProblem(handle.pod);
   if (held) handle.recordEvent("Warning", "NotNeeded", describe(held));
   problems.report(`held pod ${uid}`, held);
   const unsubscribe = cni.changed.subscribe(() => hooks.retryNow());
+  const mayJoin = (): boolean => cni.isInUse && !network.isRangeTaken;
+  const isInRange = (ip: string): boolean => ranges.some((range) => contains(range, ip));
+  /** A sandbox that this agent made has the present settings, so another would be no better. */
+  let hasMadeSandbox = false;
   return {
     name: "network",
+    get isSandboxOutdated() {
+      const ips = handle.pod.spec.hostNetwork ? [] : (currentSandbox(handle.observed)?.ips ?? []);
+      return !hasMadeSandbox && mayJoin() && !ips.every(isInRange);
+    },
+    async adjustSandbox(config, isNew) {
+      hasMadeSandbox ||= isNew;
+      return config;
+    },
     get ready() {
-      const mayJoin = cni.isInUse && !network.isRangeTaken;
-      return !held && Boolean(mayJoin || handle.pod.spec.hostNetwork || currentSandbox(handle.observed));
+      return !held && Boolean(mayJoin() || handle.pod.spec.hostNetwork || currentSandbox(handle.observed));
     },
     noteStatus: (status, isProbed) => pods.update(handle.pod, status, isProbed),
     serviceVariables: () => apiRoute.variables(),

@@ -29,6 +29,8 @@ export interface PodResource {
   readonly dueAtMs?: number;
   /** Why the pod can never run here. */
   readonly refusal?: Failure | undefined;
+  /** The pod's sandbox is of no use to it any more. The pod gets a new one, if its containers may run again. */
+  readonly isSandboxOutdated?: boolean;
   /** Its `setUp` needs the API server, so a failure during an outage is no problem of the pod's. */
   readonly usesApiServer?: boolean;
   /** The pod runs without something that the API server owes it, so its crashes are not held against it. */

@@ -53,7 +53,8 @@ export async function start(core: Core): Promise<Contribution> {
   });
 
   const podNetwork: PodNetwork = {
-    attach: (handle, hooks) => attachPod({ problems, pods, cni, network, apiRoute, stopping: signal }, handle, hooks),
+    attach: (handle, hooks) =>
+      attachPod({ ranges: settings.podCIDR, problems, pods, cni, network, apiRoute, stopping: signal }, handle, hooks),
     offlineRisk({ spec }): string | undefined {
       if (spec.readinessGates?.length) return "its readiness gates need the API server, so no Service would lead to it";
       if (!network.works || !cni.isInUse) return "the device's pod network is not set up";

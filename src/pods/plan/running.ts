@@ -2,7 +2,7 @@
 
 import type { Container } from "../spec/pod.ts";
 import { podRestartPolicy } from "../spec/restart-policy.ts";
-import { containerNamed, isSidecar } from "../spec/traits.ts";
+import { containerNamed, isSidecar, plannedContainers } from "../spec/traits.ts";
 import type { KillReason, Run, Sandbox } from "./runtime-state.ts";
 import { currentSandbox, isAlive, neverRan, runsOf } from "./runtime-state.ts";
 import type { Start, Step } from "./steps.ts";
@@ -86,9 +86,15 @@ function tidy({ observed, progress }: SyncInput): Step[] {
   ];
 }
 
+/** Under restartPolicy Never, a new sandbox would be the pod's end. */
+function sandboxToKeep({ pod, observed, resources }: SyncInput): Sandbox | undefined {
+  const mayRunAgain = !plannedContainers(pod).some((container) => runsOnce(pod, container));
+  return mayRunAgain && resources.some((it) => it.isSandboxOutdated) ? undefined : currentSandbox(observed);
+}
+
 export function keepRunning(input: SyncInput): Timed[] {
   const { observed, progress } = input;
-  const sandbox = currentSandbox(observed);
+  const sandbox = sandboxToKeep(input);
   const alive = observed.runs.filter(isAlive);
   const stops = alive.flatMap((run): Step[] => {
     const reason = run.sandboxId === sandbox?.id ? killReasonOf(input, run) : { message: "Pod sandbox changed" };

@@ -21,7 +21,12 @@ export interface SyncInput {
   /** The runtime has been asked since anything of the pod last changed. */
   readonly isFresh: boolean;
   /** Whether each is good enough to start with, and when it next needs setting up. See `PodResource`. */
-  readonly resources: readonly { readonly name: string; readonly ready?: boolean; readonly dueAtMs?: number }[];
+  readonly resources: readonly {
+    readonly name: string;
+    readonly ready?: boolean;
+    readonly dueAtMs?: number;
+    readonly isSandboxOutdated?: boolean;
+  }[];
   /** By run id. */
   readonly containersToKill: ReadonlyMap<string, KillReason>;
   readonly progress: Progress;

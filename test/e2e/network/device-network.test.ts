@@ -17,7 +17,16 @@ import {
 } from "../../support/device-network.ts";
 import { Host } from "../../support/host.ts";
 import { Network } from "../../support/network.ts";
-import { agentOptions, container, containerId, Site, startSite, staying } from "../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  containerId,
+  isReady,
+  mainStatus,
+  Site,
+  startSite,
+  staying,
+} from "../../support/pods.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
 const DUAL_STACK = { ipFamilyPolicy: "RequireDualStack" };
@@ -300,8 +309,11 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     await untilPrints(`timeout 1 wget -qO- http://${webService.spec.clusterIP} || true`, /^web$/);
   });
 
-  test("a firewall that drops by default is a problem, until its remedy is followed", async () => {
-    await host.sh("nft 'add table ip other { chain out { type filter hook forward priority 0; policy drop; }; }'");
+  test.each([
+    ["its policy", "policy drop;"],
+    ["its last rule", "ct state established accept; counter reject;"],
+  ])("a firewall that drops by %s is a problem, until its remedy is followed", async (_, rules) => {
+    await host.sh(`nft 'add table ip other { chain out { type filter hook forward priority 0; ${rules} }; }'`);
     const { remedy } = await agent.untilProblem("pod-network-blocked");
     await host.sh(remedy.split("boot: ")[1]);
     await untilGone("pod-network-blocked");
@@ -438,6 +450,12 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     await place.untilOutput("sensor", /^broker$/m, "main", 1);
     await device.wire.heal();
     await place.untilPod("sensor", "to show its new container", (pod) => containerId(pod) !== containerId(sensor));
+
+    await own.stop();
+    await own.start(["--pod-cidr=172.16.77.0/24"]);
+    const hasMoved = (pod) => isReady(pod) && pod.status.podIP.startsWith("172.16.77.");
+    const moved = await place.untilPod("sensor", "to move to the new range", hasMoved);
+    await place.untilOutput("sensor", /^broker$/m, "main", mainStatus(moved).restartCount);
 
     await own.stop();
     await own.start(["--pod-network=cni"]);
