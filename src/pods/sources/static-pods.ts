@@ -19,7 +19,7 @@ interface StaticPodsParts {
   clock: Clock;
   disk: Disk;
   problems: ProblemBoard;
-  host: Pick<Host, "files">;
+  host: Pick<Host, "files" | "mounts">;
 }
 
 const POLL_MS = 20_000;
@@ -106,6 +106,8 @@ export class StaticPods {
         throw error;
       },
     );
+    const unmounted = files.length === 0 && known.size > 0 && (await this.parts.host.mounts.missingMount(path));
+    if (unmounted) throw new Error(`its disk is not mounted at ${unmounted}, so its pods run on. Mount that disk`);
     if (files.length > MAX_MANIFESTS) throw new Error(`it has more than the limit of ${MAX_MANIFESTS} files`);
     const snapshot: Snapshot = new Map();
     for (const file of files) {

@@ -274,7 +274,7 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
   );
 
   test(
-    "from manifests run on while their folder is missing, and stop once it is there and empty",
+    "from manifests run on while their folder or its disk is missing, and stop once it is there and empty",
     async () => {
       await using host = await Host.start({ network });
       const staticPodPath = join(host.dir, "lib/manifests");
@@ -289,7 +289,14 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
       expect((await agent.untilProblem("manifest-invalid")).message).toContain("it is missing");
       await agent.until("a to be seen", async () => (await agent.status()).pods[0].ready);
       expect(await host.containerd.tasks()).toEqual(tasks);
+      await host.sh(`echo '/dev/sdz1 ${staticPodPath} ext4 nofail 0 0' >/etc/fstab`);
       await mkdir(staticPodPath);
+      await agent.stop();
+      await agent.start();
+      expect((await agent.untilProblem("manifest-invalid")).message).toContain("not mounted");
+      expect(await host.containerd.tasks()).toEqual(tasks);
+      await host.sh(": >/etc/fstab");
+      await Bun.write(join(staticPodPath, ".changed"), "");
       await agent.until("a to stop", async () => (await host.containerd.tasks()).size === 0);
     },
     STORY_MS,
