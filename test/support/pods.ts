@@ -19,6 +19,28 @@ export function container(fields: Json = {}): Json {
   return { name: "main", image: BUSYBOX, command: staying(), ...fields };
 }
 
+export const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
+
+/** A pod whose one container has this volume at /v. */
+export function withVolume(volume: Json, fields: Json = {}): Json {
+  return {
+    volumes: [{ name: "v", ...volume }],
+    containers: [container({ ...IN_SCRATCH, ...fields })],
+  };
+}
+
+/** A pod as `limpet status` shows it. */
+export async function summary(agent: Agent, name: string): Promise<Json> {
+  return (await agent.status()).pods.find((pod: Json) => pod.name === name);
+}
+
+export function untilSummary(agent: Agent, name: string, what: string, holds: (pod: Json) => unknown): Promise<Json> {
+  return agent.until(`${name} ${what}`, async () => {
+    const pod = await summary(agent, name);
+    return holds(pod) && pod;
+  });
+}
+
 /** Thresholds that the state of this machine's own disk cannot trip. */
 export const ROOMY = { evictionHard: { "memory.available": "1Mi" }, imageGCHighThresholdPercent: 100 };
 

@@ -3,7 +3,6 @@ import { beforeAll, describe, expect, test } from "bun:test";
 import { mkdir, readdir, rename, rm, stat, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { stringify } from "yaml";
-import type { Agent } from "../../../support/agent.ts";
 import type { Json } from "../../../support/api.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
@@ -14,37 +13,22 @@ import {
   agentOptions,
   container,
   containerId,
+  IN_SCRATCH,
   isReady,
   mainStatus,
   podCluster,
   startSite,
   staying,
+  summary,
+  untilSummary,
+  withVolume,
 } from "../../../support/pods.ts";
 import { Registry } from "../../../support/registry.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 300_000;
-const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
 const SECRET = "only-in-memory-4711";
 const TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-
-async function summary(agent: Agent, name: string): Promise<Json> {
-  return (await agent.status()).pods.find((pod: Json) => pod.name === name);
-}
-
-function untilSummary(agent: Agent, name: string, what: string, holds: (pod: Json) => unknown): Promise<Json> {
-  return agent.until(`${name} ${what}`, async () => {
-    const pod = await summary(agent, name);
-    return holds(pod) && pod;
-  });
-}
-
-function withVolume(volume: Json, fields: Json = {}): Json {
-  return {
-    volumes: [{ name: "v", ...volume }],
-    containers: [container({ volumeMounts: [{ name: "v", mountPath: "/v" }], ...fields })],
-  };
-}
 
 function manifest(name: string, script = ""): string {
   return stringify({

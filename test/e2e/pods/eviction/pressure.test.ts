@@ -1,22 +1,23 @@
 /** Pods and images under disk and memory pressure. */
 import { beforeAll, describe, expect, test } from "bun:test";
 import { join } from "node:path";
-import type { Json } from "../../../support/api.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
 import type { Network } from "../../../support/network.ts";
-import { agentOptions, container, isReady, podCluster, startSite, staying } from "../../../support/pods.ts";
+import {
+  agentOptions,
+  container,
+  IN_SCRATCH,
+  isReady,
+  podCluster,
+  startSite,
+  staying,
+  withVolume,
+} from "../../../support/pods.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 300_000;
 const SCRATCH = { volumes: [{ name: "v", emptyDir: {} }] };
-const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
-function withVolume(volume: Json, fields: Json = {}): Json {
-  return {
-    volumes: [{ name: "v", ...volume }],
-    containers: [container({ volumeMounts: [{ name: "v", mountPath: "/v" }], ...fields })],
-  };
-}
 
 describe.skipIf(lacksRoot("pods under pressure")).concurrent("pods", () => {
   let network: Network;

@@ -10,11 +10,19 @@ import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
 import { PAUSE } from "../../../support/images.ts";
 import type { Network } from "../../../support/network.ts";
-import { container, isReady, mainStatus, podCluster, type Site, startSite, staying } from "../../../support/pods.ts";
+import {
+  container,
+  IN_SCRATCH,
+  isReady,
+  mainStatus,
+  podCluster,
+  type Site,
+  startSite,
+  staying,
+} from "../../../support/pods.ts";
 import { lacksRoot, program } from "../../../support/tools.ts";
 
 const SCRATCH = { volumes: [{ name: "v", emptyDir: {} }] };
-const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
 const QUICK = { periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1 };
 
 describe.skipIf(lacksRoot("containers in the runtime"))("pods", () => {

@@ -3,7 +3,7 @@ import { beforeAll, describe, expect, test } from "bun:test";
 import { mkdir, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { stringify } from "yaml";
-import { type Agent, binary } from "../../../support/agent.ts";
+import { binary } from "../../../support/agent.ts";
 import { condition, type Json, nodePath } from "../../../support/api.ts";
 import type { Cluster } from "../../../support/cluster.ts";
 import { Host } from "../../../support/host.ts";
@@ -13,6 +13,7 @@ import {
   agentOptions,
   container,
   containerId,
+  IN_SCRATCH,
   isReady,
   mainStatus,
   podCluster,
@@ -20,37 +21,20 @@ import {
   Site,
   startSite,
   staying,
+  summary,
+  untilSummary,
+  withVolume,
 } from "../../../support/pods.ts";
 import { SystemdBox } from "../../../support/systemd-box.ts";
 import { lacksRoot } from "../../../support/tools.ts";
 
 const STORY_MS = 300_000;
-const IN_SCRATCH = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
 const QUICK = { periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1 };
 
 const SECRET = "only-in-memory-4711";
 const TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
-async function summary(agent: Agent, name: string): Promise<Json> {
-  return (await agent.status()).pods.find((pod: Json) => pod.name === name);
-}
-
-function untilSummary(agent: Agent, name: string, what: string, holds: (pod: Json) => unknown): Promise<Json> {
-  return agent.until(`${name} ${what}`, async () => {
-    const pod = await summary(agent, name);
-    return holds(pod) && pod;
-  });
-}
-
-function withVolume(volume: Json, fields: Json = {}): Json {
-  return {
-    volumes: [{ name: "v", ...volume }],
-    containers: [container({ volumeMounts: [{ name: "v", mountPath: "/v" }], ...fields })],
-  };
-}
-
 const ON_DEVICE = { volumes: [{ name: "v", hostPath: { path: "/var/lib/marks", type: "DirectoryOrCreate" } }] };
-const MOUNTED = { volumeMounts: [{ name: "v", mountPath: "/v" }] };
 /** More rounds make a longer hunt. */
 const KILLS = Number(process.env.LIMPET_KILLS ?? 8);
 
@@ -71,7 +55,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
       for (let round = 0; round < KILLS; round++) {
         const name = `once-${round}`;
         const before = starts();
-        const containers = [container({ command: ["sh", "-c", `echo ran >>/v/${name}`], ...MOUNTED })];
+        const containers = [container({ command: ["sh", "-c", `echo ran >>/v/${name}`], ...IN_SCRATCH })];
         await site.create(name, { restartPolicy: "Never", hostNetwork: true, containers, ...ON_DEVICE });
         while (starts() === before) await Bun.sleep(2);
         await Bun.sleep((120 * round) / KILLS);
@@ -138,7 +122,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
       const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) sleep 3;; esac\nexec /var/lib/runc "$@"\n`;
       await host.sh(`cp ${runc} /var/lib/runc; echo ${btoa(slow)} | base64 -d >/var/lib/slow-runc`);
       await host.sh(`chmod +x /var/lib/slow-runc; mount --bind /var/lib/slow-runc ${runc}`);
-      const containers = [container({ command: ["sh", "-c", "echo ran >>/v/slow"], ...MOUNTED })];
+      const containers = [container({ command: ["sh", "-c", "echo ran >>/v/slow"], ...IN_SCRATCH })];
       await site.create("slow", { restartPolicy: "Never", hostNetwork: true, containers, ...ON_DEVICE });
       await agent.until("the call", () => host.runtimeProcess?.output.includes(`msg="${logged}`));
       await agent.stop("SIGTERM");
@@ -180,7 +164,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
       const preStop = { exec: { command: ["touch", "/v/hook"] } };
       const spec = {
         terminationGracePeriodSeconds: 8,
-        initContainers: [container({ name: "side", restartPolicy: "Always", lifecycle: { preStop }, ...MOUNTED })],
+        initContainers: [container({ name: "side", restartPolicy: "Always", lifecycle: { preStop }, ...IN_SCRATCH })],
         containers: [container({ command: ["sleep", "3600"] })],
         ...ON_DEVICE,
       };
