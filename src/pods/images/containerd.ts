@@ -33,7 +33,6 @@ const Snapshot = message({
   parent: [2, string],
   kind: [3, enumeration("unknown", "view", "active", "committed")],
   createdAt: [4, message({ seconds: [1, int64], nanos: [2, int32] })],
-  labels: [6, stringMap],
 });
 const LeasedResource = message({ id: [1, string], resource: [2, Resource] });
 const SnapshotRequest = message({ snapshotter: [1, string], key: [2, string], parent: [3, string] });
@@ -41,7 +40,6 @@ const CommitRequest = message({
   snapshotter: [1, string],
   name: [2, string],
   key: [3, string],
-  labels: [4, stringMap],
 });
 
 export type Blob = Decoded<typeof Blob>;
@@ -57,7 +55,6 @@ const CALLS = {
   deleteLease: [`${LEASES}/Delete`, message({ id: [1, string], sync: [2, bool] }), Nothing],
   listLeases: [`${LEASES}/List`, Nothing, message({ leases: [1, repeated(Id)] })],
   listResources: [`${LEASES}/ListResources`, Id, message({ resources: [1, repeated(Resource)] })],
-  addResource: [`${LEASES}/AddResource`, LeasedResource, Nothing],
   deleteResource: [`${LEASES}/DeleteResource`, LeasedResource, Nothing],
   listIngests: [`${CONTENT}/ListStatuses`, Nothing, message({ ingests: [1, repeated(Ingest)] })],
   abortIngest: [`${CONTENT}/Abort`, message({ ref: [1, string] }), Nothing],
@@ -66,6 +63,7 @@ const CALLS = {
   readBlob: [`${CONTENT}/Read`, Digest, message({ data: [2, bytes] })],
   prepareSnapshot: [`${SNAPSHOTS}/Prepare`, SnapshotRequest, message({ mounts: [1, repeated(Mount)] })],
   commitSnapshot: [`${SNAPSHOTS}/Commit`, CommitRequest, Nothing],
+  statSnapshot: [`${SNAPSHOTS}/Stat`, SnapshotRequest, Nothing],
   removeSnapshot: [`${SNAPSHOTS}/Remove`, SnapshotRequest, Nothing],
   applyLayer: ["/containerd.services.diff.v1.Diff/Apply", message({ diff: [1, Descriptor], mounts: [2, repeated(Mount)] }), message({ applied: [1, Descriptor] })],
   getContainer: ["/containerd.services.containers.v1.Containers/Get", Id, message({ container: [1, message({ labels: [2, stringMap] })] })],

@@ -91,7 +91,7 @@ export class Images {
         isOnline,
       },
     );
-    this.#room = new PullRoom(this.#collector);
+    this.#room = new PullRoom(clock, this.#collector);
     this.downloads = new Downloads({
       clock,
       log,

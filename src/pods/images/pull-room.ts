@@ -1,10 +1,14 @@
 /** Keeps pulls from filling the disk. Pressure would evict pods, and the same bytes would be fetched again and again. */
+import type { Clock } from "../../system/clock.ts";
 import { formatBytes } from "../../values/quantity.ts";
 import type { ImageGarbageCollector } from "./garbage-collector.ts";
 import { canonicalName } from "./names.ts";
 
 export const NO_ROOM_REMEDY =
   "Free space on the disk that holds images, or roll out a smaller image under another tag. The pull then goes on.";
+
+/** What ran out may have been inodes or a quota, which free bytes do not show. */
+const RECHECK_MS = 86_400_000;
 
 export class NoRoom extends Error {
   /** `freeBytes` must be free, which is `lackingBytes` more than are. Both are lower bounds. */
@@ -18,9 +22,12 @@ export class NoRoom extends Error {
 
 export class PullRoom {
   /** What must be free before a pull that ran out of room is tried again, by the image's canonical name. */
-  readonly #needs = new Map<string, number>();
+  readonly #needs = new Map<string, { bytes: number; untilMs: number }>();
 
-  constructor(private readonly collector: Pick<ImageGarbageCollector, "freeBytes" | "thresholdBytes" | "makeRoom">) {}
+  constructor(
+    private readonly clock: Clock,
+    private readonly collector: Pick<ImageGarbageCollector, "freeBytes" | "thresholdBytes" | "makeRoom">,
+  ) {}
 
   freeBytes(signal: AbortSignal): Promise<number> {
     return this.collector.freeBytes(signal);
@@ -43,15 +50,15 @@ export class PullRoom {
 
   /** Throws NoRoom until there is more room than the image's last pull had. */
   async requireFor(image: string, signal: AbortSignal): Promise<void> {
-    const bytes = this.#needs.get(canonicalName(image));
-    if (bytes !== undefined) await this.require(bytes, signal);
+    const need = this.#needs.get(canonicalName(image));
+    if (need && this.clock.monotonicMs() < need.untilMs) await this.require(need.bytes, signal);
     this.#needs.delete(canonicalName(image));
   }
 
   /** Call it once the pull has given back what it will take again. */
   async noteLack(image: string, lackingBytes: number, signal: AbortSignal): Promise<NoRoom> {
     const bytes = (await this.freeBytes(signal)) + lackingBytes;
-    this.#needs.set(canonicalName(image), bytes);
+    this.#needs.set(canonicalName(image), { bytes, untilMs: this.clock.monotonicMs() + RECHECK_MS });
     return new NoRoom(bytes, lackingBytes);
   }
 

@@ -1,20 +1,18 @@
-/** Replaces containerd's snapshots of layers with new ones from the same blobs. It needs no network. */
+/** Removes containerd's snapshots of layers, and makes them again from the same blobs. It needs no network. */
+import * as v from "valibot";
 import type { Runtime } from "../../cri/runtime.ts";
 import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
-import { forEachDespiteFailures } from "../chore.ts";
+import { Slots } from "../../system/async.ts";
 import type { Blob, Containerd, Snapshot } from "./containerd.ts";
-
-export interface Layer {
-  snapshot: Snapshot;
-  blob: Blob;
-}
 
 const LEASE = "limpet-unpack";
 /** With this type, containerd finds out by itself how a layer is compressed. */
 const ANY_LAYER = "application/vnd.docker.image.rootfs.diff.tar";
 
+const Config = v.pipe(v.string(), v.parseJson(), v.object({ rootfs: v.object({ diff_ids: v.array(v.string()) }) }));
+
 /** An image's config names its topmost snapshot, once all are unpacked. */
-export function topSnapshotOf(config: Blob, snapshotter: string): string | undefined {
+function topSnapshotOf(config: Blob, snapshotter: string): string | undefined {
   return config.labels[`containerd.io/gc.ref.snapshot.${snapshotter}`];
 }
 
@@ -23,11 +21,14 @@ function chainId(parent: string, diffId: string): string {
   return parent ? `sha256:${Bun.SHA256.hash(`${parent} ${diffId}`, "hex")}` : diffId;
 }
 
-function blobOf({ name, parent }: Snapshot, blobs: Blob[]): Blob | undefined {
+function blobOf({ name, parent }: Pick<Snapshot, "name" | "parent">, blobs: Blob[]): Blob | undefined {
   return blobs.find(({ digest, labels }) => chainId(parent, labels["containerd.io/uncompressed"] ?? digest) === name);
 }
 
 export class SnapshotRepair {
+  /** All unpacking shares one lease. */
+  readonly #turn = new Slots(1);
+
   constructor(
     private readonly parts: { containerd: Containerd; runtime: Runtime; snapshotter: string },
     private readonly signal: AbortSignal,
@@ -35,12 +36,12 @@ export class SnapshotRepair {
 
   /**
    * Removes these snapshots, with those of dead containers on top of them. One stays if it is in use, or if an image needs
-   * it and its blob is gone. Gives the layers that images now lack, parents first. A partial pull unpacks its own.
+   * it and its blob is gone.
    */
-  async remove(doubtful: Snapshot[], all: Snapshot[]): Promise<{ removed: Set<Snapshot>; layers: Layer[] }> {
+  async remove(doubtful: Snapshot[], all: Snapshot[]): Promise<Set<Snapshot>> {
     const { containerd, snapshotter } = this.parts;
     const removed = new Set<Snapshot>();
-    if (doubtful.length === 0) return { removed, layers: [] };
+    if (doubtful.length === 0) return removed;
     const blobs = await containerd.blobs(this.signal);
     const tops = new Set(blobs.map((blob) => topSnapshotOf(blob, snapshotter)));
     const byParent = Map.groupBy(all, ({ parent }) => parent);
@@ -55,42 +56,55 @@ export class SnapshotRepair {
       removed.add(it);
     };
     for (const snapshot of doubtful.filter(canGo)) addChildrenFirst(snapshot);
-
-    const layers = [...removed].reverse().flatMap((snapshot) => {
-      const blob = isOfImage(snapshot) && blobOf(snapshot, blobs);
-      return blob ? { snapshot, blob } : [];
-    });
-    if (layers.length > 0) await containerd.call("createLease", { id: LEASE }, this.signal);
-    // containerd collects a snapshot that has lost its last child.
-    for (const { snapshot } of layers.filter(({ snapshot }) => snapshot.parent)) {
-      const resource = { id: snapshot.parent, type: `snapshots/${snapshotter}` };
-      await containerd.call("addResource", { id: LEASE, resource }, this.signal);
-    }
     for (const { name } of removed)
       await unlessGone(containerd.call("removeSnapshot", { snapshotter, key: name }, this.signal));
-    return { removed, layers };
+    return removed;
   }
 
-  async unpack(layers: Layer[]): Promise<void> {
+  /**
+   * Unpacks the layers that an image has lost. containerd would do that for a new container too, but only after the old
+   * version has stopped, and within a deadline that a large layer on a memory card never meets.
+   */
+  async restore(imageId: string): Promise<void> {
+    const { containerd, snapshotter } = this.parts;
+    const config = await unlessGone(containerd.call("blobInfo", { digest: imageId }, this.signal));
+    const top = config && topSnapshotOf(config.info, snapshotter);
+    if (!top || (await this.#exists(top))) return;
+    const release = await this.#turn.take(this.signal);
     try {
-      await forEachDespiteFailures(layers, (layer) => this.#unpack(layer));
+      await containerd.call("createLease", { id: LEASE }, this.signal);
+      const blobs = await containerd.blobs(this.signal);
+      const { data } = await containerd.call("readBlob", { digest: imageId }, this.signal);
+      let parent = "";
+      for (const diffId of v.parse(Config, Buffer.from(data).toString()).rootfs.diff_ids) {
+        const name = chainId(parent, diffId);
+        if (!(await this.#exists(name))) await this.#unpack(name, parent, blobs);
+        parent = name;
+      }
     } finally {
-      await this.end();
+      await this.deleteLease().finally(release);
     }
   }
 
-  async end(): Promise<void> {
+  async deleteLease(): Promise<void> {
     await unlessGone(this.parts.containerd.call("deleteLease", { id: LEASE }, this.signal));
   }
 
-  async #unpack({ snapshot: { name, parent, labels }, blob: { digest, size } }: Layer): Promise<void> {
+  async #exists(key: string): Promise<boolean> {
     const { containerd, snapshotter } = this.parts;
+    return (await unlessGone(containerd.call("statSnapshot", { snapshotter, key }, this.signal))) !== undefined;
+  }
+
+  async #unpack(name: string, parent: string, blobs: Blob[]): Promise<void> {
+    const { containerd, snapshotter } = this.parts;
+    const blob = blobOf({ name, parent }, blobs);
+    if (!blob) throw new Error(`the blob of the layer ${name} is gone`);
     const key = `${LEASE}-${crypto.randomUUID()}`;
     const { mounts } = await containerd.call("prepareSnapshot", { snapshotter, key, parent }, this.signal, LEASE);
-    const diff = { mediaType: ANY_LAYER, digest, size };
+    const diff = { mediaType: ANY_LAYER, digest: blob.digest, size: blob.size };
     const { applied } = await containerd.call("applyLayer", { diff, mounts }, this.signal, LEASE);
-    if (chainId(parent, applied.digest) !== name) throw new Error(`the blob ${digest} is damaged`);
-    await containerd.call("commitSnapshot", { snapshotter, name, key, labels }, this.signal, LEASE).catch((error) => {
+    if (chainId(parent, applied.digest) !== name) throw new Error(`the blob ${blob.digest} is damaged`);
+    await containerd.call("commitSnapshot", { snapshotter, name, key }, this.signal, LEASE).catch((error) => {
       // A pull or a sandbox has unpacked it meanwhile.
       if (!hasGrpcStatus(error, GRPC.alreadyExists)) throw error;
     });

@@ -5,7 +5,7 @@
  */
 import type { Image } from "../../cri/messages.ts";
 import type { Runtime } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import { abortable, withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -14,7 +14,7 @@ import type { System } from "../../system/system.ts";
 import type { Containerd, Snapshot } from "./containerd.ts";
 import type { ImageFile } from "./image-file.ts";
 import type { PullLeases } from "./leases.ts";
-import { SnapshotRepair, topSnapshotOf } from "./snapshot-repair.ts";
+import { SnapshotRepair } from "./snapshot-repair.ts";
 
 interface SnapshotsParts extends Pick<System, "run"> {
   bootId: string;
@@ -30,6 +30,7 @@ interface Store {
   containerd: Containerd;
   snapshotter: string;
   folder: string;
+  repair: SnapshotRepair;
 }
 
 const FLUSH_MS = 120_000;
@@ -46,7 +47,6 @@ function layersOf(snapshots: Snapshot[]): Snapshot[] {
 export class Snapshots {
   /** Gives undefined if the socket serves CRI alone. */
   #opened: Promise<Store | undefined> | undefined;
-  #repair: { names: Set<string>; done: Promise<void> } | undefined;
 
   constructor(private readonly parts: SnapshotsParts) {}
 
@@ -55,14 +55,14 @@ export class Snapshots {
     await this.#store(signal);
   }
 
-  /** Waits if the image is being unpacked again, which on a memory card may outlast the creation of a container. */
+  /** Unpacks those of the image's layers that the check has removed. If that fails, containerd tries it in its turn. */
   async untilUnpacked({ id }: Image, signal: AbortSignal): Promise<void> {
     const store = await this.#store(signal);
-    const repair = this.#repair;
-    if (!store || !repair) return;
-    const config = await unlessGone(store.containerd.call("blobInfo", { digest: id }, signal));
-    const top = config && topSnapshotOf(config.info, store.snapshotter);
-    if (top && repair.names.has(top)) await abortable(repair.done, signal);
+    if (!store) return;
+    await abortable(store.repair.restore(id), signal).catch((error) => {
+      if (signal.aborted || hasGrpcStatus(error, GRPC.unavailable)) throw error;
+      this.parts.log.warn("cannot unpack an image again", { image: id, cause: messageOf(error) });
+    });
   }
 
   /** Writes the layers that are new to the disk. With none, it writes nothing. */
@@ -110,28 +110,20 @@ export class Snapshots {
     const [, snapshotter = "overlayfs"] = /io\.containerd\.snapshotter\.v1\.([^/]+)/.exec(folder) ?? [];
     const repair = new SnapshotRepair({ containerd, runtime, snapshotter }, stopping);
     // An agent that was killed in a repair has left its lease.
-    await repair.end();
+    await repair.deleteLease();
+    const store = { containerd, snapshotter, folder, repair };
     const { flushed } = file.state;
-    if (flushed?.bootId === bootId) return { containerd, snapshotter, folder };
+    if (flushed?.bootId === bootId) return store;
 
     const all = await containerd.snapshots(snapshotter, stopping);
     // What was on the device before limpet's first start is taken as it is.
     const known = new Set(flushed?.snapshots ?? all.map(keyOf));
     const doubtful = layersOf(all).filter((snapshot) => !known.has(keyOf(snapshot)));
-    const { removed, layers } = await repair.remove(doubtful, all);
+    const removed = await repair.remove(doubtful, all);
     file.state.flushed = { bootId, snapshots: layersOf(all.filter((each) => !removed.has(each))).map(keyOf) };
     await file.save();
-    if (layers.length > 0) {
-      log.warn("unpacking layers again that were not flushed before the boot", { count: layers.length });
-      const done = repair
-        .unpack(layers)
-        // containerd tries it too, when a container needs the layer.
-        .catch((error) => log.warn("cannot unpack a layer again", { cause: messageOf(error) }))
-        .finally(() => {
-          this.#repair = undefined;
-        });
-      this.#repair = { names: new Set(layers.map(({ snapshot }) => snapshot.name)), done };
-    }
-    return { containerd, snapshotter, folder };
+    const count = layersOf([...removed]).length;
+    if (count > 0) log.warn("layers that were not flushed before the boot will be unpacked again", { count });
+    return store;
   }
 }

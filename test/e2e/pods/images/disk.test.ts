@@ -73,7 +73,7 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
       const after = await site.untilPod("app", "to swap", (pod) => isReady(pod) && mainStatus(pod).image === second);
       expect(await site.exec(after, "cat /data /version")).toBe("whole two");
       expect((await link.bytes()) - bytes).toBeLessThan(10_000);
-      expect(agent.log).toMatch(/unpacking layers again.*count=3/);
+      expect(agent.log).toMatch(/will be unpacked again.*count=3/);
       expect(agent.log).not.toMatch(/cannot (unpack|check|flush)/);
     },
     STORY_MS,

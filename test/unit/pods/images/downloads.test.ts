@@ -13,26 +13,30 @@ import { DeviceClock, HOUR, MINUTE, SECOND, Time } from "../../../sim/world/time
 const SIZE = 20 << 20;
 
 /** A containerd that pulls one layer at `link.bytesPerSecond`, shows it by whole MiB, and then unpacks it. */
-function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0 } = {}) {
+function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0, diskBytes = 1e12 } = {}) {
   const time = new Time();
   const clock = new DeviceClock(time, 0);
   const link = { bytesPerSecond };
+  const disk = { bytes: diskBytes };
   const seen = { triesAtMs: [], texts: [], problem: undefined, isDone: false };
   let [bytes, receivedBytes, isConnected] = [0, 0, false];
   const leases = new Set();
   const calls = {
     createLease: ({ id }) => leases.add(id),
     deleteLease: ({ id }) => leases.delete(id),
+    deleteResource() {},
     listLeases: () => ({ leases: [...leases].map((id) => ({ id })) }),
     listResources: () => ({
       resources: [
         { id: "manifest", type: "content" },
-        ...(bytes < SIZE ? [] : [{ id: "extract", type: "snapshots/overlayfs" }]),
+        ...(isConnected ? [{ id: "extract", type: "snapshots/overlayfs" }] : []),
       ],
     }),
     blobInfo: ({ digest }) => (digest === "manifest" ? { info: { size: 99 } } : undefined),
     readBlob: () => ({ data: Buffer.from(JSON.stringify({ layers: [{ digest: "layer", size: SIZE }] })) }),
-    listIngests: () => ({ ingests: bytes < SIZE ? [{ ref: "layer", offset: (bytes >> 20) << 20 }] : [] }),
+    listIngests: () => ({
+      ingests: isConnected && bytes < SIZE ? [{ ref: "layer", offset: (bytes >> 20) << 20 }] : [],
+    }),
   };
   const containerd = {
     call: async (name, request) => calls[name](request),
@@ -61,7 +65,11 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0 } 
     leases: pullLeases,
     board,
     records: { intend: async () => async () => {}, notePulled() {} },
-    room: new PullRoom({ freeBytes: async () => 1e12, thresholdBytes: async () => 0 }),
+    room: new PullRoom(clock, {
+      freeBytes: async () => disk.bytes - bytes,
+      thresholdBytes: async () => SIZE,
+      makeRoom: async () => {},
+    }),
     snapshots: { untilChecked() {}, untilUnpacked() {}, tryFlush: (signal) => sleep(clock, flushMs, signal) },
   });
   const stop = new AbortController();
@@ -70,7 +78,7 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0 } 
     (image) => Object.assign(seen, { image }),
     () => {},
   );
-  return { time, link, seen, stop, leases, pullLeases };
+  return { time, link, disk, seen, stop, leases, pullLeases };
 }
 
 test("a pull at 16 kbit/s is never cancelled, and nor is its long unpacking", async () => {
@@ -122,4 +130,17 @@ test("a pull does not end until its image is flushed to the disk", async () => {
   expect([seen.isDone, seen.image]).toEqual([true, undefined]);
   await time.run(MINUTE);
   expect(seen.image).toEqual({ id: "id" });
+});
+
+test("a pull that cannot fit stops at once, asks the registry for nothing for days, and goes on once there is room", async () => {
+  const { time, disk, seen, leases } = pulling(32_000, { diskBytes: 2.5 * SIZE });
+  await time.run(50 * HOUR);
+  expect([seen.triesAtMs.length, leases.size, seen.isDone]).toEqual([1, 1, false]);
+  expect(seen.problem).toMatchObject({ code: "image-pull-failing", message: expect.stringContaining("no room") });
+  expect(seen.texts).toHaveLength(1);
+  disk.bytes = 3.1 * SIZE;
+  await time.run(MINUTE);
+  expect(seen.problem).toBeUndefined();
+  await time.run(HOUR, () => seen.isDone);
+  expect([seen.triesAtMs.length, seen.isDone]).toEqual([2, true]);
 });
