@@ -175,6 +175,7 @@ export const ContainerStatus = message({
   mounts: [14, repeated(Mount)],
   logPath: [15, string],
   user: [18, message({ linux: [1, optional(LinuxUser)] })],
+  stopSignal: [19, int32],
 });
 
 const Cpu = message({ timestamp: [1, int64], usageCoreNanoSeconds: [2, maybeInt] });

@@ -6,12 +6,15 @@ import type { Environment } from "./spec/environment.ts";
 import type { Grant } from "./spec/grant.ts";
 import type { Container, FileKeyRef } from "./spec/pod.ts";
 import type { PodStatus } from "./spec/pod-status.ts";
+import type { Limits } from "./spec/resources.ts";
 
 /** A run of a container that is about to be made. */
 export interface NewContainer {
   container: Container;
   attempt: number;
   sandbox: SandboxConfig;
+  /** What the hosts file is to call the pod. */
+  hostNames: string[];
   /** Its own variables, and those that earlier resources have granted. */
   env: Environment;
 }
@@ -35,6 +38,10 @@ export interface PodResource {
   readonly usesApiServer?: boolean;
   /** The pod runs without something that the API server owes it, so its crashes are not held against it. */
   readonly isIncomplete?: boolean;
+  /** What the hosts file calls the pod, in place of its usual names. */
+  readonly hostNames?: string[];
+  /** The limits of a container that has none of its own. */
+  readonly inheritedLimits?: Limits;
 
   /** Makes the resource, or brings it up to date. */
   setUp?(signal: AbortSignal): Promise<void>;
@@ -48,6 +55,8 @@ export interface PodResource {
   readFileKey?(reference: FileKeyRef): Promise<string | undefined>;
   /** Variables that take the place of those that the Services give. */
   serviceVariables?(): Promise<Record<string, string>>;
+  /** Whether an exit is followed by another run, whatever the restart policy says. It changes nothing. */
+  asksForRestart?(container: Container, exitCode: number): boolean;
   /** Undoes `setUp`, however far that got, once the pod has stopped for good. */
   tearDown?(): Promise<void>;
   /** Its part of the pod's checkpoint entry. It changes nothing. */
@@ -61,6 +70,10 @@ export interface PodResource {
   invalidate?(): void;
   /** Stops its watches when the worker ends. It leaves the device as it is. */
   close?(): void;
+}
+
+export function inheritedLimitsOf(resources: PodResource[]): Limits | undefined {
+  return resources.find((each) => each.inheritedLimits)?.inheritedLimits;
 }
 
 /** What a resource may ask of its pod's worker. */

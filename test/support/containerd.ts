@@ -102,6 +102,12 @@ export class Containerd {
     return this.machine.must([...this.#prefix, "ctr", "--address", this.socket, "--namespace", "k8s.io", ...args]);
   }
 
+  /** For a version such as "2.3". */
+  async isAtLeast(least: string): Promise<boolean> {
+    const [, version] = /Server:\s+Version:\s+v?(\d+\.\d+)/.exec(await this.ctr("version")) ?? [];
+    return Bun.semver.order(`${version}.0`, `${least}.0`) >= 0;
+  }
+
   /** Adds a variant of busybox under a name such as "localhost/app:2". */
   async importImage(name: string, options: ImageOptions = {}): Promise<void> {
     const file = join(this.dir, `${encodeURIComponent(name)}.tar`);

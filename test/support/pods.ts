@@ -41,6 +41,12 @@ export function untilSummary(agent: Agent, name: string, what: string, holds: (p
   });
 }
 
+/** A pod that exits with 7 on its own stop signal, and with 0 on SIGTERM. */
+export const OWN_STOP_SIGNAL = {
+  os: { name: "linux" },
+  containers: [container({ command: staying("trap 'exit 7' USR1; echo SET"), lifecycle: { stopSignal: "SIGUSR1" } })],
+};
+
 /** Thresholds that the state of this machine's own disk cannot trip. */
 export const ROOMY = { evictionHard: { "memory.available": "1Mi" }, imageGCHighThresholdPercent: 100 };
 
@@ -120,6 +126,19 @@ export class Site {
   resize(name: string, resources: Json, containerName = "main"): Promise<Json> {
     const patch = { spec: { containers: [{ name: containerName, resources }] } };
     return this.api.patch(`${this.path("pods", name)}/resize`, patch, "strategic");
+  }
+
+  /** Has the node stop a pod that then stays, and gives its first container's exit code. */
+  async expire(name: string): Promise<number> {
+    await this.api.patch(this.path("pods", name), { spec: { activeDeadlineSeconds: 1 } });
+    const pod = await this.untilPod(name, "to be stopped", (it) => mainStatus(it).state.terminated);
+    return mainStatus(pod).state.terminated.exitCode;
+  }
+
+  /** Creates a pod, and gives the message with which it is refused. */
+  async refusalOf(name: string, spec: Json): Promise<string> {
+    await this.create(name, spec);
+    return (await this.untilPhase(name, "Failed")).status.message;
   }
 
   get(name: string): Promise<Json> {

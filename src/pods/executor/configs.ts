@@ -14,8 +14,8 @@ import { ANNOTATION } from "../spec/annotations.ts";
 import { type Environment, expand } from "../spec/environment.ts";
 import { hostnameOf, type Resolver, resolverOf } from "../spec/naming.ts";
 import type { Pod } from "../spec/pod.ts";
+import type { Limits } from "../spec/resources.ts";
 import { containerSecurity, sandboxSecurity, sysctlsOf } from "../spec/security.ts";
-import { signalNumber } from "../spec/stop-signal.ts";
 import { CONFIG_SOURCE, hostPorts, POD_UID_LABEL } from "../spec/traits.ts";
 import { containerResources, sandboxResources } from "./linux-resources.ts";
 
@@ -67,6 +67,7 @@ export async function containerConfig(
   { container, attempt, crashes }: Start,
   image: cri.Image,
   env: Environment,
+  inherited: Limits | undefined,
 ): Promise<cri.ContainerConfig> {
   const { name, targetContainerName } = container;
   const expandAll = (words: string[] = []): string[] => words.map((word) => expand(word, (key) => env.get(key)));
@@ -98,10 +99,9 @@ export async function containerConfig(
     stdin: container.stdin,
     stdinOnce: container.stdinOnce,
     tty: container.tty,
-    stopSignal: container.lifecycle?.stopSignal ? signalNumber(container.lifecycle.stopSignal) : undefined,
     linux: {
       security: containerSecurity(pod, container, image, node, target?.id),
-      resources: containerResources(pod, container, features, resources.capacity.memory || 1, settings),
+      resources: containerResources(pod, container, features, resources.capacity.memory || 1, settings, inherited),
     },
   };
 }

@@ -12,13 +12,13 @@ import type { KillReason, Run } from "../plan/runtime-state.ts";
 import type { RuntimeStep, Start, Stop } from "../plan/steps.ts";
 import { StepError } from "../plan/steps.ts";
 import { roleOf } from "../plan/sync-input.ts";
-import type { PodResource } from "../pod-resource.ts";
+import { inheritedLimitsOf, type PodResource } from "../pod-resource.ts";
 import { type HandlerParts, runHandler } from "../prober/handlers.ts";
 import type { StartOutcomes } from "../runtime/observer.ts";
 import type { Pleg } from "../runtime/pleg.ts";
 import { environmentOf, startFailure } from "../spec/environment.ts";
 import { type Grant, withGrant } from "../spec/grant.ts";
-import { wantsClusterDns } from "../spec/naming.ts";
+import { hostNamesOf, wantsClusterDns } from "../spec/naming.ts";
 import type { Container, Handler } from "../spec/pod.ts";
 import { containerNamed, fullName } from "../spec/traits.ts";
 import { unsupportedFields } from "../spec/unsupported.ts";
@@ -157,14 +157,18 @@ export class Executor {
       (it) => inputs.read(it, signal),
       (it) => all.find((each) => each.readFileKey)?.readFileKey?.(it),
     );
+    const hostNames =
+      all.find((each) => each.hostNames)?.hostNames ?? hostNamesOf(pod, this.parts.settings.clusterDomain);
     const grants: Partial<Grant>[] = [];
     for (const resource of all) {
-      const granted = (await resource.forContainer?.({ container, attempt, sandbox: sandboxNow, env }, signal)) ?? [];
+      const request = { container, attempt, sandbox: sandboxNow, hostNames, env };
+      const granted = (await resource.forContainer?.(request, signal)) ?? [];
       const added = granted.flatMap(({ envs = {} }) => Object.entries(envs));
       if (added.length > 0) env = new Map([...added, ...env]);
       grants.push(...granted);
     }
-    let config = grants.reduceRight(withGrant, await containerConfig(this.parts, handle, step, image, env));
+    const bare = await containerConfig(this.parts, handle, step, image, env, inheritedLimitsOf(all));
+    let config = grants.reduceRight(withGrant, bare);
     for (const resource of all) config = (await resource.adjustContainer?.(config, container, signal)) ?? config;
     signal.throwIfAborted();
     const { id } = await this.parts.runtime

@@ -60,9 +60,10 @@ export function containerResources(
   features: HostFeatures,
   memoryCapacityBytes: number,
   settings: ResourceSettings,
+  inherited: resources.Limits = { cpu: 0, memory: 0 },
 ): LinuxResources {
-  const memoryLimitBytes = resources.enforcedLimit(pod, container, "memory");
-  const milliLimit = resources.enforcedLimit(pod, container, "cpu");
+  const memoryLimitBytes = resources.limitOf(container, "memory") || inherited.memory;
+  const milliLimit = resources.limitOf(container, "cpu") || inherited.cpu;
   const hasRequest = container.resources?.requests?.cpu !== undefined;
   const hasMemory = features.controllers.includes("memory");
   if (memoryLimitBytes > 0 && !hasMemory) {

@@ -1,5 +1,4 @@
 import { basename, dirname, join } from "node:path";
-import type { Settings } from "../../config/settings.ts";
 import type { Mount } from "../../cri/messages.ts";
 import { codeOf } from "../../system/errors.ts";
 import type { Files } from "../host/host.ts";
@@ -19,7 +18,7 @@ export class PodFiles implements PodResource {
   readonly #unlinked = new Map<string, RunName>();
 
   constructor(
-    private readonly parts: { settings: Pick<Settings, "clusterDomain">; files: Files },
+    private readonly parts: { files: Files },
     private readonly handle: PodHandle,
     private readonly inputs: Pick<PodObjects, "deviceFile">,
   ) {}
@@ -35,12 +34,12 @@ export class PodFiles implements PodResource {
     }
   }
 
-  async forContainer({ container, attempt }: NewContainer): Promise<{ mounts: Mount[] }[]> {
+  async forContainer({ container, attempt, hostNames }: NewContainer): Promise<{ mounts: Mount[] }[]> {
     const { files } = this.parts;
     const { layout } = this.handle;
     const mounts: Mount[] = [];
     if (!container.volumeMounts?.some(({ mountPath }) => /^\/?etc\/hosts$/.test(mountPath))) {
-      await this.#writeHostsFile();
+      await this.#writeHostsFile(hostNames);
       mounts.push({ containerPath: "/etc/hosts", hostPath: layout.hostsFile, seLinuxRelabel: true });
     }
     if (container.terminationMessagePath) {
@@ -74,13 +73,13 @@ export class PodFiles implements PodResource {
     });
   }
 
-  async #writeHostsFile(): Promise<void> {
-    const { settings, files } = this.parts;
+  async #writeHostsFile(hostNames: string[]): Promise<void> {
+    const { files } = this.parts;
     const { pod, layout, observed } = this.handle;
     // Containers that are running share the file, and may be reading it or have added to it.
     if (observed.runs.some((run) => run.state === "running") && (await files.sizeOf(layout.hostsFile))) return;
     const devicesOwn = pod.spec.hostNetwork ? await this.inputs.deviceFile("/etc/hosts") : "";
-    const text = hostsFile(pod, settings.clusterDomain, this.handle.downwardValues().podIps, devicesOwn);
+    const text = hostsFile(pod, hostNames, this.handle.downwardValues().podIps, devicesOwn);
     await files.writeFile(layout.hostsFile, text, 0o644);
   }
 }

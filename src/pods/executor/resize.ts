@@ -9,7 +9,7 @@ import { StepError } from "../plan/steps.ts";
 import type { NewContainer, PodResource, ResourceHooks } from "../pod-resource.ts";
 import type { Container, Pod } from "../spec/pod.ts";
 import type { Requirements } from "../spec/pod-status.ts";
-import { limitOf, requestOf, withResources } from "../spec/resources.ts";
+import { type Limits, limitOf, requestOf, withResources } from "../spec/resources.ts";
 import { restartPolicyOf } from "../spec/restart-policy.ts";
 import { plannedContainers } from "../spec/traits.ts";
 import { containerResources } from "./linux-resources.ts";
@@ -19,6 +19,12 @@ export interface ResizeParts {
   runtime: Runtime;
   host: Pick<Host, "features">;
   resources: Pick<ResourceMonitor, "capacity">;
+}
+
+interface PodLimits {
+  /** Sets the pod's own limits to the larger of `actuatedPod` and what is allocated. */
+  enforce(): Promise<void>;
+  inherited(): Limits | undefined;
 }
 
 /** A running container that has other resources than it is allocated. */
@@ -51,8 +57,7 @@ export class Resize implements PodResource {
     private readonly handle: PodHandle,
     stored: PodRecord["actuated"],
     private readonly hooks: ResourceHooks,
-    /** Sets the pod's own limits to the larger of `actuatedPod` and what is allocated. */
-    private readonly limitPod: () => Promise<void>,
+    private readonly podLimits: PodLimits,
   ) {
     for (const { name, resources = {} } of plannedContainers(handle.pod))
       this.#actuated.set(name, stored?.find(({ container }) => container === name)?.resources ?? resources);
@@ -75,7 +80,7 @@ export class Resize implements PodResource {
     await this.hooks.store(signal);
     const { pod } = this.handle;
     const outdated = this.#outdated();
-    await this.limitPod();
+    await this.podLimits.enforce();
     const failures: unknown[] = [];
     for (const each of outdated) {
       if (needsRestart(pod, each)) {
@@ -124,7 +129,8 @@ export class Resize implements PodResource {
       if ((stats[0]?.memory?.workingSetBytes ?? 0) >= limit)
         throw new Error(`the container ${container.name} uses more memory than its new limit of ${limit} bytes`);
     }
-    const wanted = containerResources(pod, container, await host.features(), resources.capacity.memory || 1, settings);
+    const [features, capacity] = [await host.features(), resources.capacity.memory || 1];
+    const wanted = containerResources(pod, container, features, capacity, settings, this.podLimits.inherited());
     await runtime.call("UpdateContainerResources", { id: run.id, resources: wanted }, signal);
     // A run that has taken its place meanwhile was made with a size of its own.
     if (this.#actuated.get(container.name) === outdated.resources)

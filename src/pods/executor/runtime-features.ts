@@ -1,11 +1,11 @@
-import type { ContainerConfig, SandboxConfig } from "../../cri/messages.ts";
+import type { SandboxConfig } from "../../cri/messages.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { PodObjects } from "../objects/pod-objects.ts";
 import type { NewContainer, PodResource } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import type { Container } from "../spec/pod.ts";
-import { handlerHas, type RuntimeSupport, unsupportedByRuntime } from "../spec/runtime-support.ts";
-import { mountPathOf, plannedContainers } from "../spec/traits.ts";
+import { handlerHas, type RuntimeHandler, type RuntimeSupport, unsupportedByRuntime } from "../spec/runtime-support.ts";
+import { plannedContainers } from "../spec/traits.ts";
 
 /**
  * Holds a pod to what its runtime handler can do. Admission has not seen a static pod, a container for debugging, the
@@ -30,16 +30,8 @@ export class RuntimeFeatures implements PodResource {
     return [];
   }
 
-  async adjustContainer(config: ContainerConfig, container: Container, signal: AbortSignal): Promise<ContainerConfig> {
-    const paths = (container.volumeMounts ?? [])
-      .filter(({ readOnly, recursiveReadOnly = "Disabled" }) => readOnly && recursiveReadOnly !== "Disabled")
-      .map(mountPathOf);
-    if (paths.length === 0) return config;
-    if (!handlerHas(this.#runtime, await this.#handler(signal), "recursiveReadOnlyMounts")) return config;
-    const mounts = config.mounts?.map((mount) =>
-      paths.includes(mount.containerPath ?? "") ? { ...mount, recursiveReadOnly: true } : mount,
-    );
-    return { ...config, mounts };
+  async handlerHas(feature: keyof RuntimeHandler["features"], signal: AbortSignal): Promise<boolean> {
+    return handlerHas(this.#runtime, await this.#handler(signal), feature);
   }
 
   get #runtime(): RuntimeSupport {

@@ -4,9 +4,12 @@ import { unlessGone } from "../../grpc/protocol.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import { currentSandbox } from "../plan/runtime-state.ts";
 import type { PodResource } from "../pod-resource.ts";
+import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
+import { mapsImageVolumes } from "../spec/runtime-support.ts";
 
 export interface UserNamespaceParts {
   runtime: Runtime;
+  runtimeMonitor: Pick<RuntimeMonitor, "facts">;
   /** By pod UID, the first host id of each range that this agent has given out. The runtime may not show it yet. */
   idRanges: Map<string, number>;
 }
@@ -40,10 +43,13 @@ export class UserNamespace implements PodResource {
     const ids = await this.#held(signal);
     const security = config.linux?.security;
     const namespaces = { ...security?.namespaces, user: { mode: "pod", uids: ids, gids: ids } } as const;
+    // An older runtime fails on a mapping for an image's mount. With none, the pod sees the files as nobody's.
+    const mapsImages = mapsImageVolumes(this.parts.runtimeMonitor.facts);
     return {
       ...config,
-      // containerd cannot map an image's mount.
-      mounts: config.mounts?.map((mount) => (mount.image ? mount : { ...mount, uidMappings: ids, gidMappings: ids })),
+      mounts: config.mounts?.map((mount) =>
+        mount.image && !mapsImages ? mount : { ...mount, uidMappings: ids, gidMappings: ids },
+      ),
       linux: { ...config.linux, security: { ...security, namespaces } },
     };
   }

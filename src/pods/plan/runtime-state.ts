@@ -43,6 +43,8 @@ export interface Run {
   devices?: string | undefined;
   /** Whom its first process ran as, if the runtime tells. */
   user?: ContainerUser | undefined;
+  /** The signal with which it is stopped, if the runtime tells. */
+  stopSignal?: string | undefined;
   /** The paths of its mounts that are read-only all the way down. */
   recursiveMounts?: string[] | undefined;
   /** How many short runs came straight before it. */

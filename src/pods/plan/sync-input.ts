@@ -1,7 +1,7 @@
 /** All that is known of one pod, and the questions that both the planner and the status ask of it. */
 
 import type { Container, Pod } from "../spec/pod.ts";
-import { matchesRestartRule, neverRestarts, podRestartPolicy, restartPolicyOf } from "../spec/restart-policy.ts";
+import { neverRestarts, podRestartPolicy, restartPolicyOf } from "../spec/restart-policy.ts";
 import { isSidecar } from "../spec/traits.ts";
 import type { Failure, Lifecycle } from "./lifecycle.ts";
 import type { KillReason, Observed, Run } from "./runtime-state.ts";
@@ -14,19 +14,22 @@ export interface PullNotes {
   waiting(container: Container): { reason: string; message: string | undefined } | undefined;
 }
 
+/** What the planner asks of a `PodResource`. */
+interface PlannedResource {
+  readonly name: string;
+  readonly ready?: boolean;
+  readonly dueAtMs?: number;
+  readonly isSandboxOutdated?: boolean;
+  asksForRestart?(container: Container, exitCode: number): boolean;
+}
+
 export interface SyncInput {
   readonly pod: Pod;
   readonly lifecycle: Lifecycle;
   readonly observed: Observed;
   /** The runtime has been asked since anything of the pod last changed. */
   readonly isFresh: boolean;
-  /** Whether each is good enough to start with, and when it next needs setting up. See `PodResource`. */
-  readonly resources: readonly {
-    readonly name: string;
-    readonly ready?: boolean;
-    readonly dueAtMs?: number;
-    readonly isSandboxOutdated?: boolean;
-  }[];
+  readonly resources: readonly PlannedResource[];
   /** By run id. */
   readonly containersToKill: ReadonlyMap<string, KillReason>;
   readonly progress: Progress;
@@ -58,11 +61,12 @@ export function runsOnce(pod: Pod, container: Container): boolean {
 }
 
 /** Whether a run that has exited is to be followed by another. */
-export function restarts({ pod, containersToKill }: SyncInput, container: Container, run: Run): boolean {
+export function restarts({ pod, containersToKill, resources }: SyncInput, container: Container, run: Run): boolean {
   const role = roleOf(pod, container);
   if (role === "sidecar" || role === "ephemeral") return role === "sidecar";
   if (containersToKill.has(run.id) && imageChanged(container, run)) return true;
-  if (matchesRestartRule(container, run.exitCode)) return role === "main" || run.exitCode !== 0;
+  if (resources.some((each) => each.asksForRestart?.(container, run.exitCode)))
+    return role === "main" || run.exitCode !== 0;
   const policy = restartPolicyOf(pod, container);
   if (policy === "Never") return false;
   return run.exitCode !== 0 || containersToKill.has(run.id) || (role === "main" && policy === "Always");

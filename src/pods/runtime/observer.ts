@@ -14,6 +14,7 @@ import { ANNOTATION } from "../spec/annotations.ts";
 import { startFailure } from "../spec/environment.ts";
 import { allStatuses, type ContainerStatus, type PodStatus } from "../spec/pod-status.ts";
 import { enforcedLimit } from "../spec/resources.ts";
+import { signalName } from "../spec/stop-signal.ts";
 import { allContainers, containerNamed, POD_UID_LABEL } from "../spec/traits.ts";
 import { kubeletsFiles } from "../takeover/containers.ts";
 
@@ -106,6 +107,7 @@ async function runFrom(
     kubelet: kubeletsFiles(handle.pod.metadata.uid, status),
     devices: annotations[ANNOTATION.devices],
     user: status.user.linux,
+    stopSignal: signalName(status.stopSignal),
     recursiveMounts: status.mounts.filter((it) => it.recursiveReadOnly).map((it) => it.containerPath),
     crashes: Number(annotations[ANNOTATION.crashes]) || 0,
     graceSeconds: /^\d+$/.test(annotations[ANNOTATION.grace] ?? "") ? Number(annotations[ANNOTATION.grace]) : undefined,

@@ -13,7 +13,6 @@ const MAX_SERVERS = 3;
 const MAX_SEARCHES = 32;
 
 function names({ metadata, spec }: Pod, clusterDomain: string): { short: string; full: string | undefined } {
-  if (spec.hostnameOverride) return { short: spec.hostnameOverride, full: undefined };
   const short = (spec.hostname || metadata.name).slice(0, 63).replace(/[-.]+$/, "");
   return { short, full: spec.subdomain && `${short}.${spec.subdomain}.${metadata.namespace}.svc.${clusterDomain}` };
 }
@@ -27,6 +26,12 @@ export function hostnameOf(pod: Pod, clusterDomain: string): string {
   return full;
 }
 
+/** As the hosts file lists them. */
+export function hostNamesOf(pod: Pod, clusterDomain: string): string[] {
+  const { short, full } = names(pod, clusterDomain);
+  return full ? [full, short] : [short];
+}
+
 const LOOPBACK_HOSTS = [
   "127.0.0.1\tlocalhost",
   "::1\tlocalhost ip6-localhost ip6-loopback",
@@ -36,10 +41,9 @@ const LOOPBACK_HOSTS = [
   "fe00::2\tip6-allrouters",
 ];
 
-export function hostsFile(pod: Pod, clusterDomain: string, podIps: string[], deviceHosts: string): string {
-  const { short, full } = names(pod, clusterDomain);
+export function hostsFile(pod: Pod, hostNames: string[], podIps: string[], deviceHosts: string): string {
   const lines = (all: string[]): string => all.map((line) => `${line}\n`).join("");
-  const ours = podIps.map((ip) => (full ? `${ip}\t${full}\t${short}` : `${ip}\t${short}`));
+  const ours = podIps.map((ip) => [ip, ...hostNames].join("\t"));
   const base = pod.spec.hostNetwork
     ? `# Kubernetes-managed hosts file (host network).\n${deviceHosts}`
     : lines(["# Kubernetes-managed hosts file.", ...LOOPBACK_HOSTS, ...ours]);

@@ -36,6 +36,7 @@ const ContainerStatusSchema = v.object({
   resources: v.optional(RequirementsSchema),
   allocatedResources: Quantities,
   user: v.optional(v.object({ linux: v.optional(UserSchema) })),
+  stopSignal: text,
   volumeMounts: list(v.object({ name: v.string(), mountPath: v.string(), readOnly: flag, recursiveReadOnly: text })),
 });
 

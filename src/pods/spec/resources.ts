@@ -8,6 +8,8 @@ import { containerNamed, isSidecar, plannedContainers } from "./traits.ts";
 
 /** Those that a container may ask for, besides extended ones. */
 export const RESOURCES = ["cpu", "memory", "ephemeral-storage"] as const;
+/** 0 means no limit. */
+export type Limits = Record<"cpu" | "memory", number>;
 export type QosClass = "Guaranteed" | "Burstable" | "BestEffort";
 
 export function amountOf(resource: string, quantity = "0"): number {

@@ -1,15 +1,9 @@
-/** When a container is restarted: by its own rules, else by its own policy, else by its pod's. */
+/** When a container is restarted, unless one of its rules applies: by its own policy, else by its pod's. */
 import type { Container, Pod } from "./pod.ts";
 import { isSidecar } from "./traits.ts";
 
 export function restartPolicyOf({ spec }: Pod, container: Container): string {
   return container.restartPolicy || spec.restartPolicy;
-}
-
-export function matchesRestartRule({ restartPolicyRules = [] }: Container, exitCode: number): boolean {
-  return restartPolicyRules.some(
-    ({ exitCodes }) => exitCodes && (exitCodes.values ?? []).includes(exitCode) === (exitCodes.operator === "In"),
-  );
 }
 
 export function neverRestarts(pod: Pod, container: Container): boolean {

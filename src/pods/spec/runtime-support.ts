@@ -17,6 +17,7 @@ export interface RuntimeSupport {
 const SINCE: Record<string, Record<string, string>> = {
   imageVolumes: { containerd: "2.1", "cri-o": "1.31" },
   imageSubPaths: { containerd: "2.2", "cri-o": "1.33" },
+  imageIdMappings: { containerd: "2.3" },
   stopSignals: { containerd: "2.3", "cri-o": "1.33" },
 };
 
@@ -28,6 +29,10 @@ export function isAtLeast(version: string, least: string): boolean {
 function has({ name, version }: RuntimeSupport, feature: string): boolean {
   const least = SINCE[feature]?.[name];
   return least !== undefined && isAtLeast(version, least);
+}
+
+export function mapsImageVolumes(runtime: RuntimeSupport | undefined): boolean {
+  return runtime !== undefined && has(runtime, "imageIdMappings");
 }
 
 /** With no `handler`, as before a pod's RuntimeClass is read, any that has the feature counts. */

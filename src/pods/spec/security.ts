@@ -126,7 +126,6 @@ export function containerSecurity(
   if (own?.runAsNonRoot ?? inherited?.runAsNonRoot) checkNonRoot(user, image);
   const appArmor = appArmorOf(pod, container);
   const shared = common(pod);
-  const isMasked = own?.procMount !== "Unmasked";
   return {
     ...shared,
     namespaces: targetId ? { ...shared.namespaces, pid: "target", targetId } : shared.namespaces,
@@ -141,7 +140,7 @@ export function containerSecurity(
     seccomp: seccompOf(own?.seccompProfile ?? inherited?.seccompProfile, node),
     appArmor: appArmor && { type: appArmor.type, localhostRef: appArmor.localhostProfile },
     appArmorName: appArmor && appArmorName(appArmor),
-    maskedPaths: isMasked ? [...MASKED_PATHS, ...node.thermalThrottles] : [],
-    readOnlyPaths: isMasked ? READ_ONLY_PATHS : [],
+    maskedPaths: [...MASKED_PATHS, ...node.thermalThrottles],
+    readOnlyPaths: READ_ONLY_PATHS,
   };
 }

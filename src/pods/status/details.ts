@@ -1,10 +1,10 @@
-/** What a container's status tells besides its state: its resources, its user and its mounts. */
+/** What a container's status tells besides its state: its resources, its user, its stop signal and its mounts. */
 import type { Run } from "../plan/runtime-state.ts";
 import type { Container, Pod, VolumeMount } from "../spec/pod.ts";
 import type { ContainerStatus } from "../spec/pod-status.ts";
 import { containerNamed, mountPathOf } from "../spec/traits.ts";
 
-export const DETAILS = ["resources", "allocatedResources", "user", "volumeMounts"] as const;
+export const DETAILS = ["resources", "allocatedResources", "user", "stopSignal", "volumeMounts"] as const;
 
 /** The API server leaves out what is empty. */
 function unlessEmpty<T extends object>(value: T | undefined): T | undefined {
@@ -32,6 +32,8 @@ export function detailsOf(
     resources: { requests: unlessEmpty(requests), limits: unlessEmpty(limits) },
     allocatedResources: unlessEmpty(container.resources?.requests),
     user: run.user && { linux: { ...run.user, supplementalGroups: unlessEmpty(run.user.supplementalGroups) } },
+    // The kubelet shows it only behind a feature gate, and only a spec that has the field proves that gate open.
+    stopSignal: container.lifecycle?.stopSignal && run.stopSignal,
     volumeMounts,
   };
 }

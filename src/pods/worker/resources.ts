@@ -16,9 +16,15 @@ import { PodCgroup } from "../cgroups/pod-cgroup.ts";
 import type { PodRecord } from "../checkpoint/record.ts";
 import type { CheckpointStore } from "../checkpoint/store.ts";
 import type { Devices } from "../devices/devices.ts";
+import { hostnameOverride } from "../executor/hostname-override.ts";
 import { PodFiles } from "../executor/pod-files.ts";
+import { podLevelResources } from "../executor/pod-level-resources.ts";
+import { procMount } from "../executor/proc-mount.ts";
+import { recursiveReadOnly } from "../executor/recursive-read-only.ts";
 import { Resize } from "../executor/resize.ts";
+import { restartRules } from "../executor/restart-rules.ts";
 import { RuntimeFeatures } from "../executor/runtime-features.ts";
+import { stopSignals } from "../executor/stop-signals.ts";
 import { UserNamespace } from "../executor/user-namespace.ts";
 import type { Host } from "../host/host.ts";
 import type { Images } from "../images/images.ts";
@@ -32,7 +38,7 @@ import { PodObjects } from "../objects/pod-objects.ts";
 import type { Admission } from "../plan/lifecycle.ts";
 import { setUpKey } from "../plan/steps.ts";
 import type { PodNetwork } from "../pod-network.ts";
-import type { PodResource, ResourceHooks } from "../pod-resource.ts";
+import { inheritedLimitsOf, type PodResource, type ResourceHooks } from "../pod-resource.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { extendedResources } from "../spec/resources.ts";
 import { plannedContainers } from "../spec/traits.ts";
@@ -165,19 +171,28 @@ export function attachResources(
     () => hooks.retryNow(setUpKey("volumes")),
   );
   const takeover = new Takeover({ settings, host, runtimeMonitor }, handle, hooks.kill);
-  const files = new PodFiles({ settings, files: host.files }, handle, inputs);
+  const files = new PodFiles({ files: host.files }, handle, inputs);
   const hasDevices = admission === "admitted" && extendedResources(plannedContainers(handle.pod)).length > 0;
   const { runtime, resources, idRanges } = parts;
-  const { hostUsers, volumes: specVolumes = [] } = handle.pod.spec;
+  const { spec } = handle.pod;
+  const { hostUsers, volumes: specVolumes = [] } = spec;
+  const containers = plannedContainers(handle.pod);
+  const features = new RuntimeFeatures(runtimeMonitor, handle, inputs);
   const cgroup: PodCgroup = new PodCgroup(cgroups, handle, admission, () => resize.actuatedPod);
-  const resize = new Resize({ settings, runtime, host, resources }, handle, record.actuated, hooks, () =>
-    cgroup.setUp(),
-  );
-  const all = [
-    new RuntimeFeatures(runtimeMonitor, handle, inputs),
+  const resize = new Resize({ settings, runtime, host, resources }, handle, record.actuated, hooks, {
+    enforce: () => cgroup.setUp(),
+    inherited: () => inheritedLimitsOf(all),
+  });
+  const all: PodResource[] = [
+    features,
+    recursiveReadOnly(features),
     cgroup,
     resize,
-    ...(hostUsers === false ? [new UserNamespace({ runtime, idRanges }, handle)] : []),
+    ...(spec.resources ? [podLevelResources(handle.pod)] : []),
+    ...(spec.hostnameOverride ? [hostnameOverride(spec.hostnameOverride)] : []),
+    ...(containers.some(({ lifecycle }) => lifecycle?.stopSignal) ? [stopSignals] : []),
+    ...(containers.some(({ restartPolicyRules }) => restartPolicyRules) ? [restartRules] : []),
+    ...(hostUsers === false ? [new UserNamespace({ runtime, runtimeMonitor, idRanges }, handle), procMount] : []),
     ...(specVolumes.some(({ emptyDir }) => emptyDir) ? [envFiles(host.mounts, handle)] : []),
     objectsResource(inputs),
     podImages,

@@ -17,6 +17,7 @@ import {
   FEATURE_GATES,
   isReady,
   mainStatus,
+  OWN_STOP_SIGNAL,
   podCluster,
   Site,
   staying,
@@ -473,6 +474,49 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
       },
     );
 
+    test.concurrent("a resize for which another pod leaves no room is deferred the same", async () => {
+      const containers = [container({ resources: { requests: { cpu: "10m" } } })];
+      const [ours, theirs] = await Promise.all(
+        sites.map(async (site) => {
+          await Promise.all(["deferred", "neighbour"].map((name) => site.run(name, { containers })));
+          const { cpu } = (await site.api.get(`/api/v1/nodes/${site.host.name}`)).status.allocatable;
+          await site.resize("deferred", { requests: { cpu } });
+          const pod = await site.untilPod("deferred", "to wait", (it) => condition(it, "PodResizePending"));
+          const { reason, message } = condition(pod, "PodResizePending");
+          return [reason, message.replace(/used: \d+/, "used: N"), mainStatus(pod).allocatedResources];
+        }),
+      );
+      expect(ours[0]).toBe("Deferred");
+      expect(ours).toEqual(theirs);
+    });
+
+    test.concurrent("stopSignal works the same, or is refused where the runtime would ignore it", async () => {
+      const outcome = async (site: Site): Promise<Json> => {
+        const pod = await site.run("signalled", OWN_STOP_SIGNAL);
+        await site.untilOutput("signalled", /SET/);
+        return [mainStatus(pod).stopSignal, await site.expire("signalled")];
+      };
+      if (await hosts[0].containerd.isAtLeast("2.3")) {
+        expect(await Promise.all(sites.map(outcome))).toEqual(sites.map(() => ["SIGUSR1", 7]));
+      } else {
+        expect(await sites[0].refusalOf("signalled", OWN_STOP_SIGNAL)).toContain("lifecycle.stopSignal");
+        expect((await outcome(sites[1]))[1]).toBe(0);
+      }
+    });
+
+    test.concurrent("a subPath of an image volume shows the same, or is refused before containerd 2.2", async () => {
+      const spec = {
+        volumes: [{ name: "v", image: { reference: BUSYBOX } }],
+        containers: printing("ls /v", { volumeMounts: [{ name: "v", mountPath: "/v", subPath: "bin" }] }),
+      };
+      if (!(await hosts[0].containerd.isAtLeast("2.2")))
+        return expect(await sites[0].refusalOf("image-part", spec)).toMatch(/does not support .*image volume/);
+      await Promise.all(sites.map((site) => site.create("image-part", spec)));
+      const [ours, theirs] = await Promise.all(sites.map((site) => site.untilOutput("image-part", /DONE/)));
+      expect(ours).toMatch(/^sh$/m);
+      expect(ours).toBe(theirs);
+    });
+
     test.concurrent("a pod gets the same trust bundle, and the same kind of certificate", async () => {
       using signer = await PodSigner.start(sites[0].api);
       const script = "cd /v; stat -L -c '%n %a %u' *; cat ca.pem none.pem; grep -e ----- ECDSAP256.pem";
@@ -527,10 +571,14 @@ describe.skipIf(lacksRoot("the comparison with the kubelet")).each([1, 2] as con
       );
     });
 
-    test.concurrent("a pod's own cgroup has the same limits", async () => {
-      const containers = [container({ resources: { limits: { cpu: "100m", memory: "48Mi" } } })];
+    const resources = { limits: { cpu: "100m", memory: "48Mi" } };
+
+    test.concurrent.each([
+      ["container", { containers: [container({ resources })] }],
+      ["pod", { resources }],
+    ])("a pod's own cgroup has the same limits, if they are set for the %s", async (name, spec) => {
       const [ours, theirs] = await Promise.all(
-        sites.map(async (site, at) => hosts[at].sh(podLimits(await site.run("limited", { containers })))),
+        sites.map(async (site, at) => hosts[at].sh(podLimits(await site.run(`limited-${name}`, spec)))),
       );
       expect(ours).toContain(String(48 << 20));
       expect(ours).toBe(theirs);

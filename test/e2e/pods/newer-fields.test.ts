@@ -14,6 +14,7 @@ import {
   containerId,
   isReady,
   mainStatus,
+  OWN_STOP_SIGNAL,
   podCluster,
   startSite,
   staying,
@@ -27,6 +28,7 @@ const mounting = (volume, mount = {}, fields = {}) => ({
   volumes: [{ name: "v", ...volume }],
   containers: [container({ volumeMounts: [{ name: "v", mountPath: "/v", ...mount }], ...fields })],
 });
+const DETAILS = ["resources", "allocatedResources", "user", "volumeMounts"];
 const IMAGE = { image: { reference: BUSYBOX } };
 
 describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fields", () => {
@@ -45,7 +47,7 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     ["hostUsers", { hostUsers: false }],
     ["image volumes", mounting(IMAGE)],
     ["recursiveReadOnly", mounting({ emptyDir: {} }, { readOnly: true, recursiveReadOnly: "Enabled" })],
-    ["stopSignal", { os: { name: "linux" }, containers: [container({ lifecycle: { stopSignal: "SIGUSR1" } })] }],
+    ["stopSignal", OWN_STOP_SIGNAL],
   ])("containerd 1 cannot do %s, so the pod is refused by name", async (field, spec) => {
     const name = field.toLowerCase().replace(" ", "-");
     await site.create(name, spec);
@@ -179,7 +181,7 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       const { agent, site } = await startSite(cluster, own, agentOptions({ checkpointSecrets: true }));
       const keyTypes = ["RSA3072", "ECDSAP384", "ED25519"];
       const script = `echo $(hostname) $A $(ls -d /image/bin) $(${MEMORY_LIMIT}) $(awk '{print $2 != 0}' /proc/self/uid_map)
-        grep -c ' /v [^ ]* ro,' /proc/mounts; cat /certificates/* | md5sum`;
+        grep -c ' /v [^ ]* ro,' /proc/mounts; grep -c ' /proc/' /proc/mounts; stat -c %u /image/bin; cat /certificates/* | md5sum`;
       const volumeMounts = [
         { name: "v", mountPath: "/v", readOnly: true, recursiveReadOnly: "Enabled" },
         { name: "image", mountPath: "/image" },
@@ -204,6 +206,7 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
         containers: [
           container({
             restartPolicy: "Always",
+            securityContext: { procMount: "Unmasked" },
             command: staying(script),
             env: [{ name: "A", valueFrom: { fileKeyRef: { volumeName: "v", path: "env", key: "A" } } }],
             volumeMounts,
@@ -211,23 +214,37 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
         ],
       };
       const resources = { requests: { memory: "8Mi" }, limits: { memory: "32Mi" } };
-      const [all] = await Promise.all([
-        site.run("all", spec),
-        site.run("resized", { containers: [container({ resources, command: staying(MEMORY_LIMIT) })] }),
-        site.create("part", mounting(IMAGE, { subPath: "bin" })),
-      ]);
-      expect((await site.untilPhase("part", "Failed")).status.message).toContain("subPath in an image volume");
+      const sized = { containers: [container({ resources, command: staying(MEMORY_LIMIT) })] };
+      const restartPolicyRules = [{ action: "Restart", exitCodes: { operator: "NotIn", values: [0] } }];
+      const ruled = container({ restartPolicy: "Never", restartPolicyRules, command: staying("echo UP") });
+      const [hasSubPaths, hasSignals] = await Promise.all(["2.2", "2.3"].map((it) => own.containerd.isAtLeast(it)));
+      const part = mounting(IMAGE, { subPath: "bin" }, { command: staying("ls /v/sh") });
+      const specs = {
+        all: spec,
+        resized: sized,
+        infeasible: sized,
+        ruled: { restartPolicy: "Never", containers: [ruled] },
+        ...(hasSubPaths && { part }),
+        ...(hasSignals && { signalled: OWN_STOP_SIGNAL }),
+      };
+      const [all] = await Promise.all(Object.entries(specs).map(([name, each]) => site.run(name, each)));
+      if (!hasSubPaths) expect(await site.refusalOf("part", part)).toContain("subPath in an image volume");
+      if (!hasSignals) expect(await site.refusalOf("signalled", OWN_STOP_SIGNAL)).toContain("lifecycle.stopSignal");
       const output = await site.untilOutput("all", /-\n/);
-      expect(output).toStartWith(`box from file /image/bin ${48 << 20} 1\n1\n`);
+      const imageOwner = (await own.containerd.isAtLeast("2.3")) ? 0 : 65534;
+      expect(output).toStartWith(`box from file /image/bin ${48 << 20} 1\n1\n0\n${imageOwner}\n`);
       for (const type of keyTypes) {
         const bundle = await site.exec(all, `cat /certificates/${type}.pem`);
         expect(new X509Certificate(bundle).checkPrivateKey(createPrivateKey(bundle))).toBe(true);
       }
       await site.resize("resized", { limits: { memory: "40Mi" } });
       await site.untilPod("resized", "to grow", (pod) => mainStatus(pod).resources.limits.memory === "40Mi");
-      await agent.until("both to be stored", async () => {
+      await site.resize("infeasible", { requests: { memory: "999Ti" }, limits: { memory: "999Ti" } });
+      const isInfeasible = (pod) => condition(pod, "PodResizePending").reason === "Infeasible";
+      await site.untilPod("infeasible", "to be judged", isInfeasible);
+      await agent.until("all to be stored", async () => {
         const { pods } = await agent.status();
-        return ["all", "resized"].every((name) => pods.find((pod) => pod.name === name).offline.starts);
+        return Object.keys(specs).every((name) => pods.find((pod) => pod.name === name).offline.starts);
       });
 
       await own.wire.cut();
@@ -236,6 +253,9 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       await agent.start();
       expect(await site.untilOutput("all", /-\n/, "main", 1)).toBe(output);
       expect(await site.untilOutput("resized", /\n/, "main", 1)).toBe(`${40 << 20}\n`);
+      expect(await site.untilOutput("infeasible", /\n/, "main", 1)).toBe(`${32 << 20}\n`);
+      expect(await site.untilOutput("ruled", /\n/, "main", 1)).toBe("UP\n");
+      if (hasSubPaths) expect(await site.untilOutput("part", /\n/, "main", 1)).toBe("/v/sh\n");
 
       await own.wire.heal();
       const back = await site.untilPod(
@@ -249,6 +269,23 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
       const [one, other] = await Promise.all([back, later].map((pod) => site.exec(pod, "cat /proc/self/uid_map")));
       expect(one).not.toBe(other);
       expect(containerId(await site.get("all"))).toBe(containerId(back));
+      const details = (pod) => DETAILS.map((name) => mainStatus(pod)[name]);
+      expect(details(await site.get("all"))).toEqual(details(all));
+      await site.untilPod(
+        "infeasible",
+        "to be so still",
+        (it) => mainStatus(it).restartCount === 1 && isInfeasible(it),
+      );
+      await site.untilPod("ruled", "to be back", (pod) => isReady(pod) && mainStatus(pod).restartCount === 1);
+      await own.containerd.ctr("tasks", "kill", "--signal=KILL", containerId(await site.get("ruled")));
+      expect(await site.untilOutput("ruled", /\n/, "main", 2)).toBe("UP\n");
+      if (hasSignals) {
+        await site.untilOutput("signalled", /SET/, "main", 1);
+        expect([await site.expire("signalled"), mainStatus(await site.get("signalled")).stopSignal]).toEqual([
+          7,
+          "SIGUSR1",
+        ]);
+      }
     },
     STORY_MS,
   );
