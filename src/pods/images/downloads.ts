@@ -41,6 +41,8 @@ export interface Download {
 const NO_DEADLINE = 0;
 const RESUME_MS = 1000;
 const ROOM_MS = 15_000;
+/** A blob's first damage may be a power cut's, and is mended at once. The pause after any more doubles. */
+const DAMAGE_PAUSE_MS = { first: 300_000, cap: 86_400_000 };
 /** In a row. An optional pull has a copy to fall back on, and one in the background keeps the next waiting. */
 const MAX_STALLS = { needed: Infinity, optional: 1, background: 3 };
 
@@ -51,8 +53,8 @@ export class Downloads {
   readonly ended = new Topic();
   /** Canonical names. Two pulls of one image would share a lease, so the second waits. */
   readonly #active = new Set<string>();
-  /** A registry that serves a wrong layer must not be asked for it again and again with no pause. */
-  readonly #damaged = new Set<string>();
+  /** By the image's reference. Each try at a layer that keeps arriving damaged costs the whole layer. */
+  readonly #damaged = new Map<string, { blobs: string[]; untilMs: number; error: Error }>();
 
   constructor(private readonly parts: DownloadParts) {}
 
@@ -116,8 +118,10 @@ export class Downloads {
   }
 
   async #tryLogins(download: Download, local: cri.Image | undefined, signal: AbortSignal): Promise<cri.Image> {
-    const { records, leases, room, snapshots } = this.parts;
+    const { clock, records, leases, room, snapshots } = this.parts;
     const { reference } = download.name;
+    const damage = this.#damaged.get(reference);
+    if (damage && clock.monotonicMs() < damage.untilMs) throw damage.error;
     await room.requireFor(reference, signal);
     const logins = await download.logins(signal);
     const endIntent = await records.intend(reference, local, logins);
@@ -161,11 +165,14 @@ export class Downloads {
     } catch (error) {
       if (signal.aborted || !(error instanceof Error) || error instanceof Stalled || error instanceof NoRoom)
         throw error;
-      if (await leases.discardDamaged(error, signal)) {
+      const blob = await leases.discardDamaged(error, signal);
+      if (blob) {
         log.warn("discarded a damaged layer of an image", { image: reference });
-        if (this.#damaged.has(reference)) throw error;
-        this.#damaged.add(reference);
-        throw new Interrupted(error.message);
+        const blobs = this.#damaged.get(reference)?.blobs ?? [];
+        const count = blobs.filter((each) => each === blob).length;
+        const pauseMs = count === 0 ? 0 : Math.min(DAMAGE_PAUSE_MS.first * 2 ** (count - 1), DAMAGE_PAUSE_MS.cap);
+        this.#damaged.set(reference, { blobs: [...blobs, blob], untilMs: clock.monotonicMs() + pauseMs, error });
+        throw count === 0 ? new Interrupted(error.message) : error;
       }
       throw (await attempt.wasCutShort(signal)) ? new Interrupted(error.message) : error;
     }

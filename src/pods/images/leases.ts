@@ -68,14 +68,14 @@ export class PullLeases {
     await this.release(empty, signal, true);
   }
 
-  /** Discards the partial layer or the blob that a pull's failure shows to be damaged. Says whether there was one. */
-  async discardDamaged(failure: unknown, signal: AbortSignal): Promise<boolean> {
+  /** Discards the partial layer or the blob that a pull's failure shows to be damaged. Gives its name, if there was one. */
+  async discardDamaged(failure: unknown, signal: AbortSignal): Promise<string | undefined> {
     const [, ref] = DAMAGED.exec(messageOf(failure)) ?? [];
     const [, digest] = LOST.exec(messageOf(failure)) ?? [];
-    if (!this.containerd) return false;
+    if (!this.containerd) return undefined;
     if (ref) await unlessGone(this.containerd.call("abortIngest", { ref }, signal));
     if (digest) await unlessGone(this.containerd.call("deleteBlob", { digest }, signal));
-    return Boolean(ref ?? digest);
+    return ref ?? digest;
   }
 
   /** Gives up the partial pulls of all images but those that `kept` gives. */

@@ -80,12 +80,12 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
   );
 
   test.each([
-    ["download", () => [{ pad: randomBytes(30 * MB) }], 30 * MB],
-    ["unpacked files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(90 * MB) }], 8 * MB],
-    ["last few files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(40 * MB) }], 8 * MB],
+    ["download", () => [{ pad: randomBytes(30 * MB) }], 30 * MB, 2 * MB],
+    ["unpacked files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(90 * MB) }], 8 * MB, 10 * MB],
+    ["last few files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(40 * MB) }], 8 * MB, 10 * MB],
   ])(
     "wait while the disk has no room for their %s, evict nothing, and are downloaded once",
-    async (_, layers, bytes) => {
+    async (_, layers, bytes, allowedBytes) => {
       await using stack = new AsyncDisposableStack();
       const { cluster, registry, host, link } = await device(stack);
       await host.stopRuntime();
@@ -96,6 +96,8 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
       const { agent, site } = await startSite(cluster, host, options);
       const before = await site.run("old");
       const image = await registry.push("large:1", {}, layers());
+      // At this machine's speed, megabytes would be in flight when the pull stops.
+      await link.allow(allowedBytes);
       await site.create("large", { containers: [container({ image })] });
       const untilTold = (): Promise<Json> =>
         agent.until("the problem", async () =>
@@ -110,6 +112,7 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
       await agent.start();
       await untilTold();
 
+      await link.heal();
       await host.sh("mount -o remount,size=256m /var/lib/containerd");
       await site.untilReady("large");
       expect(await link.bytes()).toBeLessThan(1.15 * bytes);

@@ -13,7 +13,10 @@ import { DeviceClock, HOUR, MINUTE, SECOND, Time } from "../../../sim/world/time
 const SIZE = 20 << 20;
 
 /** A containerd that pulls one layer at `link.bytesPerSecond`, shows it by whole MiB, and then unpacks it. */
-function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0, diskBytes = 1e12 } = {}) {
+function pulling(
+  bytesPerSecond,
+  { metered = false, unpackMs = 0, flushMs = 0, diskBytes = 1e12, isDamaged = false } = {},
+) {
   const time = new Time();
   const clock = new DeviceClock(time, 0);
   const link = { bytesPerSecond };
@@ -25,6 +28,9 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0, d
     createLease: ({ id }) => leases.add(id),
     deleteLease: ({ id }) => leases.delete(id),
     deleteResource() {},
+    abortIngest() {
+      bytes = 0;
+    },
     listLeases: () => ({ leases: [...leases].map((id) => ({ id })) }),
     listResources: () => ({
       resources: [
@@ -48,6 +54,7 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0, d
         await sleep(clock, SECOND, signal);
         receivedBytes += link.bytesPerSecond;
       }
+      if (isDamaged) throw new Error('failed commit on ref "layer": unexpected commit digest');
       await sleep(clock, unpackMs, signal);
       seen.isDone = true;
       return "id";
@@ -74,11 +81,13 @@ function pulling(bytesPerSecond, { metered = false, unpackMs = 0, flushMs = 0, d
   });
   const stop = new AbortController();
   const download = { name: parseImageName("app:1"), logins: async () => [{}], accepts: () => true, urgency: "needed" };
-  downloads.pull(download, stop.signal).then(
-    (image) => Object.assign(seen, { image }),
-    () => {},
-  );
-  return { time, link, disk, seen, stop, leases, pullLeases };
+  const pull = () =>
+    downloads.pull(download, stop.signal).then(
+      (image) => Object.assign(seen, { image }),
+      () => {},
+    );
+  pull();
+  return { time, pull, link, disk, seen, stop, leases, pullLeases };
 }
 
 test("a pull at 16 kbit/s is never cancelled, and nor is its long unpacking", async () => {
@@ -143,4 +152,13 @@ test("a pull that cannot fit stops at once, asks the registry for nothing for da
   expect(seen.problem).toBeUndefined();
   await time.run(HOUR, () => seen.isDone);
   expect([seen.triesAtMs.length, seen.isDone]).toEqual([2, true]);
+});
+
+test("a layer that keeps arriving damaged is fetched ever more rarely, however often the pod asks", async () => {
+  const { time, pull, seen } = pulling(SIZE, { isDamaged: true });
+  while (time.elapsedMs < 72 * HOUR) {
+    await time.run(5 * MINUTE);
+    pull();
+  }
+  expect(seen.triesAtMs.length).toBeWithin(10, 14);
 });
