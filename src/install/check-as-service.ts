@@ -52,9 +52,11 @@ export async function checkDevice(
   const other = await flagOfOtherAgent(args, system);
   if (other) system.stderr(`That --${other} is not the service's, so the checks run as you, and not as the service.\n`);
   const flags = portableFlags(args).filter(([flag]) => Object.hasOwn(SETTING_FLAGS, flag));
+  // Given no flag, the copy takes the environment of a wrapped agent too.
+  const wrappedFlags = flags.length > 0 ? ((await findAgent(NO_ARGUMENTS, system))?.flags ?? []) : [];
   const checks = await (other
     ? checkOnce(args, system, write, signal)
-    : checkInCopy(system, { binary, flags, write }, signal));
+    : checkInCopy(system, { binary, flags, wrappedFlags, write }, signal));
   // An agent with a state folder of its own has nothing to do with the service.
   if (other === "root-dir" || checks.some(({ status }) => status === "fail")) return checks;
   const asked = checks.some(({ name, status }) => name === "agent" && status === "ok");

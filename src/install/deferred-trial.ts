@@ -3,15 +3,16 @@
  * only unpacked. The change stays on trial through reboots, and an outage undoes nothing.
  */
 import { untilTrialFails } from "../agent/config-trial.ts";
+import { lastGoodArguments } from "../agent/last-good-config.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import { type HealthAddress, healthAddressOf } from "../config/running-agent.ts";
 import { wouldBeReady } from "../doctor/once.ts";
 import { scoped, sleep } from "../system/async.ts";
 import type { System } from "../system/system.ts";
-import { exists } from "./files.ts";
+import { exists, LAST_GOOD_CONFIG } from "./files.ts";
 import { binaryOf, endTrial, PREVIOUS_CONFIG, rollbackProgram } from "./rollback.ts";
 import { prepareToAdminister, serviceProperty } from "./service.ts";
-import { type CopyRequest, checkInCopy } from "./service-copy.ts";
+import { checkInCopy } from "./service-copy.ts";
 import { becomesReady, stateOf, statusLine } from "./trial.ts";
 
 /** An agent that keeps exiting runs no pods, so that fails the trial with no cluster to ask. One exit may be bad luck. */
@@ -28,8 +29,16 @@ const NO_HEALTH_PORT: HealthAddress = { healthzBindAddress: "127.0.0.1", healthz
 export async function rollbackWouldHelp(system: System, signal: AbortSignal): Promise<boolean> {
   const program = await rollbackProgram(system);
   if (!program) return false;
-  const flags: CopyRequest["flags"] = (await exists(PREVIOUS_CONFIG)) ? [["config", [PREVIOUS_CONFIG]]] : [];
-  const checks = await checkInCopy(system, { binary: binaryOf(program), flags, write: false }, signal).catch(() => []);
+  const lastGood = await lastGoodArguments({ ...system, env: { LIMPET_LAST_GOOD_CONFIG: LAST_GOOD_CONFIG } });
+  // Given no setting at all, it would take those of the running agent.
+  const flag: [string, string[]] = (await exists(PREVIOUS_CONFIG)) ? ["config", [PREVIOUS_CONFIG]] : ["v", ["0"]];
+  const request = {
+    binary: binaryOf(program),
+    flags: [flag],
+    wrappedFlags: [...(lastGood?.flags ?? [])],
+    write: false,
+  };
+  const checks = await checkInCopy(system, request, signal).catch(() => []);
   return wouldBeReady(checks);
 }
 

@@ -27,7 +27,13 @@ import {
   STATE,
 } from "./files.ts";
 import type { InstallJob, InstallOutcome } from "./job.ts";
-import { damageInConfig, readLastGood, refuseConfigUnknownTo, serviceSettings } from "./previous-config.ts";
+import {
+  damageInConfig,
+  readLastGood,
+  refuseConfigUnknownTo,
+  serviceSettings,
+  storesLastGood,
+} from "./previous-config.ts";
 import {
   armRollback,
   binaryOf,
@@ -194,6 +200,13 @@ async function keepPrevious({ system, report }: InstallJob, plan: Plan): Promise
   return PREVIOUS_BINARY;
 }
 
+/** Version 0.1.0 stores no last good config. There, a device that has joined counts. */
+async function hasBeenReady({ system, settings }: InstallJob): Promise<boolean> {
+  if (!(await installedBinary())) return false;
+  if (await exists(LAST_GOOD_CONFIG)) return true;
+  return (await isBooted()) && !(await storesLastGood(system)) && exists(settings.kubeconfig);
+}
+
 /** A rollback is the `install --no-start` of the binary that comes back. */
 async function isRollback({ system, start }: InstallJob): Promise<boolean> {
   const program = await rollbackProgram(system);
@@ -207,13 +220,14 @@ async function beginTrial(job: InstallJob, plan: Plan, program: string, isNodeUp
   const { system } = job;
   await controlDeferredTrial(system, "stop");
   await prepareRollback(system, program, plan.previousConfig);
-  const starts = job.start && (await isBooted());
-  if (starts && (isNodeUp || (await rollbackWouldHelp(system, new AbortController().signal)))) {
-    await armRollback(system);
-    return "awaited";
-  }
   await deferTrial(system, plan.packaged ? PACKAGED_BINARY : BINARY, job.timeoutMs);
-  return "deferred";
+  const starts = job.start && (await isBooted());
+  if (!starts || !(isNodeUp || (await rollbackWouldHelp(system, new AbortController().signal)))) return "deferred";
+  await armRollback(system);
+  // A service that keeps exiting may have started the other judge again.
+  await reload(system);
+  await controlDeferredTrial(system, "stop");
+  return "awaited";
 }
 
 export async function install(job: InstallJob): Promise<InstallOutcome> {
@@ -225,13 +239,11 @@ export async function install(job: InstallJob): Promise<InstallOutcome> {
   const isNodeUp = start && plan.pid !== 0 && (await isUp(system, address));
   if (job.onlyOnTrial && !isNodeUp && (plan.isChange || plan.pid === 0))
     throw new Error("the node is not known to be Ready, so nothing was changed.");
-  if (isNodeUp && plan.runsOtherBinary && !(await readLastGood(system)))
-    await refuseConfigUnknownTo(system, `/proc/${plan.pid}/exe`);
 
-  // Version 0.1.0 stores no last good config.
-  const hasBeenReady = isNodeUp || ((await exists(LAST_GOOD_CONFIG)) && (await installedBinary()) !== undefined);
   const wasOnTrial = (await rollbackProgram(system)) !== undefined;
-  const isOnTrial = wasOnTrial ? !(await isRollback(job)) : hasBeenReady && plan.isChange;
+  const isOnTrial = wasOnTrial ? !(await isRollback(job)) : plan.isChange && (isNodeUp || (await hasBeenReady(job)));
+  if (isOnTrial && (plan.runsOtherBinary || (plan.newBinary && !wasOnTrial)) && !(await readLastGood(system)))
+    await refuseConfigUnknownTo(system, plan.pid === 0 ? BINARY : `/proc/${plan.pid}/exe`);
   const program = await keepPrevious(job, plan);
   const trial = isOnTrial ? await beginTrial(job, plan, program, isNodeUp) : "none";
   if (start && !isOnTrial && program === PREVIOUS_BINARY) report({ step: "no-trial" });
@@ -245,8 +257,11 @@ export async function install(job: InstallJob): Promise<InstallOutcome> {
   if (trial === "awaited") return (await passesTrial(job, plan)) ? "passed-trial" : undo(job, address, unlock);
 
   await placeFiles(job, plan);
-  if (trial === "deferred") report({ step: "trial-deferred" });
-  else await endTrial(system);
+  if (trial === "deferred") {
+    // A judge that has been started meanwhile is of the binary and the trial before.
+    await controlDeferredTrial(system, "stop");
+    report({ step: "trial-deferred" });
+  } else await endTrial(system);
   if (!start) return "not-started";
   return plan.isChange || isOnTrial || plan.pid === 0 ? restart(job) : "left-running";
 }

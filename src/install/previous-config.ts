@@ -8,12 +8,15 @@ import { readConfig, type Settings, settingsOf } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
 import { LAST_GOOD_CONFIG } from "./files.ts";
-import { attempt, isBooted, SERVICE, systemctl } from "./service.ts";
+import { attempt, serviceProperty } from "./service.ts";
+
+export async function storesLastGood(system: System): Promise<boolean> {
+  return (await serviceProperty(system, "Environment")).includes(LAST_GOOD_CONFIG);
+}
 
 export async function readLastGood(system: System): Promise<Buffer | undefined> {
   // Under a unit that does not name it, the file is left from before a downgrade.
-  const unit = (await isBooted()) ? await systemctl(system, "show", "--property=Environment", SERVICE) : "";
-  if (!unit.includes(LAST_GOOD_CONFIG)) return undefined;
+  if (!(await storesLastGood(system))) return undefined;
   // The unprivileged agent owns that folder, so root follows no link there.
   const flags = constants.O_RDONLY | constants.O_NOFOLLOW | constants.O_NONBLOCK;
   await using file = await open(LAST_GOOD_CONFIG, flags).catch(() => undefined);

@@ -19,7 +19,7 @@ export const OWN_LAST_GOOD = globsOf("last-good-config.yaml last-good-config.yam
 export const OWN_STATE = [
   ...OWN_LAST_GOOD,
   ...globsOf(
-    "kubeconfig kubeconfig.previous ca.json cluster.json devices.json history.json images.json name.json network.json node.json services.json time.json checkpoint objects reserve",
+    "kubeconfig kubeconfig.previous ca.json cluster.json devices.json history.json images.json name.json network.json node.json services.json time.json checkpoint last-good-manifests objects reserve",
   ),
 ];
 /** The UID of an API server's pod, and of a static one. */

@@ -17,7 +17,7 @@ import {
   TRIAL_UNIT,
   UNIT,
 } from "./files.ts";
-import { ENABLED_UNITS, enable, isBooted, reload, serviceProperty, systemctl } from "./service.ts";
+import { attempt, ENABLED_UNITS, enable, isBooted, reload, serviceProperty, systemctl } from "./service.ts";
 
 const STARTED_WITH_SERVICE = `${UNIT}.wants`;
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
@@ -27,6 +27,8 @@ export const UNDONE_CONFIG = join(CONFIG_FOLDER, "config.yaml.undone");
 
 /** The program whose `install` undoes the change that is on trial, if one is. Each binary carries its own unit. */
 export async function rollbackProgram({ disk }: System): Promise<string | undefined> {
+  // A power cut at the start or the end of a trial may leave the unit with nothing that would run it.
+  if (!(await isRollbackArmed()) && !(await exists(TRIAL_UNIT))) return undefined;
   const unit = await orMissing(disk.read(ROLLBACK_UNIT, 1 << 20));
   return unit && /^ExecStart=(\S+)/m.exec(unit.toString())?.[1];
 }
@@ -36,7 +38,7 @@ export function binaryOf(program: string): string {
   return program === RESTORE_PACKAGE ? PREVIOUS_BINARY : program;
 }
 
-/** Puts a change on trial. A rollback brings back `config`, if it is given, and has `program` install itself. */
+/** A rollback brings back `config`, if it is given, and has `program` install itself. */
 export async function prepareRollback({ disk }: System, program: string, config: Buffer | undefined): Promise<void> {
   if (config) {
     const mode = (await orMissing(stat(DEFAULT_CONFIG_FILE)))?.mode ?? 0o644;
@@ -74,17 +76,17 @@ export async function deferTrial(system: System, binary: string, timeoutMs: numb
   await removeDurably(system.disk, join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
 }
 
-/** Stops or starts the process that judges a deferred trial, if there is such a trial. */
+/** Stops or starts the process that judges a deferred trial. With no such trial, that does nothing. */
 export async function controlDeferredTrial(system: System, verb: "start" | "stop"): Promise<void> {
-  if ((await exists(TRIAL_UNIT)) && (await isBooted())) await systemctl(system, verb, basename(TRIAL_UNIT));
+  if (await isBooted()) await attempt(system, ["systemctl", verb, basename(TRIAL_UNIT)]);
 }
 
 /** What is installed now stays. */
 export async function endTrial(system: System): Promise<void> {
   if (!(await exists(ROLLBACK_UNIT)) && !(await exists(TRIAL_UNIT))) return;
   await removeDurably(system.disk, join(ENABLED_UNITS, basename(ROLLBACK_UNIT)));
-  await placeText(system.disk, ROLLBACK_UNIT, undefined);
   await removeTrialUnit(system);
+  await placeText(system.disk, ROLLBACK_UNIT, undefined);
   await removeDurably(system.disk, PREVIOUS_CONFIG);
   await reload(system);
 }

@@ -1,8 +1,6 @@
 /** Runs `limpet --once` in a copy of the service's unit, so that it has the same user, sandbox, flags and environment. */
 import { mkdtemp, readFile, rm, writeFile } from "node:fs/promises";
 import { basename, join } from "node:path";
-import { NO_ARGUMENTS } from "../config/arguments.ts";
-import { findAgent } from "../config/running-agent.ts";
 import { SERVICE_CHECK } from "../doctor/once.ts";
 import { type CheckResult, failed } from "../problems/checklist.ts";
 import { problem } from "../problems/problem.ts";
@@ -16,10 +14,14 @@ const LEFT_OUT = /^(Exec(Start(Post)?|Stop(Post)?|Reload)|Type|Restart\w*|Watchd
 /** The commands that come before limpet print to the same file. */
 const PRINTED_CHECKS = /^\{\n {2}"ok":.*?\n\}\n/ms;
 
-export interface CopyRequest {
+type Flags = [flag: string, uses: string[]][];
+
+interface CopyRequest {
   binary: string;
   /** These follow the service's own. */
-  flags: [flag: string, uses: string[]][];
+  flags: Flags;
+  /** The service's own, if its unit starts a wrapper script. That is not run, since it might not pass `--once` on. */
+  wrappedFlags: Flags;
   write: boolean;
 }
 
@@ -38,22 +40,22 @@ function serviceLines(text: string): string[] {
 }
 
 /** systemd reads JSON's escapes, and expands what follows a single % or $. */
-function asWords(flags: CopyRequest["flags"]): string {
+function asWords(flags: Flags): string {
   const words = flags.flatMap(([flag, uses]) => uses.map((value) => JSON.stringify(`--${flag}=${value}`)));
   return words.join(" ").replace(/[%$]/g, "$&$&");
 }
 
-async function unitText(system: System, { binary, flags, write }: CopyRequest, output: string): Promise<string> {
+async function unitText(system: System, request: CopyRequest, output: string): Promise<string> {
+  const { binary, flags, wrappedFlags, write } = request;
   const lines = serviceLines(await systemctl(system, "cat", SERVICE));
   const command = lines.findLast((line) => /^ExecStart\s*=/.test(line))?.replace(/^[^=]*=\s*/, "") ?? "";
   const [isLimpet, privileges = "", ownFlags = ""] = /^-?([+!]*)\S*\/limpet(\s.*|$)/.exec(command) ?? [];
-  // A wrapper script might not pass flags on. Given none, the binary takes those that the running agent has announced.
-  const announced = isLimpet || flags.length === 0 ? [] : ((await findAgent(NO_ARGUMENTS, system))?.flags ?? []);
+  const added = asWords(isLimpet ? flags : [...wrappedFlags, ...flags]);
   return [
     "[Service]",
     ...lines.filter((line) => !LEFT_OUT.test(line)),
     "Type=oneshot",
-    `ExecStart=-${privileges}${binary}${ownFlags} ${asWords([...announced, ...flags])} --once --output=json --write=${write}`,
+    `ExecStart=-${privileges}${binary}${ownFlags} ${added} --once --output=json --write=${write}`,
     `Environment=${SERVICE_CHECK}=${isLimpet ? "unit" : "wrapper"}`,
     `TimeoutStartSec=${TIMEOUT_SECONDS}`,
     `StandardOutput=file:${output}`,

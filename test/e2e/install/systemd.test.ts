@@ -285,6 +285,8 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       await using box = await readyDevice({ config: OLD_CONFIG });
       await offerBadUpgrade(box, { crashes });
       await succeeds(box, "/root/next", "install", "--no-start", "--timeout=1s", "--max-pods=20");
+      // With these the agent would go back to its last good flags, which hides a binary that cannot reach the cluster.
+      await box.sh("rm /var/lib/limpet/last-good-config.yaml.json");
       // That starts the judge, which must not take the run that is Ready for one of the new version.
       await box.systemctl("start", "limpet");
       await until("the judge", async () => (await box.show("limpet-trial", "ActiveState")) === "active");
@@ -296,6 +298,17 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     },
     300_000,
   );
+
+  test("a second change during a trial keeps the way back to what was last Ready", async () => {
+    await using box = await readyDevice({ config: OLD_CONFIG });
+    await offerBadUpgrade(box, { crashes: true });
+    await succeeds(box, "limpet", "install", "--no-start", "--max-pods=20");
+    await succeeds(box, "/root/next", "install", "--no-start");
+    await box.run(["systemctl", "restart", "limpet"]);
+    expect((await box.run(["/root/next", "install", "--timeout=1s", "--max-pods=30"])).stderr).toContain("Ready again");
+    expect([await runs(box, "/root/limpet"), await box.must(["cat", CONFIG])]).toEqual([true, OLD_CONFIG]);
+    expect(await box.sh(`find /etc ${TRIAL_FILES}`)).toBe("");
+  }, 240_000);
 
   test("an upgrade during an outage stays on trial, through a reboot, until the node is Ready with it", async () => {
     await using box = await readyDevice();

@@ -95,6 +95,25 @@ describe.skipIf(lacksRoot("limpet in the kubelet's place")).concurrent("in the k
     expect(certificates.size).toBe(2);
   }, 240_000);
 
+  test("an emptied kubelet.conf, or a mistyped flag, gives way to the last good one, which kubeadm reset removes", async () => {
+    await using box = await device();
+    const ignored = "--ignore-preflight-errors=SystemVerification,Swap,FileContent--proc-sys-net-ipv4-ip_forward";
+    await box.must(["kubeadm", ...cluster.joinArgs(), ignored], { timeoutMs: 90_000 });
+    await until("the kubeconfig to be stored", () => box.sh("ls /var/lib/kubelet/last-good-kubeconfig"));
+    for (const [file, text, cause] of [
+      ["/etc/kubernetes/kubelet.conf", "", "it is empty"],
+      ["/var/lib/kubelet/kubeadm-flags.env", 'KUBELET_KUBEADM_ARGS="--max-pod=3"\n', "--max-pod"],
+    ]) {
+      const good = await box.must(["cat", file]);
+      await box.write(file, text);
+      await box.sh("systemctl restart kubelet; limpet wait --ready --timeout=60s");
+      expect(await box.sh("limpet status")).toContain(cause);
+      await box.write(file, good);
+    }
+    await box.must(["kubeadm", "reset", "--force"]);
+    expect(await box.sh("find /var/lib /etc -name 'last-good-[ck]*'")).toBe("");
+  }, 240_000);
+
   test("limpet install and join keep their settings and the user's file, and pods get the cluster's DNS", async () => {
     await using box = await SystemdBox.start({ network, runtime: true });
     await box.copy(await binary(), "/root/limpet");
