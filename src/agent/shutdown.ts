@@ -1,6 +1,7 @@
 /** Tells a poweroff or a reboot from a stop of the service alone. Both come as SIGTERM from systemd. */
 
 import type { Settings } from "../config/settings.ts";
+import { START_PATIENCE_MS } from "../cri/runtime.ts";
 import { sleep, withDeadline } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
@@ -30,23 +31,37 @@ async function isGoingDown({ clock, run, env }: System, signal: AbortSignal): Pr
   });
 }
 
-/** Resolves once the agent may stop. Until then it runs as usual, so the cluster hears of what happens. */
+/** A start that is cut short can fail a pod that may run only once. Meanwhile the Node stays Ready. */
+export async function finishStarts(
+  { agent, log }: { agent: Agent; log: Log },
+  notify: Notify | undefined,
+): Promise<void> {
+  const finished = agent.services.runtime?.finishStarts();
+  if (!finished) return;
+  log.info("waiting for the container runtime to finish a start");
+  notify?.([`EXTEND_TIMEOUT_USEC=${1000 * (START_PATIENCE_MS + EXTRA_MS)}`]);
+  await finished;
+}
+
+/** Says whether it was, once the agent may stop. Until then it runs as usual, so the cluster hears of what happens. */
 export async function shutDownIfGoingDown(
   { agent, settings, log }: { agent: Agent; settings: Settings; log: Log },
   system: System,
   notify: Notify | undefined,
   signal: AbortSignal,
-): Promise<void> {
+): Promise<boolean> {
   const askForTime = (ms: number): void => notify?.([`EXTEND_TIMEOUT_USEC=${Math.ceil(1000 * ms)}`]);
   askForTime(EXTRA_MS);
   try {
-    if (!(await isGoingDown(system, signal))) return;
+    if (!(await isGoingDown(system, signal))) return false;
   } catch (error) {
-    return log.warn("cannot tell whether the device is shutting down, so pods are left running", {
+    log.warn("cannot tell whether the device is shutting down, so pods are left running", {
       cause: reasonOf(error),
     });
+    return false;
   }
   log.info("the device is shutting down, so pods are being stopped");
   askForTime(settings.shutdownGracePeriod + EXTRA_MS);
   await agent.services.pods?.shutDown();
+  return true;
 }

@@ -22,12 +22,12 @@ import { type Agent, createAgent } from "./agent.ts";
 import { hasReturned, untilTrialFails } from "./config-trial.ts";
 import { LastGoodConfig, type Setup } from "./last-good-config.ts";
 import { claimRootFolder, isResetUnfinished } from "./root-folder.ts";
-import { shutDownIfGoingDown } from "./shutdown.ts";
+import { finishStarts, shutDownIfGoingDown } from "./shutdown.ts";
 import { feedWatchdog, statusPublisher } from "./systemd.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
-/** A sandbox or a container that is being started is waited for this long. systemd gives the whole stop 10 s. */
+/** A start that is under way when the agent has stopped is waited for this long. systemd gives the whole stop 10 s. */
 const DRAIN_MS = 7000;
 /** Left alone, Bun lets megabytes of old garbage gather, such as lost connections, before it collects any. */
 const COLLECT_EVERY_MS = 60_000;
@@ -190,11 +190,12 @@ async function serve(
   }
 }
 
-async function stopPodsIfGoingDown(opened: Opened, system: System, libc: Libc | undefined): Promise<void> {
+async function prepareStop(opened: Opened, system: System, libc: Libc | undefined): Promise<void> {
   const { settings, signal } = opened;
+  const notify = systemdNotifier(system, libc, signal);
   // systemd sets that variable for every service.
-  if (!system.env.INVOCATION_ID || !settings.containerRuntimeEndpoint || settings.shutdownGracePeriod === 0) return;
-  await shutDownIfGoingDown(opened, system, systemdNotifier(system, libc, signal), signal);
+  const mayStopPods = system.env.INVOCATION_ID && settings.containerRuntimeEndpoint && settings.shutdownGracePeriod > 0;
+  if (!(mayStopPods && (await shutDownIfGoingDown(opened, system, notify, signal)))) await finishStarts(opened, notify);
 }
 
 /** `limpet [flags]`: runs the agent until SIGTERM or SIGINT. */
@@ -209,8 +210,9 @@ export async function runAgent(options: RunOptions): Promise<number> {
   for (;;) {
     const opened = await config.start((setup) => open(setup, options, libc));
     const { agent, log, refusal } = opened;
-    beforeStop(() => stopPodsIfGoingDown(opened, system, libc));
+    beforeStop(() => prepareStop(opened, system, libc));
     await serve(opened, config, options, libc);
+    if (refusal && !signal.aborted) await finishStarts(opened, undefined);
     const cause = refusal ? "the config file is corrected" : "to start again with other settings";
     log.info("stopping", signal.aborted ? { signal: await stopped } : { cause });
     opened.end();

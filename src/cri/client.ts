@@ -1,6 +1,7 @@
 import { GrpcChannel } from "../grpc/client.ts";
 import { GRPC, GrpcError, hasGrpcStatus } from "../grpc/protocol.ts";
 import { ProblemError } from "../problems/problem.ts";
+import { settlesWithin } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
 import type { Message } from "./codec.ts";
@@ -13,6 +14,7 @@ import {
   type RequestOf,
   RUNTIME_TIMEOUT_MS,
   type Runtime,
+  START_PATIENCE_MS,
 } from "./runtime.ts";
 
 /** A runtime whose caller goes in the middle of one of these kills what it was making, or leaks a shim. */
@@ -21,9 +23,14 @@ const SEEN_THROUGH: Method[] = ["RunPodSandbox", "CreateContainer", "StartContai
 /** The runtime behind a unix socket. Nothing is dialled until the first call. */
 export class RuntimeClient implements Runtime {
   readonly #channel: GrpcChannel;
-  readonly #starts = new Set<Promise<unknown>>();
+  /** Each with the time at which it began. */
+  readonly #starts = new Map<Promise<unknown>, number>();
+  #isFinishing = false;
 
-  constructor(socketPath: string, clock: Clock) {
+  constructor(
+    socketPath: string,
+    private readonly clock: Clock,
+  ) {
     this.#channel = new GrpcChannel({ path: socketPath }, clock);
   }
 
@@ -35,8 +42,11 @@ export class RuntimeClient implements Runtime {
   ): Promise<ReplyOf<M>> {
     const [input, output]: readonly [Message<unknown, unknown>, Message<unknown, unknown>] = METHODS[method];
     const path = `/runtime.v1.${method in IMAGE_METHODS ? "Image" : "Runtime"}Service/${method}`;
+    const isStart = SEEN_THROUGH.includes(method);
+    // It is left to the next agent. An error would count against the pod.
+    if (isStart && this.#isFinishing) return new Promise(() => {});
     const calling = this.#channel.call(path, input.encode(request), timeoutMs, signal);
-    if (SEEN_THROUGH.includes(method)) this.#starts.add(calling);
+    if (isStart) this.#starts.set(calling, this.clock.monotonicMs());
     const reply = await calling.finally(() => this.#starts.delete(calling));
     try {
       return output.decode(reply) as ReplyOf<M>;
@@ -54,9 +64,18 @@ export class RuntimeClient implements Runtime {
     return this.#channel.stream(path, request, onMessage, signal);
   }
 
+  finishStarts(): Promise<unknown> | undefined {
+    const { clock } = this;
+    this.#isFinishing = true;
+    const waits = [...this.#starts].map(([calling, beganMs]) =>
+      settlesWithin(clock, Math.max(0, Math.ceil(beganMs + START_PATIENCE_MS - clock.monotonicMs())), calling),
+    );
+    return waits.length > 0 ? Promise.all(waits) : undefined;
+  }
+
   /** Closes once no sandbox or container is being made or started. */
   async drain(): Promise<void> {
-    await Promise.allSettled(this.#starts);
+    await Promise.allSettled(this.#starts.keys());
     this.close();
   }
 

@@ -38,7 +38,7 @@ export function housekeeping(parts: HousekeepingParts, pods: KnownPods): Record<
   const eviction = new EvictionManager(parts, workers);
   const orphans = new OrphanSweeper(parts, (uid) => pods.isUnknown(uid));
   const collectImages = shared((signal) => images.collect(signal));
-  const sweepOrphans = shared(() => orphans.sweep());
+  const sweepOrphans = shared((signal) => orphans.sweep(signal));
   const reserve = new Reserve(host.files, settings.rootDir);
   // Until the manifests have been read, nothing can be said to be unused.
   const arePodsKnown = (): boolean => runtimeMonitor.state.kind === "up" && statics.pods !== undefined;

@@ -5,6 +5,7 @@ import type { Clock } from "../system/clock.ts";
 import type { CgroupManager } from "./cgroups/cgroup-manager.ts";
 import type { CheckpointStore } from "./checkpoint/store.ts";
 import { forEachDespiteFailures } from "./chore.ts";
+import { freeBlankLeases } from "./executor/cni-leases.ts";
 import type { Host } from "./host/host.ts";
 import { isPathSafe, podsFolder } from "./layout.ts";
 
@@ -24,16 +25,17 @@ const UID = /^[\da-f]{8}(-?[\da-f]{4}){3}-?[\da-f]{12}$/;
 /** All that limpet or a kubelet puts in a pod's folder. */
 const POD_FILES = new Set(["adopted", "containers", "etc-hosts", "mounts", "plugins", "volume-subpaths", "volumes"]);
 
-/** Removes the folders, cgroups and checkpoint entries of pods that nothing knows of any more. */
+/** Removes the folders, cgroups, addresses and checkpoint entries of pods that nothing knows of any more. */
 export class OrphanSweeper {
   #cgroups = { uids: new Set<string>(), listAtMs: 0 };
+  #hasFreedLeases = false;
 
   constructor(
     private readonly parts: SweeperParts,
     private readonly isUnknown: (uid: string) => boolean,
   ) {}
 
-  sweep(): Promise<void> {
+  sweep(signal: AbortSignal): Promise<void> {
     const { settings, checkpoints } = this.parts;
     // A kubelet mounts a pod's Secrets before the runtime hears of the pod, so only its folder may be left.
     const folders = new Set([podsFolder(settings), join(settings.kubeletDir, "pods")]);
@@ -42,8 +44,15 @@ export class OrphanSweeper {
       (): Promise<void> => this.#sweepCgroups(),
       ...[...folders].map((folder) => (): Promise<void> => this.#sweepFolder(folder)),
       (): Promise<void> => this.#unmountKubelets(),
+      (): Promise<void> => this.#freeLeases(signal),
     ];
     return forEachDespiteFailures(sweeps, (sweep) => sweep());
+  }
+
+  /** Only a power cut damages them, so once in the agent's life is enough. */
+  async #freeLeases(signal: AbortSignal): Promise<void> {
+    if (!this.#hasFreedLeases) await freeBlankLeases(this.parts.host.files, this.parts.clock, signal);
+    this.#hasFreedLeases = true;
   }
 
   async #sweepCgroups(): Promise<void> {

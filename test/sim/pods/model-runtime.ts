@@ -174,7 +174,7 @@ export class ModelRuntime {
         ];
         subscriptions.push(onAbort(signal, () => end(signal.reason)));
       });
-    return { call, watchExits, drain: async () => {} };
+    return { call, watchExits, finishStarts: () => undefined, drain: async () => {} };
   }
 
   #found<T>(things: Map<string, T>, id: string): T {

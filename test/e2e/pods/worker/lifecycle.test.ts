@@ -38,6 +38,13 @@ const ON_DEVICE = { volumes: [{ name: "v", hostPath: { path: "/var/lib/marks", t
 /** More rounds make a longer hunt. */
 const KILLS = Number(process.env.LIMPET_KILLS ?? 8);
 
+async function slowDownRunc(machine: Host, verb: string): Promise<void> {
+  const runc = await machine.sh("command -v runc");
+  const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) sleep 9;; esac\nexec /var/lib/runc "$@"\n`;
+  await machine.sh(`cp ${runc} /var/lib/runc; echo ${btoa(slow)} | base64 -d >/var/lib/slow-runc`);
+  await machine.sh(`chmod +x /var/lib/slow-runc; mount --bind /var/lib/slow-runc ${runc}`);
+}
+
 describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
   let network: Network;
   let cluster: Cluster;
@@ -91,9 +98,13 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
     "start and end, and leave nothing, though a power cut has damaged the CNI plugin's files",
     async () => {
       await using host = await Host.start({ network });
+      const leases = "/var/lib/cni/networks/pods";
+      await host.sh(`mkdir -p ${leases}; ln -s /var/lib/cni/networks /run/cni-ipam`);
       const { agent, site } = await startSite(cluster, host);
       await Promise.all([site.run("a"), site.run("b")]);
       await host.reboot();
+      await host.sh(`ln -s /var/lib/cni/networks /run/cni-ipam; cd ${leases}; set -- 10.*
+        : >$1; head -c 70 /dev/zero >$2; printf 'others\\r\\neth0' >10.88.0.99`);
       await host.sh("cd /var/lib/cni/results; set -- *; truncate -s 0 *-eth0; head -c 99 /dev/zero >$1; : >others");
       await agent.start();
       for (const name of ["a", "b"]) {
@@ -106,6 +117,10 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
         async () => !(await host.containerd.ctr("containers", "list", "-q")).trim(),
       );
       expect([(await agent.status()).problems, await host.sh("ls /var/lib/cni/results")]).toEqual([[], "others"]);
+      await agent.until(
+        "their addresses to be free",
+        async () => (await host.sh(`cd ${leases}; ls 10.*`)) === "10.88.0.99",
+      );
     },
     STORY_MS,
   );
@@ -118,10 +133,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
     async (_, verb, logged) => {
       await using host = await Host.start({ network });
       const { agent, site } = await startSite(cluster, host);
-      const runc = await host.sh("command -v runc");
-      const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) sleep 3;; esac\nexec /var/lib/runc "$@"\n`;
-      await host.sh(`cp ${runc} /var/lib/runc; echo ${btoa(slow)} | base64 -d >/var/lib/slow-runc`);
-      await host.sh(`chmod +x /var/lib/slow-runc; mount --bind /var/lib/slow-runc ${runc}`);
+      await slowDownRunc(host, verb);
       const containers = [container({ command: ["sh", "-c", "echo ran >>/v/slow"], ...IN_SCRATCH })];
       await site.create("slow", { restartPolicy: "Never", hostNetwork: true, containers, ...ON_DEVICE });
       await agent.until("the call", () => host.runtimeProcess?.output.includes(`msg="${logged}`));
