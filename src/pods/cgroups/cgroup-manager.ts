@@ -95,6 +95,11 @@ export class CgroupManager {
     return uids;
   }
 
+  /** For a pod whose containers have all stopped. A start that was cut short leaves a process that the runtime forgets. */
+  killLeftovers(pod: Pod): Promise<void> {
+    return this.parts.host.cgroups.killProcesses(this.cgroupOf(pod));
+  }
+
   /** The class of a pod whose spec is unknown cannot be told, so each is tried. */
   async release(uid: string, pod: Pod | undefined): Promise<void> {
     this.#burstable.delete(uid);

@@ -15,7 +15,7 @@ export class PodCgroup implements PodResource {
   #attempt: Promise<void> | undefined;
 
   constructor(
-    private readonly cgroups: Pick<CgroupManager, "enforce" | "release">,
+    private readonly cgroups: Pick<CgroupManager, "enforce" | "killLeftovers" | "release">,
     private readonly handle: PodHandle,
     private readonly admission: Admission,
     /** The pod with the resources that its containers run with. */
@@ -48,7 +48,11 @@ export class PodCgroup implements PodResource {
   async tearDown(): Promise<void> {
     const { pod, observed } = this.handle;
     if (this.admission === "rejected" && observed.sandboxes.length === 0) return;
-    await this.cgroups.release(pod.metadata.uid, this.admission === "orphan" ? undefined : pod);
+    if (this.admission === "orphan") return this.cgroups.release(pod.metadata.uid, undefined);
+    await this.cgroups.release(pod.metadata.uid, pod).catch(async () => {
+      await this.cgroups.killLeftovers(pod);
+      await this.cgroups.release(pod.metadata.uid, pod);
+    });
   }
 
   #version(): string | undefined {

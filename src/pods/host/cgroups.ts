@@ -2,6 +2,7 @@
 import * as fs from "node:fs/promises";
 import { basename, join } from "node:path";
 import { orMissing } from "../../system/disk.ts";
+import { codeOf } from "../../system/errors.ts";
 import { CPU_PERIOD_US } from "../spec/resources.ts";
 import { CGROUP_ROOT, isUnified } from "./cgroup-version.ts";
 import { type Cgroup, type CgroupLimits, type Cgroups, cgroupPath } from "./host.ts";
@@ -87,9 +88,18 @@ export class RealCgroups implements Cgroups {
     const counted = await orMissing(fs.readFile(await this.#file(cgroup, "pids.current"), "utf8"));
     if (counted !== undefined) return Number(counted);
     // A kernel without that controller must not make a cgroup in use look empty.
-    const pids = new Set<string>();
-    for (const name of await this.#hierarchies()) await collectPids(join(this.root, name, cgroupPath(cgroup)), pids);
-    return pids.size;
+    return (await this.#pidsIn(cgroup)).size;
+  }
+
+  async killProcesses(cgroup: Cgroup): Promise<void> {
+    // A process of another PID namespace is listed as 0.
+    for (const pid of [...(await this.#pidsIn(cgroup))].map(Number).filter((each) => each > 0)) {
+      try {
+        process.kill(pid, "SIGKILL");
+      } catch (error) {
+        if (codeOf(error) !== "ESRCH") throw error;
+      }
+    }
   }
 
   /** Each name as `Cgroup.names` has it. On version 1, a cgroup may be left in only some of the hierarchies. */
@@ -114,6 +124,12 @@ export class RealCgroups implements Cgroups {
     await Promise.all(folders.map(removeEmpty));
     for (const folder of folders)
       if (await fs.exists(folder)) throw new Error(`the cgroup ${folder} is still in use, or cannot be removed`);
+  }
+
+  async #pidsIn(cgroup: Cgroup): Promise<Set<string>> {
+    const pids = new Set<string>();
+    for (const name of await this.#hierarchies()) await collectPids(join(this.root, name, cgroupPath(cgroup)), pids);
+    return pids;
   }
 
   async #hierarchies(): Promise<string[]> {

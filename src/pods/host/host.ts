@@ -118,6 +118,7 @@ export interface Cgroups {
   /** The names of the cgroups directly under one. */
   list(cgroup: Cgroup): Promise<string[]>;
   countProcesses(cgroup: Cgroup): Promise<number>;
+  killProcesses(cgroup: Cgroup): Promise<void>;
   remove(cgroup: Cgroup): Promise<void>;
 }
 

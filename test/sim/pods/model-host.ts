@@ -86,6 +86,7 @@ export class ModelHost {
 
   readonly cgroups: Cgroups = {
     limit: nothing,
+    killProcesses: nothing,
     list: async () => [...this.pods.runtime.cgroups].map((uid) => `pod${uid}`),
     remove: async (cgroup) => void this.pods.runtime.cgroups.delete(uidOf(cgroup)),
     countProcesses: async (cgroup) => this.processes.get(uidOf(cgroup)) ?? 0,

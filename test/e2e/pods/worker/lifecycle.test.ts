@@ -125,6 +125,25 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
     STORY_MS,
   );
 
+  test(
+    "that end leave no process in their cgroup, though the runtime has forgotten one",
+    async () => {
+      await using host = await Host.start({ network });
+      const { site } = await startSite(cluster, host);
+      const { metadata } = await site.run("a", { hostNetwork: true });
+      const cgroups = `find /sys/fs/cgroup -name pod${metadata.uid}`;
+      const forgotten = await host.spawn([
+        "sh",
+        "-ec",
+        `d=$(${cgroups} | grep -v cpuset | head -1)/lost; mkdir $d; echo $$ >$d/cgroup.procs; echo IN; exec sleep 3600`,
+      ]);
+      await site.until("a", "to have the process", () => forgotten.output.includes("IN"));
+      await cluster.api.delete(site.path("pods", "a"));
+      await site.until("a", "to leave no cgroup", async () => !(await host.sh(cgroups)));
+    },
+    STORY_MS,
+  );
+
   test.each([
     ["sandbox", "create", "RunPodSandbox for"],
     ["container", "start", "StartContainer for"],
