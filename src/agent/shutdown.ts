@@ -1,7 +1,6 @@
 /** Tells a poweroff or a reboot from a stop of the service alone. Both come as SIGTERM from systemd. */
 
 import type { Settings } from "../config/settings.ts";
-import { START_PATIENCE_MS } from "../cri/runtime.ts";
 import { sleep, withDeadline } from "../system/async.ts";
 import { reasonOf } from "../system/errors.ts";
 import type { Log } from "../system/log.ts";
@@ -14,6 +13,8 @@ const ASK_TIMEOUT_MS = 20_000;
 const ASK_AGAIN = { tries: 4, afterMs: 200 };
 /** Beyond the grace period: what stopping the pods may add to it, and the agent's own stop. */
 const EXTRA_MS = 25_000;
+/** How long a stopping agent lets a start take, from its beginning. `limpet install` gives a restart 2 minutes. */
+const START_PATIENCE_MS = 90_000;
 
 /** `systemctl is-system-running` would say "starting" of a device that goes down before its boot has finished. */
 async function isGoingDown({ clock, run, env }: System, signal: AbortSignal): Promise<boolean> {
@@ -36,7 +37,7 @@ export async function finishStarts(
   { agent, log }: { agent: Agent; log: Log },
   notify: Notify | undefined,
 ): Promise<void> {
-  const finished = agent.services.runtime?.finishStarts();
+  const finished = agent.services.runtime?.finishStarts(START_PATIENCE_MS);
   if (!finished) return;
   log.info("waiting for the container runtime to finish a start");
   notify?.([`EXTEND_TIMEOUT_USEC=${1000 * (START_PATIENCE_MS + EXTRA_MS)}`]);

@@ -14,7 +14,6 @@ import {
   type RequestOf,
   RUNTIME_TIMEOUT_MS,
   type Runtime,
-  START_PATIENCE_MS,
 } from "./runtime.ts";
 
 /** A runtime whose caller goes in the middle of one of these kills what it was making, or leaks a shim. */
@@ -64,11 +63,11 @@ export class RuntimeClient implements Runtime {
     return this.#channel.stream(path, request, onMessage, signal);
   }
 
-  finishStarts(): Promise<unknown> | undefined {
+  finishStarts(patienceMs: number): Promise<unknown> | undefined {
     const { clock } = this;
     this.#isFinishing = true;
     const waits = [...this.#starts].map(([calling, beganMs]) =>
-      settlesWithin(clock, Math.max(0, Math.ceil(beganMs + START_PATIENCE_MS - clock.monotonicMs())), calling),
+      settlesWithin(clock, Math.max(0, Math.ceil(beganMs + patienceMs - clock.monotonicMs())), calling),
     );
     return waits.length > 0 ? Promise.all(waits) : undefined;
   }

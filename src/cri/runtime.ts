@@ -79,9 +79,6 @@ export type ReplyOf<M extends Method> = pb.Decoded<(typeof METHODS)[M][1]>;
 /** The longest that a call takes by default. */
 export const RUNTIME_TIMEOUT_MS = 120_000;
 
-/** How long a stopping agent lets a start take, from its beginning. `limpet install` gives a restart 2 minutes. */
-export const START_PATIENCE_MS = 90_000;
-
 export interface Runtime {
   /** One attempt. Every failure but an abort is a `GrpcError`. */
   call<M extends Method>(
@@ -92,9 +89,9 @@ export interface Runtime {
   ): Promise<ReplyOf<M>>;
   /**
    * For an agent that is about to exit: no sandbox or container is made or started from now on. If some are under way,
-   * the result resolves when they are over, or have taken `START_PATIENCE_MS`.
+   * the result resolves when they are over, or have taken `patienceMs` from their beginning.
    */
-  finishStarts(): Promise<unknown> | undefined;
+  finishStarts(patienceMs: number): Promise<unknown> | undefined;
   /** Resolves once the agent may exit. */
   drain(): Promise<void>;
   /** Calls `onExit` with the id of each container that exits, until the stream ends. Lists may show it a moment later. */
