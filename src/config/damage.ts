@@ -13,11 +13,15 @@ export function damageIn(now: ConfigText, good: Buffer): ConfigError | undefined
   const [had, has] = [parseConfigFiles([{ ...now, bytes: good }]).values, parseConfigFiles([now]).values];
   const lost = [...had].filter(([key, { value }]) => !Bun.deepEquals(value, has.get(key)?.value)).map(([key]) => key);
   if (lost.length === 0) return undefined;
-  const remedy = "Write it again. If the change is meant, run: sudo limpet install";
-  if (has.size === 0) return new ConfigError(now.path, "it is empty of settings, or missing", remedy);
+  if (has.size === 0) {
+    const remedy =
+      "Write it again. If that is meant, leave one setting in it, or for limpet's service run: sudo limpet install";
+    return new ConfigError(now.path, "it is empty of settings, or missing", remedy);
+  }
   if (!good.subarray(0, now.bytes.length).equals(now.bytes)) return undefined;
   // A person may well delete the last lines. That is believed, unless pods depend on those lines.
   const mayBeMeant = now.bytes.at(-1) === NEWLINE && !lost.some((key) => Object.hasOwn(OPTION_GROUPS.Pods, key));
+  const remedy = "Write it again. If the change is meant, add a comment as its last line.";
   return mayBeMeant ? undefined : new ConfigError(now.path, `it is cut short, and has lost ${lost.join(", ")}`, remedy);
 }
 

@@ -55,6 +55,15 @@ test("wherever the file is cut, the settings of the pods stay", async () => {
   expect(accepted).toEqual(["logging: {format: json}\n", "\n"]);
 });
 
+test("a shortened file is believed once a comment is its last line, as the remedy says", async () => {
+  const { config, start } = await device();
+  const shortened = GOOD.slice(0, GOOD.indexOf("maxPods"));
+  await Bun.write(config, shortened);
+  expect((await start()).refusal.remedy).toContain("add a comment as its last line");
+  await Bun.write(config, `${shortened}# meant\n`);
+  expect((await start()).refusal).toBeUndefined();
+});
+
 test.each([
   ["one newline", "\n", "empty"],
   ["another comment", "# later\n", "empty"],
