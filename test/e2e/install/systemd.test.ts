@@ -478,6 +478,14 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     });
   });
 
+  test("--once has the unit's environment, and not that of the running agent", async () => {
+    await using box = await readyDevice();
+    const dropIn = "[Service]\nEnvironment=HTTPS_PROXY=http://127.0.0.1:1\n";
+    await box.write("/etc/systemd/system/limpet.service.d/own.conf", dropIn);
+    await box.systemctl("daemon-reload");
+    expect((await box.run(["limpet", "--once"])).stdout).toContain("proxy-failed");
+  });
+
   test("--once passes a setting to the service's copy as it is typed", async () => {
     await using box = await readyDevice();
     const folder = '/etc/%n $HOME "a\\b"\nExecStartPre=/bin/false';
