@@ -172,6 +172,45 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
   );
 
   test(
+    "a deferred resize waits through an offline reboot, and is made once there is room",
+    async () => {
+      await using own = await Host.start({ network });
+      const { agent, site } = await startSite(cluster, own);
+      const { allocatable } = (await cluster.api.get(nodePath(own.name))).status;
+      const milli = Number.parseInt(allocatable.cpu, 10) * (allocatable.cpu.endsWith("m") ? 1 : 1000);
+      const sized = (cpu, memory) => ({ requests: { cpu, memory: "8Mi" }, limits: { memory } });
+      const [small, large] = [sized("10m", "32Mi"), sized(`${milli * 0.6}m`, "40Mi")];
+      const sizes = { hog: large, deferred: small };
+      const run = ([name, resources]) =>
+        site.run(name, { containers: [container({ resources, command: staying(MEMORY_LIMIT) })] });
+      await Promise.all(Object.entries(sizes).map(run));
+      await site.resize("deferred", large);
+      const isDeferred = (pod) => condition(pod, "PodResizePending").reason === "Deferred";
+      await site.untilPod("deferred", "to wait", isDeferred);
+      await agent.until("both to be stored", async () => {
+        const { pods } = await agent.status();
+        return Object.keys(sizes).every((name) => pods.find((pod) => pod.name === name).offline.starts);
+      });
+
+      await own.wire.cut();
+      await agent.stop("SIGKILL");
+      await own.reboot();
+      await agent.start();
+      expect(await site.untilOutput("deferred", /\n/, "main", 1)).toBe(`${32 << 20}\n`);
+      expect(await site.untilOutput("hog", /\n/, "main", 1)).toBe(`${40 << 20}\n`);
+      await own.wire.heal();
+      const isBack = (pod) => isReady(pod) && mainStatus(pod).restartCount === 1 && isDeferred(pod);
+      const back = await site.untilPod("deferred", "to wait still", isBack);
+      expect(mainStatus(back).allocatedResources).toEqual(small.requests);
+      await cluster.api.delete(site.path("pods", "hog"));
+      const hasGrown = (pod) => mainStatus(pod).resources.limits.memory === "40Mi";
+      const after = await site.untilPod("deferred", "to grow", hasGrown);
+      expect([containerId(after), await site.exec(after, MEMORY_LIMIT)]).toEqual([containerId(back), `${40 << 20}`]);
+    },
+    STORY_MS,
+  );
+
+  test(
     "on containerd 2 they all outlast a restart of the agent and an offline reboot",
     async () => {
       await using own = await Host.start({ network, containerdVersion: 2 });
