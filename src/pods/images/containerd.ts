@@ -59,6 +59,7 @@ const CALLS = {
   listIngests: [`${CONTENT}/ListStatuses`, Nothing, message({ ingests: [1, repeated(Ingest)] })],
   abortIngest: [`${CONTENT}/Abort`, message({ ref: [1, string] }), Nothing],
   blobInfo: [`${CONTENT}/Info`, Digest, message({ info: [1, Blob] })],
+  updateBlob: [`${CONTENT}/Update`, message({ info: [1, Blob], mask: [2, message({ paths: [1, repeated(string)] })] }), Nothing],
   deleteBlob: [`${CONTENT}/Delete`, Digest, Nothing],
   readBlob: [`${CONTENT}/Read`, Digest, message({ data: [2, bytes] })],
   prepareSnapshot: [`${SNAPSHOTS}/Prepare`, SnapshotRequest, message({ mounts: [1, repeated(Mount)] })],

@@ -23,7 +23,7 @@ interface DownloadParts {
   board: PullBoard;
   records: PullRecords;
   room: PullRoom;
-  snapshots: Pick<Snapshots, "untilUnpacked" | "untilChecked" | "tryFlush">;
+  snapshots: Pick<Snapshots, "tryUnpack" | "untilChecked" | "tryFlush">;
 }
 
 export interface Download {
@@ -66,8 +66,7 @@ export class Downloads {
     const { runtime, snapshots } = this.parts;
     await snapshots.untilChecked(signal);
     const { image } = await runtime.call("ImageStatus", { image: { image: reference } }, signal);
-    if (image) await snapshots.untilUnpacked(image, signal);
-    return image;
+    return image && (await snapshots.tryUnpack(image, signal)) ? image : undefined;
   }
 
   async pull(download: Download, signal: AbortSignal): Promise<cri.Image> {

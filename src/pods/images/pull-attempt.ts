@@ -39,6 +39,8 @@ export class PullAttempt {
   readonly #monitor: PullMonitor;
   /** What the pull must leave free, and what was free when it began. */
   #disk = { floorBytes: 0, freeBytes: Infinity };
+  /** The images that were there before. The pull may only give one of them another name. */
+  #earlierIds = new Set<string>();
 
   constructor(
     private readonly parts: AttemptParts,
@@ -51,9 +53,10 @@ export class PullAttempt {
   }
 
   async run(request: RequestOf<"PullImage">, signal: AbortSignal): Promise<string> {
-    const { containerd, room } = this.parts;
+    const { runtime, containerd, room } = this.parts;
     const monitor = this.#monitor;
     await monitor.begin(signal);
+    this.#earlierIds = new Set((await runtime.call("ListImages", {}, signal)).images.map(({ id }) => id));
     this.#disk = await room.measure(signal);
     const { floorBytes } = this.#disk;
     try {
@@ -64,7 +67,7 @@ export class PullAttempt {
         return containerd.pull(request, this.lease, scope);
       });
       await monitor.readStored(signal);
-      if (this.isNew && monitor.hasSnapshots) await room.require(floorBytes, signal);
+      if (this.isNew && monitor.hasSnapshots && !this.#earlierIds.has(imageRef)) await room.require(floorBytes, signal);
       return imageRef;
     } catch (error) {
       if (signal.aborted) throw error;
@@ -133,7 +136,7 @@ export class PullAttempt {
   async #removeImage(signal: AbortSignal): Promise<void> {
     const { runtime, containerd } = this.parts;
     const { image: made } = await runtime.call("ImageStatus", { image: { image: this.reference } }, signal);
-    if (!made || made.repoTags.length > 1) return;
+    if (!made || made.repoTags.length > 1 || this.#earlierIds.has(made.id)) return;
     await runtime.call("RemoveImage", { image: { image: made.id } }, signal);
     await unlessGone(containerd.call("deleteBlob", { digest: made.id }, signal));
   }

@@ -25,6 +25,9 @@ function blobOf({ name, parent }: Pick<Snapshot, "name" | "parent">, blobs: Blob
   return blobs.find(({ digest, labels }) => chainId(parent, labels["containerd.io/uncompressed"] ?? digest) === name);
 }
 
+/** Only a pull can mend the image. */
+export class BlobGone extends Error {}
+
 export class SnapshotRepair {
   /** All unpacking shares one lease. */
   readonly #turn = new Slots(1);
@@ -56,6 +59,7 @@ export class SnapshotRepair {
       removed.add(it);
     };
     for (const snapshot of doubtful.filter(canGo)) addChildrenFirst(snapshot);
+    for (const config of blobs) await this.#holdSources(config, removed, blobs);
     for (const { name } of removed)
       await unlessGone(containerd.call("removeSnapshot", { snapshotter, key: name }, this.signal));
     return removed;
@@ -90,6 +94,26 @@ export class SnapshotRepair {
     await unlessGone(this.parts.containerd.call("deleteLease", { id: LEASE }, this.signal));
   }
 
+  /**
+   * Has an image hold the blobs of the layers that it is about to lose, and the layer below them. containerd would collect
+   * those that only a pull's lease or another image holds, as is usual under `discard_unpacked_layers`.
+   */
+  async #holdSources(config: Blob, removed: Set<Snapshot>, blobs: Blob[]): Promise<void> {
+    const { containerd, snapshotter } = this.parts;
+    const find = (name: string | undefined): Snapshot | undefined => removed.values().find((it) => it.name === name);
+    const labels: Record<string, string> = {};
+    for (let layer = find(topSnapshotOf(config, snapshotter)); layer; layer = find(layer.parent)) {
+      const { name, parent } = layer;
+      const blob = blobOf(layer, blobs);
+      if (blob) labels[`containerd.io/gc.ref.content.limpet.${name}`] = blob.digest;
+      if (parent) labels[`containerd.io/gc.ref.snapshot.${snapshotter}/limpet.${name}`] = parent;
+    }
+    const paths = Object.keys(labels).map((key) => `labels.${key}`);
+    if (paths.length === 0) return;
+    const request = { info: { digest: config.digest, labels }, mask: { paths } };
+    await unlessGone(containerd.call("updateBlob", request, this.signal));
+  }
+
   async #exists(key: string): Promise<boolean> {
     const { containerd, snapshotter } = this.parts;
     return (await unlessGone(containerd.call("statSnapshot", { snapshotter, key }, this.signal))) !== undefined;
@@ -98,11 +122,13 @@ export class SnapshotRepair {
   async #unpack(name: string, parent: string, blobs: Blob[]): Promise<void> {
     const { containerd, snapshotter } = this.parts;
     const blob = blobOf({ name, parent }, blobs);
-    if (!blob) throw new Error(`the blob of the layer ${name} is gone`);
+    if (!blob) throw new BlobGone(`the blob of the layer ${name} is gone`);
     const key = `${LEASE}-${crypto.randomUUID()}`;
     const { mounts } = await containerd.call("prepareSnapshot", { snapshotter, key, parent }, this.signal, LEASE);
     const diff = { mediaType: ANY_LAYER, digest: blob.digest, size: blob.size };
-    const { applied } = await containerd.call("applyLayer", { diff, mounts }, this.signal, LEASE);
+    const { applied } = await containerd.call("applyLayer", { diff, mounts }, this.signal, LEASE).catch((error) => {
+      throw hasGrpcStatus(error, GRPC.notFound) ? new BlobGone(`the file of the blob ${blob.digest} is gone`) : error;
+    });
     if (chainId(parent, applied.digest) !== name) throw new Error(`the blob ${blob.digest} is damaged`);
     await containerd.call("commitSnapshot", { snapshotter, name, key }, this.signal, LEASE).catch((error) => {
       // A pull or a sandbox has unpacked it meanwhile.

@@ -14,7 +14,7 @@ import type { System } from "../../system/system.ts";
 import type { Containerd, Snapshot } from "./containerd.ts";
 import type { ImageFile } from "./image-file.ts";
 import type { PullLeases } from "./leases.ts";
-import { SnapshotRepair } from "./snapshot-repair.ts";
+import { BlobGone, SnapshotRepair } from "./snapshot-repair.ts";
 
 interface SnapshotsParts extends Pick<System, "run"> {
   bootId: string;
@@ -55,14 +55,20 @@ export class Snapshots {
     await this.#store(signal);
   }
 
-  /** Unpacks those of the image's layers that the check has removed. If that fails, containerd tries it in its turn. */
-  async untilUnpacked({ id }: Image, signal: AbortSignal): Promise<void> {
+  /**
+   * Unpacks those of the image's layers that the check has removed. False if a blob for that is gone, so that the image
+   * cannot run. After any other failure, containerd tries it in its turn.
+   */
+  async tryUnpack({ id }: Image, signal: AbortSignal): Promise<boolean> {
     const store = await this.#store(signal);
-    if (!store) return;
-    await abortable(store.repair.restore(id), signal).catch((error) => {
+    try {
+      if (store) await abortable(store.repair.restore(id), signal);
+      return true;
+    } catch (error) {
       if (signal.aborted || hasGrpcStatus(error, GRPC.unavailable)) throw error;
       this.parts.log.warn("cannot unpack an image again", { image: id, cause: messageOf(error) });
-    });
+      return !(error instanceof BlobGone);
+    }
   }
 
   /** Writes the layers that are new to the disk. With none, it writes nothing. */

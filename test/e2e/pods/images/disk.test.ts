@@ -22,6 +22,7 @@ import { lacksRoot } from "../../../support/tools.ts";
 const STORY_MS = 300_000;
 const MB = 1_000_000;
 const SNAPSHOTS = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots";
+const BLOBS = "/var/lib/containerd/io.containerd.content.v1.content/blobs";
 
 async function device(stack: AsyncDisposableStack, containerdVersion?: number) {
   const { network, cluster } = await podCluster();
@@ -29,6 +30,13 @@ async function device(stack: AsyncDisposableStack, containerdVersion?: number) {
   const host = stack.use(await Host.start({ network, containerdVersion }));
   await host.containerd.trust(registry.address);
   return { cluster, registry, host, link: await RegistryLink.between(network, registry, host.wire.address) };
+}
+
+async function useSmallDisk(host: Host): Promise<void> {
+  await host.stopRuntime();
+  await host.sh(`cp -a /var/lib/containerd /run/old && mount -t tmpfs -o size=64m tmpfs /var/lib/containerd
+    cp -a /run/old/. /var/lib/containerd`);
+  await host.startRuntime();
 }
 
 describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
@@ -79,6 +87,62 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
     STORY_MS,
   );
 
+  test(
+    "that lose their layers in a boot keep what those are made from, and are pulled again if a blob's file is gone",
+    async () => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, registry, host } = await device(stack);
+      const ctr = (...args: string[]): Promise<string> => host.containerd.ctr(...args);
+      const { agent, site } = await startSite(cluster, host);
+      const base = { files: { base: "shared " } };
+      const [old, held, lost] = [
+        await registry.push("app:1", base),
+        await registry.push("app:2", base, [{ version: "two" }]),
+        await registry.push("lost:1", {}, [{ version: "lost" }]),
+      ];
+      await site.run("old", { containers: [container({ image: old })] });
+      await site.api.delete(site.path("pods", "old"));
+      await site.untilGone("old");
+      await agent.stop();
+
+      const manifestOf = async (image: string): Promise<{ digest: string; layers: string[] }> => {
+        await ctr("images", "pull", "--plain-http", image);
+        const [digest = ""] = /sha256:\w+/.exec(await ctr("images", "list", `name==${image}`)) ?? [];
+        return { digest, layers: JSON.parse(await ctr("content", "get", digest)).layers.map((it: Json) => it.digest) };
+      };
+      const [kept, damaged] = [await manifestOf(held), await manifestOf(lost)];
+      // As under discard_unpacked_layers: the base has no blob, and only a lease holds the new layer's.
+      await ctr("content", "label", kept.layers[1], "containerd.io/gc.root=lease");
+      await ctr(
+        "content",
+        "label",
+        kept.digest,
+        "containerd.io/gc.ref.content.l.0=",
+        "containerd.io/gc.ref.content.l.1=",
+      );
+      const [oldDigest] = /sha256:\w+/.exec(await ctr("images", "list", `name==${old}`)) ?? [];
+      const oldNames = (await ctr("images", "list", "-q", `target.digest==${oldDigest}`)).trim().split("\n");
+      await ctr("images", "remove", "--sync", ...oldNames);
+      await host.sh(`rm ${BLOBS}/${damaged.layers[1].replace(":", "/")}`);
+      await host.reboot();
+      await agent.start();
+      await agent.untilLogged(/will be unpacked again.*count=2/);
+      await ctr("content", "label", kept.layers[1], "containerd.io/gc.root=");
+      await ctr("leases", "create", "--id", "collect");
+      await ctr("leases", "delete", "--sync", "collect");
+
+      const [first, second] = await Promise.all([
+        site.run("held", { containers: [container({ image: held, imagePullPolicy: "Never" })] }),
+        site.run("lost", { containers: [container({ image: lost })] }),
+      ]);
+      expect([await site.exec(first, "cat /base /version"), await site.exec(second, "cat /version")]).toEqual([
+        "shared two",
+        "lost",
+      ]);
+    },
+    STORY_MS,
+  );
+
   test.each([
     ["download", () => [{ pad: randomBytes(30 * MB) }], 30 * MB, 2 * MB],
     ["unpacked files", () => [{ pad: randomBytes(8 * MB) }, { zeros: new Uint8Array(90 * MB) }], 8 * MB, 10 * MB],
@@ -88,10 +152,7 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
     async (_, layers, bytes, allowedBytes) => {
       await using stack = new AsyncDisposableStack();
       const { cluster, registry, host, link } = await device(stack);
-      await host.stopRuntime();
-      await host.sh(`cp -a /var/lib/containerd /run/old && mount -t tmpfs -o size=64m tmpfs /var/lib/containerd
-        cp -a /run/old/. /var/lib/containerd`);
-      await host.startRuntime();
+      await useSmallDisk(host);
       const options = agentOptions({ evictionHard: { "imagefs.available": "15%" } });
       const { agent, site } = await startSite(cluster, host, options);
       const before = await site.run("old");
@@ -117,6 +178,34 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
       await site.untilReady("large");
       expect(await link.bytes()).toBeLessThan(1.15 * bytes);
       expect(containerId(await site.untilReady("old"))).toBe(containerId(before));
+    },
+    STORY_MS,
+  );
+
+  test(
+    "in use stay when the disk fills during their pull under another name",
+    async () => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, registry, host, link } = await device(stack, 2);
+      await useSmallDisk(host);
+      const { site } = await startSite(cluster, host, agentOptions({ evictionHard: { "imagefs.available": "15%" } }));
+      const image = await registry.push("app:1", {}, [{ version: "one" }]);
+      const critical = (name: string): Json => ({
+        priorityClassName: "system-node-critical",
+        containers: [container({ image: name })],
+      });
+      await site.run("tagged", critical(image));
+      const [digest] = /sha256:\w+/.exec(await host.containerd.ctr("images", "list", `name==${image}`)) ?? [];
+      const byDigest = `${registry.address}/app@${digest}`;
+      await host.containerd.ctr("images", "remove", byDigest);
+      await link.allow(0);
+      await site.create("pinned", critical(byDigest));
+      await site.until("pinned", "to be pulled", () => host.sh(`ss -Htn state syn-sent dst ${registry.address}`));
+      await host.sh(`cd /var/lib/containerd; fallocate -l $(($(df -k --output=avail . | tail -1) - 4000))KiB filler`);
+      await link.heal();
+      const hasEnded = (pod: Json): boolean => isReady(pod) || /no room/.test(mainStatus(pod).state.waiting.message);
+      await site.untilPod("pinned", "to start or to wait", hasEnded);
+      expect(await host.containerd.ctr("images", "list", "-q")).toContain(image);
     },
     STORY_MS,
   );

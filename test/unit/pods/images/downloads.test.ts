@@ -67,7 +67,7 @@ function pulling(
   const downloads = new Downloads({
     clock,
     log: silentLog(),
-    runtime: { call: async () => ({ image: seen.isDone ? { id: "id" } : undefined }) },
+    runtime: { call: async () => ({ images: [], image: seen.isDone ? { id: "id" } : undefined }) },
     queue: new PullQueue({}, { clock, disk: { read: async () => "" } }),
     leases: pullLeases,
     board,
@@ -77,7 +77,7 @@ function pulling(
       thresholdBytes: async () => SIZE,
       makeRoom: async () => {},
     }),
-    snapshots: { untilChecked() {}, untilUnpacked() {}, tryFlush: (signal) => sleep(clock, flushMs, signal) },
+    snapshots: { untilChecked() {}, tryUnpack: () => true, tryFlush: (signal) => sleep(clock, flushMs, signal) },
   });
   const stop = new AbortController();
   const download = { name: parseImageName("app:1"), logins: async () => [{}], accepts: () => true, urgency: "needed" };
