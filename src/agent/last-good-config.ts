@@ -80,6 +80,12 @@ export async function lastGoodArguments(system: System): Promise<Arguments | und
   return stored ? { flags: new Map(stored.flags), positionals: [] } : undefined;
 }
 
+/** Empty if none are stored beside that last good config, or this user may not read them. */
+export async function lastGoodVariables(system: System, configFile: string): Promise<System["env"]> {
+  const stored = surroundingFile(system, configFile).read();
+  return (await stored.catch(() => undefined))?.variables ?? {};
+}
+
 export class LastGoodConfig {
   readonly #file: string | undefined;
   readonly #surroundingFile: StateFile<Surrounding> | undefined;

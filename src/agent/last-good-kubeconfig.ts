@@ -22,7 +22,7 @@ async function inspect(disk: Disk, path: string): Promise<Buffer | "missing" | "
 }
 
 /** It lies beside the node's key. In the kubelet's place, that is where `kubeadm reset` removes it. */
-function copyOf({ kubeletDir }: Settings): string {
+export function lastGoodKubeconfig({ kubeletDir }: Settings): string {
   return join(kubeletDir, "last-good-kubeconfig");
 }
 
@@ -46,7 +46,7 @@ function asCopied(bytes: Buffer, { kubeconfig, kubeletDir }: Settings): Buffer {
 
 export async function storeKubeconfig(disk: Disk, settings: Settings): Promise<void> {
   const found = await inspect(disk, settings.kubeconfig);
-  if (Buffer.isBuffer(found)) await writeDurably(disk, copyOf(settings), asCopied(found, settings));
+  if (Buffer.isBuffer(found)) await writeDurably(disk, lastGoodKubeconfig(settings), asCopied(found, settings));
 }
 
 /** The last good copy of a kubeconfig that has changed since. */
@@ -62,7 +62,7 @@ export interface SpareKubeconfig {
 export async function spareKubeconfig(disk: Disk, settings: Settings): Promise<SpareKubeconfig | undefined> {
   const { bootstrapKubeconfig, kubeconfig } = settings;
   if (bootstrapKubeconfig && (await inspect(disk, bootstrapKubeconfig)) !== "missing") return undefined;
-  const path = copyOf(settings);
+  const path = lastGoodKubeconfig(settings);
   const [good, present] = [await inspect(disk, path), await inspect(disk, kubeconfig)];
   if (!Buffer.isBuffer(good) || present === "missing") return undefined;
   if (present !== "damaged" && good.equals(asCopied(present, settings))) return undefined;

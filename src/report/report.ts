@@ -12,6 +12,7 @@ import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { VERSION } from "../system/version.ts";
 import { readHistory, readStatus } from "./device-state.ts";
+import { environmentsOfUnit, lastGoodEnvironments } from "./environments.ts";
 import { redactor } from "./secrets.ts";
 
 const LOG_LINES = 1000;
@@ -56,18 +57,21 @@ export async function gatherReport(
   const settings = await loading.catch(() => undefined);
   const agent = await findAgent(args, system);
   const agentEnv = agent?.isRunning ? await environmentOf(system, agent.pid) : {};
-  const redact = await redactor(settings, [agentEnv, system.env], system);
+  const ownUnit = !settings || (await isService(settings, system)) ? SERVICE : undefined;
+  const unit = agent?.invokedAs === "kubelet" ? "kubelet.service" : ownUnit;
+  const unitEnvs = unit ? await environmentsOfUnit(unit, system) : [];
+  const lastGoodEnvs = await lastGoodEnvironments(settings, system);
+  const redact = await redactor(settings, [agentEnv, ...unitEnvs, ...lastGoodEnvs, system.env], system);
   const json = async (work: Promise<unknown>): Promise<string> => {
     const value = await work.catch((error: unknown) => ({ error: messageOf(error) }));
     return `${JSON.stringify(value, (_, each) => (typeof each === "string" ? redact(each) : each), 2)}\n`;
   };
-  const ownUnit = !settings || (await isService(settings, system)) ? SERVICE : undefined;
   return {
     "status.json": await json(readStatus(args, system).then(({ raw }) => raw)),
     "events.json": await json(readHistory(args, system)),
     "once.json": await json(onceResult(args, system, signal)),
     "settings.json": await json(loading.then(settingsInForce)),
     "versions.json": await json(versions(settings, system, signal)),
-    "agent.log": `${redact(await recentLog(agent?.invokedAs === "kubelet" ? "kubelet.service" : ownUnit, system))}\n`,
+    "agent.log": `${redact(await recentLog(unit, system))}\n`,
   };
 }

@@ -4,6 +4,7 @@
  */
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
+import { lastGoodKubeconfig } from "../agent/last-good-kubeconfig.ts";
 import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
 import { isRecord } from "../values/json.ts";
@@ -62,7 +63,8 @@ async function storedSecrets(settings: Settings, { disk }: System): Promise<stri
     }
   };
   const { kubeconfig, bootstrapKubeconfig, rootDir } = settings;
-  for (const path of [kubeconfig, bootstrapKubeconfig ?? [], await filesIn(join(rootDir, "checkpoint"))].flat()) {
+  const kubeconfigs = [kubeconfig, `${kubeconfig}.previous`, lastGoodKubeconfig(settings), bootstrapKubeconfig ?? []];
+  for (const path of [...kubeconfigs, await filesIn(join(rootDir, "checkpoint"))].flat()) {
     const content = await parse(path);
     found.push(...stringsIn(content, (field) => SECRET_FIELDS.test(field)));
     for (const file of stringsIn(content, (field) => field === "tokenFile"))

@@ -465,6 +465,27 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await box.sh("find /run -name 'limpet-once*'")).toBe("");
   });
 
+  test("a report of a stopped service strikes out its present and its last good secrets", async () => {
+    await using box = await readyDevice();
+    const state = "/var/lib/limpet";
+    await until("the kubeconfig to be stored", () => exists(box, `${state}/last-good-kubeconfig`));
+    await box.write("/etc/plugin", '#!/bin/sh\necho "denied $A, $B, $C, old-variable, old-token" >&2; exit 1');
+    await box.write("/etc/secrets", "B = 'from a file'\nC=also#in-the-file\n");
+    await box.write(
+      "/etc/systemd/system/limpet.service.d/own.conf",
+      '[Service]\nEnvironment="A=from the $unit"\nEnvironmentFile=/etc/secr*\n',
+    );
+    await box.sh("chmod 755 /etc/plugin; systemctl daemon-reload; systemctl stop limpet");
+    const exec = { apiVersion: "client.authentication.k8s.io/v1", command: "/etc/plugin", interactiveMode: "Never" };
+    const lastGood = { version: 1, flags: [], variables: { OLD: "old-variable" }, dropIns: [] };
+    const stored = "/var/lib/private/limpet";
+    await box.write(`${stored}/kubeconfig`, cluster.kubeconfig({ exec }));
+    await box.write(`${stored}/last-good-kubeconfig`, cluster.kubeconfig({ token: "old-token" }));
+    await box.write(`${stored}/last-good-config.yaml.json`, JSON.stringify(lastGood));
+    const report = await box.sh(`rm -r ${state}/pki; limpet report --file=/root/r.tgz; tar -xzOf /root/r.tgz`);
+    expect(report).toContain(`denied ${Array(5).fill("[redacted]").join(", ")}`);
+  });
+
   test("--once has the flags and environment of the service's drop-ins", async () => {
     await using box = await readyDevice();
     await box.write("/etc/flagged", "");
