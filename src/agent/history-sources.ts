@@ -10,7 +10,7 @@ import { formatDuration } from "../values/duration.ts";
 import type { LastRun } from "./history-store.ts";
 
 /** The history has these under other reasons, with more to say. */
-const TOLD_OTHERWISE = ["Rebooted", "InvalidConfig"];
+const TOLD_OTHERWISE = ["Rebooted", "InvalidConfig", "ChangeUndone"];
 
 const nodeSubject = (name: string): EventSubject => ({ kind: "Node", name, uid: name });
 

@@ -24,6 +24,7 @@ import { LastGoodConfig, type Setup } from "./last-good-config.ts";
 import { claimRootFolder, isResetUnfinished } from "./root-folder.ts";
 import { finishStarts, shutDownIfGoingDown } from "./shutdown.ts";
 import { feedWatchdog, statusPublisher } from "./systemd.ts";
+import { reportUndoneChange } from "./undone-change.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
@@ -175,6 +176,7 @@ async function serve(
   const node = { kind: "Node", name: settings.nodeName, uid: settings.nodeName } as const;
   if (refusal) agent.events.record(node, "Warning", "InvalidConfig", describe(refusal));
   await agent.start();
+  agent.loops.start("undone-change", (own) => reportUndoneChange(agent, settings.nodeName, system, own));
 
   const notify = systemdNotifier(system, libc, signal);
   if (notify) {

@@ -106,7 +106,7 @@ export async function run(argv: string[], system: System): Promise<number> {
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
   if (isOn(args, "finish-trial")) {
     const failure = await finishTrial(system, timeoutMs);
-    system.stdout(failure ? `The change is to be undone, since ${failure}.\n` : "No change is on trial any more.\n");
+    system.stdout(failure ? `With limpet ${VERSION}, ${failure}\n` : "No change is on trial any more.\n");
     return failure ? 1 : 0;
   }
   const start = !isOn(args, "no-start");

@@ -66,7 +66,7 @@ async function untilOnlyPreviousWorks(system: System, timeoutMs: number, signal:
   const previousWorks = async (own: AbortSignal): Promise<boolean> =>
     (await serviceProperty(system, "ActiveState")) !== "inactive" && rollbackWouldHelp(system, own);
   await Promise.all([untilTrialFails(previousWorks, system.clock, signal), sleep(system.clock, timeoutMs, signal)]);
-  return "the node is not Ready with it, though what ran before reaches the cluster";
+  return `the node is not Ready, though what ran before reaches the cluster: ${await statusLine(system)}`;
 }
 
 /** Resolves to why the change must be undone, which is left to the caller. Otherwise the trial has ended. */

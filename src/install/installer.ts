@@ -1,4 +1,5 @@
 /** Puts this binary and its settings in place as the service. On a device that has been Ready, any change is on trial. */
+import { whyUndoneFile } from "../agent/undone-change.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import { refuseToDropPods } from "../config/damage.ts";
 import { findAgent, type HealthAddress } from "../config/running-agent.ts";
@@ -117,6 +118,7 @@ async function placeTimer({ system, settings, start, report }: InstallJob, { pac
 async function placeFiles(job: InstallJob, plan: Plan): Promise<void> {
   const { system, settings, change, report } = job;
   await change.store();
+  await removeDurably(system.disk, whyUndoneFile(system.env));
   for (const [path, text] of Object.entries(plan.units)) await placeText(system.disk, path, text);
   await enable(system, SERVICE);
   await reload(system);

@@ -37,7 +37,7 @@ const PURGED: [folder: string, own: string[]][] = [
   ]),
   [
     dirname(DEFAULT_CONFIG_FILE),
-    globsOf("config.yaml config.yaml.undone config.yaml.original .config.yaml.previous .removed"),
+    globsOf("config.yaml config.yaml.undone config.yaml.original .config.yaml.previous .removed .why-undone"),
   ],
 ];
 

@@ -2,6 +2,7 @@
 import { rm, rmdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { claimRootFolder, resetMarker } from "../agent/root-folder.ts";
+import { whyUndoneFile } from "../agent/undone-change.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import type { Settings } from "../config/settings.ts";
 import { openIdentityFiles } from "../identity/files.ts";
@@ -65,6 +66,7 @@ export async function reset(settings: Settings, system: System, stopsService: bo
     // A device that has not joined cannot pass a trial.
     await controlDeferredTrial(system, "stop");
     await endTrial(system);
+    await removeDurably(system.disk, whyUndoneFile(system.env));
   }
   const unlock = await claimRootFolder(rootDir, system, loadLibc(), new AbortController().signal).catch((error) => {
     if (!hasCode(error, "agent-running")) throw error;

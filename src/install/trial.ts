@@ -30,7 +30,8 @@ export async function stateOf(system: System, address: HealthAddress): Promise<N
   }
   // The older config may have another health port.
   const line = await statusLine(system);
-  if (line.includes("; config-invalid:")) return "fallen-back";
+  // The message of another problem may quote an earlier status line.
+  if (/^[^;]*; config-invalid:/.test(line)) return "fallen-back";
   return !hasPort && /^Node \S+ is Ready/.test(line) ? "ready" : "not-ready";
 }
 

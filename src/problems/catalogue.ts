@@ -161,6 +161,10 @@ export const CATALOGUE = {
     "The certificate is not from the bundle's first CA.",
     "limpet asks for another. If this lasts, put the CA that signs first in the bundle.",
   ),
+  "change-undone": warning(
+    "A new binary or new settings failed their trial, and the old ones run.",
+    "Correct the change, and install it again. To keep what runs now: sudo limpet install",
+  ),
   "upgrade-failed": warning(
     "A release failed its trial, and the old version runs.",
     "Release a newer version. To see why this one failed: journalctl -u limpet-upgrade",

@@ -295,6 +295,17 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       await until("the previous version", () => runs(box, "/root/limpet"));
       await untilReady(box);
       expect(await box.must(["cat", CONFIG])).toBe(OLD_CONFIG);
+
+      const why = crashes ? "99.0.0, the service does not stay up" : "99.0.0, the node is not Ready";
+      await until("the reason in an Event", async () =>
+        (await cluster.api.events(box.name)).some(
+          ({ reason, message }) => reason === "ChangeUndone" && message.includes(why),
+        ),
+      );
+      expect(await problems(box)).toMatchObject([{ code: "change-undone", message: expect.stringContaining(why) }]);
+      expect(await box.sh("limpet events")).toContain(why);
+      await succeeds(box, "limpet", "install");
+      await until("the problem to end", async () => (await problems(box)).length === 0);
     },
     300_000,
   );
