@@ -33,6 +33,7 @@ export async function run(argv: string[], system: System): Promise<number> {
       system.stderr("\nNothing was changed. To reset without the question, add --force.\n");
       return 1;
     }
+    if (settings.containerRuntimeEndpoint) system.stdout("Stopping any pods, which may take a minute.\n");
     const { pods, keptCredentials } = await reset(settings, system, stopsService);
     const lines = [
       `The device is reset${pods > 0 ? `, and ${pods === 1 ? "its pod is" : `its ${pods} pods are`} removed` : ""}.`,

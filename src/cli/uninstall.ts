@@ -24,6 +24,7 @@ export async function run(argv: string[], system: System): Promise<number> {
   const purge = isOn(args, "purge");
   // Broken settings must not stand in the way of removal.
   const settings = await deviceSettings(NO_ARGUMENTS, system).catch(() => serviceSettings(system, Buffer.alloc(0)));
+  if (purge && settings.containerRuntimeEndpoint) system.stdout("Stopping any pods, which may take a minute.\n");
   try {
     for (const folder of await uninstall(system, settings, purge))
       system.stdout(`${oneLine(folder)} stays, since it holds files that are not limpet's.\n`);
