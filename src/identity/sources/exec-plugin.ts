@@ -9,11 +9,14 @@ import type { Endpoint } from "../../transport/access.ts";
 import { formatDuration } from "../../values/duration.ts";
 import { faultOf, InvalidValue } from "../../values/invalid.ts";
 import { isRecord, parseJson } from "../../values/json.ts";
+import { secretVariables, striking } from "../../values/secrets.ts";
 import { parseYamlDocuments } from "../../values/yaml.ts";
 import { type Credential, checkToken, credentialOf } from "../credential.ts";
 
 const MAX_OUTPUT_BYTES = 1 << 20;
-const MAX_STDERR_LENGTH = 1000;
+/** More is held than is shown, so that a secret is still whole when it is struck out. */
+const STDERR_LENGTH = { held: 16_000, shown: 1000 };
+const SECRET_ARGUMENT = /(?:^|\s)--?[\w-]*(?:token|secret|password|key)[= ](\S+)/gi;
 /** The time zone is required, or the time would be read in the device's own. */
 const RFC_3339 = /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:?\d\d)$/;
 /** These belong to the agent's own unit. A plugin that spoke to systemd with them would be taken for the agent. */
@@ -81,6 +84,13 @@ export function parseExecCredential(stdout: string, exec: ExecEntry): Printed {
   return { ...credential, expiresMs: Math.min(statedMs, credential.expiresMs ?? statedMs) };
 }
 
+/** A plugin that fails often repeats what it was given. */
+function shown(stderr: string, exec: ExecEntry, env: System["env"]): string {
+  const inArguments = exec.args.join(" ").matchAll(SECRET_ARGUMENT);
+  const given = [...secretVariables({ ...env, ...exec.env }), ...inArguments.map(([, value = ""]) => value)];
+  return striking(given)(stderr).slice(-STDERR_LENGTH.shown).trim();
+}
+
 /** Runs the plugin once. A failure shows the end of its standard error, and never its standard output. */
 export async function runPlugin(
   { clock, run, env }: Pick<System, "clock" | "run" | "env">,
@@ -90,7 +100,7 @@ export async function runPlugin(
 ): Promise<Printed> {
   let stderr = "";
   const failure = (what: string, remedy?: string): ProblemError => {
-    const said = stderr.trim() ? `: ${stderr.trim()}` : "";
+    const said = stderr.trim() ? `: ${shown(stderr, exec, env)}` : "";
     return new ProblemError("exec-plugin-failed", `the credential plugin ${exec.command} ${what}${said}`, remedy);
   };
   const command = {
@@ -102,7 +112,7 @@ export async function runPlugin(
     failure(`timed out after ${formatDuration(timeoutMs)}`, "Find what it waits for, or raise --exec-timeout.");
   const outcome = await withDeadline(clock, timeoutMs, signal, late, (own) =>
     run(command, own, (more) => {
-      stderr = (stderr + more).slice(-MAX_STDERR_LENGTH);
+      stderr = (stderr + more).slice(-STDERR_LENGTH.held);
     }),
   ).catch((error: unknown) => {
     if (signal.aborted || error instanceof ProblemError) throw error;

@@ -106,6 +106,15 @@ describe.concurrent("an exec plugin", () => {
     },
   );
 
+  test("that repeats a secret in its error has it struck out of the log and the status", async () => {
+    const script = 'echo "no $TOKEN_FILE for $VAULT_KEY at https://me:SECRET-IN-URL@vault.test" >&2; exit 1';
+    const env = { VAULT_KEY: "SECRET-IN-ENV", TOKEN_FILE: "/run/device/token" };
+    await using agent = await start(await Plugin.create(script), uniqueName(), { env });
+    const { message } = await agent.untilProblem("exec-plugin-failed");
+    expect(message).toEndWith("no /run/device/token for [redacted] at https://[redacted]@vault.test");
+    expect(agent.log + JSON.stringify(await agent.status())).not.toContain("SECRET-IN");
+  });
+
   test("that times out is ended with its whole process group, as is one that runs when the agent stops", async () => {
     const plugin = await Plugin.create("sleep 600 &\necho $! >> children\nwait");
     const children = async () => (await Bun.file(join(plugin.dir, "children")).text()).trim().split("\n");
