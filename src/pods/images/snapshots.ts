@@ -47,6 +47,8 @@ function layersOf(snapshots: Snapshot[]): Snapshot[] {
 export class Snapshots {
   /** Gives undefined if the socket serves CRI alone. */
   #opened: Promise<Store | undefined> | undefined;
+  /** Pods have gone ahead without the check. `flush` tries it again. */
+  #hasCheckFailed = false;
 
   constructor(private readonly parts: SnapshotsParts) {}
 
@@ -74,7 +76,7 @@ export class Snapshots {
   /** Writes the layers that are new to the disk. With none, it writes nothing. */
   async flush(signal: AbortSignal): Promise<void> {
     const { bootId, clock, run, file } = this.parts;
-    const store = await this.#store(signal);
+    const store = (await this.#store(signal)) ?? (await this.#checkAgain(signal));
     if (!store) return;
     const keys = layersOf(await store.containerd.snapshots(store.snapshotter, signal)).map(keyOf);
     if (new Set(keys).isSubsetOf(new Set(file.state.flushed?.snapshots))) return;
@@ -94,6 +96,14 @@ export class Snapshots {
     });
   }
 
+  async #checkAgain(signal: AbortSignal): Promise<Store | undefined> {
+    const { containerd } = this.parts.leases;
+    if (!containerd || !this.#hasCheckFailed) return undefined;
+    const store = await abortable(this.#open(containerd), signal);
+    this.#opened = Promise.resolve(store);
+    return store;
+  }
+
   async #store(signal: AbortSignal): Promise<Store | undefined> {
     const { containerd } = this.parts.leases;
     if (!containerd) return undefined;
@@ -103,7 +113,8 @@ export class Snapshots {
         throw error;
       }
       // No pod would ever start if this were tried until it works.
-      if (!hasGrpcStatus(error, GRPC.unimplemented))
+      this.#hasCheckFailed = !hasGrpcStatus(error, GRPC.unimplemented);
+      if (this.#hasCheckFailed)
         this.parts.log.warn("cannot check images for the damage of a power cut", { cause: messageOf(error) });
       return undefined;
     });
