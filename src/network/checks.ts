@@ -8,7 +8,7 @@ import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { type Cidr, familyOf, gatewayOf } from "../values/cidr.ts";
 import { ptpConfig, runtimeCni, USUAL_BIN_DIRS, USUAL_MTU } from "./cni-config.ts";
-import { firewallProblems, overlapProblem } from "./conflicts.ts";
+import { iptablesProblems, nftablesProblems, overlapProblem } from "./conflicts.ts";
 import { forgetUdpFlows } from "./conntrack.ts";
 import { deviceAddresses } from "./device-links.ts";
 import { bringLoopbackUp, setLoopbackRoutes } from "./loopback.ts";
@@ -124,7 +124,10 @@ export function checkDevice(
     const plugins = await findPlugins(settings, system, signal);
     await checkModel(ranges, plugins, system, signal);
     const overlap = overlapProblem(ranges, deviceAddresses(ranges.map(gatewayOf)));
-    const conflict = overlap ?? (await firewallProblems(system, ranges, signal))[0];
+    const conflict =
+      overlap ??
+      (await nftablesProblems(system, ranges, signal))[0] ??
+      (await iptablesProblems(system, ranges, signal))[0];
     if (conflict) raise(conflict);
     const isLive = agentRunning && heldFamilies().length > 0;
     if (isLive) await checkLive(settings, plugins, system, signal);

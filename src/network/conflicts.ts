@@ -38,7 +38,7 @@ function blockedBy(
 const REFUSES_ALL = /^\t\t(counter packets \d+ bytes \d+ )?(drop|reject|xt target "?REJECT)\b/m;
 
 /** Docker, ufw and their like drop by default. A table that names the pods' range or links is taken to let them pass. */
-export async function firewallProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
+export async function nftablesProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
   const found: Problem[] = [];
   for (const [table, chains] of Map.groupBy(foreignChains(), ({ family, table }) => `${family} ${table}`)) {
     const bodies = bodiesIn(await nft(system, ["list", "table", ...table.split(" ")], "", signal).catch(() => ""));
@@ -50,8 +50,11 @@ export async function firewallProblems(system: Runner, ranges: Cidr[], signal: A
       found.push(...affected.filter((range) => !isNamed(range)).map((range) => blockedBy(chain, range)));
     }
   }
-  for (const range of ranges) found.push(...(await legacyProblems(system, range, signal)));
   return found;
+}
+
+export async function iptablesProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
+  return (await Promise.all(ranges.map((range) => legacyProblems(system, range, signal)))).flat();
 }
 
 /** The older iptables keeps its tables apart from nftables. Listing one would load it, so the kernel is asked first. */

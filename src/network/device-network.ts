@@ -10,7 +10,7 @@ import type { System } from "../system/system.ts";
 import { canonicalIp, contains, type Family, familyOf, gatewayOf } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { BalancerAddresses } from "./balancer-addresses.ts";
-import { firewallProblems, overlapProblem, strandedProblem } from "./conflicts.ts";
+import { iptablesProblems, nftablesProblems, overlapProblem, strandedProblem } from "./conflicts.ts";
 import { type DeviceAddress, deviceAddresses } from "./device-links.ts";
 import { listen } from "./dns/listener.ts";
 import { respond } from "./dns/responder.ts";
@@ -61,7 +61,8 @@ export class DeviceNetwork {
   readonly #synced = new Topic();
   #device: DeviceAddress[] = [];
   #routed = { hash: "", atMs: 0 };
-  #firewallsChecked = "";
+  /** nftables counts its changes. The older iptables does not, so it is looked at now and then. */
+  readonly #checked: { generation?: number | undefined; atMs: number } = { atMs: -Infinity };
   #isListening = false;
 
   constructor(private readonly parts: NetworkParts) {
@@ -199,10 +200,14 @@ export class DeviceNetwork {
     const isInRange = (ip: string): boolean => ranges.some((range) => contains(range, ip));
     const stranded = pods.list().filter(({ hostNetwork, ips }) => !hostNetwork && !ips.every(isInRange));
     problems.report("stranded pods", strandedProblem(stranded));
-    const now = `${generation()} ${Math.floor(system.clock.monotonicMs() / SLOW_CHECK_MS)}`;
-    if (now === this.#firewallsChecked) return;
-    problems.reportAll("other firewalls", await firewallProblems(system, ranges, signal));
-    this.#firewallsChecked = now;
+    const now = generation();
+    if (now !== this.#checked.generation) {
+      problems.reportAll("other tables", await nftablesProblems(system, ranges, signal));
+      this.#checked.generation = now;
+    }
+    if (system.clock.monotonicMs() - this.#checked.atMs < SLOW_CHECK_MS) return;
+    problems.reportAll("older iptables", await iptablesProblems(system, ranges, signal));
+    this.#checked.atMs = system.clock.monotonicMs();
   }
 
   async #listen(signal: AbortSignal): Promise<void> {

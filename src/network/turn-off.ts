@@ -1,8 +1,11 @@
 import type { NodeView } from "../node/node-view.ts";
 import type { PodView } from "../pods/lookup.ts";
+import type { PodHandle } from "../pods/managed-pod.ts";
+import { currentSandbox } from "../pods/plan/runtime-state.ts";
+import type { PodResource, ResourceHooks } from "../pods/pod-resource.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { problem } from "../problems/problem.ts";
-import { sleep } from "../system/async.ts";
+import { sleep, Topic } from "../system/async.ts";
 import { messageOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { leasedSandboxIds } from "./cni-config.ts";
@@ -17,6 +20,8 @@ interface TurnOffParts {
   view: Pick<NodeView, "node">;
   /** Undefined on a node that runs none. */
   pods(): PodView[] | undefined;
+  /** Whether the runtime can give a pod an address. */
+  isNetworkReady(signal: AbortSignal): Promise<boolean>;
 }
 
 const CHECK_MS = 3000;
@@ -24,8 +29,22 @@ const CHECK_MS = 3000;
 /** Removes what the pod network left, once the setting is off. */
 export class TurnOff {
   #isDismantled = false;
+  /** The sandboxes of the old network, once another is there to take their pods. */
+  #outdated: string[] = [];
+  readonly #changed = new Topic();
 
   constructor(private readonly parts: TurnOffParts) {}
+
+  attach(handle: PodHandle, hooks: ResourceHooks): PodResource {
+    const isOutdated = (): boolean => this.#outdated.includes(currentSandbox(handle.observed)?.id ?? "");
+    return {
+      name: "network",
+      get isSandboxOutdated() {
+        return isOutdated();
+      },
+      close: this.#changed.subscribe(() => hooks.retryNow()),
+    };
+  }
 
   async dismantle(signal: AbortSignal): Promise<void> {
     const { rootDir, system, problems } = this.parts;
@@ -55,6 +74,11 @@ export class TurnOff {
       const [leased, pods] = [await leasedSandboxIds(system.disk), this.parts.pods() ?? []];
       const stranded = pods.filter(({ sandboxId }) => sandboxId && leased.includes(sandboxId));
       problems.report("stranded pods", strandedProblem(stranded));
+      const mayMove = this.#isDismantled && stranded.length > 0 && this.#outdated.length === 0;
+      if (mayMove && (await this.parts.isNetworkReady(signal).catch(() => false))) {
+        this.#outdated = leased;
+        this.#changed.publish();
+      }
       const isLabelled = !view.node || NETWORK_LABEL in view.node.metadata.labels;
       if (this.#isDismantled && !isLabelled && stranded.length === 0) break;
     }

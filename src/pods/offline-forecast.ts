@@ -117,7 +117,7 @@ export function forecast(parts: ForecastParts, state: PodState): Forecast {
     cannotStart ??
     tokenRisk(record) ??
     pluginRisk(parts, record) ??
-    (parts.podNetwork
+    (parts.podNetwork?.offlineRisk
       ? parts.podNetwork.offlineRisk(record.pod)
       : (serviceRisk(parts, record) ?? networkRisk(parts, record)));
   return reason ? { starts: !cannotStart, survives: false, reason } : { starts: true, survives: true };

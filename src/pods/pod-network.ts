@@ -5,6 +5,6 @@ import type { Pod } from "./spec/pod.ts";
 /** What the code that runs pods knows of the device's own pod network, which network/ provides. */
 export interface PodNetwork {
   attach(handle: PodHandle, hooks: ResourceHooks): PodResource;
-  /** Why the pod's Services would not be right after a reboot with no network, if they would not. */
-  offlineRisk(pod: Pod): string | undefined;
+  /** Why the pod's Services would not be right after a reboot with no network, if they would not. Absent while it is turned off. */
+  offlineRisk?(pod: Pod): string | undefined;
 }

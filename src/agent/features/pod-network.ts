@@ -1,6 +1,6 @@
 /** Gives pods their network, Services and DNS on the device itself. */
 
-import { RuntimeClient } from "../../cri/client.ts";
+import { RuntimeClient, unmetCondition } from "../../cri/client.ts";
 import type { Runtime } from "../../cri/runtime.ts";
 import { ApiRouteFollower } from "../../network/api-route.ts";
 import { BalancerAddresses } from "../../network/balancer-addresses.ts";
@@ -12,6 +12,7 @@ import { NetworkState } from "../../network/network-state.ts";
 import { attachPod } from "../../network/pod-attachment.ts";
 import { ServiceStore } from "../../network/service-store.ts";
 import { TurnOff } from "../../network/turn-off.ts";
+import type { PodView } from "../../pods/lookup.ts";
 import type { PodNetwork } from "../../pods/pod-network.ts";
 import { CALL_TIMEOUT_MS } from "../../pods/runtime/runtime-facts.ts";
 import { POD_UID_LABEL } from "../../pods/spec/traits.ts";
@@ -68,9 +69,15 @@ export async function turnOff(
   { settings, system, loops, problems, view, signal }: Core,
   services: Services,
 ): Promise<Contribution> {
-  const removal = new TurnOff({ rootDir: settings.rootDir, system, problems, view, pods: () => services.pods?.all() });
+  const isNetworkReady = async (own: AbortSignal): Promise<boolean> => {
+    const status = await services.runtime?.call("Status", {}, own, CALL_TIMEOUT_MS);
+    return status !== undefined && !unmetCondition(status, "NetworkReady");
+  };
+  const pods = (): PodView[] | undefined => services.pods?.all();
+  const removal = new TurnOff({ rootDir: settings.rootDir, system, problems, view, pods, isNetworkReady });
   // Before any pod starts, so that none is given an address in the network that is going.
   await removal.dismantle(signal);
   loops.start("pod-network-removal", (own) => removal.run(own));
-  return { labels: { labels: () => ({ [NETWORK_LABEL]: null }), changed: new Topic() } };
+  const podNetwork: PodNetwork = { attach: (handle, hooks) => removal.attach(handle, hooks) };
+  return { labels: { labels: () => ({ [NETWORK_LABEL]: null }), changed: new Topic() }, services: { podNetwork } };
 }
