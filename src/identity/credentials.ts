@@ -215,6 +215,8 @@ export class Credentials implements CredentialSource {
     const { link, clock, probe, signal } = this.parts;
     try {
       await link.tryOut(candidate.config, CALL_TIMEOUT_MS, signal, async (session, own) => {
+        // It may have expired during the dial.
+        if (!this.#isUsable(candidate.credential)) return;
         await probe(new Api(session, clock), own);
         this.#use(candidate);
         link.install(session, "credential-changed");

@@ -48,6 +48,15 @@ describe("a plugin", () => {
     expect(world.longestGapMs).toBeLessThan(11 * SECOND);
   });
 
+  test("whose new token expires while a connection is dialled to test it does not have it sent", async () => {
+    const world = await start({ roundTripMs: 1500 });
+    const endMs = world.plugin.latest.expiresMs;
+    world.plugin.lifeMs = 3 * SECOND;
+    await world.run(endMs - world.time.dateMs - MINUTE);
+    expect(world.seen.pluginRuns.length).toBeGreaterThan(1);
+    expect(refused(world)).toEqual([]);
+  });
+
   test.each([...PLUGIN_FAULTS])(
     "that %s leaves the credential in use to its end, never past it, and is not run in a hot loop",
     async (fault) => {
