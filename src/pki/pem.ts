@@ -49,13 +49,10 @@ export function soundCertificates(encoded: Buffer[]): X509Certificate[] {
 }
 
 export function parseCertificates(input: Buffer | string): [X509Certificate, ...X509Certificate[]] {
-  const [first, ...rest] = encodedCertificates(input).map((der) => {
-    try {
-      return new X509Certificate(der);
-    } catch {
-      throw new InvalidValue("a certificate in it is damaged", "Copy the file again.");
-    }
-  });
+  const encoded = encodedCertificates(input);
+  const sound = soundCertificates(encoded);
+  if (sound.length < encoded.length) throw new InvalidValue("a certificate in it is damaged", "Copy the file again.");
+  const [first, ...rest] = sound;
   if (!first)
     throw new InvalidValue("it holds no whole PEM certificate", "Give a file with -----BEGIN CERTIFICATE-----.");
   return [first, ...rest];
