@@ -13,6 +13,7 @@ import { afterFailure, type CredentialFailure, type CredentialVerdict, chooseCre
 import { type Credential, usableForMs } from "./credential.ts";
 import type { LoadedKubeconfig } from "./sources/kubeconfig-file.ts";
 import { type Available, NOTHING_AVAILABLE, type Sources } from "./sources/sources.ts";
+import { expiredCredential } from "./sources/why-unusable.ts";
 import type { TimeCheck } from "./time-check.ts";
 
 export interface CredentialsParts {
@@ -185,13 +186,20 @@ export class Credentials implements CredentialSource {
 
   #candidateOf(credential: Credential): Candidate | undefined {
     const { kubeconfig } = this.#available;
-    return (
-      kubeconfig && {
-        key: `${credential.id} ${kubeconfig.endpointId}`,
-        credential,
-        config: configOf(kubeconfig, credential),
-      }
-    );
+    if (!kubeconfig) return undefined;
+    const key = `${credential.id} ${kubeconfig.endpointId}`;
+    return {
+      key,
+      credential,
+      config: { ...configOf(kubeconfig, credential), checkUnexpired: () => this.#checkUnexpired(key, credential) },
+    };
+  }
+
+  #checkUnexpired(key: string, given: Credential): void {
+    // A plugin may have given the one in use a later end.
+    const credential = key === this.#active?.key ? this.#active.credential : given;
+    const nowMs = this.parts.time.nowMs();
+    if (usableForMs(credential, nowMs) <= 0) throw expiredCredential(credential, nowMs);
   }
 
   #seemsToWork(credential: Credential): boolean {
@@ -215,8 +223,6 @@ export class Credentials implements CredentialSource {
     const { link, clock, probe, signal } = this.parts;
     try {
       await link.tryOut(candidate.config, CALL_TIMEOUT_MS, signal, async (session, own) => {
-        // It may have expired during the dial.
-        if (!this.#isUsable(candidate.credential)) return;
         await probe(new Api(session, clock), own);
         this.#use(candidate);
         link.install(session, "credential-changed");

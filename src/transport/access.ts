@@ -14,6 +14,8 @@ export interface ConnectionConfig {
   pair: { certificatePem: string; keyPem: string } | undefined;
   /** Sent with each request: the bearer token, if there is one. */
   headers: Record<string, string>;
+  /** Throws once the credential has expired, which it may have done since `current` gave it. */
+  checkUnexpired?(): void;
   /** TLS offers no post-quantum key exchange. */
   isClassical?: boolean;
 }

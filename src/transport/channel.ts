@@ -69,11 +69,15 @@ export async function readBody(response: Response, maxBytes: number): Promise<Bu
   return Buffer.concat(chunks);
 }
 
-/** A request's path under the server's prefix, and its headers with the credential's. */
+/**
+ * A request's path under the server's prefix, and its headers with the credential's. Throws if that has expired, so the
+ * caller asks only once its socket is open and nothing is left to wait for.
+ */
 export function requestHead(
   config: ConnectionConfig,
   request: Request,
 ): { path: string; headers: Record<string, string> } {
+  config.checkUnexpired?.();
   return {
     path: config.endpoint.server.pathname.replace(/\/+$/, "") + request.path,
     headers: { "user-agent": `limpet/${VERSION}`, ...request.headers, ...config.headers },

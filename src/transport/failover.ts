@@ -1,4 +1,4 @@
-import { ProblemError } from "../problems/problem.ts";
+import { hasCode, ProblemError } from "../problems/problem.ts";
 import { onAbort, scoped, settlesWithin } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { formatDuration } from "../values/duration.ts";
@@ -124,7 +124,9 @@ export class Failover implements Channel {
       await this.#settlesWhileHeard(old, onOld, this.#marginMs(old));
     }
     const outcome = await this.#attempt(fresh, request, signal);
-    if (!isSound(outcome) && !signal.aborted) this.link.endpoints.fail(fresh.server, "it failed a heartbeat");
+    const wasUnsent = "error" in outcome && hasCode(outcome.error, "credential-expired");
+    if (!isSound(outcome) && !signal.aborted && !wasUnsent)
+      this.link.endpoints.fail(fresh.server, "it failed a heartbeat");
     const stillWanted = !signal.aborted && (this.link.current ?? old) === old;
     if (isSound(outcome) && stillWanted) this.link.install(fresh, cause);
     else fresh.close();

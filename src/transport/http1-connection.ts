@@ -73,17 +73,22 @@ export function openHttp1(
     }
   }
 
+  function begin(pooled: Pooled, request: Request): http.ClientRequest {
+    try {
+      const { path, headers } = requestHead(config, request);
+      const length = request.body === undefined ? {} : { "content-length": Buffer.byteLength(request.body) };
+      const all = { host: server.host, ...headers, ...length };
+      return http.request({ agent: pooled.agent, method: request.method, path, headers: all });
+    } catch (error) {
+      discard(pooled);
+      throw error;
+    }
+  }
+
   /** `done` is called once a reply that began is over. */
   function exchange(pooled: Pooled, request: Request, signal: AbortSignal, done: () => void): Promise<Response> {
     const { promise, resolve, reject } = Promise.withResolvers<Response>();
-    const { path, headers } = requestHead(config, request);
-    const length = request.body === undefined ? {} : { "content-length": Buffer.byteLength(request.body) };
-    const outgoing = http.request({
-      agent: pooled.agent,
-      method: request.method,
-      path,
-      headers: { host: server.host, ...headers, ...length },
-    });
+    const outgoing = begin(pooled, request);
     const reply = window.follow(request);
     let incoming: http.IncomingMessage | undefined;
     const failure = (error?: unknown): unknown => {

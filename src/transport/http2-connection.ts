@@ -60,8 +60,8 @@ export async function openHttp2(
     const release = await limits.take(request, signal);
     if (request.kind === "heartbeat") tracked.tcp.delayAck();
     let stream: http2.ClientHttp2Stream;
-    const { path, headers } = requestHead(config, request);
     try {
+      const { path, headers } = requestHead(config, request);
       const head = { ":method": request.method, ":path": path, ...headers };
       stream = session.request(head, { endStream: request.body === undefined });
     } catch (error) {

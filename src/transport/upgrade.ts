@@ -60,14 +60,10 @@ export function upgrade(
   signal: AbortSignal,
 ): Promise<Duplex> {
   const { host } = config.endpoint.server;
-  const { path, headers } = requestHead(config, request);
   const agent = new http.Agent();
   agent.createConnection = (): Socket => tracked.stream;
-  return new Promise((resolve, reject) => {
-    const fail = (error: unknown): void => {
-      reject(error);
-      tracked.forceClose();
-    };
+  return new Promise<Duplex>((resolve, fail) => {
+    const { path, headers } = requestHead(config, request);
     const outgoing = http.request({ agent, path, headers: { host, connection: "Upgrade", ...headers } });
     const detach = onAbort(signal, () => fail(signal.reason));
     outgoing.on("error", (error) => fail(lostError(host, error)));
@@ -79,5 +75,8 @@ export function upgrade(
       resolve(carry(tracked, socket, head, clock, count));
     });
     outgoing.end();
+  }).catch((error: unknown) => {
+    tracked.forceClose();
+    throw error;
   });
 }

@@ -32,14 +32,21 @@ export function whyUnusable(
     return waiting;
   }
   const mismatch = nodeName ? nameMismatch(best.subject, nodeName) : undefined;
-  if (mismatch) return mismatch;
-  const endMs = best.expiresMs ?? nowMs;
+  return mismatch ?? expiredCredential(best, nowMs, remedy);
+}
+
+export function expiredCredential(
+  { expiresMs, pair, location }: Credential,
+  nowMs: number,
+  remedy?: string,
+): ProblemError {
+  const endMs = expiresMs ?? nowMs;
   // Whole minutes keep the message the same from one poll to the next.
   const ago = nowMs - endMs >= 120_000 ? `, ${formatDuration(nowMs - endMs)} ago` : "";
-  const what = best.pair ? "certificate" : "token";
+  const what = pair ? "certificate" : "token";
   return new ProblemError(
     "credential-expired",
-    `the ${what} in ${best.location} expired at ${formatTime(endMs)}${ago}`,
+    `the ${what} in ${location} expired at ${formatTime(endMs)}${ago}`,
     remedy,
   );
 }

@@ -57,6 +57,21 @@ describe("a plugin", () => {
     expect(refused(world)).toEqual([]);
   });
 
+  test.each(["h2", "http/1.1"])(
+    "whose token expires during a failover on %s does not have it sent",
+    async (protocol) => {
+      // The token ends at each moment of a heartbeat's period.
+      for (let lifeMs = MINUTE; lifeMs < 70 * SECOND; lifeMs += SECOND) {
+        const world = await start({ protocol, lifeMs, roundTripMs: 800 });
+        world.plugin.fault = "fails";
+        await world.run(world.plugin.latest.expiresMs - world.time.dateMs - 11 * SECOND);
+        world.wire.killFlows();
+        await world.run(MINUTE);
+        expect(refused(world)).toEqual([]);
+      }
+    },
+  );
+
   test.each([...PLUGIN_FAULTS])(
     "that %s leaves the credential in use to its end, never past it, and is not run in a hot loop",
     async (fault) => {

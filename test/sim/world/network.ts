@@ -5,7 +5,13 @@ import { ProblemError } from "../../../src/problems/problem.ts";
 import { abortable, onAbort, Topic, withDeadline } from "../../../src/system/async.ts";
 import type { Cancel, Clock } from "../../../src/system/clock.ts";
 import type { ConnectionConfig } from "../../../src/transport/access.ts";
-import { ConnectionReplaced, isWatch, type Request, type Response } from "../../../src/transport/channel.ts";
+import {
+  ConnectionReplaced,
+  isWatch,
+  type Request,
+  type Response,
+  requestHead,
+} from "../../../src/transport/channel.ts";
 import { lostError, tcpError, untrustedError } from "../../../src/transport/dial-errors.ts";
 import { IdleSockets, restartingWatches } from "../../../src/transport/http1-pool.ts";
 import type { Connection, DialOptions, Network, Traffic } from "../../../src/transport/network.ts";
@@ -106,6 +112,12 @@ export class SimNetwork implements Network {
     signal: AbortSignal,
     done: (status: number | undefined) => void,
   ): Promise<Response> {
+    try {
+      requestHead(access, request);
+    } catch (error) {
+      done(undefined);
+      throw error;
+    }
     const head = Promise.withResolvers<Response>();
     const chunks: Buffer[] = [];
     const watch = { path: request.path };

@@ -2,6 +2,7 @@
 import { expect, test } from "bun:test";
 import { createServer } from "node:tls";
 import { TrustedTime } from "../../../src/pki/trusted-time.ts";
+import { ProblemError } from "../../../src/problems/problem.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { dial } from "../../../src/transport/dial/dial.ts";
 import { realNetwork } from "../../../src/transport/real-network.ts";
@@ -11,7 +12,7 @@ import { listen } from "../../support/ports.ts";
 const node = issue("node", undefined);
 
 /** Dials as the agent does, and says what came of it and which credentials the server got. */
-async function tryServer(leaf, ca, { floorInYears = -50, synchronised = false, maxVersion } = {}) {
+async function tryServer(leaf, ca, { floorInYears = -50, synchronised = false, maxVersion, checkUnexpired } = {}) {
   const got = [];
   const options = { cert: leaf.chain, key: leaf.key, requestCert: true, rejectUnauthorized: false, maxVersion };
   const server = createServer(options, (socket) => {
@@ -29,6 +30,7 @@ async function tryServer(leaf, ca, { floorInYears = -50, synchronised = false, m
     endpoint: { server: url, serverName: "api.corp.test", ca, insecure: false },
     pair: { certificatePem: node.pem, keyPem: node.key },
     headers: { authorization: "Bearer secret" },
+    checkUnexpired,
   };
   const { signal } = new AbortController();
   let outcome = "connected";
@@ -65,6 +67,14 @@ test("a clock that is before the floor is not believed, though the kernel calls 
 
 test("a wrong clock does not keep a certificate from a server that has only TLS 1.2", async () => {
   expect(await dialWith([-1, 60], [50, 51], { maxVersion: "TLSv1.2" })).toEqual(CONNECTED);
+});
+
+test("a token that has expired by the end of the dial is not sent, and its socket is closed", async () => {
+  const checkUnexpired = () => {
+    throw new ProblemError("credential-expired", "it has expired");
+  };
+  const { outcome, got } = await dialWith([-1, 1], [-1, 1], { checkUnexpired });
+  expect([outcome, got.includes("token")]).toEqual(["credential-expired", false]);
 });
 
 test("a server or a CA that expired before the floor is refused", async () => {
