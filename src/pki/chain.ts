@@ -51,15 +51,12 @@ function read(x509: X509Certificate): Certificate {
 }
 
 /** What holds for every certificate of a chain, wherever it stands. */
-function usableFor(role: Role, x509: X509Certificate): Certificate {
-  const certificate = read(x509);
-  const { purposes, unsupported } = certificate;
+function checkUsable(role: Role, { x509, purposes, unsupported }: Certificate): void {
   if (unsupported) throw refusal(x509, unsupported);
   const hasPurpose = purposes.length === 0 || purposes.includes(PURPOSES[role]) || purposes.includes(ANY_PURPOSE);
   if (!hasPurpose) throw refusal(x509, `is not for use by a ${role}`);
   const bits = x509.publicKey.asymmetricKeyDetails?.modulusLength ?? MIN_RSA_BITS;
   if (bits < MIN_RSA_BITS) throw refusal(x509, `has a key of only ${bits} bits`);
-  return certificate;
 }
 
 /** Throws unless `ca` signed `child`, and may vouch for all that is `below` it, `child` included. */
@@ -83,15 +80,16 @@ function checkIssuer(ca: Certificate, isTrusted: boolean, child: Certificate, be
  * The caller owes the checks of the dates and of the peer's name.
  */
 export function verifyChain(presented: X509Certificate[], caPem: string, role: Role): Validity[] {
-  const [leaf, ...intermediates] = presented;
-  if (!leaf) throw new Error("there is no certificate");
   // Go ends the handshake at any certificate that it cannot parse, needed or not.
-  const issuers = presented.map((x509) => read(x509).issuer);
+  const sent = new Map(presented.map((x509) => [x509, read(x509)]));
+  const [own] = sent.values();
+  if (!own) throw new Error("there is no certificate");
+  const issuers = [...sent.values()].map(({ issuer }) => issuer);
   // A store of public CAs takes megabytes once it is parsed, and a path can end only in one whose name is asked for.
   const mayEndPath = (der: Buffer): boolean => issuers.some((issuer) => der.includes(issuer));
   const trusted = soundCertificates(encodedCertificates(caPem).filter(mayEndPath));
   const found: Validity[] = [];
-  let fault: unknown = refusal(leaf, "leads to no trusted CA");
+  let fault: unknown = refusal(own.x509, "leads to no trusted CA");
   let checksLeft = MAX_SIGNATURE_CHECKS;
 
   function accept(path: Certificate[]): void {
@@ -102,11 +100,12 @@ export function verifyChain(presented: X509Certificate[], caPem: string, role: R
   }
 
   function extend(path: Certificate[], child: Certificate): void {
-    for (const x509 of [...trusted, ...intermediates]) {
+    for (const x509 of [...trusted, ...presented.slice(1)]) {
       const isNew = path.every((it) => !it.x509.raw.equals(x509.raw));
       if (x509.subject !== child.x509.issuer || !isNew || checksLeft-- <= 0) continue;
       try {
-        const [ca, isTrusted] = [usableFor(role, x509), trusted.includes(x509)];
+        const [ca, isTrusted] = [sent.get(x509) ?? read(x509), trusted.includes(x509)];
+        checkUsable(role, ca);
         checkIssuer(ca, isTrusted, child, path);
         if (isTrusted) accept([...path, ca]);
         else extend([...path, ca], ca);
@@ -116,8 +115,8 @@ export function verifyChain(presented: X509Certificate[], caPem: string, role: R
     }
   }
 
-  const own = usableFor(role, leaf);
-  if (trusted.some(({ raw }) => raw.equals(leaf.raw))) accept([own]);
+  checkUsable(role, own);
+  if (trusted.some(({ raw }) => raw.equals(own.x509.raw))) accept([own]);
   else extend([own], own);
   if (found.length === 0) throw fault;
   return found;
