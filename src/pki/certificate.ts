@@ -43,6 +43,7 @@ const EXTENSION = {
   inhibitAnyPolicy: oid("2.5.29.54"),
 };
 const TAG = { boolean: 0x01, integer: 0x02, version: 0xa0, extensions: 0xa3 };
+const DIGITAL_SIGNATURE = 0x80;
 const KEY_CERT_SIGN = 0x04;
 const NOTHING = Buffer.alloc(0);
 
@@ -61,9 +62,12 @@ function isTrue(elements: Element[]): boolean {
 
 type Extensions = Map<string, { isCritical: boolean; value: Element | undefined }>;
 
+/** The parts of each extension. */
+const listedIn = (fields: Element[]): Element[][] => inside(inside(tagged(fields, TAG.extensions))[0]).map(inside);
+
 function extensionsIn(fields: Element[]): Extensions {
   const extensions: Extensions = new Map();
-  for (const parts of inside(inside(tagged(fields, TAG.extensions))[0]).map(inside)) {
+  for (const parts of listedIn(fields)) {
     const [id, isCritical] = [hexOf(parts[0]), isTrue(parts)];
     if (extensions.has(id)) throw new Error("has an extension twice");
     extensions.set(id, { isCritical, value: inside(parts.at(-1))[0] });
@@ -80,9 +84,16 @@ function unsupportedIn(extensions: Extensions, names: Element[], constraints: El
   return undefined;
 }
 
+const fieldsOf = (x509: X509Certificate): Element[] => inside(inside(elementsIn(x509.raw)[0])[0]);
+
+export function lacksDigitalSignature(x509: X509Certificate): boolean {
+  const keyUsage = listedIn(fieldsOf(x509)).find(([id]) => hexOf(id) === EXTENSION.keyUsage);
+  return keyUsage !== undefined && !((inside(keyUsage.at(-1))[0]?.content[1] ?? 0) & DIGITAL_SIGNATURE);
+}
+
 /** Throws for a certificate that Go cannot parse. The message goes after the certificate's name. */
 export function readCertificate(x509: X509Certificate): Certificate {
-  const fields = inside(inside(elementsIn(x509.raw)[0])[0]);
+  const fields = fieldsOf(x509);
   const version = tagged(fields, TAG.version);
   const [serial, , issuer, , subject] = fields.slice(version ? 1 : 0);
   if (isNegative(serial)) throw new Error("has a negative serial number");

@@ -1,6 +1,8 @@
 import { createPrivateKey, createPublicKey, type KeyObject, X509Certificate } from "node:crypto";
 import { InvalidValue } from "../values/invalid.ts";
+import { KEY_USAGE_REMEDY } from "../values/tls.ts";
 import { decodeText } from "../values/yaml.ts";
+import { lacksDigitalSignature } from "./certificate.ts";
 
 const MAX_BLOCKS = 512;
 
@@ -112,5 +114,8 @@ export function pairOf(chain: [X509Certificate, ...X509Certificate[]], key: KeyO
       "Give the key that it was issued for.",
     );
   }
+  // BoringSSL presents an RSA certificate whatever it is for, and no other.
+  if (key.asymmetricKeyType !== "rsa" && lacksDigitalSignature(chain[0]))
+    throw new InvalidValue("the certificate's keyUsage lacks digitalSignature", KEY_USAGE_REMEDY);
   return { certificatePem: joinCertificates(chain), keyPem: keyToPem(key), leaf: chain[0] };
 }

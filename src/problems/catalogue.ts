@@ -60,7 +60,7 @@ export const CATALOGUE = {
     "Check the device's link, and any firewall or balancer on the way to the API server.",
   ),
   "tls-failed": error(
-    "What answers does not speak TLS.",
+    "What answers does not speak TLS, or its certificate may not sign a handshake.",
     "Check that the address is the API server's, and that nothing on the way intercepts TLS.",
   ),
   "server-untrusted": error(

@@ -25,6 +25,7 @@ const REASONS: Record<string, string> = {
   ENOTDIR: "a part of the path is not a folder",
   EPERM: "operation not permitted",
   EROFS: "the file system is read-only",
+  ERR_SSL_KEY_USAGE_BIT_INCORRECT: "its certificate's keyUsage lacks digitalSignature",
   ETIMEDOUT: "timed out",
 };
 

@@ -1,5 +1,6 @@
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf, reasonOf } from "../system/errors.ts";
+import { KEY_USAGE_ERROR, KEY_USAGE_REMEDY } from "../values/tls.ts";
 
 /** The server's certificate is outside its dates by the device's clock. Which of the two is wrong is not yet known. */
 export class OutsideValidity extends ProblemError {
@@ -45,17 +46,24 @@ export function expiredError(target: string, detail = ""): ProblemError {
   );
 }
 
+const remedyFor = (error: unknown): string | undefined =>
+  codeOf(error) === KEY_USAGE_ERROR ? KEY_USAGE_REMEDY : undefined;
+
 export function tlsError(target: string, error: unknown): ProblemError {
   if (error instanceof ProblemError) return error;
   const code = codeOf(error) ?? "";
   if (code === "ECONNRESET" || code === "EPIPE") {
     return new ProblemError("connection-lost", `${target} closed the connection during the TLS handshake`);
   }
-  return new ProblemError("tls-failed", `the TLS handshake with ${target} failed: ${reasonOf(error)}`);
+  return new ProblemError(
+    "tls-failed",
+    `the TLS handshake with ${target} failed: ${reasonOf(error)}`,
+    remedyFor(error),
+  );
 }
 
 export function proxyError(proxy: URL, error: unknown): ProblemError {
-  return new ProblemError("proxy-failed", `cannot use the proxy ${proxy.host}: ${reasonOf(error)}`);
+  return new ProblemError("proxy-failed", `cannot use the proxy ${proxy.host}: ${reasonOf(error)}`, remedyFor(error));
 }
 
 export function lostError(target: string, error?: unknown): ProblemError {

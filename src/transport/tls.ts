@@ -9,6 +9,7 @@ import { isWithin, type Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
 import { formatTime } from "../values/time.ts";
+import { CURVES, POST_QUANTUM } from "../values/tls.ts";
 import { hostOf } from "../values/url.ts";
 import type { ConnectionConfig, Endpoint } from "./access.ts";
 import { expiredError, OutsideValidity, untrustedError } from "./dial-errors.ts";
@@ -43,10 +44,6 @@ const tls12Only = new WeakMap<Endpoint, "claimed" | "proved">();
 
 /** The library's verdict is not used, so it needs none. Given no list, it would load all the public ones. */
 const NO_CAS: string[] = [];
-
-/** The key exchanges that Go offers. */
-const CURVES = "X25519:P-256:P-384:P-521";
-const POST_QUANTUM = "X25519MLKEM768";
 
 const contexts = new WeakMap<ConnectionConfig, { context: tls.SecureContext; onlyTls13: boolean }>();
 

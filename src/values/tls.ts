@@ -1,5 +1,14 @@
-/** Go's names for cipher suites. */
+/** Where Go's TLS and limpet's differ: the names of cipher suites, the key exchanges, and key usages. */
 import { InvalidValue, quote } from "./invalid.ts";
+
+/** The key exchanges that Go offers. */
+export const CURVES = "X25519:P-256:P-384:P-521";
+export const POST_QUANTUM = "X25519MLKEM768";
+
+/** Go does not look at a leaf's keyUsage. BoringSSL ends the handshake with this error, and Bun has no option for it. */
+export const KEY_USAGE_ERROR = "ERR_SSL_KEY_USAGE_BIT_INCORRECT";
+export const KEY_USAGE_REMEDY =
+  "Issue that certificate again with digitalSignature in its keyUsage. The CA and the key can stay.";
 
 const GO_SUITE =
   /^TLS_((ECDHE_(ECDSA|RSA)|RSA)_WITH_(AES_(128|256)_(GCM|CBC)_SHA(256|384)?|CHACHA20_POLY1305(_SHA256)?|(3DES_EDE_CBC|RC4_128)_SHA)|AES_128_GCM_SHA256|AES_256_GCM_SHA384|CHACHA20_POLY1305_SHA256)$/;

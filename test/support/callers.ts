@@ -9,6 +9,7 @@ import type { KeyPair } from "./pki.ts";
 export interface Asking extends Partial<KeyPair> {
   token?: string;
   method?: string;
+  ecdhCurve?: string;
   /** Asks for SPDY, as the API server does for exec. */
   upgrade?: boolean;
   headers?: Record<string, string>;
@@ -16,14 +17,25 @@ export interface Asking extends Partial<KeyPair> {
 
 /** One request on a connection of its own. The path is sent as it is. */
 export function ask(port: number, path: string, asking: Asking = {}): Promise<{ status: number; text: string }> {
-  const { cert, key, method, token, upgrade } = asking;
+  const { cert, key, method, token, upgrade, ecdhCurve } = asking;
   const headers = {
     ...(token ? { authorization: `Bearer ${token}` } : {}),
     ...(upgrade ? { connection: "Upgrade", upgrade: "SPDY/3.1" } : {}),
     ...asking.headers,
   };
   return new Promise((resolve, reject) => {
-    request({ host: "127.0.0.1", port, path, method, headers, cert, key, agent: false, rejectUnauthorized: false })
+    request({
+      host: "127.0.0.1",
+      port,
+      path,
+      method,
+      headers,
+      cert,
+      key,
+      ecdhCurve,
+      agent: false,
+      rejectUnauthorized: false,
+    })
       .on("response", (response) =>
         response
           .toArray()

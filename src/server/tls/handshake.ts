@@ -6,9 +6,10 @@ import type { InboundConnection } from "../../http/listener.ts";
 import { presentedChain, verifyChain } from "../../pki/chain.ts";
 import { isWithin } from "../../pki/validity.ts";
 import { onAbort, Slots } from "../../system/async.ts";
-import { messageOf } from "../../system/errors.ts";
+import { TokenBucket } from "../../system/backoff.ts";
+import { codeOf, messageOf, reasonOf } from "../../system/errors.ts";
 import { socketEvent } from "../../transport/sockets.ts";
-import { openSslCiphers } from "../../values/tls.ts";
+import { CURVES, KEY_USAGE_ERROR, KEY_USAGE_REMEDY, openSslCiphers, POST_QUANTUM } from "../../values/tls.ts";
 import type { NodeContext } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { type Material, TlsMaterial } from "./material.ts";
@@ -32,6 +33,7 @@ function writeAtPaceOf(stream: Duplex, socket: TLSSocket): void {
 export class Handshaker {
   readonly #material: TlsMaterial;
   readonly #slots = new Slots(LIMITS.handshakes);
+  readonly #complaints = new TokenBucket(1, 600_000);
   #latest: { material: Material; secureContext: SecureContext } | undefined;
 
   constructor(
@@ -54,7 +56,10 @@ export class Handshaker {
       rejectUnauthorized: false,
     });
     if (!(connection.socket instanceof Socket)) writeAtPaceOf(connection.socket, socket);
-    socket.on("error", () => connection.drop());
+    socket.on("error", (error) => {
+      this.#explain(error, connection);
+      connection.drop();
+    });
     onAbort(connection.signal, () => socket.destroy());
     await socketEvent(socket, "secure");
     const isVerified = clientCa !== undefined && this.#isTrusted(socket, clientCa);
@@ -63,6 +68,13 @@ export class Handshaker {
       socket,
       certificate: async () => ((await this.#material.current()).clientCa === clientCa ? certificate : undefined),
     };
+  }
+
+  /** The kubelet would serve this caller, who is told only of a TLS alert. Anybody can cause it, so it is no problem. */
+  #explain(error: unknown, { address }: InboundConnection): void {
+    const { system, log } = this.context;
+    if (codeOf(error) !== KEY_USAGE_ERROR || !this.#complaints.take(system.clock.monotonicMs())) return;
+    log.warn("refusing a caller", { address, cause: reasonOf(error), remedy: KEY_USAGE_REMEDY });
   }
 
   /** A new context for new material also ends the resumption of sessions that the old CA verified. */
@@ -77,6 +89,7 @@ export class Handshaker {
       ca: clientCa,
       minVersion: tlsMinVersion === "VersionTLS13" ? "TLSv1.3" : "TLSv1.2",
       ciphers: openSslCiphers(tlsCipherSuites).join(":") || undefined,
+      ecdhCurve: `${POST_QUANTUM}:${CURVES}`,
       sessionIdContext: "limpet",
     });
     this.#latest = { material, secureContext };

@@ -19,7 +19,7 @@ const kubectl = await program("kubectl", { env: { ...process.env, PATH: "" } });
 const node = issue("system:node:edge", undefined, { years: [-1, 30] });
 
 /** Which of the three clients sent its certificate or its token. */
-async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion, ecdhCurve, caFiles = {} }) {
+async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion, ecdhCurve, caFiles = {}, said = {} }) {
   let gotCredential = false;
   const options = {
     cert: leaf.chain,
@@ -61,7 +61,7 @@ async function whoTrusts({ leaf, ca, name = "api.corp.test", maxVersion, ecdhCur
   const verdicts = {};
   for (const [client, call] of Object.entries(clients)) {
     gotCredential = false;
-    await call();
+    said[client] = await call();
     verdicts[client] = gotCredential;
   }
   server.close();
@@ -104,6 +104,11 @@ const TRUSTED = {
   "with a P-521 key": () => chain({}, { key: "P-521" }),
   "with an Ed25519 key": () => chain({}, { key: "ed25519" }),
   "that exchanges keys only on P-521": () => ({ ...chain({}, {}), ecdhCurve: "P-521" }),
+  "that has only P-521 and TLS 1.2": () => ({
+    ...chain({ key: "P-521" }, { key: "P-521" }),
+    ecdhCurve: "P-521",
+    maxVersion: "TLSv1.2",
+  }),
   "that the CA signed": () => chain({}, {}),
   "below two intermediate CAs, sent in the wrong order": () =>
     changed(chain({}, {}, {}, {}), (_, a, b, leaf) => ({ leaf: { ...leaf, chain: leaf.pem + a.pem + b.pem } })),
@@ -238,6 +243,17 @@ const SOME_SERVER = extensionsOf(
   POLICIES,
 );
 const CHAINS = Number(process.env.LIMPET_CHAINS ?? 60);
+
+test.skipIf(lacksRoot("wrong clocks"))(
+  "unlike kubectl, limpet needs digitalSignature in a server's keyUsage, and says so",
+  async () => {
+    const said = {};
+    const built = chain({}, { key: 2048, extensions: [x.usage(USAGE.encipher), names(API)] });
+    expect(await whoTrusts({ ...built, said })).toEqual({ ...all(false), kubectl: true });
+    for (const { stdout } of [said.limpet, said.limpetIn1970])
+      expect(stdout).toMatch(/keyUsage lacks digitalSignature.*Issue that certificate again/s);
+  },
+);
 
 describe.skipIf(lacksRoot("wrong clocks"))("like kubectl, limpet", () => {
   test.each(Object.entries(TRUSTED))("trusts a server %s", async (_, build) => {

@@ -1,12 +1,13 @@
 /** How a server's dates are judged, in real handshakes. test/e2e/pki/trust.test.ts has all the other rules. */
 import { expect, test } from "bun:test";
-import { createServer } from "node:tls";
+import { createSecureContext, createServer } from "node:tls";
+import { pairOf, parseCertificates } from "../../../src/pki/pem.ts";
 import { TrustedTime } from "../../../src/pki/trusted-time.ts";
 import { ProblemError } from "../../../src/problems/problem.ts";
 import { realClock } from "../../../src/system/clock.ts";
 import { dial } from "../../../src/transport/dial/dial.ts";
 import { realNetwork } from "../../../src/transport/real-network.ts";
-import { CA, issue, SERVER } from "../../support/chains.ts";
+import { CA, issue, SERVER, USAGE, usage } from "../../support/chains.ts";
 import { listen } from "../../support/ports.ts";
 
 const node = issue("node", undefined);
@@ -75,6 +76,16 @@ test("a token that has expired by the end of the dial is not sent, and its socke
   };
   const { outcome, got } = await dialWith([-1, 1], [-1, 1], { checkUnexpired });
   expect([outcome, got.includes("token")]).toEqual(["credential-expired", false]);
+});
+
+test("the node's own certificate is refused at once if TLS could not present it", () => {
+  const pair = (key) => {
+    const { pem, privateKey } = issue("node", undefined, { key, extensions: [usage(USAGE.encipher)] });
+    return pairOf(parseCertificates(pem), privateKey);
+  };
+  expect(() => pair("P-256")).toThrow("keyUsage lacks digitalSignature");
+  const { certificatePem: cert, keyPem: key } = pair(2048);
+  expect(createSecureContext({ cert, key })).toBeDefined();
 });
 
 test("a server or a CA that expired before the floor is refused", async () => {
