@@ -7,6 +7,7 @@ import type { System } from "../system/system.ts";
 import type { Link } from "../transport/link.ts";
 import type { Session } from "../transport/session.ts";
 import { canonicalIp, familyOf } from "../values/cidr.ts";
+import { CURVES } from "../values/tls.ts";
 import type { ApiRoute, NetworkState } from "./network-state.ts";
 import { API_SERVICE } from "./service.ts";
 import type { Address } from "./service-ports.ts";
@@ -30,7 +31,7 @@ function routeOf({ server, attempt, connection }: Session): ApiRoute {
  */
 export function takesServiceIp({ ip, port }: Address, serviceIp: string, signal: AbortSignal): Promise<boolean> {
   return new Promise((resolve, reject) => {
-    const socket = connect({ host: ip, port, rejectUnauthorized: false });
+    const socket = connect({ host: ip, port, rejectUnauthorized: false, ecdhCurve: CURVES });
     let isConnected = false;
     onAbort(signal, () => socket.destroy());
     socket.on("connect", () => {

@@ -4,6 +4,7 @@ import { isIP } from "node:net";
 import { abortable } from "../../system/async.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { KUBERNETES_VERSION } from "../../system/version.ts";
+import { CURVES, POST_QUANTUM } from "../../values/tls.ts";
 import { hostOf } from "../../values/url.ts";
 
 /** As much of a page as the kubelet waits for. */
@@ -44,7 +45,11 @@ async function get(url: URL, headers: ProbeHeader[], signal: AbortSignal): Promi
   const { request } = url.protocol === "https:" ? await import("node:https") : await import("node:http");
   const { promise, resolve, reject } = Promise.withResolvers<ProbeReply>();
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
-  const tls = { rejectUnauthorized: false, servername: isIP(hostOf(url)) ? "" : hostOf(url) };
+  const tls = {
+    rejectUnauthorized: false,
+    ecdhCurve: `${POST_QUANTUM}:${CURVES}`,
+    servername: isIP(hostOf(url)) ? "" : hostOf(url),
+  };
   const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls, ...LENIENT }, (reply) => {
     let size = 0;
     const chunks: Buffer[] = [];

@@ -1,5 +1,6 @@
 import { afterAll, expect, test } from "bun:test";
 import { createServer } from "node:http2";
+import { createServer as createHttpsServer } from "node:https";
 import { type AddressInfo, createServer as createTcpServer } from "node:net";
 import { frame } from "../../../../src/grpc/protocol.ts";
 import { probeGrpc } from "../../../../src/pods/prober/grpc.ts";
@@ -7,7 +8,7 @@ import { probeHttp } from "../../../../src/pods/prober/http.ts";
 import { probeTcp } from "../../../../src/pods/prober/tcp.ts";
 import { realClock } from "../../../../src/system/clock.ts";
 import { Authority } from "../../../support/pki.ts";
-import { freePort } from "../../../support/ports.ts";
+import { freePort, listen } from "../../../support/ports.ts";
 
 const { signal } = new AbortController();
 let heard = new Headers();
@@ -80,6 +81,13 @@ test("an HTTPS probe accepts any certificate", async () => {
   const tls = await (await Authority.create()).issue("CN=elsewhere", { hosts: ["elsewhere.test"] });
   await using secure = Bun.serve({ hostname: "127.0.0.1", port: 0, fetch, tls });
   expect(await probeHttp(new URL(`https://127.0.0.1:${secure.port}/204`), [], signal)).toMatchObject({ status: 204 });
+});
+
+test("an HTTPS probe reaches a server that exchanges keys only on P-521", async () => {
+  const { cert, key } = await (await Authority.create()).issue("CN=elsewhere", { hosts: ["elsewhere.test"] });
+  const server = createHttpsServer({ cert, key, ecdhCurve: "P-521" }, (_, reply) => reply.writeHead(204).end());
+  const url = new URL(`https://127.0.0.1:${await listen(server)}/`);
+  expect(await probeHttp(url, [], signal).finally(() => server.close())).toMatchObject({ status: 204 });
 });
 
 test("a probe fails on a closed port, and ends when its time is up", async () => {
