@@ -4,8 +4,9 @@ import { type Document, isMap, isNode, isSeq, parseAllDocuments, parseDocument, 
 import { isRecord } from "../values/json.ts";
 import { decodeText } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
-import type { ConfigFiles } from "./config-file.ts";
-import { OPTIONS, type Option, type Values } from "./options.ts";
+import { ConfigError } from "./config-error.ts";
+import { type ConfigFiles, isGoZero } from "./config-file.ts";
+import { OPTIONS, type Option, usesOf, type Values } from "./options.ts";
 import { parseBoolean, parseWholeNumber } from "./scalars.ts";
 
 /** Sets the value at a path of keys, or with `undefined` removes it. */
@@ -24,12 +25,25 @@ function fileValue({ kind, flag }: Option<unknown>, uses: string[]): unknown {
   return /^(N|PORT)$/.test(kind.placeholder) ? parseWholeNumber(text) : text;
 }
 
-/** The caller owes that the flags are valid. `given` has their values, and `inFile` the file's. */
-export function editsFor(args: Arguments, inFile: ConfigFiles["values"], given: Values): Edit[] {
+/** In a KubeletConfiguration a zero means the default. So what a flag's zero means needs another spelling, or has none. */
+function forKubeletsFile(key: string, { flag }: Option<unknown>, value: unknown, meant: unknown): unknown {
+  const isLost = isGoZero(key, String(value)) || (key === "containerRuntimeEndpoint" && value === "");
+  if (!isLost) return value;
+  if (isGoZero(key, "0s")) return meant ? `${Math.floor(Number(meant))}ms` : "1ns";
+  const remedy = "Leave the flag out, or remove kind and apiVersion from the config file, for limpet's own format.";
+  throw new ConfigError(
+    `--${flag}`,
+    `a KubeletConfiguration would take ${JSON.stringify(value)} for the default`,
+    remedy,
+  );
+}
+
+/** The caller owes that the flags are valid. `given` has their values. */
+export function editsFor(args: Arguments, { values: inFile, hasKubelets }: ConfigFiles, given: Values): Edit[] {
   // Each has passed its option's schema.
   const held = Object.fromEntries([...inFile].map(([key, { value }]) => [key, value])) as Partial<Values>;
   return [...OPTIONS].flatMap(([key, option]): Edit[] => {
-    const uses = args.flags.get(option.flag);
+    const uses = usesOf(args, option);
     if (!uses) return [];
     // These two add to what the file has, unless they are empty.
     if (key === "nodeLabels" && Object.keys(given.nodeLabels).length > 0)
@@ -38,7 +52,8 @@ export function editsFor(args: Arguments, inFile: ConfigFiles["values"], given: 
       const all = [...(held.registerWithTaints ?? []), ...given.registerWithTaints];
       return [[[key], [...new Map(all.map((taint) => [`${taint.key}:${taint.effect}`, taint])).values()]]];
     }
-    return [[key.split("."), fileValue(option, uses)]];
+    const value = fileValue(option, uses);
+    return [[key.split("."), hasKubelets ? forKubeletsFile(key, option, value, given[key as keyof Values]) : value]];
   });
 }
 

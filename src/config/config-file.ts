@@ -5,7 +5,7 @@ import { parseYamlDocuments } from "../values/yaml.ts";
 import { at, ConfigError, checked } from "./config-error.ts";
 import { hasKubeletFieldsUnder } from "./kubelet-fields.ts";
 import { OPTIONS, type Option } from "./options.ts";
-import { Mapping } from "./scalars.ts";
+import { Mapping, parseWholeNumber } from "./scalars.ts";
 
 export interface ConfigText {
   path: string;
@@ -28,6 +28,8 @@ export interface ConfigFiles {
   others: Map<string, Field>;
   /** A sentence for each part of a file that is passed over. */
   unusable: string[];
+  /** One of the files is a KubeletConfiguration. */
+  hasKubelets: boolean;
 }
 
 const KUBELET_API = "kubelet.config.k8s.io/v1beta1";
@@ -39,6 +41,16 @@ export function parseValue(where: string, option: Option<unknown>, value: unknow
   }
   const parsed = checked(where, option.kind.schema, value);
   return option.kind.isPath ? resolve(folder, String(parsed)) : parsed;
+}
+
+/** Leaves out the entries of a list that the kubelet would start without, and adds a sentence for each to `unusable`. */
+export function asKubeletTakes(where: string, { kind }: Option<unknown>, value: unknown, unusable: string[]): unknown {
+  if (!Array.isArray(value)) return value;
+  return value.filter((entry) => {
+    if (typeof entry !== "string" || !kind.isPassedOver?.(entry)) return true;
+    unusable.push(`${where}: ${quote(entry)} has no effect: it is not valid, and the kubelet passes it over too`);
+    return false;
+  });
 }
 
 function unknownKey(file: string, key: string): ConfigError {
@@ -56,9 +68,10 @@ function shown(value: unknown): string {
  * Tools written in Go save an unset field as 0 or "0s". The kubelet reads that as "use the default", and so does
  * limpet. For the grace periods of a shutdown, the kubelet's default is 0 itself.
  */
-function isGoZero(key: string, value: unknown): boolean {
-  if (key.startsWith("shutdownGracePeriod")) return false;
-  return value === "0s" || (value === "0" && ["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key));
+export function isGoZero(key: string, value: unknown): boolean {
+  if (typeof value !== "string" || key.startsWith("shutdownGracePeriod")) return false;
+  if (["port", "maxPods", "nodeLeaseDurationSeconds"].includes(key)) return parseWholeNumber(value) === 0;
+  return OPTIONS.get(key)?.kind.placeholder === "DURATION" && /^[+-]?(0|([0.]+([nuµμm]?s|m|h))+)$/u.test(value);
 }
 
 /** A JSON merge patch: mappings are merged, null removes an entry, and anything else replaces what was there. */
@@ -74,13 +87,15 @@ export function checkUnambiguous({ path: file, bytes }: ConfigText): void {
 }
 
 /** Lays limpet's own config file, or a KubeletConfiguration, over the fields of earlier files. */
-function addFile(all: Map<string, Field>, unusable: string[], text: ConfigText): void {
+function addFile(all: Map<string, Field>, result: ConfigFiles, text: ConfigText): void {
+  const { unusable } = result;
   const { path: file, bytes, isDropIn = false } = text;
   const [first = {}, ...more] = at(file, () =>
     parseYamlDocuments(bytes, { scalars: "text", duplicateKeys: "last-wins" }),
   );
   const isKubelets = isRecord(first) && first.kind === "KubeletConfiguration";
-  if (!isKubelets) checkUnambiguous(text);
+  if (isKubelets) result.hasKubelets = true;
+  else checkUnambiguous(text);
   if (more.length > 0) unusable.push(`${file}: as for the kubelet, only its first document has an effect`);
   const { kind, apiVersion, ...fields } = checked(file, Mapping, first);
   if (!isKubelets && (kind !== undefined || apiVersion !== undefined)) {
@@ -92,16 +107,22 @@ function addFile(all: Map<string, Field>, unusable: string[], text: ConfigText):
     throw new ConfigError(`${file}: apiVersion`, `${shown(apiVersion)} is not known`, `Write ${KUBELET_API}.`);
   }
 
+  const readAll = (prefix: string, mapping: Record<string, unknown>): void => {
+    for (const [name, value] of Object.entries(mapping)) {
+      if (isKubelets && name.includes("."))
+        unusable.push(`${file}: ${(prefix + name).slice(0, 100)} has no effect: as for the kubelet, it must be nested`);
+      else read(prefix + name, value);
+    }
+  };
   const read = (key: string, value: unknown): void => {
     const isOption = OPTIONS.has(key);
     const isSection =
       [...OPTIONS.keys()].some((known) => known.startsWith(`${key}.`)) || (isKubelets && hasKubeletFieldsUnder(key));
     if (!isOption && !isSection && !isKubelets) throw unknownKey(file, key);
-    if (value === null || (isOption && isKubelets && isGoZero(key, value))) {
+    if (value === null || (isKubelets && isGoZero(key, value))) {
       for (const known of all.keys()) if (`${known}.`.startsWith(`${key}.`)) all.delete(known);
     } else if (isSection) {
-      const section = isRecord(value) ? value : checked(`${file}: ${key}`, Mapping, value);
-      for (const [name, inner] of Object.entries(section)) read(`${key}.${name}`, inner);
+      readAll(`${key}.`, checked(`${file}: ${key}`, Mapping, value));
     } else {
       const old = all.get(key);
       all.set(key, {
@@ -112,20 +133,22 @@ function addFile(all: Map<string, Field>, unusable: string[], text: ConfigText):
       });
     }
   };
-  for (const [key, value] of Object.entries(fields)) read(key, value);
+  readAll("", fields);
 }
 
 /** A later file beats an earlier one. */
 export function parseConfigFiles(texts: ConfigText[]): ConfigFiles {
   const all = new Map<string, Field>();
-  const result: ConfigFiles = { values: new Map(), others: new Map(), unusable: [] };
-  for (const text of texts) addFile(all, result.unusable, text);
+  const result: ConfigFiles = { values: new Map(), others: new Map(), unusable: [], hasKubelets: false };
+  for (const text of texts) addFile(all, result, text);
   for (const [key, field] of all) {
-    const { file, value } = field;
-    const option = OPTIONS.get(key);
-    if (option)
-      result.values.set(key, { ...field, value: parseValue(`${file}: ${key}`, option, value, dirname(file)) });
-    else result.others.set(key, field);
+    const [option, where] = [OPTIONS.get(key), `${field.file}: ${key}`];
+    if (!option) {
+      result.others.set(key, field);
+      continue;
+    }
+    const value = field.isKubelets ? asKubeletTakes(where, option, field.value, result.unusable) : field.value;
+    result.values.set(key, { ...field, value: parseValue(where, option, value, dirname(field.file)) });
   }
   return result;
 }

@@ -1,16 +1,16 @@
 /** The kinds of value that a setting can have: how each is written in the file, and how as a flag. */
-import { isIP } from "node:net";
 import * as v from "valibot";
-import { type Cidr, parsePodCidr } from "../values/cidr.ts";
-import { formatDuration, parseDuration } from "../values/duration.ts";
+import { type Cidr, parsePodCidr, readIp } from "../values/cidr.ts";
+import { formatDuration, LONGEST_MS, parseDuration } from "../values/duration.ts";
 import { InvalidValue, quote } from "../values/invalid.ts";
 import { checkExtendedResource, checkNodeLabel } from "../values/labels.ts";
 import { parseMilliQuantity, parseQuantity } from "../values/quantity.ts";
 import { checkTaint, parseTaint, type Taint } from "../values/taints.ts";
 import { EVICTION_SIGNALS, parseThreshold, type Thresholds } from "../values/threshold.ts";
 import { checkCipherSuite } from "../values/tls.ts";
+import { unescaped } from "../values/url.ts";
 import { because } from "./config-error.ts";
-import { listOf, Mapping, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
+import { integer, listOf, Mapping, parseBoolean, parsedBy, type Schema, Text, textAs } from "./scalars.ts";
 
 export interface Kind<T> {
   schema: Schema<T>;
@@ -20,6 +20,10 @@ export interface Kind<T> {
   fromFlags?(uses: string[]): unknown;
   /** A relative path is taken from the config file's folder. */
   isPath?: true;
+  /** An empty flag counts as not given. */
+  ignoresEmpty?: true;
+  /** Tells an entry of a list that the kubelet passes over, where limpet would refuse it. */
+  isPassedOver?(entry: string): boolean;
 }
 
 export interface Reserved {
@@ -34,6 +38,13 @@ function commaList(uses: string[]): string[] {
     .flatMap((use) => use.split(","))
     .map((item) => item.trim())
     .filter((item) => item !== "");
+}
+
+/** Those of the kubelet's lists that are read as a line of CSV, whose entries may be in quotes. */
+function csvList(uses: string[]): string[] {
+  const lines = uses.map((use) => /[^\r\n]+/.exec(use)?.[0] ?? "");
+  const entries = lines.flatMap((line) => [...line.matchAll(/"([^"]*)"(?=,|$)|[^,]+/g)]);
+  return entries.map(([bare, quoted]) => (quoted ?? bare).trim()).filter((entry) => entry !== "");
 }
 
 /** Some of the kubelet's lists grow with each use of their flag, and others are replaced by it. */
@@ -59,22 +70,22 @@ function orFlagText<T>(placeholder: string, fromFlags: (uses: string[]) => unkno
 }
 
 function parseAddress(text: string): string {
-  if (isIP(text)) return text;
+  const ip = readIp(text);
+  if (ip) return ip;
   throw new InvalidValue(`${quote(text)} is not an IP address`, "Write one like 192.0.2.7 or 2001:db8::7.");
 }
 
 /** The kinds that the kubelet refuses for a node, since no other machine could reach it there. */
 const UNROUTABLE = {
-  loopback: /^(127\.|::1$|::ffff:7f\w\w:)/,
-  "link-local": /^(169\.254\.|fe[89ab]\w:|::ffff:a9fe:)/,
-  multicast: /^(22[4-9]\.|23\d\.|ff\w\w:|::ffff:e\w{3}:)/,
+  loopback: /^(127\.|::1(%|$))/,
+  "link-local": /^(169\.254\.|fe[89ab]\w:)/,
+  multicast: /^(22[4-9]\.|23\d\.|ff\w\w:)/,
 };
 
 function parseNodeAddress(text: string): string {
-  const canonical =
-    isIP(parseAddress(text)) === 6 ? new URL(`http://[${text.split("%")[0]}]`).hostname.slice(1, -1) : text;
-  const [kind] = Object.entries(UNROUTABLE).find(([, pattern]) => pattern.test(canonical)) ?? [];
-  if (!kind) return text;
+  const ip = parseAddress(text);
+  const [kind] = Object.entries(UNROUTABLE).find(([, pattern]) => pattern.test(ip)) ?? [];
+  if (!kind) return ip;
   throw new InvalidValue(
     `${quote(text)} is a ${kind} address`,
     "Give the address at which the cluster reaches this device, or leave it out.",
@@ -87,16 +98,23 @@ export function single<T>(placeholder: string, schema: Schema<T>): Kind<T> {
 
 export const toggle: Kind<boolean> = { schema: textAs(parseBoolean) };
 export const filePath: Kind<string> = { placeholder: "PATH", schema: Text, isPath: true };
-export const address: Kind<string> = single("IP", textAs(parseAddress));
+export const bindAddress: Kind<string> = {
+  ...single(
+    "IP",
+    textAs((text) => parseAddress(text === "localhost" ? "127.0.0.1" : text)),
+  ),
+  ignoresEmpty: true,
+};
 /** A template's unset variable leaves an empty entry, which the kubelet passes over. */
 const withoutEmpty = v.transform((list: unknown): unknown => (Array.isArray(list) ? list.filter(Boolean) : list));
-const Addresses = v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseAddress)));
-export const addresses: Kind<string[]> = orFlagText("IP,...", commaList, Addresses);
-export const nodeAddresses: Kind<string[]> = orFlagText(
-  "IP,...",
-  lastCommaList,
-  v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parseNodeAddress))),
-);
+
+function addressList(fromFlags: (uses: string[]) => string[], parse: (text: string) => string): Kind<string[]> {
+  const schema = v.pipe(v.unknown(), withoutEmpty, listOf(textAs(parse)));
+  return { ...orFlagText("IP,...", fromFlags, schema), isPassedOver: (entry) => entry !== "" && !readIp(entry) };
+}
+
+export const addresses: Kind<string[]> = addressList(csvList, parseAddress);
+export const nodeAddresses: Kind<string[]> = addressList(lastCommaList, parseNodeAddress);
 /** Under `cni` the value has no effect, and a kubelet's config may hold any. So resolve.ts parses it, under `device`. */
 export const unparsedPodRanges: Kind<unknown> = orFlagText("CIDR,...", lastCommaList, v.unknown());
 export const podRanges: Kind<Cidr[]> = orFlagText(
@@ -110,9 +128,19 @@ export const podRanges: Kind<Cidr[]> = orFlagText(
     ),
   ),
 );
-export const bytes: Kind<number> = single("SIZE", textAs(notNegative(parseQuantity)));
+export const bytes: Kind<number> = single("SIZE", textAs(parseQuantity));
 
-export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", commaList, listOf(textAs(checkCipherSuite)));
+/** The kernel has no more processes than this, and refuses a higher limit. */
+const MAX_PIDS = 2 ** 22;
+export const pidLimit: Kind<number> = single(
+  "N",
+  v.pipe(
+    integer(-(2 ** 63), 2 ** 63),
+    v.transform((limit) => (limit > MAX_PIDS ? -1 : limit)),
+  ),
+);
+
+export const cipherSuites: Kind<string[]> = orFlagText("SUITE,...", csvList, listOf(textAs(checkCipherSuite)));
 
 function checkSysctlPattern(text: string): string {
   const pattern = text.replaceAll("/", ".");
@@ -123,7 +151,7 @@ function checkSysctlPattern(text: string): string {
   );
 }
 
-export const sysctls: Kind<string[]> = orFlagText("NAME,...", commaList, listOf(textAs(checkSysctlPattern)));
+export const sysctls: Kind<string[]> = orFlagText("NAME,...", csvList, listOf(textAs(checkSysctlPattern)));
 
 function checkImagePattern(text: string): string {
   if (/^[^\s*@]+$/.test(text.replace(/\/\*$/, "")) && !/:[^/]*$/.test(text)) return text;
@@ -147,11 +175,20 @@ export function duration(minMs: number, maxMs: number): Kind<number> {
   return single("DURATION", textAs(parse));
 }
 
-/** To the kubelet's flag 0 means no limit, for which the longest one stands. */
-export function timeLimit(minMs: number, maxMs: number): Kind<number> {
-  const orLongest = textAs((text): unknown => (parseDuration(text) === 0 ? `${maxMs}ms` : text));
-  return single("DURATION", v.pipe(orLongest, duration(minMs, maxMs).schema));
+/** The kubelet takes any duration for these, negative ones too. One below `floorMs` counts as that. */
+export function period(floorMs = 0): Kind<number> {
+  const bounded = v.transform((ms: number) => Math.min(LONGEST_MS, Math.max(floorMs, ms)));
+  return single("DURATION", v.pipe(textAs(parseDuration), bounded));
 }
+
+/** To the kubelet 0 or less means no limit, for which the longest one stands. */
+export const timeLimit: Kind<number> = single(
+  "DURATION",
+  v.pipe(
+    period().schema,
+    v.transform((ms) => ms || LONGEST_MS),
+  ),
+);
 
 function notNegative(parse: (text: string) => number): (text: string) => number {
   return (text) => {
@@ -216,16 +253,21 @@ function checkDistinct(list: Taint[]): Taint[] {
   return list;
 }
 
-export const taints: Kind<Taint[]> = orFlagText(
-  "KEY=VALUE:EFFECT,...",
-  lastCommaList,
-  v.pipe(
-    listOf(v.lazy((item) => (typeof item === "string" ? textAs(parseTaint) : TaintObject))),
-    parsedBy(checkDistinct),
-  ),
+const Taints = v.pipe(
+  listOf(v.lazy((item) => (typeof item === "string" ? textAs(parseTaint) : TaintObject))),
+  parsedBy(checkDistinct),
 );
 
-const amount = (parse: (text: string) => number): Schema<number> => v.optional(textAs(notNegative(parse)), "0");
+export const taints: Kind<Taint[]> = {
+  ...orFlagText("KEY=VALUE:EFFECT,...", lastCommaList, Taints),
+  // It is how kubectl is told to remove one.
+  isPassedOver: (entry) => entry.endsWith("-"),
+};
+
+/** A template's unset variable leaves a unit alone, which to the kubelet is 0. */
+const bareUnitAsZero = v.transform((text: string) => text.replace(/^(\.|[KMGTPE]i|[mkMGTPE])$/, "0"));
+const amount = (parse: (text: string) => number): Schema<number> =>
+  v.optional(v.pipe(Text, bareUnitAsZero, parsedBy(notNegative(parse))), "0");
 
 export const reserved: Kind<Reserved> = orFlagText(
   "cpu=100m,memory=64Mi",
@@ -263,7 +305,8 @@ export const thresholds: Kind<Thresholds> = orFlagText(
 );
 
 function parseEndpoint(text: string): string {
-  const socket = text.replace(/^unix:\/\//, "");
+  const path = /^unix:(?:\/\/)?(.*)/is.exec(text)?.[1];
+  const socket = path === undefined ? text : unescaped(path);
   if (socket.startsWith("/")) return socket;
   throw new InvalidValue(
     `${quote(text)} is not a local socket`,

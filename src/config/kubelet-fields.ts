@@ -53,7 +53,7 @@ export const KUBELET_RULES: KubeletRule[] = [
   warned("userNamespaces.idsPerPod", "a pod with a user namespace gets 65,536 ids", only(/^65536$/)),
   warned("cpuCFSQuotaPeriod --cpu-cfs-quota-period=", "limpet's period is 100ms", only(/^(0s|100ms)$/)),
   warned("cgroupsPerQOS --cgroups-per-qos", "limpet always makes a cgroup for each class and each pod", on),
-  warned("enforceNodeAllocatable --enforce-node-allocatable=", "limpet limits pods, always, and nothing else", (value) => String(value) === "pods"),
+  warned("enforceNodeAllocatable --enforce-node-allocatable=", "limpet limits pods, always, and nothing else", (value) => /^"?pods"?$/.test(String(value))),
   warned("qosReserved --qos-reserved=", "limpet reserves no memory for a class of pods"),
   warned("memoryReservationPolicy", "limpet does not protect a pod's memory from reclaim", none),
   warned("evictionSoft --eviction-soft=", "limpet evicts at the hard thresholds only"),

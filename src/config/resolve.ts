@@ -7,10 +7,10 @@ import { parseNodeName } from "../values/names.ts";
 import { openSslCiphers } from "../values/tls.ts";
 import { type Arguments, lastUse } from "./arguments.ts";
 import { at, ConfigError, checked } from "./config-error.ts";
-import { type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from "./config-file.ts";
+import { asKubeletTakes, type ConfigFiles, type ConfigText, parseConfigFiles, parseValue } from "./config-file.ts";
 import { podRanges } from "./kinds.ts";
 import { KUBELET_FLAGS, whyNotHonoured } from "./kubelet-fields.ts";
-import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, type Values } from "./options.ts";
+import { EVICTION, KUBELETS_ROOT, OPTIONS, type Option, usesOf, type Values } from "./options.ts";
 import { clusterFile, USUAL_DOMAIN } from "./stored-settings.ts";
 
 const MAX_WARNINGS = 32;
@@ -76,7 +76,7 @@ export interface Settings extends Values {
 
 /**
  * An empty flag is usually a script's unset variable. It is refused: its default might be the device's real state
- * folder, or every address.
+ * folder.
  */
 export function emptyFlag(flag: string): ConfigError {
   return new ConfigError(`--${flag}`, "it is empty", "Give a value, or leave the flag out for the default.");
@@ -85,7 +85,8 @@ export function emptyFlag(flag: string): ConfigError {
 /** Whether "none" is a value of this setting, as in a drop-in that takes back an earlier flag. */
 function mayBeEmpty({ flag, kind, fallback }: Option<unknown>): boolean {
   if (flag === "kubeconfig" || flag === "cert-dir") return false;
-  return flag === "resolv-conf" || kind.fromFlags !== undefined || fallback === undefined || fallback === "";
+  if (flag === "resolv-conf" || flag === "cgroup-driver") return true;
+  return kind.fromFlags !== undefined || fallback === undefined || fallback === "";
 }
 
 /** With no runtime it has to be asked for. */
@@ -183,15 +184,16 @@ interface Merged {
   values: Values;
 }
 
-function merge({ written: { args, config, dropIns }, stored, defaultRoot }: Layers): Merged {
+function merge({ written: { args, config, dropIns }, stored, defaultRoot, isKubelet }: Layers): Merged {
   const files = parseConfigFiles([...stored, ...(config ? [config] : []), ...dropIns]);
   const given = new Map([...files.values].map(([key, { value }]) => [key, value]));
   for (const [key, option] of OPTIONS) {
-    const uses = args.flags.get(option.flag);
+    const uses = usesOf(args, option);
     if (!uses) continue;
     if (uses.at(-1) === "" && !mayBeEmpty(option)) throw emptyFlag(option.flag);
     const where = `--${option.flag}`;
-    const value = at(where, () => option.kind.fromFlags?.(uses) ?? uses.at(-1));
+    const written = at(where, () => option.kind.fromFlags?.(uses) ?? uses.at(-1));
+    const value = isKubelet ? asKubeletTakes(where, option, written, files.unusable) : written;
     given.set(key, parseValue(where, option, value, "."));
   }
   // Each entry is its option's own fallback, or has passed that option's schema.

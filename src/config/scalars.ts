@@ -43,7 +43,7 @@ export function parseBoolean(text: string): boolean {
 /** As Go's flags and YAML 1.1 spell one: also with a sign, in another base, or from a template as 50.0 or 1e+06. */
 export function parseWholeNumber(text: string): number {
   const digits = text.replace(/^[+-]|(?<=\w)_(?=\w)/g, "").replace(/^0(?=[0-7]+$)/, "0o");
-  if (!/^(\d{1,15}(\.0{1,2}|(\.\d{1,15})?e\+\d\d?)?|0[box][\da-f]{1,50})$/i.test(digits)) return Number.NaN;
+  if (!/^(\d{1,20}(\.0{0,2}|(\.\d{1,20})?e\+?\d\d?)?|0[box][\da-f]{1,50})$/i.test(digits)) return Number.NaN;
   return text.startsWith("-") ? 0 - Number(digits) : Number(digits);
 }
 

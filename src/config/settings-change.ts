@@ -57,8 +57,9 @@ export async function planChange(args: Arguments, system: System, path: string):
   const old = await readConfigFile(system.disk, "--config", path).catch((error: Error) =>
     ["ENOENT", "ENOTDIR"].includes(codeOf(error.cause) ?? "") ? EMPTY : Promise.reject(error),
   );
-  const { values } = parseConfigFiles([{ path, bytes: old }]);
-  const edits = editsFor(args, values, given).filter(
+  const before = parseConfigFiles([{ path, bytes: old }]);
+  const { values } = before;
+  const edits = editsFor(args, before, given).filter(
     ([[key]]) => key !== "rootDir" || path !== ownSettingsFile(given.rootDir),
   );
   if (edits.length > 0) checkUnambiguous({ path, bytes: old });

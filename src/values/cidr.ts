@@ -20,6 +20,19 @@ export function canonicalIp(ip: string): string {
   return familyOf(ip) === 4 ? ip : new URL(`http://[${ip.split("%")[0]}]`).hostname.slice(1, -1);
 }
 
+/**
+ * An address as Kubernetes reads one, in its usual spelling. Leading zeros do not mean octal, and an IPv4 address that
+ * is written as IPv6 is IPv4.
+ */
+export function readIp(text: string): string | undefined {
+  const [address = "", ...zone] = text.split("%");
+  const plain = address.replace(/(?<=^|[.:])0+(?=[\da-f])/gi, "");
+  if (!isIP([plain, ...zone].join("%"))) return undefined;
+  const canonical = canonicalIp(plain);
+  if (/^::ffff:\w+:\w+$/.test(canonical)) return ipFromBytes(ipToBytes(canonical).subarray(12));
+  return [canonical, ...zone].join("%");
+}
+
 export function ipToBytes(ip: string): Buffer {
   if (familyOf(ip) === 4) return Buffer.from(ip.split(".").map(Number));
   const [head = [], tail = []] = canonicalIp(ip)
@@ -56,10 +69,10 @@ export function gatewayOf({ address }: Cidr): string {
 }
 
 export function parsePodCidr(text: string): Cidr {
-  const [, ip = "", bits] = /^([^%/]+)\/(\d{1,3})$/.exec(text) ?? [];
-  const prefix = Number(bits);
+  const [, written = "", bits] = /^([^%/]+)\/(\d{1,3})$/.exec(text) ?? [];
+  const [ip, prefix] = [readIp(written), Number(bits)];
+  if (!ip) throw new InvalidValue(`${quote(text)} is not a range`, "Write one like 10.42.7.0/24 or fd42:7::/64.");
   const longest = familyOf(ip) === 4 ? 30 : 126;
-  if (!isIP(ip)) throw new InvalidValue(`${quote(text)} is not a range`, "Write one like 10.42.7.0/24 or fd42:7::/64.");
   if (prefix < 8 || prefix > longest)
     throw new InvalidValue(`${quote(text)} is too large or too small`, `Give a prefix from /8 to /${longest}.`);
   const range = cidrAround(ip, prefix);

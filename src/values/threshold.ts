@@ -24,7 +24,7 @@ export function parseThreshold(text: string): Threshold {
     if (amount < 0) throw new InvalidValue(`${quote(text)} is negative`, "Give 0 or more.");
     return { kind: "amount", amount };
   }
-  const percent = /^\d+(\.\d+)?%$/.test(text) ? Number.parseFloat(text) : Number.NaN;
+  const percent = /^\+?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?%+$/i.test(text) ? Number.parseFloat(text) : Number.NaN;
   if (!(percent <= 100)) throw new InvalidValue(`${quote(text)} is not a percentage`, "Give one from 0% to 100%.");
   return { kind: "share", share: percent === 100 ? 0 : percent / 100 };
 }

@@ -14,6 +14,11 @@ export function joinHostPort(host: string, port: number): string {
   return `${host.includes(":") ? `[${host}]` : host}:${port}`;
 }
 
+/** Decodes each `%XX`, and leaves any other "%" alone. */
+export function unescaped(text: string): string {
+  return text.replace(/(%[\da-f]{2})+/gi, (hex) => Buffer.from(hex.replaceAll("%", ""), "hex").toString());
+}
+
 /** A server's URL with its path prefix, and without any login or query. */
 export function formatServer(server: URL): string {
   return server.origin + server.pathname.replace(/\/$/, "");

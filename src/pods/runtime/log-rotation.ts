@@ -39,7 +39,7 @@ async function rotateLog(parts: RotationParts, { id, logPath }: Run, signal: Abo
   const size = await host.files.sizeOf(logPath);
   // The agent was stopped between the two steps below, or somebody removed the file.
   if (size === undefined) await runtime.call("ReopenContainerLog", { id }, signal, 10_000);
-  if (size === undefined || size < settings.containerLogMaxSize) return false;
+  if (size === undefined || size < settings.containerLogMaxSize || settings.containerLogMaxSize < 0) return false;
   const folder = dirname(logPath);
   const older = (await host.files.list(folder)).filter((name) => name.startsWith(`${basename(logPath)}.`)).sort();
   // The live file and the one about to be rotated count too.

@@ -27,7 +27,7 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
     const write = (name, value) => Bun.write(host.path(`${DIR}/${name}`), stringify(value));
     await write("config.yaml", {
       ...HEAD,
-      ...{ authentication: { x509: { clientCAFile: cluster.caFile } }, clusterDNS: ["10.96.0.10"], failSwapOn: false },
+      ...{ authentication: { x509: { clientCAFile: cluster.caFile } }, failSwapOn: false },
       ...{
         volumePluginDir: `${DIR}/volume-plugins`,
         imageGCHighThresholdPercent: 100,
@@ -79,7 +79,8 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
       ...[`--config=${DIR}/config.yaml`, `--config-dir=${DIR}/conf.d`, `--kubeconfig=${DIR}/kubeconfig`],
       ...[`--image-credential-provider-config=${DIR}/providers.yaml`, `--image-credential-provider-bin-dir=${DIR}/bin`],
       ...["--cloud-provider=", "--anonymous-auth=false", "--authorization-mode=Webhook", "--containerd=/run/none.sock"],
-      `--node-ip=${ipv6Of(host)},${host.wire.address}`,
+      `--node-ip=${ipv6Of(host)},${host.wire.address.replaceAll(".", ".0")}`,
+      ...["--address=", '--cluster-dns="010.096.0.10"', "--authentication-token-webhook-cache-ttl=100000h"],
     ];
   }
 
@@ -105,15 +106,17 @@ describe.skipIf(lacksRoot("the kubelet's settings"))("with the kubelet's setting
   const onBoth = (name, body) => test.concurrent(name, () => Promise.all([ours, theirs].map(body)));
 
   onBoth(
-    "a pod gets the default seccomp profile, its sysctl and the limit on processes, and no CPU quota",
+    "a pod gets the default seccomp profile, its sysctl, its name server and the limit on processes, and no CPU quota",
     async ({ site, host }) => {
       const script = `grep Seccomp: /proc/self/status; cat /proc/sys/net/core/somaxconn; cd /sys/fs/cgroup
-      cat cpu.max cpu/cpu.cfs_quota_us 2>/dev/null; echo DONE`;
+      cat cpu.max cpu/cpu.cfs_quota_us 2>/dev/null; grep nameserver /etc/resolv.conf; echo DONE`;
       const { metadata } = await site.run("confined", {
         securityContext: { sysctls: [{ name: "net.core.somaxconn", value: "999" }] },
         containers: [container({ command: staying(script), resources: { limits: { cpu: "100m" } } })],
       });
-      expect(await site.untilOutput("confined", /DONE/)).toMatch(/^Seccomp:\t2\n999\n(-1|max 100000)\nDONE/);
+      expect(await site.untilOutput("confined", /DONE/)).toMatch(
+        /^Seccomp:\t2\n999\n(-1|max 100000)\nnameserver 10.96.0.10\nDONE/,
+      );
       const ofPod = (files) => host.sh(`find /sys/fs/cgroup -regex '.*/pod${metadata.uid}/${files}' | xargs cat`);
       expect(await ofPod("pids.max")).toBe("77");
       expect(await ofPod("cpu.\\(max\\|cfs_quota_us\\)")).toMatch(/^(-1|max 100000)$/);

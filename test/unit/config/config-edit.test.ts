@@ -15,11 +15,7 @@ function settingsOf(text, flags) {
 }
 
 function stored(text, ...flags) {
-  const edits = editsFor(
-    parseArguments(flags, SETTING_FLAGS),
-    parseConfigFiles([file(text)]).values,
-    settingsOf(text, flags),
-  );
+  const edits = editsFor(parseArguments(flags, SETTING_FLAGS), parseConfigFiles([file(text)]), settingsOf(text, flags));
   return withEdits(Buffer.from(text), edits).toString();
 }
 
@@ -95,4 +91,31 @@ test.each(["", "{}", "{ port: 9 }"])("every kind of setting means in the file %j
   ];
   const values = (settings) => JSON.stringify([...OPTIONS.keys()].map((key) => settings[key]));
   expect(values(settingsOf(stored(text, ...flags), []))).toBe(values(settingsOf(text, flags)));
+});
+
+const KUBELETS = "kind: KubeletConfiguration\n";
+
+test.each(["", KUBELETS])("a duration of zero keeps its meaning in the file %j", (text) => {
+  const durations = [...OPTIONS].filter(
+    ([key, { flag, kind }]) => flag && kind.placeholder === "DURATION" && !/Timeout$/.test(key),
+  );
+  for (const [key, { flag }] of [
+    ...durations,
+    ["streamingConnectionIdleTimeout", { flag: "streaming-connection-idle-timeout" }],
+  ]) {
+    const flags = [`--${flag}=0s`];
+    expect(Math.abs(settingsOf(stored(text, ...flags), [])[key] - settingsOf(text, flags)[key]), key).toBeLessThan(1);
+  }
+});
+
+test.each([
+  ["--max-pods=0", { maxPods: 0 }],
+  ["--container-runtime-endpoint=", { declinesPods: true }],
+])("%s is stored in limpet's file, and not in one where it would mean the default", (flag, expected) => {
+  expect(settingsOf(stored("", flag), [])).toMatchObject(expected);
+  expect(() => stored(KUBELETS, flag)).toThrow(`${flag.split("=")[0]}: a KubeletConfiguration would take`);
+});
+
+test("an empty --address leaves the file as it is", () => {
+  expect(stored("address: 192.0.2.7\n", "--address=")).toBe("address: 192.0.2.7\n");
 });

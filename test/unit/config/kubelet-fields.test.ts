@@ -3,6 +3,7 @@ import { parseArguments } from "../../../src/config/arguments.ts";
 import { loadSettings, SETTING_FLAGS, settingsOf } from "../../../src/config/settings.ts";
 import { settingWarnings } from "../../../src/config/warnings.ts";
 import { capacityOf } from "../../../src/node/resources.ts";
+import { LONGEST_MS } from "../../../src/values/duration.ts";
 import { openSslCiphers } from "../../../src/values/tls.ts";
 
 const missing = () => Promise.reject(Object.assign(new Error("missing"), { code: "ENOENT" }));
@@ -65,8 +66,39 @@ test.each([
   ["--node-labels=edge,a=b --node-labels=a=c", { nodeLabels: { edge: "", a: "c" } }],
   ["--max-pods=0x10 --pods-per-core=010 --oom-score-adj=+5 --pod-max-pids=1_000", { maxPods: 16, podsPerCore: 8, oomScoreAdj: 5, podPidsLimit: 1000 }],
   ["--node-status-update-frequency=+20s", { nodeStatusUpdateFrequency: 20_000 }],
+  ["--max-pods=0", { maxPods: 0 }],
+  ["--address= --healthz-bind-address=127.0.0.2 --healthz-bind-address=", { address: "0.0.0.0", healthzBindAddress: "127.0.0.2" }],
+  ["--cgroup-driver=systemd --cgroup-driver=", { cgroupDriver: "cgroupfs" }],
+  ['--cluster-dns="10.0.0.1",10.0.0.2 --allowed-unsafe-sysctls="net.core.*","kernel.msg*"', { clusterDNS: ["10.0.0.1", "10.0.0.2"], allowedUnsafeSysctls: ["net.core.*", "kernel.msg*"] }],
+  [`--tls-cipher-suites="${SUITES[0]}" --enforce-node-allocatable="pods"`, { tlsCipherSuites: [SUITES[0]], notHonoured: [] }],
+  ["--cluster-dns=10.0.0.1\n10.0.0.2", { clusterDNS: ["10.0.0.1"] }],
+  ["--cluster-dns=010.096.000.010 --address=127.0.0.01", { clusterDNS: ["10.96.0.10"], address: "127.0.0.1" }],
+  ["--node-ip=::ffff:192.0.2.7,2001:0DB8::00007", { nodeIP: ["192.0.2.7", "2001:db8::7"] }],
+  ["--pod-network=device --pod-cidr=010.042.007.0/24", { podCIDR: [{ family: 4, address: "10.42.7.0", prefix: 24 }] }],
+  ["--eviction-pressure-transition-period=-1m --minimum-image-ttl-duration=100000h", { evictionPressureTransitionPeriod: 0, imageMinimumGCAge: 36e10 }],
+  ["--node-status-update-frequency=0 --streaming-connection-idle-timeout=-1s", { nodeStatusUpdateFrequency: 100, streamingConnectionIdleTimeout: LONGEST_MS }],
+  ["--pod-max-pids=9223372036854775807 --container-log-max-files=5000 --container-log-max-size=-1", { podPidsLimit: -1, containerLogMaxFiles: 5000, containerLogMaxSize: -1 }],
+  ["--eviction-hard=pid.available<.5% --system-reserved=memory=Mi", { evictionHard: { "pid.available": { share: 0.005 } }, systemReserved: { memoryBytes: 0 } }],
+  ["--container-runtime-endpoint=UNIX:/run/a%20b.sock", { containerRuntimeEndpoint: "/run/a b.sock" }],
 ])("%s means what it does to the kubelet", async (flags, expected) => {
   expect(await load({}, flags)).toMatchObject(expected);
+});
+
+test.each([
+  ["--node-ip=$NODE_IP,192.0.2.7", { nodeIP: ["192.0.2.7"] }],
+  ["--cluster-dns=dns.example", { clusterDNS: [] }],
+  ["--register-with-taints=a:NoSchedule-", { registerWithTaints: [] }],
+])(
+  "%s is a warning in the kubelet's place, since the kubelet starts with it, and else an error",
+  async (flag, expected) => {
+    const notHonoured = [expect.stringContaining(`${flag.split("=")[0]}: "`)];
+    expect(await load({}, flag, { invokedAs: "kubelet" })).toMatchObject({ ...expected, notHonoured });
+    await expect(load({}, flag)).rejects.toThrow(`${flag.split("=")[0]}[0]: `);
+  },
+);
+
+test("an empty --address leaves the file's in force", async () => {
+  expect((await load({ address: "192.0.2.7" }, "--address=")).address).toBe("192.0.2.7");
 });
 
 test.each(["--anonymous-auth", "--authorization-mode=AlwaysAllow", "--cpu-manager-policy=static"])(
@@ -106,6 +138,11 @@ test.each([
   ["podPidsLimit: 1e+06\nmaxPods: 50.0", "", { podPidsLimit: 1_000_000, maxPods: 50 }],
   ["clusterDNS: ['', 10.96.0.10, null]", "", { clusterDNS: ["10.96.0.10"] }],
   ["maxPods: 5\nimageMinimumGCAge: 9m", "maxPods: 0\nimageMinimumGCAge: 0s", { maxPods: 110, imageMinimumGCAge: 120_000 }],
+  ["maxPods: 0x0\nport: 0.0\nimageMinimumGCAge: 0h0m\nnodeStatusUpdateFrequency: '0'", "", { maxPods: 110, port: 10250, imageMinimumGCAge: 120_000, nodeStatusUpdateFrequency: 10_000 }],
+  ["maxPods: 1e2\nhealthzBindAddress: localhost", "", { maxPods: 100, healthzBindAddress: "127.0.0.1" }],
+  ["nodeLeaseDurationSeconds: 7200\nshutdownGracePeriod: 2h", "", { heartbeatMs: 1_800_000, shutdownGracePeriod: 7_200_000 }],
+  ["clusterDNS: [dns.example, 10.96.0.10]", "", { clusterDNS: ["10.96.0.10"], notHonoured: [expect.stringContaining('/k.yaml: clusterDNS: "dns.example"')] }],
+  ["logging.verbosity: 5", "", { "logging.verbosity": 0, notHonoured: [expect.stringContaining("must be nested")] }],
   ["shutdownGracePeriod: 0s", "", { shutdownGracePeriod: 0 }],
   ["enforceNodeAllocatable: []", "", { notHonoured: [expect.stringContaining("enforceNodeAllocatable")] }],
 ])("%j with the drop-in %j is read as the kubelet reads it", async (main, dropIn, expected) => {
@@ -124,7 +161,7 @@ test("flags that only older kubelets have are accepted, and so is no limit on a 
   const flags = "--cloud-config= --keep-terminated-pod-volumes=false --register-schedulable --iptables-drop-bit=15";
   expect(await load({}, `${flags} --streaming-connection-idle-timeout=0`)).toMatchObject({
     notHonoured: [],
-    streamingConnectionIdleTimeout: 168 * 3_600_000,
+    streamingConnectionIdleTimeout: LONGEST_MS,
   });
 });
 

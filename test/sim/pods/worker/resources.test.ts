@@ -87,6 +87,16 @@ test("a pod CIDR that the runtime refuses is a problem, and is sent until it is 
   expect([runtime.podCidr, world.problems]).toEqual(["10.244.7.0/24", []]);
 });
 
+test("with a negative containerLogMaxSize no log is rotated", async () => {
+  const podWorld = await PodWorld.ready({ flags: ["--container-log-max-size=-1"] });
+  const renamed = [];
+  await podWorld.run("app");
+  podWorld.host.files.sizeOf = async () => 1 << 30;
+  podWorld.host.files.rename = async (path) => void renamed.push(path);
+  await podWorld.world.run(30 * SECOND);
+  expect(renamed).toEqual([]);
+});
+
 test("a log that cannot be rotated is a problem, until it can be", async () => {
   const podWorld = await PodWorld.ready();
   const { world, host } = podWorld;
