@@ -36,8 +36,8 @@ export interface UserEntry {
   token: string | undefined;
   tokenFile: string | undefined;
   exec: ExecEntry | undefined;
-  /** The impersonation headers that `as` and `as-uid` ask for. */
-  headers: Record<string, string>;
+  /** The impersonation headers that the `as` fields ask for. */
+  headers: Record<string, string[]>;
 }
 
 /** The cluster and user of a kubeconfig's current context. */
@@ -107,16 +107,19 @@ function material(file: string, where: string, field: string, path: string, data
 
 function parseServer(server: string, tlsByDefault: boolean): URL {
   const url = URL.parse(server.includes("://") ? server : `${tlsByDefault ? "https" : "http"}://${server}`);
-  if (url && /^https?:$/.test(url.protocol)) return url;
+  if (url && /^https?:$/.test(url.protocol)) {
+    url.pathname = url.pathname.replace(/(\/|%2f)+/gi, "/");
+    return url;
+  }
   throw new InvalidValue(
     `${quote(server.replace(/\/\/.*@/s, "//"))} is not a server's URL`,
     "Write https://HOST:6443.",
   );
 }
 
-function parseExec(file: string, where: string, value: unknown): ExecEntry {
+function parseExec(file: string, where: string, value: unknown, isRun: boolean): ExecEntry {
   const { interactiveMode, command, env, ...rest } = checked(where, Exec, value);
-  if (interactiveMode === "Always") {
+  if (interactiveMode === "Always" && isRun) {
     throw new ConfigError(`${where}.interactiveMode`, "limpet has no terminal to offer", "Write Never.");
   }
   return {
@@ -135,38 +138,32 @@ function parseUser(file: string, where: string, value: unknown): UserEntry {
     user["client-certificate"],
     user["client-certificate-data"],
   );
-  const key = material(file, where, "client-key", user["client-key"], user["client-key-data"]);
+  const key = certificate && material(file, where, "client-key", user["client-key"], user["client-key-data"]);
   if (certificate && !key)
     throw new ConfigError(where, "it has a certificate and no key", "Add client-key or client-key-data.");
   if (user["auth-provider"] || (user.username && !certificate)) {
     const field = user["auth-provider"] ? "auth-provider" : "username";
     throw new ConfigError(`${where}.${field}`, "it is not supported", "Use a certificate, a token or an exec plugin.");
   }
-  if (user["as-groups"].length > 1)
-    throw new ConfigError(`${where}.as-groups`, "it has several groups", "Keep system:nodes.");
-  const impersonation: Record<string, string | undefined> = {
-    user: user.as,
-    uid: user["as-uid"],
-    group: user["as-groups"][0],
-  };
+  const impersonation: Record<string, string[]> = { user: [user.as], uid: [user["as-uid"]], group: user["as-groups"] };
   for (const [name, values] of Object.entries(user["as-user-extra"])) {
-    if (values.length > 1)
-      throw new ConfigError(`${where}.as-user-extra`, `${quote(name)} has several values`, "Keep one.");
     const escaped = Buffer.from(name)
       .toString("latin1")
       .replace(/[^\w.-]/g, (byte) => `%${Buffer.from(byte, "latin1").toString("hex")}`);
-    impersonation[`extra-${escaped.toLowerCase()}`] = values[0];
+    impersonation[`extra-${escaped.toLowerCase()}`] = values;
   }
-  if (!user.as && Object.values(impersonation).some(Boolean))
+  if (!user.as && Object.values(impersonation).flat().some(Boolean))
     throw new ConfigError(`${where}.as`, "it is missing, and the other as-* fields need it", "Name the user.");
   return {
     where,
     pair: certificate && key && { certificate, key },
     token: user.token.trim() || undefined,
     tokenFile: user.tokenFile ? resolve(dirname(file), user.tokenFile) : undefined,
-    exec: user.exec ? parseExec(file, `${where}.exec`, user.exec) : undefined,
+    exec: user.exec
+      ? parseExec(file, `${where}.exec`, user.exec, !certificate && !user.token && !user.tokenFile)
+      : undefined,
     headers: Object.fromEntries(
-      Object.entries(impersonation).flatMap(([name, who]) => (who ? [[`impersonate-${name}`, who]] : [])),
+      Object.entries(impersonation).flatMap(([name, who]) => (who.some(Boolean) ? [[`impersonate-${name}`, who]] : [])),
     ),
   };
 }
@@ -239,13 +236,19 @@ function parseCluster(file: string, index: number, value: unknown, bytes: Buffer
 /** Reads a kubeconfig as kubectl does: only the entries of the current context have to be sound. */
 export function parseKubeconfig(file: string, bytes: Buffer): Kubeconfig {
   const { contexts, clusters, users, "current-context": current } = readFile(file, bytes);
-  const contextIndex = pick(file, "contexts", contexts, current, "current-context");
+  // With no context, the cluster and the user are those that have no name.
+  const isNameless =
+    !current && !contexts.some(({ name }) => !name) && clusters.some(({ name, cluster }) => !name && cluster);
+  const contextIndex = isNameless ? contexts.length : pick(file, "contexts", contexts, current, "current-context");
   const contextAt = `contexts[${contextIndex}].context`;
   const context = checked(`${file}: ${contextAt}`, Context, contexts[contextIndex]?.context);
-  const userIndex = pick(file, "users", users, context.user, `${contextAt}.user`);
+  const pickUser = (): number => pick(file, "users", users, context.user, `${contextAt}.user`);
+  const userIndex = users.some(({ name }) => name === context.user) ? pickUser() : users.length;
   const user = parseUser(file, `${file}: users[${userIndex}].user`, users[userIndex]?.user);
   const index = pick(file, "clusters", clusters, context.cluster, `${contextAt}.cluster`);
   const cluster = parseCluster(file, index, clusters[index]?.cluster, bytes, Boolean(user.pair));
+  // Plain HTTP, as to `kubectl proxy`, carries no credential and so needs no user.
+  if (cluster.server.protocol === "https:") pickUser();
   return { file, user, cluster, namespace: context.namespace || undefined };
 }
 

@@ -260,6 +260,6 @@ export class Credentials implements CredentialSource {
 }
 
 function configOf({ endpoint, config }: LoadedKubeconfig, { pair, token }: Credential): ConnectionConfig {
-  if (endpoint.server.protocol === "http:") return { endpoint, pair: undefined, headers: {} };
+  if (endpoint.server.protocol === "http:") return { endpoint, pair: undefined, headers: config.user.headers };
   return { endpoint, pair, headers: { ...config.user.headers, ...(token && { authorization: `Bearer ${token}` }) } };
 }

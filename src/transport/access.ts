@@ -13,7 +13,7 @@ export interface ConnectionConfig {
   endpoint: Endpoint;
   pair: { certificatePem: string; keyPem: string } | undefined;
   /** Sent with each request: the bearer token, if there is one. */
-  headers: Record<string, string>;
+  headers: Record<string, string | string[]>;
   /** Throws once the credential has expired, which it may have done since `current` gave it. */
   checkUnexpired?(): void;
   /** TLS offers no post-quantum key exchange. */

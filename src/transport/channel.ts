@@ -76,7 +76,7 @@ export async function readBody(response: Response, maxBytes: number): Promise<Bu
 export function requestHead(
   config: ConnectionConfig,
   request: Request,
-): { path: string; headers: Record<string, string> } {
+): { path: string; headers: ConnectionConfig["headers"] } {
   config.checkUnexpired?.();
   return {
     path: config.endpoint.server.pathname.replace(/\/+$/, "") + request.path,

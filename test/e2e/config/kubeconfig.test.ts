@@ -1,11 +1,13 @@
 import { describe, expect, test } from "bun:test";
 import { createPrivateKey } from "node:crypto";
 import { mkdir } from "node:fs/promises";
+import { createServer } from "node:http";
 import { join } from "node:path";
 import { parse } from "yaml";
 import { Agent } from "../../support/agent.ts";
 import { sharedCluster } from "../../support/cluster.ts";
 import { base64, certificateUser, kubeconfigText } from "../../support/kubeconfig.ts";
+import { listen } from "../../support/ports.ts";
 import { plainEnv, run } from "../../support/process.ts";
 import { program } from "../../support/tools.ts";
 
@@ -18,6 +20,12 @@ const plain = cluster.kubeconfig({ token });
 const keyAs = ({ key }, type) => createPrivateKey(key).export({ type, format: "pem" });
 const byFile = (file) => cluster.kubeconfig({ "client-certificate": file, "client-key": file });
 const at = (fields) => kubeconfigText({ server: cluster.server, ...fields }, { token });
+const admin = join(cluster.dir, "admin.pem");
+const AS_NODE = {
+  as: `system:node:${name}`,
+  "as-groups": ["edge", "system:nodes"],
+  "as-user-extra": { site: ["a", "b"] },
+};
 const handTyped = `# the pump house
 current-context: "edge"   # the only one
 defaults: &tls {certificate-authority-data: ${base64(cluster.ca.cert)}}
@@ -69,6 +77,26 @@ describe("what kubectl accepts, limpet accepts", () => {
         kubeconfig: cluster.kubeconfig({ token }, { server: `https://localhost:${cluster.port}` }),
       },
       "insecure-skip-tls-verify": { kubeconfig: at({ "insecure-skip-tls-verify": true }) },
+      "a server with doubled slashes": {
+        kubeconfig: cluster.kubeconfig({ token }, { server: `${cluster.server}/%2F/` }),
+      },
+      "no context, and no names": {
+        kubeconfig: JSON.stringify({
+          clusters: [{ cluster: parse(plain).clusters[0].cluster }],
+          users: [{ user: { token } }],
+        }),
+      },
+      "a token beside keys and a plugin that are not used": {
+        kubeconfig: cluster.kubeconfig({
+          token,
+          "client-key": "kubeconfig",
+          "client-key-data": base64(ec.key),
+          exec: { apiVersion: "client.authentication.k8s.io/v1", command: "ask", interactiveMode: "Always" },
+        }),
+      },
+      "an administrator who impersonates the node, in several groups": {
+        kubeconfig: cluster.kubeconfig({ "client-certificate": admin, "client-key": admin, ...AS_NODE }),
+      },
       "a token file with a line end": { kubeconfig: cluster.kubeconfig({ tokenFile: "token" }), token: `${token}\r\n` },
       "key and certificate in one CRLF file": {
         kubeconfig: byFile("both.pem"),
@@ -90,6 +118,24 @@ describe("what kubectl accepts, limpet accepts", () => {
       expect.stringMatching(new RegExp(`authentication .* system:node:${name}`)),
     ]);
   });
+});
+
+test.each([
+  ["no user", undefined, []],
+  ["a user who impersonates", [{ name: "u", user: AS_NODE }], ["edge", "system:nodes"]],
+])("over plain HTTP with %s, limpet sends what kubectl sends", async (_, users, groups) => {
+  const sent = {};
+  const proxy = createServer(({ headers, rawHeaders }, reply) => {
+    sent[headers["user-agent"].split("/")[0]] = rawHeaders.filter((_, at) =>
+      /^impersonate-group$/i.test(rawHeaders[at - 1]),
+    );
+    reply.writeHead(403, { connection: "close" }).end();
+  });
+  const clusters = [{ name: "c", cluster: { server: `http://127.0.0.1:${await listen(proxy)}` } }];
+  const contexts = [{ name: "c", context: { cluster: "c", user: users && "u" } }];
+  await both({ kubeconfig: JSON.stringify({ clusters, users, contexts, "current-context": "c" }) });
+  proxy.close();
+  expect(sent).toMatchObject({ kubectl: groups, limpet: groups });
 });
 
 describe("what kubectl refuses, limpet refuses with the file, the field and the fix", () => {
