@@ -12,7 +12,9 @@ const struct = <Entries extends v.ObjectEntries>(
 ): v.GenericSchema<unknown, v.InferOutput<v.ObjectSchema<Entries, undefined>>> =>
   v.pipe(v.unknown(), v.transform(goFields), v.object(entries));
 
-const Entry = struct({ username: text, password: text, auth: text, identitytoken: text, registrytoken: text });
+/** The kubelet does not read these, so a bad one spoils nothing. */
+const token = v.fallback(text, undefined);
+const Entry = struct({ username: text, password: text, auth: text, identitytoken: token, registrytoken: token });
 const ConfigJson = struct({ auths: v.optional(v.record(v.string(), Entry), {}) });
 
 /** The key that holds the logins, by the type of the Secret. */

@@ -1,5 +1,6 @@
 /** Which logins an image is pulled with, and in which order, by the kubelet's rules. */
 import type { Auth } from "../../cri/messages.ts";
+import { unescaped } from "../../values/url.ts";
 import type { ImageName } from "../spec/image-name.ts";
 
 /** By a pattern of images. */
@@ -34,7 +35,12 @@ export function matchesImage(pattern: string, { registry, repository }: ImageNam
 /** A key is a URL, of which the host and the path count. A path of /v1/ or /v2/ stands for the whole registry. */
 function patternOf(key: string): string {
   const [, host = "", path = ""] = /^(?:https?:\/\/)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)/.exec(key) ?? [];
-  return host + path.replace(/^\/v[12]\//, "/").replace(/^\/$/, "");
+  return (
+    host +
+    unescaped(path)
+      .replace(/^\/v[12]\//, "/")
+      .replace(/^\/$/, "")
+  );
 }
 
 /** The logins to try. Of two patterns, the one that sorts later is the more specific. */

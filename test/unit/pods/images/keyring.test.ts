@@ -21,6 +21,7 @@ test.each([
   ["r.example/v2", "r.example/v2app", true],
   ["r.example/v2", "r.example/app", false],
   ["https://me@r.example/?a#b", "r.example/app", true],
+  ["r.example/team%2Fapp", "r.example/team/app", true],
   ["*.example", "r.example/app", true],
   ["r*.example", "registry.example/app", true],
   ["*.example", "eu.r.example/app", false],
@@ -49,6 +50,11 @@ test("the login for index.docker.io serves only where no other does", () => {
 test("an auth with no password in it is refused, and not shown", () => {
   const config = JSON.stringify({ auths: { "r.example": { auth: base64("hunter2") } } });
   expect(() => parseDockerConfig(config, false)).toThrow(/^an "auth" is not USERNAME:PASSWORD in base64$/);
+});
+
+test("a token that is not text does not spoil the password beside it", () => {
+  const config = JSON.stringify({ auths: { "r.example": { password: "hunter2", identitytoken: false } } });
+  expect(parseDockerConfig(config, false)["r.example"].password).toBe("hunter2");
 });
 
 test("a pull secret's type says which key holds its logins", () => {
