@@ -1,28 +1,37 @@
 /** Tells a config that has lost its end, as in a power cut or on a full disk, from one that was edited. */
 import { join } from "node:path";
 import type { Disk } from "../system/disk.ts";
+import { LOST_END_REMEDY, lostEnd } from "../values/lost-end.ts";
 import { ConfigError } from "./config-error.ts";
 import { type ConfigText, parseConfigFiles } from "./config-file.ts";
 import { OPTION_GROUPS } from "./options.ts";
 import type { Settings } from "./settings.ts";
 
 const NEWLINE = 0x0a;
+/** Without one of the others, pods may be evicted, or be forgotten. */
+const OF_PODS = [...Object.keys(OPTION_GROUPS.Pods), "evictionHard", "hostnameOverride", "rootDir"];
+
+function isWithin(field: string, section: string): boolean {
+  return `${field}.`.startsWith(`${section}.`);
+}
 
 /** `good` is what the file held when the node was last Ready. Throws if the file has a mistake in it. */
 export function damageIn(now: ConfigText, good: Buffer): ConfigError | undefined {
   const [had, has] = [parseConfigFiles([{ ...now, bytes: good }]).values, parseConfigFiles([now]).values];
-  const lost = [...had].filter(([key, { value }]) => !Bun.deepEquals(value, has.get(key)?.value)).map(([key]) => key);
-  if (lost.length === 0) return undefined;
+  const changed = [...had.keys()].filter((key) => !Bun.deepEquals(had.get(key)?.value, has.get(key)?.value));
+  if (changed.length === 0) return undefined;
   if (has.size === 0) {
     const remedy =
       "Write it again. If that is meant, leave one setting in it, or for limpet's service run: sudo limpet install";
     return new ConfigError(now.path, "it is empty of settings, or missing", remedy);
   }
-  if (!good.subarray(0, now.bytes.length).equals(now.bytes)) return undefined;
+  const fields = lostEnd(good, now.bytes);
+  const lost = changed.filter((key) => fields.some((field) => isWithin(key, field) || isWithin(field, key)));
+  const declinesPods = has.has("containerRuntimeEndpoint") && !has.get("containerRuntimeEndpoint")?.value;
   // A person may well delete the last lines. That is believed, unless pods depend on those lines.
-  const mayBeMeant = now.bytes.at(-1) === NEWLINE && !lost.some((key) => Object.hasOwn(OPTION_GROUPS.Pods, key));
-  const remedy = "Write it again. If the change is meant, add a comment as its last line.";
-  return mayBeMeant ? undefined : new ConfigError(now.path, `it is cut short, and has lost ${lost.join(", ")}`, remedy);
+  const mayBeMeant = now.bytes.at(-1) === NEWLINE && (declinesPods || !lost.some((key) => OF_PODS.includes(key)));
+  if (lost.length === 0 || mayBeMeant) return undefined;
+  return new ConfigError(now.path, `it is cut short, and has lost ${lost.join(", ")}`, `${LOST_END_REMEDY}.`);
 }
 
 /** A node with no runtime fails its pods. That takes a setting which says so, and not one that has gone. */

@@ -2,6 +2,7 @@ import { createHash } from "node:crypto";
 import { join } from "node:path";
 import { type Disk, orMissing } from "../../system/disk.ts";
 import { removeDurably, writeDurably } from "../../system/durable.ts";
+import { lostEnd } from "../../values/lost-end.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
 
 /** A copy of each manifest that is in use, by which one that has lost its end is told from one that was edited. */
@@ -15,10 +16,10 @@ export class LastGoodManifests {
     this.folder = join(rootDir, "last-good-manifests");
   }
 
-  /** Whether `bytes` are only the beginning of what the file held. */
-  async isShortened(file: string, bytes: Buffer): Promise<boolean> {
+  /** The fields that the file had, and that a cut may have taken. The caller owes that `bytes` parse. */
+  async lostFrom(file: string, bytes: Buffer): Promise<string[]> {
     const good = await this.disk.read(this.#copyOf(file), MAX_FILE_BYTES).catch(() => undefined);
-    return good !== undefined && good.length > bytes.length && good.subarray(0, bytes.length).equals(bytes);
+    return good ? lostEnd(good, bytes) : [];
   }
 
   /** Takes every file that is there. One that has no bytes here is broken, and keeps the copy that it has. */

@@ -7,6 +7,7 @@ import { onAbort, sleep, Topic, Wakeup } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Disk } from "../../system/disk.ts";
 import { codeOf, reasonOf } from "../../system/errors.ts";
+import { LOST_END_REMEDY } from "../../values/lost-end.ts";
 import { MAX_FILE_BYTES } from "../../values/yaml.ts";
 import type { Host } from "../host/host.ts";
 import type { Pod } from "../spec/pod.ts";
@@ -26,7 +27,6 @@ const POLL_MS = 20_000;
 /** A file that is half written may still parse, and an editor may remove one to replace it. */
 const SETTLE_MS = 1000;
 const MAX_MANIFESTS = 1000;
-const SHORTENED = "it has lost its end. Write it again. If the change is meant, add a comment as its last line";
 
 /** Each file's bytes, or why it cannot be read. */
 type Snapshot = Map<string, Buffer | string>;
@@ -138,9 +138,11 @@ export class StaticPods {
   async #withoutShortened(snapshot: Snapshot, before: Map<string, Pod>): Promise<Snapshot> {
     const checked = new Map(snapshot);
     for (const [file, content] of snapshot) {
-      if (typeof content === "string" || !(await this.#lastGood.isShortened(file, content))) continue;
+      if (typeof content === "string") continue;
       const pod = this.#parse(file, content);
-      if (typeof pod !== "string" && pod.metadata.uid !== before.get(file)?.metadata.uid) checked.set(file, SHORTENED);
+      if (typeof pod === "string" || pod.metadata.uid === before.get(file)?.metadata.uid) continue;
+      const lost = await this.#lastGood.lostFrom(file, content);
+      if (lost.length > 0) checked.set(file, `it has lost its end, at ${lost.join(", ")}. ${LOST_END_REMEDY}`);
     }
     return checked;
   }

@@ -55,12 +55,27 @@ test("wherever the file is cut, the settings of the pods stay", async () => {
   expect(accepted).toEqual(["logging: {format: json}\n", "\n"]);
 });
 
-test("a shortened file is believed once a comment is its last line, as the remedy says", async () => {
+test.each([
+  ["a value", GOOD.replace("harbour}", "quay}")],
+  ["its comment", GOOD.replace("sensors", "cameras")],
+  ["a removed line", GOOD.replace("metered: true\n", "")],
+  ["a new line", GOOD.replace("maxPods", "podsPerCore: 3\n# As many as fit\nmaxPods")],
+])("a file that differs by %s is used whole, and not once a cut has taken a setting of the pods", async (_, edited) => {
+  const { config, start } = await device();
+  for (let length = 0; length < edited.length; length++) {
+    await Bun.write(config, edited.slice(0, length));
+    expect((await start()).settings).toMatchObject({ staticPodPath: "/etc/manifests", maxPods: 25 });
+  }
+  await Bun.write(config, edited);
+  expect((await start()).refusal).toBeUndefined();
+});
+
+test("a shortened file is believed once it ends with three dots, as the remedy says", async () => {
   const { config, start } = await device();
   const shortened = GOOD.slice(0, GOOD.indexOf("maxPods"));
   await Bun.write(config, shortened);
-  expect((await start()).refusal.remedy).toContain("add a comment as its last line");
-  await Bun.write(config, `${shortened}# meant\n`);
+  expect((await start()).refusal.remedy).toContain('add "..." as its last line');
+  await Bun.write(config, `${shortened}...\n`);
   expect((await start()).refusal).toBeUndefined();
 });
 

@@ -245,12 +245,12 @@ describe.skipIf(lacksRoot("pods after an offline boot")).concurrent("pods", () =
       await Bun.write(file, whole.slice(0, -4));
       expect((await agent.untilProblem("manifest-invalid")).message).toContain("a.yaml: it has lost its end");
       await host.reboot();
-      await Bun.write(file, head);
+      await Bun.write(file, head.replace("9999", "8888"));
       await agent.start();
       expect((await agent.untilProblem("manifest-invalid")).message).toContain("a.yaml: it has lost its end");
       expect(await running()).toBe(first);
 
-      await Bun.write(file, `${head}# meant\n`);
+      await Bun.write(file, `${head}...\n`);
       await agent.until("the shorter pod", async () => (await running()) !== first);
       expect(JSON.stringify((await agent.status()).problems)).not.toContain("manifest-invalid");
     },
