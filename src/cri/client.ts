@@ -4,6 +4,7 @@ import { ProblemError } from "../problems/problem.ts";
 import { settlesWithin } from "../system/async.ts";
 import type { Clock } from "../system/clock.ts";
 import { messageOf } from "../system/errors.ts";
+import { holdOpen } from "../system/subprocess.ts";
 import type { Message } from "./codec.ts";
 import { EXIT_SOURCES, type ExitSource } from "./exits.ts";
 import {
@@ -22,6 +23,8 @@ const SEEN_THROUGH: Method[] = ["RunPodSandbox", "CreateContainer", "StartContai
 /** The runtime behind a unix socket. Nothing is dialled until the first call. */
 export class RuntimeClient implements Runtime {
   readonly #channel: GrpcChannel;
+  /** It may outlive the agent, which a pull or a stream must not. */
+  readonly #startChannel: GrpcChannel;
   /** Each with the time at which it began. */
   readonly #starts = new Map<Promise<unknown>, number>();
   #isFinishing = false;
@@ -31,6 +34,7 @@ export class RuntimeClient implements Runtime {
     private readonly clock: Clock,
   ) {
     this.#channel = new GrpcChannel({ path: socketPath }, clock);
+    this.#startChannel = new GrpcChannel({ path: socketPath }, clock);
   }
 
   async call<M extends Method>(
@@ -44,7 +48,9 @@ export class RuntimeClient implements Runtime {
     const isStart = SEEN_THROUGH.includes(method);
     // It is left to the next agent. An error would count against the pod.
     if (isStart && this.#isFinishing) return new Promise(() => {});
-    const calling = this.#channel.call(path, input.encode(request), timeoutMs, signal);
+    const send = (channel: GrpcChannel): Promise<Buffer> =>
+      channel.call(path, input.encode(request), timeoutMs, signal);
+    const calling = isStart ? this.#seeThrough(send, timeoutMs) : send(this.#channel);
     if (isStart) this.#starts.set(calling, this.clock.monotonicMs());
     const reply = await calling.finally(() => this.#starts.delete(calling));
     try {
@@ -52,6 +58,13 @@ export class RuntimeClient implements Runtime {
     } catch (error) {
       throw new GrpcError(GRPC.internal, `cannot read the reply to ${method}: ${messageOf(error)}`);
     }
+  }
+
+  /** The runtime cancels a call when its connection closes, so that is held open even if the agent is killed. */
+  async #seeThrough(send: (channel: GrpcChannel) => Promise<Buffer>, timeoutMs: number): Promise<Buffer> {
+    const fd = await this.#startChannel.descriptor();
+    const release = fd === undefined ? undefined : holdOpen(fd, timeoutMs);
+    return send(this.#startChannel).finally(release);
   }
 
   watchExits(source: ExitSource, onExit: (id: string) => void, signal: AbortSignal): Promise<void> {
@@ -80,6 +93,7 @@ export class RuntimeClient implements Runtime {
 
   close(): void {
     this.#channel.close();
+    this.#startChannel.close();
   }
 }
 

@@ -122,6 +122,15 @@ export class GrpcChannel {
     });
   }
 
+  /** The socket's descriptor, once it is connected. Undefined if it cannot be, which the next call reports. */
+  async descriptor(): Promise<number | undefined> {
+    const { socket } = this.#connection();
+    if (socket.connecting) await new Promise((resolve) => socket.once("connect", resolve).once("close", resolve));
+    // It is not public API.
+    const fd: unknown = Reflect.get(socket, "_handle")?.fd;
+    return typeof fd === "number" && fd >= 0 ? fd : undefined;
+  }
+
   /** Fails the calls in flight. A later call connects again. */
   close(): void {
     this.#open?.session.destroy();

@@ -82,3 +82,16 @@ export async function runProgram(
     overflowed: size > command.maxOutputBytes,
   };
 }
+
+/** Keeps a descriptor open in another process, until the result is called or the time is up. */
+export function holdOpen(fd: number, timeoutMs: number): () => void {
+  try {
+    const argv = [Bun.which("sleep") ?? "/bin/sleep", `${Math.ceil(timeoutMs / 1000)}`];
+    const holder = Bun.spawn(argv, { env: {}, stdio: [fd, "ignore", "ignore"], detached: true });
+    holder.unref();
+    return () => holder.kill("SIGKILL");
+  } catch {
+    // A device that is out of processes is still served, only without this guard.
+    return () => {};
+  }
+}

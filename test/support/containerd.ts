@@ -102,6 +102,11 @@ export class Containerd {
     return this.machine.must([...this.#prefix, "ctr", "--address", this.socket, "--namespace", "k8s.io", ...args]);
   }
 
+  /** The path of the runc that it uses. */
+  async runc(): Promise<string> {
+    return (await this.machine.must([...this.#prefix, "sh", "-c", "command -v runc"])).trim();
+  }
+
   /** For a version such as "2.3". */
   async isAtLeast(least: string): Promise<boolean> {
     const [, version] = /Server:\s+Version:\s+v?(\d+\.\d+)/.exec(await this.ctr("version")) ?? [];

@@ -38,9 +38,9 @@ const ON_DEVICE = { volumes: [{ name: "v", hostPath: { path: "/var/lib/marks", t
 /** More rounds make a longer hunt. */
 const KILLS = Number(process.env.LIMPET_KILLS ?? 8);
 
-async function slowDownRunc(machine: Host, verb: string): Promise<void> {
-  const runc = await machine.sh("command -v runc");
-  const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) sleep 9;; esac\nexec /var/lib/runc "$@"\n`;
+async function slowDownRunc(machine: Host | SystemdBox, verb: string): Promise<void> {
+  const runc = await machine.containerd.runc();
+  const slow = `#!/bin/sh\ncase " $* " in *" ${verb} "*) : >/run/slow; sleep 9; rm /run/slow;; esac\nexec /var/lib/runc "$@"\n`;
   await machine.sh(`cp ${runc} /var/lib/runc; echo ${btoa(slow)} | base64 -d >/var/lib/slow-runc`);
   await machine.sh(`chmod +x /var/lib/slow-runc; mount --bind /var/lib/slow-runc ${runc}`);
 }
@@ -54,7 +54,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
   }, 240_000);
 
   test.each(["SIGTERM", "SIGKILL"] as const)(
-    "that may not restart run at most once, though the agent gets %s while it starts them",
+    "that may not restart run exactly once, though the agent gets %s while it starts them",
     async (signal) => {
       await using host = await Host.start({ network });
       const { agent, site } = await startSite(cluster, host);
@@ -70,15 +70,11 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
         await agent.start();
         const pod = await site.untilPod(name, "to end", ({ status }) => /Succeeded|Failed/.test(status.phase));
         const runs = await host.sh(`cat /var/lib/marks/${name} 2>/dev/null || true`);
-        // Only a kill between the runtime's launch of the program and its record of that leaves a doubt.
-        const doubtful = /^failed to start containerd task/.test(mainStatus(pod).state.terminated.message);
-        if (signal === "SIGKILL" && doubtful) expect(runs).toMatch(/^(ran)?$/);
-        else
-          expect([pod.status.phase, runs, mainStatus(pod).state.terminated.message]).toEqual([
-            "Succeeded",
-            "ran",
-            undefined,
-          ]);
+        expect([pod.status.phase, runs, mainStatus(pod).state.terminated.message]).toEqual([
+          "Succeeded",
+          "ran",
+          undefined,
+        ]);
         await cluster.api.delete(site.path("pods", name));
         await Bun.sleep((60 * round) / KILLS);
         await agent.stop(signal);
@@ -145,22 +141,31 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
   );
 
   test.each([
-    ["sandbox", "create", "RunPodSandbox for"],
-    ["container", "start", "StartContainer for"],
-  ])(
-    "that may not restart succeed, though the agent gets SIGTERM while their %s takes seconds to start",
-    async (_, verb, logged) => {
+    ["SIGTERM", "sandbox", "create", "RunPodSandbox for"],
+    ["SIGTERM", "container", "start", "StartContainer for"],
+    ["SIGKILL", "sandbox", "create", "RunPodSandbox for"],
+    ["SIGKILL", "container", "start", "StartContainer for"],
+  ] as const)(
+    "that may not restart succeed, though the agent gets %s while their %s takes seconds to start",
+    async (signal, _, verb, logged) => {
       await using host = await Host.start({ network });
       const { agent, site } = await startSite(cluster, host);
       await slowDownRunc(host, verb);
       const containers = [container({ command: ["sh", "-c", "echo ran >>/v/slow"], ...IN_SCRATCH })];
       await site.create("slow", { restartPolicy: "Never", hostNetwork: true, containers, ...ON_DEVICE });
       await agent.until("the call", () => host.runtimeProcess?.output.includes(`msg="${logged}`));
-      await agent.stop("SIGTERM");
+      await agent.until("runc to be called", () => host.sh("ls /run/slow"));
+      await agent.stop(signal);
       await agent.start();
       const pod = await site.untilPod("slow", "to end", ({ status }) => /Succeeded|Failed/.test(status.phase));
       expect([pod.status.phase, await host.sh("cat /var/lib/marks/slow")]).toEqual(["Succeeded", "ran"]);
-      expect(host.runtimeProcess?.output).not.toMatch(/(RunPodSandbox|StartContainer) for .* failed/);
+      await cluster.api.delete(site.path("pods", "slow"));
+      await site.untilGone("slow");
+      await agent.until(
+        "its shim to end",
+        async () => !/containerd-shim/.test(await host.sh("cat /proc/*/comm || true")),
+      );
+      expect(host.runtimeProcess?.output).not.toMatch(/context canceled/);
     },
     STORY_MS,
   );
@@ -405,6 +410,19 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
       expect(await box.sh(`grep -c ${pod.metadata.uid} /proc/mounts || true`)).toBe("0");
       expect(await box.show(slice, "ActiveState")).toBe("inactive");
       expect(await box.journal("limpet", "--priority=warning")).not.toContain("cgroup");
+
+      const once = [container({ command: ["true"] })];
+      const initContainers = [
+        container({ name: "gate", command: ["sh", "-c", "until [ -e /v/go ]; do sleep 0.1; done"], ...IN_SCRATCH }),
+      ];
+      await site.create("once", { restartPolicy: "Never", initContainers, containers: once, ...ON_DEVICE });
+      await site.untilPod("once", "to be at its gate", (it) => it.status.initContainerStatuses[0].state.running);
+      await slowDownRunc(box, "start");
+      await box.sh("touch /var/lib/marks/go");
+      await site.until("once", "to be started", () => box.sh("ls /run/slow"));
+      await box.systemctl("kill", "--kill-who=main", "--signal=KILL", "limpet");
+      const ended = await site.untilPod("once", "to end", ({ status }) => /Succeeded|Failed/.test(status.phase));
+      expect(ended.status.phase).toBe("Succeeded");
     },
     STORY_MS,
   );
