@@ -1,12 +1,13 @@
 /** What else on the device, or of the cluster's, gets in the pod network's way. */
 import { readFile } from "node:fs/promises";
-import { realPrograms } from "../pods/host/programs.ts";
+import { toolPath } from "../pods/host/programs.ts";
 import type { Pod } from "../pods/spec/pod.ts";
 import { type Problem, problem } from "../problems/problem.ts";
+import { messageOf } from "../system/errors.ts";
 import { type Cidr, contains, formatCidr } from "../values/cidr.ts";
 import type { DeviceAddress } from "./device-links.ts";
 import type { LocalPod } from "./local-pod.ts";
-import { type BaseChain, foreignChains, nft, type Runner } from "./nftables.ts";
+import { type BaseChain, foreignChains, type Runner, runTool } from "./nftables.ts";
 import { familyWord } from "./rules.ts";
 
 export const NETWORK_LABEL = "limpet/network";
@@ -34,6 +35,15 @@ function blockedBy(
   );
 }
 
+/** Gives a problem in place of the rules if they cannot be read. */
+function listRules(system: Runner, table: string, argv: string[], signal: AbortSignal): Promise<string | Problem> {
+  return runTool(system, argv, "", signal).catch((error) => {
+    signal.throwIfAborted();
+    const message = `cannot check whether the firewall table ${table} lets pods pass: ${messageOf(error)}`;
+    return problem("pod-support-failing", message);
+  });
+}
+
 /** A rule with no match, as `nft` lists it. firewalld ends its chains with one. */
 const REFUSES_ALL = /^\t\t(counter packets \d+ bytes \d+ )?(drop|reject|xt target "?REJECT)\b/m;
 
@@ -41,7 +51,13 @@ const REFUSES_ALL = /^\t\t(counter packets \d+ bytes \d+ )?(drop|reject|xt targe
 export async function nftablesProblems(system: Runner, ranges: Cidr[], signal: AbortSignal): Promise<Problem[]> {
   const found: Problem[] = [];
   for (const [table, chains] of Map.groupBy(foreignChains(), ({ family, table }) => `${family} ${table}`)) {
-    const bodies = bodiesIn(await nft(system, ["list", "table", ...table.split(" ")], "", signal).catch(() => ""));
+    const listed = await listRules(system, table, ["nft", "list", "table", ...table.split(" ")], signal);
+    if (typeof listed !== "string") {
+      // It may have been deleted meanwhile.
+      if (foreignChains().some((chain) => `${chain.family} ${chain.table}` === table)) found.push(listed);
+      continue;
+    }
+    const bodies = bodiesIn(listed);
     for (const chain of chains) {
       if (!chain.dropsByPolicy && !REFUSES_ALL.test(bodies.get(chain.name) ?? "")) continue;
       const affected = ranges.filter(({ family }) => [familyWord(family), "inet"].includes(chain.family));
@@ -61,11 +77,10 @@ export async function iptablesProblems(system: Runner, ranges: Cidr[], signal: A
 async function legacyProblems(system: Runner, range: Cidr, signal: AbortSignal): Promise<Problem[]> {
   const family = familyWord(range.family);
   const tables = await readFile(`/proc/net/${family}_tables_names`, "utf8").catch(() => "");
-  if (!/^filter$/m.test(tables)) return [];
   const program = `${family}tables-legacy`;
-  const rules = await realPrograms(system, signal)
-    .output([program, "-w", "5", "-S"], signal)
-    .catch(() => "");
+  if (!/^filter$/m.test(tables) || !Bun.which(program, { PATH: toolPath(system.env) })) return [];
+  const rules = await listRules(system, `${family} filter`, [program, "-w", "5", "-S"], signal);
+  if (typeof rules !== "string") return [rules];
   if (rules.includes(formatCidr(range)) || rules.includes("veth+")) return [];
   const refusals = rules.matchAll(/^-[PA] (INPUT|FORWARD) (?:-j )?(?:DROP|REJECT)\b/gm);
   return [...new Set(refusals.map(([, name = ""]) => name))].map((name) =>

@@ -7,7 +7,7 @@ import { messageOf } from "../system/errors.ts";
 import { noteGarbage } from "../system/garbage.ts";
 import type { Pulse } from "../system/loops.ts";
 import type { System } from "../system/system.ts";
-import { canonicalIp, contains, type Family, familyOf, gatewayOf } from "../values/cidr.ts";
+import { canonicalIp, type Family, familyOf, gatewayOf, isInRanges } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { BalancerAddresses } from "./balancer-addresses.ts";
 import { iptablesProblems, nftablesProblems, overlapProblem, strandedProblem } from "./conflicts.ts";
@@ -62,7 +62,7 @@ export class DeviceNetwork {
   #device: DeviceAddress[] = [];
   #routed = { hash: "", atMs: 0 };
   /** nftables counts its changes. The older iptables does not, so it is looked at now and then. */
-  readonly #checked: { generation?: number | undefined; atMs: number } = { atMs: -Infinity };
+  readonly #checked: { generation?: number | undefined; hasFailed?: boolean; atMs: number } = { atMs: -Infinity };
   #isListening = false;
 
   constructor(private readonly parts: NetworkParts) {
@@ -135,7 +135,7 @@ export class DeviceNetwork {
   async #yieldTakenRange(signal: AbortSignal): Promise<void> {
     const { settings, apiRoute } = this.parts;
     const vital = [...this.#device.map(({ ip }) => ip), apiRoute.agentsIp ?? []].flat();
-    const taken = vital.find((ip) => settings.podCIDR.some((range) => contains(range, ip)));
+    const taken = vital.find((ip) => isInRanges(settings.podCIDR, ip));
     this.isRangeTaken = taken !== undefined;
     if (!taken) return;
     await this.#firewall.clear(signal);
@@ -197,15 +197,19 @@ export class DeviceNetwork {
     this.#unserved.forgetServed((name) => this.#isUnserved(name));
     problems.reportAll("unserved Services", this.#unserved.problems());
     problems.report("pod range", overlapProblem(ranges, this.#device));
-    const isInRange = (ip: string): boolean => ranges.some((range) => contains(range, ip));
-    const stranded = pods.list().filter(({ hostNetwork, ips }) => !hostNetwork && !ips.every(isInRange));
+    const stranded = pods
+      .list()
+      .filter(({ hostNetwork, ips }) => !hostNetwork && !ips.every((ip) => isInRanges(ranges, ip)));
     problems.report("stranded pods", strandedProblem(stranded));
     const now = generation();
-    if (now !== this.#checked.generation) {
-      problems.reportAll("other tables", await nftablesProblems(system, ranges, signal));
+    const isDue = system.clock.monotonicMs() - this.#checked.atMs >= SLOW_CHECK_MS;
+    if (now !== this.#checked.generation || (isDue && this.#checked.hasFailed)) {
+      const found = await nftablesProblems(system, ranges, signal);
+      problems.reportAll("other tables", found);
       this.#checked.generation = now;
+      this.#checked.hasFailed = found.some(({ code }) => code === "pod-support-failing");
     }
-    if (system.clock.monotonicMs() - this.#checked.atMs < SLOW_CHECK_MS) return;
+    if (!isDue) return;
     problems.reportAll("older iptables", await iptablesProblems(system, ranges, signal));
     this.#checked.atMs = system.clock.monotonicMs();
   }

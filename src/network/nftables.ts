@@ -19,24 +19,25 @@ const header = (family?: Family): Buffer => Buffer.from([family ? ADDRESS_FAMILY
 const textOf = (value: Buffer | undefined): string => value?.toString().replace(/\0.*/s, "") ?? "";
 
 /** The program is started before this first waits, and so in the caller's network namespace. */
-export async function nft(system: Runner, args: string[], input: string, parent: AbortSignal): Promise<string> {
-  const command = { argv: ["nft", ...args], input, env: { PATH: toolPath(system.env) }, maxOutputBytes: 8 << 20 };
+export async function runTool(system: Runner, argv: string[], input: string, parent: AbortSignal): Promise<string> {
+  const [program] = argv;
+  const command = { argv, input, env: { PATH: toolPath(system.env) }, maxOutputBytes: 8 << 20 };
   let complaint = "";
-  const late = (): Error => new Error("nft did not finish in a minute");
+  const late = (): Error => new Error(`${program} did not finish in a minute`);
   const { exit, stdout } = await withDeadline(system.clock, TIMEOUT_MS, parent, late, (signal) =>
     system.run(command, signal, (text) => {
       complaint = (complaint + text).slice(0, 400);
     }),
   ).catch((error) => {
-    throw codeOf(error) === "ENOENT" ? new Error("the program nft is not installed") : error;
+    throw codeOf(error) === "ENOENT" ? new Error(`the program ${program} is not installed`) : error;
   });
-  if (exit !== 0) throw new Error(`nft failed: ${complaint.replace(/[\^~]{2,}/g, "").trim() || `exit ${exit}`}`);
+  if (exit !== 0) throw new Error(`${program} failed: ${complaint.replace(/[\^~]{2,}/g, "").trim() || `exit ${exit}`}`);
   return stdout;
 }
 
 /** A script takes effect whole and at one instant, or not at all. */
 export async function loadRules(system: Runner, script: string, signal: AbortSignal): Promise<void> {
-  await nft(system, ["-f", "-"], script, signal);
+  await runTool(system, ["nft", "-f", "-"], script, signal);
 }
 
 /** It changes whenever anybody changes any table. */

@@ -3,7 +3,7 @@ import { currentSandbox } from "../pods/plan/runtime-state.ts";
 import type { PodResource, ResourceHooks } from "../pods/pod-resource.ts";
 import type { ProblemBoard } from "../problems/board.ts";
 import { describe } from "../problems/problem.ts";
-import { type Cidr, contains } from "../values/cidr.ts";
+import { type Cidr, isInRanges } from "../values/cidr.ts";
 import type { ApiRouteFollower } from "./api-route.ts";
 import type { CniKeeper } from "./cni-keeper.ts";
 import { redundantPodProblem } from "./conflicts.ts";
@@ -31,14 +31,13 @@ export function attachPod(parts: AttachmentParts, handle: PodHandle, hooks: Reso
   problems.report(`held pod ${uid}`, held);
   const unsubscribe = cni.changed.subscribe(() => hooks.retryNow());
   const mayJoin = (): boolean => cni.isInUse && !network.isRangeTaken;
-  const isInRange = (ip: string): boolean => ranges.some((range) => contains(range, ip));
   /** A sandbox that this agent made has the present settings, so another would be no better. */
   let hasMadeSandbox = false;
   return {
     name: "network",
     get isSandboxOutdated() {
       const ips = handle.pod.spec.hostNetwork ? [] : (currentSandbox(handle.observed)?.ips ?? []);
-      return !hasMadeSandbox && mayJoin() && !ips.every(isInRange);
+      return !hasMadeSandbox && mayJoin() && !ips.every((ip) => isInRanges(ranges, ip));
     },
     async adjustSandbox(config, isNew) {
       hasMadeSandbox ||= isNew;

@@ -1,5 +1,5 @@
 /** Which UDP flows the present rules would have sent elsewhere. Pure. */
-import { canonicalIp, contains, familyOf, gatewayOf } from "../values/cidr.ts";
+import { canonicalIp, familyOf, gatewayOf, isInRanges } from "../values/cidr.ts";
 import type { UdpFlow } from "./conntrack.ts";
 import { DNS_PORT, type RulesInput } from "./rules.ts";
 import type { Address } from "./service-ports.ts";
@@ -40,7 +40,7 @@ export function isStale(flow: UdpFlow, input: RulesInput, now: UdpTargets, befor
   const allowed = now.get(called);
   if (allowed ? !allowed.includes(reached) : before.has(called)) return true;
   // It began while the rules were flushed, so no reply can find its way back.
-  const isPods = (ip: string): boolean => input.ranges.some((range) => contains(range, ip));
+  const isPods = (ip: string): boolean => isInRanges(input.ranges, ip);
   const staysHere = isPods(flow.reached.ip) || input.deviceAddresses.includes(flow.reached.ip);
   return !flow.isMasqueraded && isPods(flow.caller) && !staysHere;
 }

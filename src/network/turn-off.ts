@@ -47,11 +47,16 @@ export class TurnOff {
   }
 
   async dismantle(signal: AbortSignal): Promise<void> {
-    const { rootDir, system, problems } = this.parts;
+    const { rootDir, system } = this.parts;
+    this.#isDismantled = await this.#tryToRemove(() => dismantle(system, rootDir, signal));
+  }
+
+  async #tryToRemove(remove: () => Promise<void>): Promise<boolean> {
+    const { problems } = this.parts;
     try {
-      await dismantle(system, rootDir, signal);
-      this.#isDismantled = true;
+      await remove();
       problems.report("pod network", undefined);
+      return true;
     } catch (error) {
       const message = `cannot remove what is left of the device's pod network: ${messageOf(error)}`;
       problems.report(
@@ -62,12 +67,14 @@ export class TurnOff {
           "That takes root. Run limpet once more with containerRuntimeEndpoint set, and podNetwork: cni.",
         ),
       );
+      return false;
     }
   }
 
   /** The state file goes last, once the Node's label and the last pod of that network have gone. */
   async run(signal: AbortSignal): Promise<void> {
     const { rootDir, system, problems, view } = this.parts;
+    const removeRest = (): Promise<void> => removeLeases().then(() => stateFile(system.disk, rootDir).remove());
     for (;;) {
       await sleep(system.clock, CHECK_MS, signal);
       if (!this.#isDismantled) await this.dismantle(signal);
@@ -80,9 +87,7 @@ export class TurnOff {
         this.#changed.publish();
       }
       const isLabelled = !view.node || NETWORK_LABEL in view.node.metadata.labels;
-      if (this.#isDismantled && !isLabelled && stranded.length === 0) break;
+      if (this.#isDismantled && !isLabelled && stranded.length === 0 && (await this.#tryToRemove(removeRest))) return;
     }
-    await removeLeases();
-    await stateFile(system.disk, rootDir).remove();
   }
 }

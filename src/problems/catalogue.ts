@@ -337,7 +337,7 @@ export const CATALOGUE = {
     "Look for a second device with this node's name, or a controller that writes pods' statuses.",
   ),
   "pod-support-failing": warning(
-    "Log rotation, the pod CIDR, the iptables hint or device plugins cannot be set up.",
+    "Log rotation, the pod CIDR, the iptables hint, device plugins or the check of the firewall cannot be set up.",
     "Mend what the message names. limpet keeps trying.",
   ),
   "pod-cleanup-failing": warning(

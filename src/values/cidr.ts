@@ -57,6 +57,10 @@ export function contains({ address, prefix }: Cidr, ip: string): boolean {
   return cidrAround(ip, prefix).address === address;
 }
 
+export function isInRanges(ranges: Cidr[], ip: string): boolean {
+  return ranges.some((range) => contains(range, ip));
+}
+
 export function formatCidr({ address, prefix }: Cidr): string {
   return `${address}/${prefix}`;
 }

@@ -1,7 +1,7 @@
 /** The cluster's names, as Kubernetes's DNS specification 1.1.0 has them, with the device's pods as endpoints. Pure. */
 import { isIP } from "node:net";
 import type { Answer } from "dns-packet";
-import { type Cidr, canonicalIp, contains, familyOf, ipFromBytes } from "../../values/cidr.ts";
+import { type Cidr, canonicalIp, familyOf, ipFromBytes, isInRanges } from "../../values/cidr.ts";
 import type { LocalPod } from "../local-pod.ts";
 import type { Service } from "../service.ts";
 import { isPublished, selectedPods, targetPortOf } from "../service-ports.ts";
@@ -131,7 +131,7 @@ function pointers(name: string, ip: string, zone: ZoneInput): Found {
   };
   const names = [...(zone.services?.values() ?? [])].flatMap(namesOf);
   if (names.length > 0) return { kind: "records", records: names.map((data) => ({ name, type: "PTR", ttl, data })) };
-  return zone.ranges.some((range) => contains(range, ip)) ? NO_SUCH_NAME : { kind: "not-ours" };
+  return isInRanges(zone.ranges, ip) ? NO_SUCH_NAME : { kind: "not-ours" };
 }
 
 /** The records carry `name` as it was asked, capitals and all. */

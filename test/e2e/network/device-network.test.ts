@@ -321,6 +321,19 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     await host.sh("nft delete table ip other");
   });
 
+  test("a firewall that cannot be listed is a problem, and is checked once it can be", async () => {
+    const nft = await host.sh("command -v nft");
+    const refusing = `#!/bin/sh\n[ "$1" != list ] && exec /run/nft "$@"\n`;
+    await host.sh(`cp ${nft} /run/nft; echo ${btoa(refusing)} | base64 -d >/run/refusing; chmod +x /run/refusing
+      mount --bind /run/refusing ${nft}
+      nft 'add table ip other { chain out { type filter hook forward priority 0; reject; }; }'`);
+    expect((await agent.untilProblem("pod-support-failing")).message).toContain("table ip other");
+    await host.sh(`umount -l ${nft}`);
+    await agent.untilProblem("pod-network-blocked");
+    await untilGone("pod-support-failing");
+    await host.sh("nft delete table ip other");
+  });
+
   test("--once names a policy of drop in the older iptables", async () => {
     await host.sh("iptables-legacy -P FORWARD DROP");
     const { stdout } = await agent.run(["--once"]);
