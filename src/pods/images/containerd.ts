@@ -65,6 +65,7 @@ const CALLS = {
   prepareSnapshot: [`${SNAPSHOTS}/Prepare`, SnapshotRequest, message({ mounts: [1, repeated(Mount)] })],
   commitSnapshot: [`${SNAPSHOTS}/Commit`, CommitRequest, Nothing],
   statSnapshot: [`${SNAPSHOTS}/Stat`, SnapshotRequest, Nothing],
+  snapshotUsage: [`${SNAPSHOTS}/Usage`, SnapshotRequest, message({ bytes: [1, int64] })],
   removeSnapshot: [`${SNAPSHOTS}/Remove`, SnapshotRequest, Nothing],
   applyLayer: ["/containerd.services.diff.v1.Diff/Apply", message({ diff: [1, Descriptor], mounts: [2, repeated(Mount)] }), message({ applied: [1, Descriptor] })],
   getContainer: ["/containerd.services.containers.v1.Containers/Get", Id, message({ container: [1, message({ labels: [2, stringMap] })] })],

@@ -1,6 +1,6 @@
 import type * as cri from "../../cri/messages.ts";
 import type { RequestOf, Runtime } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
+import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import { sleep, Topic } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Log } from "../../system/log.ts";
@@ -11,8 +11,9 @@ import { Interrupted, PullAttempt, Stalled } from "./pull-attempt.ts";
 import type { PullBoard } from "./pull-board.ts";
 import type { PullQueue } from "./pull-queue.ts";
 import type { Login, PullRecords } from "./pull-records.ts";
-import { NoRoom, type PullRoom } from "./pull-room.ts";
+import { type Doubt, NoRoom, type PullRoom } from "./pull-room.ts";
 import type { Snapshots } from "./snapshots.ts";
+import { lookUpLayers } from "./tag-lookup.ts";
 
 interface DownloadParts {
   clock: Clock;
@@ -121,7 +122,7 @@ export class Downloads {
     const { reference } = download.name;
     const damage = this.#damaged.get(reference);
     if (damage && clock.monotonicMs() < damage.untilMs) throw damage.error;
-    await room.requireFor(reference, signal);
+    const doubt = await room.requireFor(reference, signal);
     const logins = await download.logins(signal);
     const endIntent = await records.intend(reference, local, logins);
     let failure: unknown;
@@ -130,11 +131,13 @@ export class Downloads {
     try {
       for (const login of logins) {
         const request = { image: { image: reference }, auth: login.auth, sandboxConfig: download.sandboxConfig };
-        const imageRef = await this.#try(reference, request, !local, signal).catch((error) => {
-          const isOfNoLogin = error instanceof Interrupted || error instanceof NoRoom;
-          if (signal.aborted || isOfNoLogin || hasGrpcStatus(error, GRPC.unavailable)) throw error;
-          failure ??= error;
-        });
+        const imageRef = await this.#settle(doubt, reference, request, signal)
+          .then(() => this.#try(reference, request, !local, signal))
+          .catch((error) => {
+            const isOfNoLogin = error instanceof Interrupted || error instanceof NoRoom;
+            if (signal.aborted || isOfNoLogin || hasGrpcStatus(error, GRPC.unavailable)) throw error;
+            failure ??= error;
+          });
         if (imageRef === undefined) continue;
         const image = await this.find(imageRef, signal);
         if (!image) throw new Error("it was removed as soon as it was pulled");
@@ -151,6 +154,22 @@ export class Downloads {
     } finally {
       await endIntent(isInDoubt);
     }
+  }
+
+  /** Throws NoRoom unless the tag has moved. Then what was downloaded only for the old image goes. */
+  async #settle(
+    doubt: Doubt | undefined,
+    reference: string,
+    request: RequestOf<"PullImage">,
+    signal: AbortSignal,
+  ): Promise<void> {
+    const { clock, leases, room } = this.parts;
+    const { containerd } = leases;
+    if (!doubt || !containerd) return;
+    const layers = await lookUpLayers({ clock, containerd, leases }, reference, request, signal);
+    if (layers.length === 0 || Bun.deepEquals(layers, doubt.layers)) throw doubt.lack;
+    await unlessGone(leases.keepOnly(reference, layers, signal));
+    room.forget(reference);
   }
 
   async #try(reference: string, request: RequestOf<"PullImage">, isNew: boolean, signal: AbortSignal): Promise<string> {

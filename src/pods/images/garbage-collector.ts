@@ -14,6 +14,7 @@ import { forEachDespiteFailures } from "../chore.ts";
 import type { RuntimeMonitor } from "../runtime/runtime-monitor.ts";
 import { parseImageName } from "../spec/image-name.ts";
 import { cameFromRegistry } from "./names.ts";
+import type { Snapshots } from "./snapshots.ts";
 
 export interface CollectorParts {
   settings: Settings;
@@ -23,6 +24,7 @@ export interface CollectorParts {
   resources: ResourceMonitor;
   runtime: Runtime;
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
+  snapshots: Pick<Snapshots, "idleBytes">;
 }
 
 export interface Wants {
@@ -86,9 +88,17 @@ export class ImageGarbageCollector {
     return (await this.#measure(signal)).isShort;
   }
 
-  /** Removes unused images until that much is free. */
+  /** Removes unused images until that much is free, or none if even all of them would free too little. */
   makeRoom(bytes: number, signal: AbortSignal): Promise<void> {
-    return this.#removeUnused(async () => (await this.freeBytes(signal)) < bytes, signal);
+    let mostBytes: number | undefined;
+    return this.#removeUnused(async (_, removable) => {
+      const freeBytes = await this.freeBytes(signal);
+      mostBytes ??= removable.reduce(
+        (sum, { sizeBytes }) => sum + sizeBytes,
+        freeBytes + (await this.parts.snapshots.idleBytes(signal)),
+      );
+      return freeBytes < bytes && bytes <= mostBytes;
+    }, signal);
   }
 
   /** On the disk that holds images. */
@@ -131,7 +141,10 @@ export class ImageGarbageCollector {
   }
 
   /** Those that can be pulled again go first, and of them those unused for longest. */
-  async #removeUnused(mustGo: (ageMs: number) => Promise<boolean>, signal: AbortSignal): Promise<void> {
+  async #removeUnused(
+    mustGo: (ageMs: number, removable: Image[]) => Promise<boolean>,
+    signal: AbortSignal,
+  ): Promise<void> {
     const { runtime, log, clock } = this.parts;
     const nowMs = clock.monotonicMs();
     const named = this.#named();
@@ -155,8 +168,9 @@ export class ImageGarbageCollector {
     unused.sort(
       (a, b) => Number(isLoaded(a)) - Number(isLoaded(b)) || since(a) - since(b) || b.sizeBytes - a.sizeBytes,
     );
-    await forEachDespiteFailures(unused, async (image) => {
-      if (isSpared(image) || !(await mustGo(nowMs - since(image)))) return;
+    const removable = unused.filter((image) => !isSpared(image));
+    await forEachDespiteFailures(removable, async (image) => {
+      if (isSpared(image) || !(await mustGo(nowMs - since(image), removable))) return;
       // A pod that has arrived meanwhile may need this very image.
       if (!this.#named().isSubsetOf(named)) return;
       const name = image.repoTags[0] ?? image.id;

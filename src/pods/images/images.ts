@@ -82,7 +82,7 @@ export class Images {
       file: this.file,
     });
     this.#collector = new ImageGarbageCollector(
-      { settings, clock, machine, log, resources, runtime, runtimeMonitor },
+      { settings, clock, machine, log, resources, runtime, runtimeMonitor, snapshots: this.snapshots },
       {
         named: () => this.#named(),
         awaited: () => this.awaited.list(),

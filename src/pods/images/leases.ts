@@ -56,12 +56,25 @@ export class PullLeases {
   }
 
   /** Frees what a partial pull has unpacked, unless another image has come to use it. The blobs stay. */
-  async releaseSnapshots(image: string, signal: AbortSignal): Promise<void> {
+  releaseSnapshots(image: string, signal: AbortSignal): Promise<void> {
+    return this.#releasePart(image, ({ type }) => type.startsWith("snapshots/"), signal);
+  }
+
+  /** Frees all of a partial pull but those layers, whole or not. */
+  keepOnly(image: string, layers: string[], signal: AbortSignal): Promise<void> {
+    return this.#releasePart(image, ({ id }) => !layers.some((digest) => id.endsWith(digest)), signal);
+  }
+
+  async #releasePart(
+    image: string,
+    goes: (resource: { id: string; type: string }) => boolean,
+    signal: AbortSignal,
+  ): Promise<void> {
     const { containerd } = this;
     const id = leaseOf(image);
     if (!containerd) return;
     for (const resource of (await containerd.call("listResources", { id }, signal)).resources)
-      if (resource.type.startsWith("snapshots/")) await containerd.call("deleteResource", { id, resource }, signal);
+      if (goes(resource)) await containerd.call("deleteResource", { id, resource }, signal);
     // Only a deletion can wait for containerd's collector.
     const empty = `${image}-collect`;
     await this.take(empty, signal);

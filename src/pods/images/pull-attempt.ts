@@ -22,7 +22,7 @@ interface AttemptParts {
 const POLL_MS = { first: 2000, later: 5000 };
 /** The image's size is known only once the download has begun, so the first looks come soon. */
 const ROOM_POLL_MS = { first: 50, later: 1000 };
-const DISK_FULL = /no space left on device|disk quota exceeded/;
+export const DISK_FULL = /no space left on device|disk quota exceeded/;
 /** What a pull that has filled the disk is taken to lack, if nothing shows more. */
 const LEAST_LACK_BYTES = 1 << 20;
 
@@ -129,7 +129,7 @@ export class PullAttempt {
       // On a full disk containerd may be unable to note even that.
       signal.throwIfAborted();
     }
-    return room.noteLack(this.reference, lackingBytes, signal);
+    return room.noteLack(this.reference, lackingBytes, monitor.layers, signal);
   }
 
   /** The lease keeps the blobs. The config's must go, as it holds on to the snapshots. */

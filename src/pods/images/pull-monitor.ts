@@ -52,6 +52,11 @@ export class PullMonitor {
     return { bytes: Math.max(bytes, Math.min(received, most)), totalBytes };
   }
 
+  /** Their digests. Empty until the manifest has come. */
+  get layers(): string[] {
+    return [...this.#layers.keys()];
+  }
+
   get addedBytes(): number {
     return this.stored.bytes - this.#before.bytes;
   }

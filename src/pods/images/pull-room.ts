@@ -5,10 +5,27 @@ import type { ImageGarbageCollector } from "./garbage-collector.ts";
 import { canonicalName } from "./names.ts";
 
 export const NO_ROOM_REMEDY =
-  "Free space on the disk that holds images, or roll out a smaller image under another tag. The pull then goes on.";
+  "Free space on the disk that holds images, or roll out a smaller image. The pull then goes on.";
 
 /** What ran out may have been inodes or a quota, which free bytes do not show. */
 const RECHECK_MS = 86_400_000;
+/** A tag may move to a smaller image. To ask costs a handshake and a manifest, so the pause doubles. */
+const LOOK_MS = { first: 30_000, cap: 3_600_000 };
+
+interface Need {
+  bytes: number;
+  untilMs: number;
+  /** The digests of the layers that did not fit, if it got so far. */
+  layers: string[];
+  lookAtMs: number;
+  pauseMs: number;
+}
+
+/** A pull that still lacks room, unless its name has come to stand for other layers. */
+export interface Doubt {
+  layers: string[];
+  lack: NoRoom;
+}
 
 export class NoRoom extends Error {
   /** `freeBytes` must be free, which is `lackingBytes` more than are. Both are lower bounds. */
@@ -22,7 +39,7 @@ export class NoRoom extends Error {
 
 export class PullRoom {
   /** What must be free before a pull that ran out of room is tried again, by the image's canonical name. */
-  readonly #needs = new Map<string, { bytes: number; untilMs: number }>();
+  readonly #needs = new Map<string, Need>();
 
   constructor(
     private readonly clock: Clock,
@@ -48,18 +65,33 @@ export class PullRoom {
     if (lackingBytes > 0) throw new NoRoom(bytes, lackingBytes);
   }
 
-  /** Throws NoRoom until there is more room than the image's last pull had. */
-  async requireFor(image: string, signal: AbortSignal): Promise<void> {
+  /** Throws NoRoom until there is more room than the image's last pull had. Now and then it gives a doubt instead. */
+  async requireFor(image: string, signal: AbortSignal): Promise<Doubt | undefined> {
     const need = this.#needs.get(canonicalName(image));
-    if (need && this.clock.monotonicMs() < need.untilMs) await this.require(need.bytes, signal);
-    this.#needs.delete(canonicalName(image));
+    const nowMs = this.clock.monotonicMs();
+    try {
+      if (need && nowMs < need.untilMs) await this.require(need.bytes, signal);
+    } catch (lack) {
+      if (!(lack instanceof NoRoom) || !need?.layers.length || nowMs < need.lookAtMs) throw lack;
+      need.pauseMs = Math.min(2 * need.pauseMs, LOOK_MS.cap);
+      need.lookAtMs = nowMs + need.pauseMs;
+      return { layers: need.layers, lack };
+    }
+    this.forget(image);
+    return undefined;
   }
 
   /** Call it once the pull has given back what it will take again. */
-  async noteLack(image: string, lackingBytes: number, signal: AbortSignal): Promise<NoRoom> {
+  async noteLack(image: string, lackingBytes: number, layers: string[], signal: AbortSignal): Promise<NoRoom> {
     const bytes = (await this.freeBytes(signal)) + lackingBytes;
-    this.#needs.set(canonicalName(image), { bytes, untilMs: this.clock.monotonicMs() + RECHECK_MS });
+    const [nowMs, pauseMs] = [this.clock.monotonicMs(), LOOK_MS.first];
+    const need = { bytes, layers, untilMs: nowMs + RECHECK_MS, lookAtMs: nowMs + pauseMs, pauseMs };
+    this.#needs.set(canonicalName(image), need);
     return new NoRoom(bytes, lackingBytes);
+  }
+
+  forget(image: string): void {
+    this.#needs.delete(canonicalName(image));
   }
 
   forgetAllBut(images: string[]): void {

@@ -5,7 +5,7 @@
  */
 import type { Image } from "../../cri/messages.ts";
 import type { Runtime } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
+import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
 import { abortable, withDeadline } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import { messageOf } from "../../system/errors.ts";
@@ -94,6 +94,20 @@ export class Snapshots {
       signal.throwIfAborted();
       this.parts.log.warn("cannot flush a new image to the disk", { cause: messageOf(error) });
     });
+  }
+
+  /** What the unpacked layers take up on which no container stands. Infinity if that cannot be told. */
+  async idleBytes(signal: AbortSignal): Promise<number> {
+    const store = await this.#store(signal);
+    if (!store) return Infinity;
+    const { containerd, snapshotter } = store;
+    const all = await containerd.snapshots(snapshotter, signal);
+    const used = new Set(all.filter(({ kind }) => kind !== "committed").map(({ name }) => name));
+    for (const name of used) used.add(all.find((each) => each.name === name)?.parent ?? "");
+    let bytes = 0;
+    for (const { name: key } of all.filter(({ name }) => !used.has(name)))
+      bytes += (await unlessGone(containerd.call("snapshotUsage", { snapshotter, key }, signal)))?.bytes ?? 0;
+    return bytes;
   }
 
   async #checkAgain(signal: AbortSignal): Promise<Store | undefined> {

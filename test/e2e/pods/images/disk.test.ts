@@ -183,6 +183,30 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
   );
 
   test(
+    "that are unused stay for a pull that cannot fit, and go once its tag has moved to an image that can",
+    async () => {
+      await using stack = new AsyncDisposableStack();
+      const { cluster, registry, host, link } = await device(stack);
+      await useSmallDisk(host);
+      const { site } = await startSite(cluster, host, agentOptions({ evictionHard: { "imagefs.available": "15%" } }));
+      // Nearly all of its room is in its unpacked files, which CRI does not count.
+      await host.containerd.addPulledImage("localhost/idle:1", { files: { zeros: new Uint8Array(25 * MB) } });
+      const images = (): Promise<string> => host.containerd.ctr("images", "list", "-q");
+      const image = await registry.push("app:1", {}, [{ pad: randomBytes(40 * MB) }]);
+      await link.allow(2 * MB);
+      await site.create("app", { containers: [container({ image })] });
+      await site.untilPod("app", "to wait", (pod) => /no room/.test(mainStatus(pod).state.waiting.message));
+      expect(await images()).toContain("idle:1");
+
+      await registry.push("app:1", {}, [{ pad: randomBytes(15 * MB) }]);
+      await link.heal();
+      await site.untilReady("app");
+      expect(await images()).not.toContain("idle:1");
+    },
+    STORY_MS,
+  );
+
+  test(
     "in use stay when the disk fills during their pull under another name",
     async () => {
       await using stack = new AsyncDisposableStack();

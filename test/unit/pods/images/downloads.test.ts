@@ -141,17 +141,19 @@ test("a pull does not end until its image is flushed to the disk", async () => {
   expect(seen.image).toEqual({ id: "id" });
 });
 
-test("a pull that cannot fit stops at once, asks the registry for nothing for days, and goes on once there is room", async () => {
+test("a pull that cannot fit stops at once, asks the registry about hourly, and goes on once there is room", async () => {
   const { time, disk, seen, leases } = pulling(32_000, { diskBytes: 2.5 * SIZE });
   await time.run(50 * HOUR);
-  expect([seen.triesAtMs.length, leases.size, seen.isDone]).toEqual([1, 1, false]);
+  const tries = seen.triesAtMs.length;
+  expect(tries).toBeWithin(50, 75);
+  expect([leases.size, seen.isDone]).toEqual([1, false]);
   expect(seen.problem).toMatchObject({ code: "image-pull-failing", message: expect.stringContaining("no room") });
   expect(seen.texts).toHaveLength(1);
   disk.bytes = 3.1 * SIZE;
   await time.run(MINUTE);
   expect(seen.problem).toBeUndefined();
   await time.run(HOUR, () => seen.isDone);
-  expect([seen.triesAtMs.length, seen.isDone]).toEqual([2, true]);
+  expect([seen.triesAtMs.length, seen.isDone]).toEqual([tries + 1, true]);
 });
 
 test("a layer that keeps arriving damaged is fetched ever more rarely, however often the pod asks", async () => {
