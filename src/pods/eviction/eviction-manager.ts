@@ -2,7 +2,7 @@ import type { Scarce } from "../../node/pressure.ts";
 import type { ResourceMonitor } from "../../node/resource-monitor.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { CgroupManager } from "../cgroups/cgroup-manager.ts";
-import { endingOf, hasTerminated, isEvicted } from "../plan/lifecycle.ts";
+import { endingOf, hasStopped, hasTerminated, isEvicted } from "../plan/lifecycle.ts";
 import type { PodWorker } from "../worker/worker.ts";
 import { chooseVictim, type EvictParts, evict } from "./evict.ts";
 
@@ -16,6 +16,14 @@ export type EvictionParts = EvictParts & {
 const EVICTION_WAIT_MS = 30_000;
 const STALLED_MS = 5000;
 
+/** Removing a pod's files from a slow disk may take minutes, and frees no memory. */
+function hasFreed({ lifecycle, handle }: PodWorker, scarce: Scarce): boolean {
+  if (scarce !== "memory" && scarce !== "pids")
+    return hasTerminated(lifecycle) && handle.observed.sandboxes.length === 0;
+  const hasFilesInMemory = handle.pod.spec.volumes?.some(({ emptyDir }) => emptyDir?.medium);
+  return scarce === "memory" && hasFilesInMemory ? hasTerminated(lifecycle) : hasStopped(lifecycle);
+}
+
 /** Evicts pods when the device is short of something, one at a time. */
 export class EvictionManager {
   constructor(
@@ -23,33 +31,33 @@ export class EvictionManager {
     private readonly workers: () => PodWorker[],
   ) {}
 
-  /** What the last eviction frees is not known until it is over. */
-  get isEvicting(): boolean {
-    return this.#agesMs().length > 0;
-  }
-
   /** A pod was killed a while ago, and is still there. */
   get hasStalled(): boolean {
-    return this.#agesMs().some((ageMs) => ageMs >= STALLED_MS);
+    return this.#agesMs("ephemeral-storage").some((ageMs) => ageMs >= STALLED_MS);
   }
 
   /** Evicts one pod, if one of those resources is short and its going would help. */
   async relieve(kinds: Scarce[], signal: AbortSignal): Promise<void> {
     const { resources } = this.parts;
     for (const scarce of resources.scarce.filter((name) => kinds.includes(name))) {
-      if (this.isEvicting) return;
+      if (this.#isEvicting(scarce)) return;
       const victim = await chooseVictim(this.parts, this.workers(), scarce, signal);
       // Measuring the pods may have taken a minute.
-      if (victim && resources.scarce.includes(scarce) && !this.isEvicting) evict(victim.worker, victim.message, true);
+      if (victim && resources.scarce.includes(scarce) && !this.#isEvicting(scarce))
+        evict(victim.worker, victim.message, true);
     }
   }
 
-  /** How long each eviction that is under way has taken. */
-  #agesMs(): number[] {
-    return this.workers().flatMap(({ lifecycle, handle }) => {
-      const ending = endingOf(lifecycle);
-      if (!ending || !isEvicted(ending) || (hasTerminated(lifecycle) && handle.observed.sandboxes.length === 0))
-        return [];
+  /** What the last eviction frees is not known until it is over. */
+  #isEvicting(scarce: Scarce): boolean {
+    return this.#agesMs(scarce).length > 0;
+  }
+
+  /** How long each eviction has taken that may yet free some of that. */
+  #agesMs(scarce: Scarce): number[] {
+    return this.workers().flatMap((worker) => {
+      const ending = endingOf(worker.lifecycle);
+      if (!ending || !isEvicted(ending) || hasFreed(worker, scarce)) return [];
       const ageMs = this.parts.clock.monotonicMs() - ending.sinceMs;
       return ageMs < EVICTION_WAIT_MS ? ageMs : [];
     });

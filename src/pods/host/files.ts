@@ -65,6 +65,9 @@ async function findDeviceFiles(globs: string[]): Promise<DeviceFile[]> {
   return found;
 }
 
+/** A million files on an SD card take many minutes, and a pod that cannot be measured is never evicted. */
+const DU_TIMEOUT_MS = 3_600_000;
+
 export function realFiles(programs: Programs, clock: Clock, stopping: AbortSignal): Files {
   let fileSystems: Promise<FileSystems> | undefined;
   return {
@@ -85,7 +88,7 @@ export function realFiles(programs: Programs, clock: Clock, stopping: AbortSigna
     },
     // du fails when a file vanishes under it, and still prints the sum.
     async usedBytes(paths: string[], signal: AbortSignal): Promise<number> {
-      const stdout = await programs.output(["du", "-sxk", ...paths], signal);
+      const stdout = await programs.output(["du", "-sxk", ...paths], signal, DU_TIMEOUT_MS);
       return stdout.split("\n").reduce((sum, line) => sum + 1024 * (Number.parseInt(line, 10) || 0), 0);
     },
     async usedInodes(paths: string[], signal: AbortSignal): Promise<number> {

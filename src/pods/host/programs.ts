@@ -2,6 +2,7 @@
 import { withDeadline } from "../../system/async.ts";
 import type { Command, Outcome } from "../../system/subprocess.ts";
 import type { System } from "../../system/system.ts";
+import { formatDuration } from "../../values/duration.ts";
 
 const TIMEOUT_MS = 60_000;
 
@@ -10,8 +11,8 @@ export type Tool = (argv: string[]) => Promise<string>;
 
 export interface Programs {
   tool: Tool;
-  /** What a program prints within a minute, however it exits. */
-  output(argv: string[], signal: AbortSignal): Promise<string>;
+  /** What a program prints within that time, or else a minute, however it exits. */
+  output(argv: string[], signal: AbortSignal, timeoutMs?: number): Promise<string>;
   /** The same with no deadline, for a program that may hang and be impossible to end. */
   wait(argv: string[]): Promise<string>;
 }
@@ -26,13 +27,18 @@ export function realPrograms(
 ): Programs {
   // The agent's own environment would hand the program systemd's notification socket.
   const commandOf = (argv: string[]): Command => ({ argv, env: { PATH: toolPath(env) }, maxOutputBytes: 64 << 10 });
-  function attempt(argv: string[], parent: AbortSignal, onStderr?: (text: string) => void): Promise<Outcome> {
-    const late = (): Error => new Error(`${argv[0]} did not finish in a minute`);
-    return withDeadline(clock, TIMEOUT_MS, parent, late, (signal) => run(commandOf(argv), signal, onStderr));
+  function attempt(
+    argv: string[],
+    parent: AbortSignal,
+    timeoutMs: number,
+    onStderr?: (text: string) => void,
+  ): Promise<Outcome> {
+    const late = (): Error => new Error(`${argv[0]} did not finish in ${formatDuration(timeoutMs)}`);
+    return withDeadline(clock, timeoutMs, parent, late, (signal) => run(commandOf(argv), signal, onStderr));
   }
   const tool: Tool = async (argv) => {
     let complaint = "";
-    const { exit, stdout } = await attempt(argv, stopping, (text) => {
+    const { exit, stdout } = await attempt(argv, stopping, TIMEOUT_MS, (text) => {
       complaint = (complaint + text).slice(0, 1000);
     });
     if (exit !== 0) throw new Error(`${argv[0]} failed: ${complaint.trim() || `exit ${exit}`}`);
@@ -40,7 +46,7 @@ export function realPrograms(
   };
   return {
     tool,
-    output: async (argv, signal) => (await attempt(argv, signal)).stdout,
+    output: async (argv, signal, timeoutMs = TIMEOUT_MS) => (await attempt(argv, signal, timeoutMs)).stdout,
     wait: async (argv) => (await run(commandOf(argv), stopping)).stdout,
   };
 }

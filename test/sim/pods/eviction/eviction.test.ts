@@ -138,3 +138,17 @@ test("memory that a pod holds counts though none of its containers runs", async 
   podWorld.runtime.memoryBytes.set("hoarder", 100 * MIB);
   expect(await untilEvicted(podWorld, "hoarder")).toContain("low on resource: memory");
 });
+
+test("an eviction for process ids does not wait while another pod's files are slowly removed", async () => {
+  const podWorld = await PodWorld.ready({ flags: ["--eviction-hard=pid.available<1000"] });
+  const { world, host } = podWorld;
+  host.processes.set(await expendable(podWorld, "forking"), 30_000);
+  const volumes = [{ name: "v", emptyDir: { sizeLimit: "1Mi" } }];
+  const containers = [{ name: "main", image: "app:1", volumeMounts: [{ name: "v", mountPath: "/v" }] }];
+  fillVolume(podWorld, await expendable(podWorld, "writer", { volumes, containers }), 2);
+  host.files.remove = () => new Promise(() => {});
+  await untilEvicted(podWorld, "writer");
+  world.device.freePids = 999;
+  await world.run(15 * SECOND);
+  expect(podWorld.pod("forking").status.reason).toBe("Evicted");
+});
