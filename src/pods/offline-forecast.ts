@@ -8,6 +8,7 @@ import type { PodNetwork } from "./pod-network.ts";
 import type { RuntimeMonitor } from "./runtime/runtime-monitor.ts";
 import { own } from "./spec/fields.ts";
 import { wantsClusterDns } from "./spec/naming.ts";
+import type { Pod } from "./spec/pod.ts";
 import { extendedResources } from "./spec/resources.ts";
 import { podRestartPolicy } from "./spec/restart-policy.ts";
 import {
@@ -24,7 +25,7 @@ export interface ForecastParts {
   settings: Pick<Settings, "checkpointSecrets" | "devices" | "clusterDNS">;
   checkpoints: { objects: Pick<ObjectStore, "isStored" | "latest"> };
   runtimeMonitor: Pick<RuntimeMonitor, "facts">;
-  podNetwork?: Pick<PodNetwork, "offlineRisk"> | undefined;
+  podNetwork?: Pick<PodNetwork, "offlineRisk" | "servicesOnlyOf"> | undefined;
 }
 
 /** Whether it would be started, and whether it then has all that it may need. */
@@ -92,7 +93,8 @@ function pluginRisk({ settings }: ForecastParts, { devices = [] }: PodRecord): s
 
 /** kube-proxy and the cluster's DNS learn of Services from the API server, so no name or ClusterIP works offline. */
 function serviceRisk({ settings, checkpoints }: ForecastParts, { pod }: PodRecord): string | undefined {
-  if (wantsClusterDns(pod) && settings.clusterDNS.length > 0)
+  const ownServers = pod.spec.dnsConfig?.nameservers ?? [];
+  if (settings.clusterDNS.some((server) => wantsClusterDns(pod) || ownServers.includes(server)))
     return "it may use a Service by name, and the cluster's DNS needs the API server";
   const variables = checkpoints.objects.latest(sharedKey(pod, keyOfServices(pod)))?.content.text ?? {};
   const isLinked = Object.keys(variables).some((name) => /(?<!^KUBERNETES)_SERVICE_HOST$/.test(name));
@@ -121,4 +123,15 @@ export function forecast(parts: ForecastParts, state: PodState): Forecast {
       ? parts.podNetwork.offlineRisk(record.pod)
       : (serviceRisk(parts, record) ?? networkRisk(parts, record)));
   return reason ? { starts: !cannotStart, survives: false, reason } : { starts: true, survives: true };
+}
+
+/** `lost` are the Services whose pods would not start. A pod may use those of its namespace, and those that it names. */
+export function withLostServices(alone: Forecast, pod: Pod, lost: { namespace: string; name: string }[]): Forecast {
+  if (!alone.survives || lost.length === 0) return alone;
+  const spec = JSON.stringify(pod.spec);
+  const used = lost.find(
+    ({ namespace, name }) => namespace === pod.metadata.namespace || spec.includes(`${name}.${namespace}`),
+  );
+  const reason = used && `it may use the Service ${used.namespace}/${used.name}, none of whose pods would start`;
+  return reason ? { starts: true, survives: false, reason } : alone;
 }

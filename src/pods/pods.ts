@@ -24,7 +24,7 @@ import type { Pod } from "./spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "./spec/traits.ts";
 import type { StatsSource, StatsSources } from "./stats/source.ts";
 import type { Summary } from "./views.ts";
-import { redactedPod, runningPod, summaryOf, viewOf, waitingSummary } from "./views.ts";
+import { redactedPod, runningPod, summariesOf, viewOf, waitingSummary } from "./views.ts";
 import { type PodsParts, type SharedParts, wire } from "./wiring.ts";
 import type { PodWorker } from "./worker/worker.ts";
 
@@ -124,9 +124,7 @@ export class Pods implements PodLookup {
     const waiting = [...(apiPods.pods?.values() ?? [])].filter(
       ({ metadata }) => !manager.workers.has(metadata.uid) && !metadata.annotations[CONFIG_MIRROR],
     );
-    const known = this.#workers().map((worker) =>
-      summaryOf(worker, { settings, checkpoints, runtimeMonitor, podNetwork }),
-    );
+    const known = summariesOf(this.#workers(), { settings, checkpoints, runtimeMonitor, podNetwork });
     const key = ({ namespace, name }: Summary): string => `${namespace}/${name}`;
     return [...known, ...waiting.map(waitingSummary)].sort((a, b) => (key(a) < key(b) ? -1 : 1));
   }

@@ -2,7 +2,7 @@
 
 import { isRecord } from "../values/json.ts";
 import type { PodView, RunView } from "./lookup.ts";
-import { type Forecast, type ForecastParts, forecast } from "./offline-forecast.ts";
+import { type Forecast, type ForecastParts, forecast, withLostServices } from "./offline-forecast.ts";
 import { endingOf } from "./plan/lifecycle.ts";
 import type { Run } from "./plan/runtime-state.ts";
 import { currentSandbox, runsOf } from "./plan/runtime-state.ts";
@@ -27,7 +27,7 @@ export interface Summary {
   toleratesOutageSeconds: number | null;
 }
 
-export function summaryOf(worker: PodWorker, parts: ForecastParts): Summary {
+function summaryOf(worker: PodWorker, parts: ForecastParts): Summary {
   const { pod, manifest } = worker.handle;
   const status = worker.status() ?? {};
   const isEnding = endingOf(worker.lifecycle) !== undefined;
@@ -41,6 +41,13 @@ export function summaryOf(worker: PodWorker, parts: ForecastParts): Summary {
     offline: forecast(parts, { record: worker.record(), isEnding, isCheckpointed: worker.isCheckpointed }),
     toleratesOutageSeconds: manifest ? null : outageToleranceSeconds(pod),
   };
+}
+
+export function summariesOf(workers: PodWorker[], parts: ForecastParts): Summary[] {
+  const all = workers.map((worker) => ({ pod: worker.handle.pod, summary: summaryOf(worker, parts) }));
+  const down = all.flatMap(({ summary }) => (summary.offline.starts ? [] : `${summary.namespace}/${summary.name}`));
+  const lost = parts.podNetwork?.servicesOnlyOf?.(new Set(down)) ?? [];
+  return all.map(({ pod, summary }) => ({ ...summary, offline: withLostServices(summary.offline, pod, lost) }));
 }
 
 /** For a pod that is bound here and has not been decided on. */

@@ -10,6 +10,7 @@ import { DeviceNetwork } from "../../network/device-network.ts";
 import { LocalPods } from "../../network/local-pods.ts";
 import { NetworkState } from "../../network/network-state.ts";
 import { attachPod } from "../../network/pod-attachment.ts";
+import { selectedPods } from "../../network/service-ports.ts";
 import { ServiceStore } from "../../network/service-store.ts";
 import { TurnOff } from "../../network/turn-off.ts";
 import type { PodView } from "../../pods/lookup.ts";
@@ -61,6 +62,13 @@ export async function start(core: Core): Promise<Contribution> {
       if (!network.works || !cni.isInUse) return "the device's pod network is not set up";
       return store.isStored ? undefined : "the cluster's Services have not been stored";
     },
+    servicesOnlyOf: (names) =>
+      [...(store.services?.values() ?? [])].flatMap((service) => {
+        const selected = selectedPods(service, pods.list());
+        const isLost =
+          selected.length > 0 && selected.every(({ namespace, name }) => names.has(`${namespace}/${name}`));
+        return isLost ? service.metadata : [];
+      }),
   };
   return { labels: { labels: () => ({ [NETWORK_LABEL]: "device" }), changed: new Topic() }, services: { podNetwork } };
 }

@@ -26,6 +26,7 @@ import {
   Site,
   startSite,
   staying,
+  untilSummary,
 } from "../../support/pods.ts";
 import { lacksRoot } from "../../support/tools.ts";
 
@@ -455,6 +456,11 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
       "the forecast to be yes",
       async () => (await own.status()).pods.filter(({ offline }) => offline.survives).length === 2,
     );
+    await addService(place, "once");
+    await place.run("once", { restartPolicy: "Never" }, labelled("once"));
+    await untilSummary(own, "sensor", "to be in doubt", ({ offline }) => /Service \S+once/.test(offline.reason));
+    await place.api.delete(place.path("pods", "once"));
+    await untilSummary(own, "sensor", "to survive", ({ offline }) => offline.survives);
 
     await device.wire.cut();
     await device.reboot();

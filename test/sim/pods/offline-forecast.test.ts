@@ -10,10 +10,13 @@ test("a pod that can reach a Service, by name or by its variables, is not promis
     world.server.objects.put(`/api/v1/namespaces/default/services/${name}`, { metadata: { name }, spec });
   }
   await podWorld.run("by-name", { enableServiceLinks: false });
+  const dnsConfig = { nameservers: ["10.96.0.10"] };
+  await podWorld.run("by-own-resolver", { dnsPolicy: "None", dnsConfig, enableServiceLinks: false });
   await podWorld.run("by-variable", { dnsPolicy: "Default" });
   await podWorld.run("neither", { dnsPolicy: "Default", enableServiceLinks: false });
   await world.run(MINUTE);
   expect(world.status.pods.map(({ offline }) => offline)).toEqual([
+    { starts: true, survives: false, reason: expect.stringContaining("a Service by name") },
     { starts: true, survives: false, reason: expect.stringContaining("a Service by name") },
     { starts: true, survives: false, reason: expect.stringContaining("a Service by its variables") },
     { starts: true, survives: true },
