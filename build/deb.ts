@@ -3,7 +3,14 @@ import { chmod, mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { description } from "../package.json";
-import { BINARY, PACKAGED_BINARY, PACKAGED_UNIT, PREVIOUS_BINARY, RESTORE_PACKAGE } from "../src/install/files.ts";
+import {
+  BINARY,
+  digest,
+  PACKAGED_BINARY,
+  PACKAGED_UNIT,
+  PREVIOUS_BINARY,
+  RESTORE_PACKAGE,
+} from "../src/install/files.ts";
 import { purgeTable } from "../src/install/purge.ts";
 
 export async function tarball(files: Record<string, [content: Blob | string, mode: number]>): Promise<Uint8Array> {
@@ -44,6 +51,7 @@ Description: Kubernetes node agent for small edge devices
 `;
   const read = (name: string): Promise<string> => Bun.file(join(import.meta.dir, name)).text();
   const inserts: Record<string, string> = {
+    "@SHA256@": await digest(binary),
     "@PURGED@": purgeTable(),
     "@TRIAL_UNIT@": (await read("limpet-trial.service")).replace(BINARY, PACKAGED_BINARY).trim(),
     "@ROLLBACK_UNIT@": (await read("limpet-rollback.service")).replace(PREVIOUS_BINARY, RESTORE_PACKAGE).trim(),
@@ -51,7 +59,7 @@ Description: Kubernetes node agent for small edge devices
   const scripts = await Promise.all(
     ["preinst", "postinst", "prerm", "postrm"].map(async (name) => {
       const text = await read(`debian/${name}`);
-      return [name, [text.replace(/@[A-Z_]+@/g, (mark) => inserts[mark] ?? mark), 0o755]];
+      return [name, [text.replace(/@[A-Z_\d]+@/g, (mark) => inserts[mark] ?? mark), 0o755]];
     }),
   );
   const unit = await read("limpet.service");

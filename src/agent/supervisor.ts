@@ -23,8 +23,8 @@ import { hasReturned, untilTrialFails } from "./config-trial.ts";
 import { LastGoodConfig, type Setup } from "./last-good-config.ts";
 import { claimRootFolder, isResetUnfinished } from "./root-folder.ts";
 import { finishStarts, shutDownIfGoingDown } from "./shutdown.ts";
-import { feedWatchdog, statusPublisher } from "./systemd.ts";
-import { reportUndoneChange } from "./undone-change.ts";
+import { feedWatchdog, holdRunMarker, statusPublisher } from "./systemd.ts";
+import { reportGuardFault, reportUndoneChange } from "./undone-change.ts";
 
 /** Nothing needs a clean stop, so a loop that is slow to end is not waited for. */
 const STOP_MS = 1000;
@@ -177,6 +177,8 @@ async function serve(
   if (refusal) agent.events.record(node, "Warning", "InvalidConfig", describe(refusal));
   await agent.start();
   agent.loops.start("undone-change", (own) => reportUndoneChange(agent, settings.nodeName, system, own));
+  if (system.env.LIMPET_LAST_GOOD_CONFIG)
+    agent.loops.start("guard-fault", (own) => reportGuardFault(agent, system, own));
 
   const notify = systemdNotifier(system, libc, signal);
   if (notify) {
@@ -206,6 +208,7 @@ export async function runAgent(options: RunOptions): Promise<number> {
   const { signal, stopped, beforeStop, beforeExit } = options.stop;
   // Only its unit knows the flags of a kubelet whose config is bad, and `--once` needs them.
   if (system.invokedAs === "kubelet") await announceAgent(args, system);
+  holdRunMarker(system);
   const libc = loadLibc();
   const config = new LastGoodConfig(args, system, options.flagError);
   setInterval(() => Bun.gc(true), COLLECT_EVERY_MS);

@@ -1,9 +1,15 @@
+import { open } from "node:fs";
 import type { HealthSource, StatusReport } from "../health/status-report.ts";
 import { sleep } from "../system/async.ts";
 import type { Notify } from "../system/notify.ts";
 import type { System } from "../system/system.ts";
 
 const STATUS_EVERY_MS = 10_000;
+
+/** The kernel closes this file however the process ends, which limpet-guard.path notices even if the unit is unusable. */
+export function holdRunMarker({ env }: System): void {
+  if (env.RUNTIME_DIRECTORY === "/run/limpet") open("/run/limpet/running", "w", () => {});
+}
 
 function statusLine({ node, ready, problems: [first] }: StatusReport): string {
   const state = `Node ${node.name} is ${ready ? "Ready" : "not Ready"}`;

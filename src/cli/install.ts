@@ -8,6 +8,7 @@ import { SETTING_FLAGS } from "../config/settings.ts";
 import { planChange } from "../config/settings-change.ts";
 import { finishTrial } from "../install/deferred-trial.ts";
 import { BINARY, exists, installedBinary, PODS_DROP_IN, PREVIOUS_BINARY } from "../install/files.ts";
+import { guard } from "../install/guard.ts";
 import { install } from "../install/installer.ts";
 import type { InstallOutcome, InstallProgress } from "../install/job.ts";
 import { askAgent, existingNodeAdvice, taintAdvice } from "../install/node-advice.ts";
@@ -29,6 +30,7 @@ Once the node has been Ready, a new binary or new settings are on trial: if it d
   --only-on-trial     Change nothing unless the node is Ready now
   --no-start          Only put the files in place, as when making a disk image
   --finish-trial      For limpet-trial.service: wait for the outcome of a trial that began with the service
+  --guard             For limpet-guard.service: keep or undo what was changed without this command
 
 Examples:
   sudo ./limpet-linux-arm64 install --container-runtime-endpoint unix:///run/containerd/containerd.sock
@@ -77,6 +79,9 @@ function show(progress: InstallProgress, { stdout, stderr }: System): void {
     case "timer-refused":
       stderr("upgrade.from has no effect: limpet is installed from a package, so upgrade it with dpkg.\n");
       break;
+    case "not-stored":
+      stderr(`limpet install: warning: no copy was kept with which to undo a later change: ${progress.why}\n`);
+      break;
     case "timer-faulty":
       stderr(`limpet install: warning: ${progress.why}\n`);
       break;
@@ -101,6 +106,7 @@ export async function run(argv: string[], system: System): Promise<number> {
     "no-start": "switch",
     "only-on-trial": "switch",
     "finish-trial": "switch",
+    guard: "switch",
   });
   refusePositionals(args);
   const timeoutMs = checked("--timeout", duration(1000, 86_400_000).schema, lastUse(args, "timeout") ?? "2m");
@@ -108,6 +114,11 @@ export async function run(argv: string[], system: System): Promise<number> {
     const failure = await finishTrial(system, timeoutMs);
     system.stdout(failure ? `With limpet ${VERSION}, ${failure}\n` : "No change is on trial any more.\n");
     return failure ? 1 : 0;
+  }
+  if (isOn(args, "guard")) {
+    const told = await guard(system, timeoutMs);
+    if (told) system.stdout(`${told}\n`);
+    return 0;
   }
   const start = !isOn(args, "no-start");
   const onlyOnTrial = isOn(args, "only-on-trial");

@@ -1,5 +1,5 @@
 /** Where an installed limpet lives, and how those files are replaced. */
-import { chmod, copyFile, mkdir, open, realpath, stat } from "node:fs/promises";
+import { chmod, copyFile, type link, mkdir, open, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { type Disk, orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
@@ -8,13 +8,19 @@ import { mountTable } from "../system/mount-table.ts";
 
 export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
+export const LAST_GOOD_BINARY = "/usr/local/lib/limpet/last-good/limpet";
 export const UNIT = "/etc/systemd/system/limpet.service";
+export const STARTED_WITH_SERVICE = `${UNIT}.wants`;
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
 /** A name that ends in a dash stands for every unit that starts with it. */
 export const CONTAINERD_DROP_IN = "/etc/systemd/system/cri-containerd-.scope.d/10-limpet.conf";
 export const CRIO_DROP_IN = "/etc/systemd/system/crio-.scope.d/10-limpet.conf";
 export const CLOCK_DROP_IN = "/etc/systemd/system/limpet.service.d/10-set-clock.conf";
 export const OLD_SYSTEMD_DROP_IN = "/etc/systemd/system/limpet.service.d/20-old-systemd.conf";
+/** Stands in for environment files that failed their trial. It comes last, and a reboot gives those files another try. */
+export const ENVIRONMENT_DROP_IN = "/run/systemd/system/limpet.service.d/zz-last-good-environment.conf";
+export const GUARD_UNIT = "/etc/systemd/system/limpet-guard.service";
+export const GUARD_PATH_UNIT = "/etc/systemd/system/limpet-guard.path";
 export const ROLLBACK_UNIT = "/etc/systemd/system/limpet-rollback.service";
 export const TRIAL_UNIT = "/etc/systemd/system/limpet-trial.service";
 export const UPGRADE_UNIT = "/etc/systemd/system/limpet-upgrade.service";
@@ -52,13 +58,16 @@ export async function isSameFile(original: string, path: string): Promise<boolea
   return (await orMissing(digest(path))) === (await digest(original));
 }
 
-/** Replaces `to` whole or not at all, even across a power cut, and without disturbing a process that runs it. */
-export async function copyProgram(disk: Disk, from: string, to: string): Promise<void> {
+/**
+ * Replaces `to` whole or not at all, even across a power cut, and without disturbing a process that runs it.
+ * `copy` may be `link`, if neither file is ever written in place.
+ */
+export async function copyProgram(disk: Disk, from: string, to: string, copy: typeof link = copyFile): Promise<void> {
   const scratch = join(dirname(to), `.${basename(to)}.tmp`);
   await mkdir(dirname(to), { recursive: true });
   try {
     await disk.remove(scratch);
-    await copyFile(from, scratch);
+    await copy(from, scratch);
     await chmod(scratch, 0o755);
     await disk.sync(scratch);
     await disk.rename(scratch, to);

@@ -1,4 +1,5 @@
 /** Puts this binary and its settings in place as the service. On a device that has been Ready, any change is on trial. */
+import { link } from "node:fs/promises";
 import { whyUndoneFile } from "../agent/undone-change.ts";
 import { NO_ARGUMENTS } from "../config/arguments.ts";
 import { refuseToDropPods } from "../config/damage.ts";
@@ -9,13 +10,13 @@ import { orMissing } from "../system/disk.ts";
 import { removeDurably } from "../system/durable.ts";
 import { VERSION } from "../system/version.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
-import { rollbackWouldHelp } from "./deferred-trial.ts";
 import {
   BINARY,
   copyProgram,
   exists,
   installedBinary,
   isSameFile,
+  LAST_GOOD_BINARY,
   LAST_GOOD_CONFIG,
   PACKAGED_BINARY,
   PACKAGED_UNIT,
@@ -27,7 +28,9 @@ import {
   SELF,
   STATE,
 } from "./files.ts";
+import { type Installation, readInstallation } from "./installation.ts";
 import type { InstallJob, InstallOutcome } from "./job.ts";
+import { lastGoodInstallation, storeInstallation } from "./last-good.ts";
 import {
   damageInConfig,
   readLastGood,
@@ -35,6 +38,7 @@ import {
   serviceSettings,
   storesLastGood,
 } from "./previous-config.ts";
+import { rollbackWouldHelp } from "./previous-works.ts";
 import {
   armRollback,
   binaryOf,
@@ -47,7 +51,18 @@ import {
   rollBack,
   rollbackProgram,
 } from "./rollback.ts";
-import { administer, causeOf, enable, isBooted, mainPid, recentLog, reload, SERVICE, systemctl } from "./service.ts";
+import {
+  administer,
+  causeOf,
+  enable,
+  isBooted,
+  mainPid,
+  recentLog,
+  reload,
+  SERVICE,
+  startGuard,
+  systemctl,
+} from "./service.ts";
 import { addTimer, faultInSettings, removeTimer } from "./timer.ts";
 import { becomesReady, isUp, returnsAfterRollback } from "./trial.ts";
 import { type Units, unitsFor } from "./units.ts";
@@ -83,12 +98,18 @@ async function makePlan(job: InstallJob): Promise<Plan> {
   if (packaged && !(await isSameFile(SELF, PACKAGED_BINARY))) {
     throw new Error("limpet is installed from a package. Upgrade that, or first run: sudo dpkg --remove limpet");
   }
+  const units = await unitsFor(system, settings, packaged);
   // Without the drop-in, systemd gives all that is in the state folder to the unprivileged user.
   if (!settings.containerRuntimeEndpoint && (await exists(PODS_DROP_IN))) {
-    await refuseMountsBelow(STATE);
-    await refuseToDropPods(settings, system.disk);
+    try {
+      await refuseMountsBelow(STATE);
+      await refuseToDropPods(settings, system.disk);
+    } catch (error) {
+      // Pods may have started during a trial that gave the node its runtime, and a rollback must not fail.
+      if (!(await isRollback(job))) throw error;
+      delete units[PODS_DROP_IN];
+    }
   }
-  const units = await unitsFor(system, settings, packaged);
   const newBinary = !packaged && !(await isSameFile(SELF, BINARY));
   const pid = await mainPid(system);
   const runsOtherBinary = pid !== 0 && !(await isSameFile(SELF, `/proc/${pid}/exe`));
@@ -118,7 +139,9 @@ async function placeTimer({ system, settings, start, report }: InstallJob, { pac
 async function placeFiles(job: InstallJob, plan: Plan): Promise<void> {
   const { system, settings, change, report } = job;
   await change.store();
-  await removeDurably(system.disk, whyUndoneFile(system.env));
+  // Whoever has started a rollback replaces this reason, or removes it. A full disk must not keep the node from returning.
+  const why = (await isRollback(job)) ? "The power failed during the trial, or the installer was killed\n" : undefined;
+  await placeText(system.disk, whyUndoneFile(system.env), why).catch(() => {});
   for (const [path, text] of Object.entries(plan.units)) await placeText(system.disk, path, text);
   await enable(system, SERVICE);
   await reload(system);
@@ -145,6 +168,14 @@ async function restart({ system, settings, report }: InstallJob): Promise<Instal
     : "started-unjoined";
 }
 
+/** The guard tries again what cannot be stored now. */
+async function keepAsLastGood({ system, report }: InstallJob, proven: Installation): Promise<void> {
+  await storeInstallation(system, proven).catch((error: unknown) => {
+    report({ step: "not-stored", why: causeOf(error) });
+    return startGuard(system);
+  });
+}
+
 /** Whether the node is Ready with the new files. If it is not, the rollback is left armed. */
 async function passesTrial(job: InstallJob, plan: Plan): Promise<boolean> {
   const { system, settings, timeoutMs, report } = job;
@@ -152,12 +183,14 @@ async function passesTrial(job: InstallJob, plan: Plan): Promise<boolean> {
   for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => interruption.abort());
   try {
     await placeFiles(job, plan);
+    const onTrial = await readInstallation(system);
     report({ step: "on-trial", timeoutMs });
     // The old process must be gone before an answer is believed, and a start that hangs must not outlast the timeout.
     await systemctl(system, "stop", SERVICE);
     await systemctl(system, "start", "--no-block", SERVICE);
     if (await becomesReady(system, settings, timeoutMs, interruption.signal)) {
       await endTrial(system);
+      await keepAsLastGood(job, onTrial);
       return true;
     }
     const tried = plan.runsOtherBinary ? VERSION : "the new settings";
@@ -189,15 +222,18 @@ async function runningAddress({ system, settings }: InstallJob, { previousConfig
 }
 
 /** Keeps the binary that is to be replaced. Resolves to the program whose `install` undoes the change. */
-async function keepPrevious({ system, report }: InstallJob, plan: Plan): Promise<string> {
+async function keepPrevious({ system, report }: InstallJob, plan: Plan, isNodeUp: boolean): Promise<string> {
   // While a binary is on trial, the one before it is still the last that was Ready.
   const earlier = await rollbackProgram(system);
   if (earlier && binaryOf(earlier) === PREVIOUS_BINARY) return earlier;
   if (plan.packaged) return plan.runsOtherBinary && (await exists(RESTORE_PACKAGE)) ? RESTORE_PACKAGE : PACKAGED_BINARY;
-  // A binary that was moved into place by hand has left the old one only in the running process.
-  const old = plan.newBinary ? BINARY : plan.runsOtherBinary && `/proc/${plan.pid}/exe`;
-  if (!old || !(await exists(old))) return BINARY;
-  await copyProgram(system.disk, old, PREVIOUS_BINARY);
+  // The installed binary may have been moved into place by hand, and never have run.
+  const running = `/proc/${plan.pid}/exe`;
+  const unproven = plan.newBinary ? BINARY : running;
+  const old = isNodeUp ? running : (await exists(LAST_GOOD_BINARY)) ? LAST_GOOD_BINARY : unproven;
+  if (!(await exists(old)) || (await isSameFile(SELF, old))) return BINARY;
+  if (await isSameFile(old, LAST_GOOD_BINARY)) await copyProgram(system.disk, LAST_GOOD_BINARY, PREVIOUS_BINARY, link);
+  else await copyProgram(system.disk, old, PREVIOUS_BINARY);
   report({ step: "kept-previous" });
   return PREVIOUS_BINARY;
 }
@@ -246,7 +282,7 @@ export async function install(job: InstallJob): Promise<InstallOutcome> {
   const isOnTrial = wasOnTrial ? !(await isRollback(job)) : plan.isChange && (isNodeUp || (await hasBeenReady(job)));
   if (isOnTrial && (plan.runsOtherBinary || (plan.newBinary && !wasOnTrial)) && !(await readLastGood(system)))
     await refuseConfigUnknownTo(system, plan.pid === 0 ? BINARY : `/proc/${plan.pid}/exe`);
-  const program = await keepPrevious(job, plan);
+  const program = await keepPrevious(job, plan, isNodeUp);
   const trial = isOnTrial ? await beginTrial(job, plan, program, isNodeUp) : "none";
   if (start && !isOnTrial && program === PREVIOUS_BINARY) report({ step: "no-trial" });
   if (plan.newBinary) {
@@ -263,7 +299,11 @@ export async function install(job: InstallJob): Promise<InstallOutcome> {
     // A judge that has been started meanwhile is of the binary and the trial before.
     await controlDeferredTrial(system, "stop");
     report({ step: "trial-deferred" });
-  } else await endTrial(system);
+  } else {
+    await endTrial(system);
+    const hasWayBack = (await exists(LAST_GOOD_CONFIG)) && (await lastGoodInstallation(system));
+    if (!hasWayBack && !wasOnTrial) await keepAsLastGood(job, await readInstallation(system));
+  }
   if (!start) return "not-started";
   return plan.isChange || isOnTrial || plan.pid === 0 ? restart(job) : "left-running";
 }

@@ -15,7 +15,7 @@ export type InstallProgress =
         | "timer-refused";
     }
   | { step: "installed"; already: boolean; runsPods: boolean }
-  | { step: "timer-faulty"; why: string }
+  | { step: "timer-faulty" | "not-stored"; why: string }
   | { step: "on-trial"; timeoutMs: number }
   /** `log` is the service's last lines, if they bear on it. */
   | { step: "failed"; why: string; log: string };

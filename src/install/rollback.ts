@@ -3,6 +3,7 @@ import { mkdir, rmdir, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import rollbackUnit from "../../build/limpet-rollback.service" with { type: "text" };
 import trialUnit from "../../build/limpet-trial.service" with { type: "text" };
+import { whyUndoneFile } from "../agent/undone-change.ts";
 import { DEFAULT_CONFIG_FILE } from "../config/places.ts";
 import { orMissing } from "../system/disk.ts";
 import { removeDurably, writeDurably } from "../system/durable.ts";
@@ -14,12 +15,11 @@ import {
   placeText,
   RESTORE_PACKAGE,
   ROLLBACK_UNIT,
+  STARTED_WITH_SERVICE,
   TRIAL_UNIT,
-  UNIT,
 } from "./files.ts";
 import { attempt, ENABLED_UNITS, enable, isBooted, reload, serviceProperty, systemctl } from "./service.ts";
 
-const STARTED_WITH_SERVICE = `${UNIT}.wants`;
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
 /** The rollback unit names these two as well. */
 export const PREVIOUS_CONFIG = join(CONFIG_FOLDER, ".config.yaml.previous");
@@ -91,10 +91,11 @@ export async function endTrial(system: System): Promise<void> {
   await reload(system);
 }
 
-/** Does now what the next boot would do. The caller owes that the installer's lock is free. */
+/** Does now what the next boot would do. The caller owes that the installer's lock is free, and tells the operator. */
 export async function rollBack(system: System): Promise<{ hasRestoredConfig: boolean }> {
   const hasRestoredConfig = await exists(PREVIOUS_CONFIG);
   await reload(system);
   await systemctl(system, "restart", basename(ROLLBACK_UNIT));
+  await removeDurably(system.disk, whyUndoneFile(system.env));
   return { hasRestoredConfig };
 }

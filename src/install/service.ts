@@ -1,5 +1,5 @@
 /** What `install` and `uninstall` ask of systemd. */
-import { dirname } from "node:path";
+import { basename, dirname } from "node:path";
 import { withDeadline } from "../system/async.ts";
 import type { Cancel } from "../system/clock.ts";
 import { orMissing } from "../system/disk.ts";
@@ -9,7 +9,8 @@ import { loadLibc } from "../system/libc.ts";
 import { lockFolder } from "../system/lock.ts";
 import type { Outcome } from "../system/subprocess.ts";
 import type { System } from "../system/system.ts";
-import { exists } from "./files.ts";
+import { MAX_FILE_BYTES } from "../values/yaml.ts";
+import { exists, GUARD_UNIT } from "./files.ts";
 
 export const SERVICE = "limpet.service";
 const NEVER = new AbortController().signal;
@@ -60,6 +61,32 @@ export async function serviceProperty(system: System, name: string): Promise<str
   return (await isBooted()) ? systemctl(system, "show", "--value", `--property=${name}`, SERVICE) : "";
 }
 
+export async function unitProperties<Name extends string>(
+  system: System,
+  unit: string,
+  names: readonly Name[],
+): Promise<Record<Name, string>> {
+  const lines = (await systemctl(system, "show", `--property=${names.join()}`, unit)).split("\n");
+  const shown = new Map(lines.map((line) => line.split(/=(.*)/, 2) as [string, string]));
+  return Object.fromEntries(names.map((name) => [name, shown.get(name) ?? ""])) as Record<Name, string>;
+}
+
+/** The content of each file that a unit's `EnvironmentFile=` lines name, and that can be read. */
+export async function environmentFiles(system: System, unit: string): Promise<Buffer[]> {
+  const shown = (await isBooted())
+    ? await systemctl(system, "show", "--value", "--property=EnvironmentFiles", unit)
+    : "";
+  const contents: Buffer[] = [];
+  for (const [pattern] of shown.matchAll(/^\/.*(?= \(ignore_errors=)/gm)) {
+    const paths = await Array.fromAsync(new Bun.Glob(pattern).scan({ dot: true, onlyFiles: false })).catch(() => []);
+    for (const path of new Set([pattern, ...paths.sort()])) {
+      const bytes = await system.disk.read(path, MAX_FILE_BYTES).catch(() => undefined);
+      if (bytes) contents.push(bytes);
+    }
+  }
+  return contents;
+}
+
 /** The agent's process, or 0. */
 export async function mainPid(system: System): Promise<number> {
   return Number(await serviceProperty(system, "MainPID"));
@@ -78,9 +105,23 @@ export async function recentLog(system: System): Promise<string> {
   return lines.map((line) => `  ${oneLine(line)}\n`).join("");
 }
 
-async function lock(system: System): Promise<Cancel> {
+export async function startGuard(system: System): Promise<void> {
+  if (await isBooted()) await attempt(system, ["systemctl", "start", "--no-block", basename(GUARD_UNIT)]);
+}
+
+export async function tryLock(system: System): Promise<Cancel | undefined> {
   await ensureFolder(system.disk, LOCK_FOLDER);
-  const unlock = await lockFolder(loadLibc(), LOCK_FOLDER);
+  return lockFolder(loadLibc(), LOCK_FOLDER);
+}
+
+async function lock(system: System): Promise<Cancel> {
+  let unlock = await tryLock(system);
+  if (!unlock && (await isBooted())) {
+    // If it is the guard that has the lock, a person comes first. Its steps are safe to repeat.
+    await attempt(system, ["systemctl", "stop", basename(GUARD_UNIT)]);
+    unlock = await tryLock(system);
+    await startGuard(system);
+  }
   if (!unlock) throw new Error("another install or uninstall is running. Wait for it.");
   return unlock;
 }

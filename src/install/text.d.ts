@@ -9,6 +9,11 @@ declare module "*.conf" {
   export default text;
 }
 
+declare module "*.path" {
+  const text: string;
+  export default text;
+}
+
 declare module "*.timer" {
   const text: string;
   export default text;

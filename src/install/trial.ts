@@ -7,7 +7,7 @@ import type { System } from "../system/system.ts";
 import { mainPid, serviceProperty } from "./service.ts";
 
 /** A version that is Ready for a moment and then crashes must not pass. */
-const STEADY_MS = 5000;
+export const STEADY_MS = 5000;
 const POLL_MS = 250;
 /** How long a version that has been Ready may take to be so again. */
 const RETURN_MS = 120_000;

@@ -9,6 +9,7 @@ import {
   CLOCK_DROP_IN,
   CONTAINERD_DROP_IN,
   CRIO_DROP_IN,
+  ENVIRONMENT_DROP_IN,
   exists,
   OLD_SYSTEMD_DROP_IN,
   PACKAGED_UNIT,
@@ -16,6 +17,7 @@ import {
   PREVIOUS_BINARY,
   UNIT,
 } from "./files.ts";
+import { removeGuard } from "./last-good.ts";
 import { purge, refusePurgeThroughMounts } from "./purge.ts";
 import { POD_UID } from "./remove-pods.ts";
 import { reset } from "./reset.ts";
@@ -35,6 +37,7 @@ const INSTALLED = [
 ];
 
 async function removeService(system: System): Promise<void> {
+  await removeGuard(system);
   await removeTimer(system);
   for (const name of (await orMissing(system.disk.list(UPGRADE_FOLDER))) ?? [])
     await system.disk.remove(join(UPGRADE_FOLDER, name));
@@ -47,7 +50,7 @@ async function removeService(system: System): Promise<void> {
   }
   for (const path of INSTALLED) await system.disk.remove(path);
   // These stay if they hold something of the operator's.
-  for (const path of [PODS_DROP_IN, CONTAINERD_DROP_IN, CRIO_DROP_IN, PREVIOUS_BINARY])
+  for (const path of [PODS_DROP_IN, CONTAINERD_DROP_IN, CRIO_DROP_IN, ENVIRONMENT_DROP_IN, PREVIOUS_BINARY])
     await rmdir(dirname(path)).catch(() => {});
   await reload(system);
 }

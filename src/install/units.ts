@@ -7,7 +7,15 @@ import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
 import clockDropIn from "../../build/limpet-set-clock.conf" with { type: "text" };
 import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
-import { CLOCK_DROP_IN, CONTAINERD_DROP_IN, CRIO_DROP_IN, OLD_SYSTEMD_DROP_IN, PODS_DROP_IN, UNIT } from "./files.ts";
+import {
+  CLOCK_DROP_IN,
+  CONTAINERD_DROP_IN,
+  CRIO_DROP_IN,
+  ENVIRONMENT_DROP_IN,
+  OLD_SYSTEMD_DROP_IN,
+  PODS_DROP_IN,
+  UNIT,
+} from "./files.ts";
 import { systemctl } from "./service.ts";
 
 /** It brought StateDirectory and UnsetEnvironment. */
@@ -31,6 +39,7 @@ export async function unitsFor(system: System, settings: Settings, packaged: boo
     [PODS_DROP_IN]: runsPods ? podsDropIn : undefined,
     [CONTAINERD_DROP_IN]: runsPods ? containersDropIn : undefined,
     [CRIO_DROP_IN]: runsPods ? crioDropIn : undefined,
+    [ENVIRONMENT_DROP_IN]: undefined,
     [CLOCK_DROP_IN]: settings.setClock ? clockDropIn : undefined,
     [OLD_SYSTEMD_DROP_IN]: version < SYSTEM_SERVICE_GROUP_SINCE ? oldSystemdDropIn : undefined,
   };

@@ -162,8 +162,12 @@ export const CATALOGUE = {
     "limpet asks for another. If this lasts, put the CA that signs first in the bundle.",
   ),
   "change-undone": warning(
-    "A new binary or new settings failed their trial, and the old ones run.",
+    "A new binary, new settings or a changed unit failed their trial, and the old ones run.",
     "Correct the change, and install it again. To keep what runs now: sudo limpet install",
+  ),
+  "guard-failing": warning(
+    "The binary and unit that work cannot be copied, or put back.",
+    "Make room on the disk of /usr/local/lib/limpet. limpet tries again each minute.",
   ),
   "upgrade-failed": warning(
     "A release failed its trial, and the old version runs.",

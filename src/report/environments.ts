@@ -3,9 +3,8 @@ import { join } from "node:path";
 import { lastGoodVariables } from "../agent/last-good-config.ts";
 import type { Settings } from "../config/settings.ts";
 import { LAST_GOOD_CONFIG } from "../install/files.ts";
-import { systemctl } from "../install/service.ts";
+import { environmentFiles, systemctl } from "../install/service.ts";
 import type { System } from "../system/system.ts";
-import { MAX_FILE_BYTES } from "../values/yaml.ts";
 
 function unquote(text: string): string {
   return text.replace(/^(["'])(.*)\1$/s, "$2").replace(/\\(["\\$`])/g, "$1");
@@ -20,16 +19,10 @@ function variablesOf(assignments: string[]): System["env"][] {
 
 /** Those of its `Environment=` and `EnvironmentFile=` lines. */
 export async function environmentsOfUnit(unit: string, system: System): Promise<System["env"][]> {
-  const show = (property: string): Promise<string> =>
-    systemctl(system, "show", "--value", `--property=${property}`, unit).catch(() => "");
-  const assignments = ((await show("Environment")).match(/"(\\.|[^"\\])*"|\S+/g) ?? []).map(unquote);
-  for (const [pattern] of (await show("EnvironmentFiles")).matchAll(/^\/.*(?= \(ignore_errors=)/gm)) {
-    const paths = await Array.fromAsync(new Bun.Glob(pattern).scan({ dot: true, onlyFiles: false })).catch(() => []);
-    for (const path of new Set([pattern, ...paths])) {
-      const text = (await system.disk.read(path, MAX_FILE_BYTES).catch(() => "")).toString();
-      assignments.push(...text.split("\n"));
-    }
-  }
+  const shown = await systemctl(system, "show", "--value", "--property=Environment", unit).catch(() => "");
+  const assignments = (shown.match(/"(\\.|[^"\\])*"|\S+/g) ?? []).map(unquote);
+  for (const bytes of await environmentFiles(system, unit).catch(() => []))
+    assignments.push(...bytes.toString().split("\n"));
   return variablesOf(assignments);
 }
 

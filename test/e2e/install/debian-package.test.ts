@@ -70,6 +70,7 @@ describe.skipIf(lacksRoot("the Debian package")).concurrent("the Debian package"
     });
     await box.reboot();
     expect(await runsNext(box)).toBe(false);
+    expect((await box.run(["dpkg", "--configure", "-a"])).stderr).toContain("Install the package again");
     expect(await box.sh("dpkg --install /root/next.deb")).toContain("The node is Ready.");
     expect(await runsNext(box)).toBe(true);
   }, 240_000);

@@ -253,6 +253,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
       await untilReady(box);
       expect(await runs(box, "/root/limpet")).toBe(true);
       expect(await box.must(["cat", CONFIG, `${CONFIG}.undone`])).toBe(OLD_CONFIG + NEW_CONFIG);
+      expect((await problems(box)).map(({ code }) => code)).toEqual(cut ? ["change-undone"] : []);
     },
     240_000,
   );
@@ -444,6 +445,16 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await succeeds(box, "limpet", "install")).toContain("The node is Ready");
     expect(await problems(box)).toEqual([]);
   }, 240_000);
+
+  test("a trial that gave the node its runtime is undone though a pod has started", async () => {
+    await using box = await readyDevice({ runtime: true }, { containerRuntimeEndpoint: undefined, ...ROOMY });
+    const runtime = `--container-runtime-endpoint=${box.containerd.endpoint}`;
+    await succeeds(box, "limpet", "install", "--no-start", runtime);
+    await box.sh("mkdir -p /var/lib/limpet/pods/volume; mount -t tmpfs tmpfs /var/lib/limpet/pods/volume");
+    await box.sh("systemctl enable limpet-rollback; systemctl restart limpet-rollback");
+    expect(await box.sh(`find /etc ${TRIAL_FILES}; grep -c containerRuntimeEndpoint ${CONFIG} || true`)).toBe("0");
+    expect(await box.show("limpet", "DynamicUser")).toBe("no");
+  });
 
   test("settings are on trial with no health port too", async () => {
     await using box = await readyDevice();
