@@ -446,7 +446,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("under systemd", (
     expect(await problems(box)).toEqual([]);
   }, 240_000);
 
-  test("a trial that gave the node its runtime is undone though a pod has started", async () => {
+  test("a trial that gave the node its runtime is undone though a volume is mounted", async () => {
     await using box = await readyDevice({ runtime: true }, { containerRuntimeEndpoint: undefined, ...ROOMY });
     const runtime = `--container-runtime-endpoint=${box.containerd.endpoint}`;
     await succeeds(box, "limpet", "install", "--no-start", runtime);
