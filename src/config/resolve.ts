@@ -253,7 +253,9 @@ export function resolve(layers: Layers, device: DeviceDefaults): Settings {
 
   const leaseSeconds = values.nodeLeaseDurationSeconds ?? (values.metered ? 80 : 40);
   // As for the kubelet, an update frequency given alone is the report frequency too.
-  const usualReportMs = given.has("nodeStatusUpdateFrequency") ? values.nodeStatusUpdateFrequency : 1_800_000;
+  const usualReportMs = given.has("nodeStatusUpdateFrequency")
+    ? Math.max(1000, values.nodeStatusUpdateFrequency)
+    : 1_800_000;
   // The kubelet fills in the default thresholds of its config file before it merges the drop-ins into it.
   const patchesDefaults =
     files.values.get("evictionHard")?.isFromDropIns && args.flags.has("config") && !args.flags.has("eviction-hard");

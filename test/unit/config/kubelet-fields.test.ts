@@ -76,11 +76,11 @@ test.each([
   ["--node-ip=::ffff:192.0.2.7,2001:0DB8::00007", { nodeIP: ["192.0.2.7", "2001:db8::7"] }],
   ["--pod-network=device --pod-cidr=010.042.007.0/24", { podCIDR: [{ family: 4, address: "10.42.7.0", prefix: 24 }] }],
   ["--eviction-pressure-transition-period=-1m --minimum-image-ttl-duration=100000h", { evictionPressureTransitionPeriod: 0, imageMinimumGCAge: 36e10 }],
-  ["--node-status-update-frequency=0 --streaming-connection-idle-timeout=-1s", { nodeStatusUpdateFrequency: 100, streamingConnectionIdleTimeout: LONGEST_MS }],
+  ["--node-status-update-frequency=0 --streaming-connection-idle-timeout=-1s", { nodeStatusUpdateFrequency: 100, nodeStatusReportFrequency: 1000, streamingConnectionIdleTimeout: LONGEST_MS }],
   ["--pod-max-pids=9223372036854775807 --container-log-max-files=5000 --container-log-max-size=-1", { podPidsLimit: -1, containerLogMaxFiles: 5000, containerLogMaxSize: -1 }],
   ["--eviction-hard=pid.available<.5% --system-reserved=memory=Mi", { evictionHard: { "pid.available": { share: 0.005 } }, systemReserved: { memoryBytes: 0 } }],
   ["--container-runtime-endpoint=UNIX:/run/a%20b.sock", { containerRuntimeEndpoint: "/run/a b.sock" }],
-])("%s means what it does to the kubelet", async (flags, expected) => {
+])("%j means what it does to the kubelet", async (flags, expected) => {
   expect(await load({}, flags)).toMatchObject(expected);
 });
 

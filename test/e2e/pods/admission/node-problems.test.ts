@@ -76,7 +76,7 @@ describe.skipIf(lacksRoot("a node's defaults")).concurrent("with no setting", ()
 
     await host.sh("ip addr add 10.5.0.1/24 dev eth0");
     await agent.until("only the other to be named", async () =>
-      (await agent.status()).problems[0].message.includes("gives FD00:5:0::1,"),
+      (await agent.status()).problems[0].message.includes("gives fd00:5::1,"),
     );
     await host.sh("echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6; ip addr add fd00:5::1/64 dev eth0 nodad");
     await agent.until("no problem", async () => (await agent.status()).problems.length === 0);
