@@ -56,6 +56,28 @@ export async function upgrade(story: Story): Promise<void> {
     await breakNextVersion(device);
     await device.configure(`${RUNS_PODS}oomScoreAdj: -900\n`);
     await expectUndone("/media/next install --timeout 45s");
+  });
+
+  const expectGuardUndoes = async (): Promise<void> => {
+    await device.until("the change to be undone", async () => (await device.problems()).includes("change-undone"));
+    await device.untilReady();
+    expect(await device.runningBinary()).toBe("limpet");
+  };
+
+  await story.step("half a binary that is moved into place is undone, and costs no container", async () => {
+    await guest.sh(`head -c 30M /media/next >/usr/local/bin/new; chmod 755 /usr/local/bin/new
+      mv /usr/local/bin/new /usr/local/bin/limpet; systemctl restart --no-block limpet`);
+    await expectGuardUndoes();
+    expect(await run()).toEqual(first);
+  });
+
+  await story.step("a drop-in that systemd refuses is set aside after a power cut", async () => {
+    await guest.sh(`limpet install
+      printf '[Service]\\nExecStart=/usr/local/bin/limpet --v=2\\n' >/etc/systemd/system/limpet.service.d/own.conf; sync`);
+    await guest.cutPower();
+    await guest.boot();
+    await expectGuardUndoes();
+    await device.untilRunning("kept");
     await device.deletePods("kept");
   });
 }
