@@ -68,6 +68,8 @@ export class GrpcChannel {
     signal: AbortSignal,
     timeoutMs?: number,
     headers?: Record<string, string>,
+    /** The server is left to wait for further requests. */
+    staysOpen = false,
   ): Promise<void> {
     const reader = new FrameReader(this.limits?.messageBytes);
     return new Promise<IncomingHttpHeaders>((resolve, reject) => {
@@ -115,7 +117,8 @@ export class GrpcChannel {
         if (connection.excess) reject(connection.excess);
         else resolve(trailers);
       });
-      stream.end(frame(request));
+      if (staysOpen) stream.write(frame(request));
+      else stream.end(frame(request));
     }).then((trailers) => {
       checkStatus(trailers);
       reader.end();

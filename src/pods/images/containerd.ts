@@ -34,6 +34,8 @@ const Snapshot = message({
   kind: [3, enumeration("unknown", "view", "active", "committed")],
   createdAt: [4, message({ seconds: [1, int64], nanos: [2, int32] })],
 });
+/** With no action, it only opens the blob. */
+const WriteRequest = message({ ref: [2, string] });
 const LeasedResource = message({ id: [1, string], resource: [2, Resource] });
 const SnapshotRequest = message({ snapshotter: [1, string], key: [2, string], parent: [3, string] });
 const CommitRequest = message({
@@ -55,6 +57,7 @@ const CALLS = {
   deleteLease: [`${LEASES}/Delete`, message({ id: [1, string], sync: [2, bool] }), Nothing],
   listLeases: [`${LEASES}/List`, Nothing, message({ leases: [1, repeated(Id)] })],
   listResources: [`${LEASES}/ListResources`, Id, message({ resources: [1, repeated(Resource)] })],
+  addResource: [`${LEASES}/AddResource`, LeasedResource, Nothing],
   deleteResource: [`${LEASES}/DeleteResource`, LeasedResource, Nothing],
   listIngests: [`${CONTENT}/ListStatuses`, Nothing, message({ ingests: [1, repeated(Ingest)] })],
   abortIngest: [`${CONTENT}/Abort`, message({ ref: [1, string] }), Nothing],
@@ -82,6 +85,8 @@ export interface Containerd {
   blobs(signal: AbortSignal): Promise<Blob[]>;
   /** CRI's PullImage, with no deadline. What it downloads outlasts its failure for as long as the lease does. */
   pull(request: RequestOf<"PullImage">, lease: string, signal: AbortSignal): Promise<string>;
+  /** Resolves once no pull can download that layer. That lasts until `signal` aborts. */
+  lockLayer(digest: string, lease: string, signal: AbortSignal): Promise<unknown>;
   /** Its connections to registries and proxies. */
   connections(): Promise<Connection[]>;
 }
@@ -125,6 +130,16 @@ export class ContainerdClient implements Containerd {
     const [input, output] = IMAGE_METHODS.PullImage;
     const path = "/runtime.v1.ImageService/PullImage";
     return output.decode(await this.#channel.call(path, input.encode(request), 0, signal, headersFor(lease))).imageRef;
+  }
+
+  /** A layer has one writer at a time, and a pull waits for its turn before it asks the registry. */
+  lockLayer(digest: string, lease: string, signal: AbortSignal): Promise<unknown> {
+    const request = WriteRequest.encode({ ref: `layer-${digest}` });
+    return new Promise((resolve, reject) => {
+      this.#channel
+        .stream(`${CONTENT}/Write`, request, resolve, signal, 0, headersFor(lease), true)
+        .then(resolve, reject);
+    });
   }
 
   connections(): Promise<Connection[]> {

@@ -1,6 +1,6 @@
 import type * as cri from "../../cri/messages.ts";
 import type { RequestOf, Runtime } from "../../cri/runtime.ts";
-import { GRPC, hasGrpcStatus, unlessGone } from "../../grpc/protocol.ts";
+import { GRPC, hasGrpcStatus } from "../../grpc/protocol.ts";
 import { sleep, Topic } from "../../system/async.ts";
 import type { Clock } from "../../system/clock.ts";
 import type { Log } from "../../system/log.ts";
@@ -166,9 +166,9 @@ export class Downloads {
     const { clock, leases, room } = this.parts;
     const { containerd } = leases;
     if (!doubt || !containerd) return;
-    const layers = await lookUpLayers({ clock, containerd, leases }, reference, request, signal);
+    const layers = await lookUpLayers({ clock, containerd, leases }, reference, doubt.layers, request, signal);
     if (layers.length === 0 || Bun.deepEquals(layers, doubt.layers)) throw doubt.lack;
-    await unlessGone(leases.keepOnly(reference, layers, signal));
+    await leases.keepOnly(reference, layers, signal);
     room.forget(reference);
   }
 

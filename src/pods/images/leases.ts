@@ -60,6 +60,15 @@ export class PullLeases {
     return this.#releasePart(image, ({ type }) => type.startsWith("snapshots/"), signal);
   }
 
+  /** What was downloaded under one name then stays for the other. */
+  async shareBlobs(from: string, to: string, signal: AbortSignal): Promise<void> {
+    const { containerd } = this;
+    const id = await this.take(to, signal);
+    if (!containerd || !id) return;
+    for (const resource of (await containerd.call("listResources", { id: leaseOf(from) }, signal)).resources)
+      if (!resource.type.startsWith("snapshots/")) await containerd.call("addResource", { id, resource }, signal);
+  }
+
   /** Frees all of a partial pull but those layers, whole or not. */
   keepOnly(image: string, layers: string[], signal: AbortSignal): Promise<void> {
     return this.#releasePart(image, ({ id }) => !layers.some((digest) => id.endsWith(digest)), signal);

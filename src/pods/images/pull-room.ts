@@ -10,7 +10,7 @@ export const NO_ROOM_REMEDY =
 /** What ran out may have been inodes or a quota, which free bytes do not show. */
 const RECHECK_MS = 86_400_000;
 /** A tag may move to a smaller image. To ask costs a handshake and a manifest, so the pause doubles. */
-const LOOK_MS = { first: 30_000, cap: 3_600_000 };
+const LOOK_MS = { first: 7000, cap: 3_600_000 };
 
 interface Need {
   bytes: number;

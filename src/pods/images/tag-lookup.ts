@@ -13,16 +13,21 @@ interface LookupParts {
   leases: PullLeases;
 }
 
-/** Less than it takes a layer to get under way. */
 const POLL_MS = 50;
+
+function unlessFull(error: unknown): void {
+  if (!DISK_FULL.test(messageOf(error))) throw error;
+}
 
 /**
  * The layers that an image's name stands for in its registry now, or none if that cannot be told. Only containerd knows
  * the mirrors and their certificates, so a pull is begun under a lease of its own, and ended once it has the manifest.
+ * The `known` layers are locked meanwhile, so that a name which has not moved costs no more than that.
  */
 export async function lookUpLayers(
   { clock, containerd, leases }: LookupParts,
   reference: string,
+  known: string[],
   request: RequestOf<"PullImage">,
   signal: AbortSignal,
 ): Promise<string[]> {
@@ -38,13 +43,19 @@ export async function lookUpLayers(
         await monitor.readStored(scope);
       }
     };
-    await scoped(signal, (scope) => Promise.race([containerd.pull(request, lease, scope), untilManifest(scope)]));
+    await scoped(signal, async (locked) => {
+      // One that cannot be locked is being written for another image.
+      await Promise.allSettled(known.map((digest) => containerd.lockLayer(digest, lease, locked)));
+      await scoped(locked, (scope) => Promise.race([containerd.pull(request, lease, scope), untilManifest(scope)]));
+    }).catch(unlessFull);
     await monitor.readStored(signal);
+    if (!Bun.deepEquals(monitor.layers, known)) await leases.shareBlobs(name, reference, signal);
     return monitor.layers;
   } catch (error) {
-    if (!DISK_FULL.test(messageOf(error))) throw error;
+    unlessFull(error);
     return [];
   } finally {
-    await leases.release(name, signal);
+    // What it has unpacked is gone before the next try measures the disk.
+    await leases.release(name, signal, true);
   }
 }

@@ -482,8 +482,11 @@ describe.skipIf(lacksRoot("the device's own pod network"))("the device's own pod
     const left = `nft list tables; ip route show table all proto 108; ip -o addr show lo; ls ${device.containerd.dir}/cni`;
     expect(await device.sh(left)).not.toMatch(/limpet|172\.16|10\.96/);
     expect(await device.sh("cat /proc/sys/net/ipv4/ip_forward")).toBe("0");
+    await device.sh("mkdir -p /run/limpet-network/busy; mount -t tmpfs tmpfs /run/limpet-network/busy");
     await device.containerd.configureNetwork("10.88.0.0/24");
     await place.untilPod("sensor", "to move to the cluster's network", (pod) => pod.status.podIP.startsWith("10.88."));
+    expect((await own.untilProblem("pod-support-failing")).message).toContain("what is left");
+    await device.sh("umount /run/limpet-network/busy");
     await own.until("the state file to go", async () => !(await Bun.file(join(own.rootDir, "network.json")).exists()));
     expect((await cluster.api.get(nodePath(device.name))).metadata.labels).not.toContainKey("limpet/network");
   }, 300_000);

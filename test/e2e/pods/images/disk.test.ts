@@ -189,19 +189,26 @@ describe.skipIf(lacksRoot("images on the disk")).concurrent("images", () => {
       const { cluster, registry, host, link } = await device(stack);
       await useSmallDisk(host);
       const { site } = await startSite(cluster, host, agentOptions({ evictionHard: { "imagefs.available": "15%" } }));
-      // Nearly all of its room is in its unpacked files, which CRI does not count.
-      await host.containerd.addPulledImage("localhost/idle:1", { files: { zeros: new Uint8Array(25 * MB) } });
+      // Half of its room is in its unpacked files, which CRI does not count.
+      await host.containerd.addPulledImage("localhost/idle:1", { files: { zeros: new Uint8Array(15 * MB) } });
       const images = (): Promise<string> => host.containerd.ctr("images", "list", "-q");
       const image = await registry.push("app:1", {}, [{ pad: randomBytes(40 * MB) }]);
       await link.allow(2 * MB);
       await site.create("app", { containers: [container({ image })] });
       await site.untilPod("app", "to wait", (pod) => /no room/.test(mainStatus(pod).state.waiting.message));
+      await link.heal();
+      const pulls = (): number => host.runtimeProcess?.output.match(/msg="PullImage \S+ failed/g)?.length ?? 0;
+      const stored = (): Promise<string> => host.sh("cat /var/lib/containerd/*.content/ingest/*/data | wc -c");
+      const before = await stored();
+      await site.until("app", "to have its tag looked up", () => pulls() > 1);
+      expect(await stored()).toBe(before);
       expect(await images()).toContain("idle:1");
 
-      await registry.push("app:1", {}, [{ pad: randomBytes(15 * MB) }]);
-      await link.heal();
+      await registry.push("app:1", {}, [{ pad: randomBytes(19 * MB) }]);
       await site.untilReady("app");
       expect(await images()).not.toContain("idle:1");
+      // Megabytes are in flight whenever a pull is ended, but the image does not come twice.
+      expect(await link.bytes()).toBeLessThan(2 * 19 * MB);
     },
     STORY_MS,
   );

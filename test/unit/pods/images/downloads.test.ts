@@ -28,6 +28,7 @@ function pulling(
     createLease: ({ id }) => leases.add(id),
     deleteLease: ({ id }) => leases.delete(id),
     deleteResource() {},
+    addResource() {},
     abortIngest() {
       bytes = 0;
     },
@@ -46,6 +47,7 @@ function pulling(
   };
   const containerd = {
     call: async (name, request) => calls[name](request),
+    lockLayer: async () => {},
     connections: async () => (isConnected ? [{ inode: seen.triesAtMs.length, receivedBytes, unreadBytes: 0 }] : []),
     async pull(_request, _lease, signal) {
       seen.triesAtMs.push(time.elapsedMs);
