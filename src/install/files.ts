@@ -1,4 +1,5 @@
 /** Where an installed limpet lives, and how those files are replaced. */
+import type { Stats } from "node:fs";
 import { chmod, copyFile, type link, mkdir, open, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { type Disk, orMissing } from "../system/disk.ts";
@@ -54,8 +55,21 @@ export async function digest(path: string): Promise<string> {
   }
 }
 
+/** Reading a binary takes seconds on a slow card, so no state of a file is read twice. */
+const digests = new Map<string, string>();
+
+async function digestOnce(path: string, { dev, ino, ctimeMs }: Stats): Promise<string> {
+  const key = `${dev} ${ino} ${ctimeMs}`;
+  const found = digests.get(key) ?? (await digest(path));
+  digests.set(key, found);
+  return found;
+}
+
 export async function isSameFile(original: string, path: string): Promise<boolean> {
-  return (await orMissing(digest(path))) === (await digest(original));
+  const [one, other] = [await stat(original), await orMissing(stat(path))];
+  if (one.size !== other?.size) return false;
+  if (one.dev === other.dev && one.ino === other.ino) return true;
+  return (await orMissing(digestOnce(path, other))) === (await digestOnce(original, one));
 }
 
 /**

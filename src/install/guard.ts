@@ -18,7 +18,7 @@ import { type Look, ServiceWatch } from "./service-watch.ts";
 import { isUp } from "./trial.ts";
 
 const NEVER = new AbortController().signal;
-const POLL_MS = 1000;
+const POLL_MS = 3000;
 const RETRY_MS = 60_000;
 /** An installer lets go of its lock for a moment when it starts the rollback. */
 const ABANDONED_MS = 30_000;

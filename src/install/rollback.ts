@@ -18,8 +18,10 @@ import {
   STARTED_WITH_SERVICE,
   TRIAL_UNIT,
 } from "./files.ts";
-import { attempt, ENABLED_UNITS, enable, isBooted, reload, serviceProperty, systemctl } from "./service.ts";
+import { attempt, ENABLED_UNITS, enable, execute, isBooted, reload, serviceProperty } from "./service.ts";
 
+/** Longer than the unit's own limit. */
+const ROLLBACK_TIMEOUT_MS = 360_000;
 const CONFIG_FOLDER = dirname(DEFAULT_CONFIG_FILE);
 /** The rollback unit names these two as well. */
 export const PREVIOUS_CONFIG = join(CONFIG_FOLDER, ".config.yaml.previous");
@@ -95,7 +97,7 @@ export async function endTrial(system: System): Promise<void> {
 export async function rollBack(system: System): Promise<{ hasRestoredConfig: boolean }> {
   const hasRestoredConfig = await exists(PREVIOUS_CONFIG);
   await reload(system);
-  await systemctl(system, "restart", basename(ROLLBACK_UNIT));
+  await execute(system, ["systemctl", "restart", basename(ROLLBACK_UNIT)], ROLLBACK_TIMEOUT_MS);
   await removeDurably(system.disk, whyUndoneFile(system.env));
   return { hasRestoredConfig };
 }

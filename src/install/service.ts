@@ -37,8 +37,8 @@ export async function attempt(
 }
 
 /** Runs a program that must succeed, and returns its output. */
-export async function execute(system: System, argv: string[]): Promise<string> {
-  const { exit, stdout, stderr } = await attempt(system, argv);
+export async function execute(system: System, argv: string[], timeoutMs?: number): Promise<string> {
+  const { exit, stdout, stderr } = await attempt(system, argv, timeoutMs);
   if (exit !== 0) throw new Error(`${argv.join(" ")} failed: ${oneLine(stderr.trim()) || exit}`);
   return stdout.trim();
 }

@@ -192,7 +192,7 @@ export class Guest {
   async logs(): Promise<string> {
     if (!this.#on) return "The device is off.";
     const { stdout } = await this.run(
-      "journalctl --no-pager -o short-monotonic -n 60 -u limpet -u limpet-rollback -u limpet-upgrade",
+      "journalctl --no-pager -o short-monotonic -n 60 -u limpet -u limpet-guard -u limpet-rollback -u limpet-upgrade",
     );
     return `${lastLines(this.#on.qemu.output, 10)}\n${stdout}`;
   }
