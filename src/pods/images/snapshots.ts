@@ -122,7 +122,7 @@ export class Snapshots {
     const { containerd } = this.parts.leases;
     if (!containerd) return undefined;
     this.#opened ??= this.#open(containerd).catch((error) => {
-      if (hasGrpcStatus(error, GRPC.unavailable, GRPC.deadline)) {
+      if (this.parts.stopping.aborted || hasGrpcStatus(error, GRPC.unavailable, GRPC.deadline)) {
         this.#opened = undefined;
         throw error;
       }
