@@ -8,8 +8,8 @@ import { OPTION_GROUPS } from "./options.ts";
 import type { Settings } from "./settings.ts";
 
 const NEWLINE = 0x0a;
-/** Without one of the others, pods may be evicted, or be forgotten. */
-const OF_PODS = [...Object.keys(OPTION_GROUPS.Pods), "evictionHard", "hostnameOverride", "rootDir"];
+/** On a node with a runtime, pods may be evicted or forgotten if one of these goes. */
+const KEEP_PODS = ["evictionHard", "hostnameOverride", "rootDir"];
 
 function isWithin(field: string, section: string): boolean {
   return `${field}.`.startsWith(`${section}.`);
@@ -28,8 +28,10 @@ export function damageIn(now: ConfigText, good: Buffer): ConfigError | undefined
   const fields = lostEnd(good, now.bytes);
   const lost = changed.filter((key) => fields.some((field) => isWithin(key, field) || isWithin(field, key)));
   const declinesPods = has.has("containerRuntimeEndpoint") && !has.get("containerRuntimeEndpoint")?.value;
+  const isOfPods = (key: string): boolean =>
+    Object.hasOwn(OPTION_GROUPS.Pods, key) || (had.has("containerRuntimeEndpoint") && KEEP_PODS.includes(key));
   // A person may well delete the last lines. That is believed, unless pods depend on those lines.
-  const mayBeMeant = now.bytes.at(-1) === NEWLINE && (declinesPods || !lost.some((key) => OF_PODS.includes(key)));
+  const mayBeMeant = now.bytes.at(-1) === NEWLINE && (declinesPods || !lost.some(isOfPods));
   if (lost.length === 0 || mayBeMeant) return undefined;
   return new ConfigError(now.path, `it is cut short, and has lost ${lost.join(", ")}`, `${LOST_END_REMEDY}.`);
 }

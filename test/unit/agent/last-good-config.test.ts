@@ -2,6 +2,7 @@ import { expect, test } from "bun:test";
 import { mkdir, rm } from "node:fs/promises";
 import { LastGoodConfig } from "../../../src/agent/last-good-config.ts";
 import { parseArguments } from "../../../src/config/arguments.ts";
+import { damageIn } from "../../../src/config/damage.ts";
 import { SETTING_FLAGS } from "../../../src/config/settings.ts";
 import { realSystem } from "../../../src/system/system.ts";
 import { tempDir } from "../../support/cleanup.ts";
@@ -68,6 +69,16 @@ test.each([
   }
   await Bun.write(config, edited);
   expect((await start()).refusal).toBeUndefined();
+});
+
+test("thresholds of eviction that a cut has taken are missed only where pods run", () => {
+  const damage = (head) =>
+    damageIn(
+      { path: "file", bytes: Buffer.from(head) },
+      Buffer.from(`${head}evictionHard:\n  memory.available: 1Mi\n`),
+    );
+  expect(damage(GOOD)?.message).toContain("has lost evictionHard");
+  expect(damage("metered: true\n")).toBeUndefined();
 });
 
 test("a shortened file is believed once it ends with three dots, as the remedy says", async () => {
