@@ -8,7 +8,7 @@ import { SETTING_FLAGS } from "../config/settings.ts";
 import { planChange } from "../config/settings-change.ts";
 import { finishTrial } from "../install/deferred-trial.ts";
 import { BINARY, exists, installedBinary, PODS_DROP_IN, PREVIOUS_BINARY } from "../install/files.ts";
-import { guard } from "../install/guard.ts";
+import { runGuard } from "../install/guard.ts";
 import { install } from "../install/installer.ts";
 import type { InstallOutcome, InstallProgress } from "../install/job.ts";
 import { askAgent, existingNodeAdvice, taintAdvice } from "../install/node-advice.ts";
@@ -116,8 +116,7 @@ export async function run(argv: string[], system: System): Promise<number> {
     return failure ? 1 : 0;
   }
   if (isOn(args, "guard")) {
-    const told = await guard(system, timeoutMs);
-    if (told) system.stdout(`${told}\n`);
+    await runGuard(system, timeoutMs);
     return 0;
   }
   const start = !isOn(args, "no-start");

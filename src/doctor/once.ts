@@ -41,7 +41,8 @@ function walk(
 /** Whether an agent with those results would renew the Lease, and reach its runtime. */
 export function wouldBeReady(checks: CheckResult[]): boolean {
   const renews = checks.some(({ name, status }) => name === "lease" && status === "ok");
-  return renews && checks.every(({ problem }) => problem?.code !== "runtime-unreachable");
+  // What the running agent reports is about its own settings.
+  return renews && checks.every(({ name, problem }) => name === "agent" || problem?.code !== "runtime-unreachable");
 }
 
 /** For the running agent, about other settings than its own. */

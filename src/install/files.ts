@@ -10,9 +10,11 @@ import { mountTable } from "../system/mount-table.ts";
 export const BINARY = "/usr/local/bin/limpet";
 export const PREVIOUS_BINARY = "/usr/local/lib/limpet/previous";
 export const LAST_GOOD_BINARY = "/usr/local/lib/limpet/last-good/limpet";
+export const LAST_GOOD_ENVIRONMENT = "/usr/local/lib/limpet/last-good/environment";
 export const UNIT = "/etc/systemd/system/limpet.service";
 export const STARTED_WITH_SERVICE = `${UNIT}.wants`;
 export const PODS_DROP_IN = "/etc/systemd/system/limpet.service.d/10-pods.conf";
+export const PODS_USER_DROP_IN = "/usr/local/lib/systemd/system/limpet.service.d/zz-pods-user.conf";
 /** A name that ends in a dash stands for every unit that starts with it. */
 export const CONTAINERD_DROP_IN = "/etc/systemd/system/cri-containerd-.scope.d/10-limpet.conf";
 export const CRIO_DROP_IN = "/etc/systemd/system/crio-.scope.d/10-limpet.conf";
@@ -34,6 +36,8 @@ export const PRIVATE_STATE = "/var/lib/private/limpet";
 /** The .deb's binary. That package has a unit of its own, and dpkg looks after both. */
 export const PACKAGED_BINARY = "/usr/bin/limpet";
 export const PACKAGED_UNIT = "/usr/lib/systemd/system/limpet.service";
+/** The service's files that `install` or the package replaces. */
+export const OWN_UNITS = [UNIT, PACKAGED_UNIT, PODS_DROP_IN, PODS_USER_DROP_IN, CLOCK_DROP_IN, OLD_SYSTEMD_DROP_IN];
 /** The package's preinst leaves this script, which puts back the binary and unit that an upgrade replaces. */
 export const RESTORE_PACKAGE = "/usr/local/lib/limpet/restore-package";
 /** This process's executable, even after its name has been given to another file. */

@@ -5,13 +5,15 @@ import * as v from "valibot";
 import { orMissing } from "../system/disk.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
-import { BINARY, ENVIRONMENT_DROP_IN, exists, PACKAGED_BINARY, PACKAGED_UNIT, UNIT } from "./files.ts";
+import { BINARY, ENVIRONMENT_DROP_IN, exists, PACKAGED_BINARY, PACKAGED_UNIT } from "./files.ts";
 import { attempt, environmentFiles, isBooted, SERVICE } from "./service.ts";
 
-/** Where `systemctl edit` and `set-property` write, with and without `--runtime`. */
-const DROP_IN_FOLDERS = ["/etc", "/run"].flatMap((root) =>
-  ["system", "system.control"].map((name) => `${root}/systemd/${name}/${SERVICE}.d`),
-);
+/** systemd's search path, without the folders that it fills itself. */
+const UNIT_FOLDERS = [
+  ...["/etc", "/run"].flatMap((root) => [`${root}/systemd/system`, `${root}/systemd/system.control`]),
+  "/usr/local/lib/systemd/system",
+  "/usr/lib/systemd/system",
+];
 
 export const Installation = v.object({
   version: v.literal(1),
@@ -31,8 +33,8 @@ export async function stampOf(path: string): Promise<string> {
 }
 
 async function readUnitFiles({ disk }: System): Promise<Installation["files"]> {
-  const paths = [UNIT, PACKAGED_UNIT];
-  for (const folder of DROP_IN_FOLDERS) {
+  const paths = UNIT_FOLDERS.map((folder) => join(folder, SERVICE));
+  for (const folder of paths.map((unit) => `${unit}.d`)) {
     const names = (await orMissing(disk.list(folder))) ?? [];
     paths.push(...names.filter((name) => /^[^.].*\.conf$/.test(name)).map((name) => join(folder, name)));
   }
@@ -52,6 +54,10 @@ export async function readEnvironment(system: System): Promise<string> {
   return btoa(contents.join("\n"));
 }
 
+export async function readUnitText(system: System): Promise<string> {
+  return (await isBooted()) ? (await attempt(system, ["systemctl", "cat", SERVICE])).stdout : "";
+}
+
 export async function readInstallation(system: System): Promise<Installation> {
   const path = (await exists(PACKAGED_UNIT)) ? PACKAGED_BINARY : BINARY;
   return {
@@ -59,6 +65,6 @@ export async function readInstallation(system: System): Promise<Installation> {
     binary: { path, stamp: await stampOf(path) },
     files: await readUnitFiles(system),
     environment: await readEnvironment(system),
-    unitText: (await isBooted()) ? (await attempt(system, ["systemctl", "cat", SERVICE])).stdout : "",
+    unitText: await readUnitText(system),
   };
 }

@@ -24,6 +24,8 @@ export interface UnattendedTrial {
   watch: ServiceWatch;
   /** How long the node is given before `previousWorks` can fail it. */
   timeoutMs: number;
+  /** Only `previousWorks` can fail it. */
+  ignoresExits?: boolean;
   /** Whether there is still something to judge. */
   isOpen(look: Look): Promise<boolean>;
   /** Whether the node has returned. A text says why it never will. */
@@ -46,8 +48,9 @@ async function watchRuns(system: System, trial: UnattendedTrial, signal: AbortSi
     const look = await trial.watch.look();
     if (!(await trial.isOpen(look))) return { state: "closed" };
     restartsBefore = Math.min(restartsBefore, look.restarts);
-    if (look.restarts - restartsBefore >= MAX_RESTARTS) return { state: "failed", why: "the service does not stay up" };
-    if (look.activity === "stuck") {
+    if (!trial.ignoresExits && look.restarts - restartsBefore >= MAX_RESTARTS)
+      return { state: "failed", why: "the service does not stay up" };
+    if (!trial.ignoresExits && look.activity === "stuck") {
       if (++ownStarts > MAX_RESTARTS) return { state: "failed", why: "systemd does not start the service" };
       await attempt(system, ["systemctl", "start", "--no-block", SERVICE]);
       await sleep(clock, RESTART_PAUSE_MS, signal);

@@ -14,27 +14,67 @@ import {
   GUARD_UNIT,
   isSameFile,
   LAST_GOOD_BINARY,
+  LAST_GOOD_ENVIRONMENT,
+  OWN_UNITS,
   placeText,
   refuseMountsBelow,
   STARTED_WITH_SERVICE,
   STATE,
 } from "./files.ts";
 import { Installation, readEnvironment, stampOf } from "./installation.ts";
+import { overrideEnvironment, removeOverride } from "./last-good-environment.ts";
 import { enable, isBooted, reload, systemctl } from "./service.ts";
 import { runsAsRoot } from "./service-copy.ts";
 
 const FOLDER = dirname(LAST_GOOD_BINARY);
-const ENVIRONMENT = join(FOLDER, "environment");
+const MAX_BYTES = 16 << 20;
+/** Exists from a change by hand until the next boot. */
+const CHANGED_THIS_BOOT = "/run/limpet-install/changed";
 
 function recordFile({ disk }: System): StateFile<Installation> {
-  return new StateFile(disk, join(FOLDER, "installation.json"), Installation, { maxBytes: 16 << 20 });
+  return new StateFile(disk, join(FOLDER, "installation.json"), Installation, { maxBytes: MAX_BYTES });
+}
+
+/** The installation before the changes by hand that have not been through a boot yet. */
+function beforeBootFile({ disk }: System): StateFile<Installation> {
+  return new StateFile(disk, join(FOLDER, "before-boot.json"), Installation, { maxBytes: MAX_BYTES });
 }
 
 /** A damaged record counts as none, and the next start that works replaces it. */
-export function lastGoodInstallation(system: System): Promise<Installation | undefined> {
-  return recordFile(system)
-    .read()
-    .catch(() => undefined);
+export async function lastGoodInstallation(system: System): Promise<Installation | undefined> {
+  const stored = recordFile(system).read();
+  const good = await stored.catch(() => undefined);
+  return (await exists(LAST_GOOD_BINARY)) ? good : undefined;
+}
+
+export async function keepUntilBoot(system: System, good: Installation): Promise<void> {
+  const file = beforeBootFile(system);
+  await Bun.write(CHANGED_THIS_BOOT, "");
+  if (!(await exists(file.path))) await file.write(good);
+}
+
+/** `present` with the operator's files as they were before the changes that this boot is the first to use. */
+export async function keptBeforeBoot(system: System, present: Installation): Promise<Installation | undefined> {
+  const stored = beforeBootFile(system).read();
+  const before = await stored.catch(() => undefined);
+  if (!before || (await exists(CHANGED_THIS_BOOT))) return undefined;
+  const files = [
+    ...Object.entries(before.files).filter(([path]) => !OWN_UNITS.includes(path)),
+    ...Object.entries(present.files).filter(([path]) => OWN_UNITS.includes(path)),
+  ];
+  return { ...before, binary: present.binary, files: Object.fromEntries(files) };
+}
+
+export function endBootTrial(system: System): Promise<void> {
+  return beforeBootFile(system).remove();
+}
+
+/** The texts may hold secrets that the operator has since removed, as before making an image. */
+export async function forgetInstallation(system: System): Promise<void> {
+  await removeOverride(system);
+  await endBootTrial(system);
+  await recordFile(system).remove();
+  await removeDurably(system.disk, LAST_GOOD_ENVIRONMENT);
 }
 
 async function addGuard(system: System): Promise<void> {
@@ -60,9 +100,13 @@ export async function removeGuard(system: System): Promise<void> {
   await rm(FOLDER, { recursive: true, force: true });
 }
 
+function isRunnable(path: string): boolean {
+  return Bun.which(path) !== null;
+}
+
 /** A copy, since `cp` onto the installed binary would write through a link. */
 async function storeBinary({ disk }: System, path: string): Promise<void> {
-  if (await isSameFile(path, LAST_GOOD_BINARY)) return;
+  if (isRunnable(LAST_GOOD_BINARY) && (await isSameFile(path, LAST_GOOD_BINARY))) return;
   // A copy that cannot fit would fill the disk under the pods, at every try.
   const { bfree, bsize } = await statfs(FOLDER);
   if (bfree * bsize < Bun.file(path).size) throw Object.assign(new Error(), { code: "ENOSPC", path: FOLDER });
@@ -84,9 +128,8 @@ function changedFiles(good: Installation, present: Installation): string[] {
 }
 
 async function hasOtherBinary(good: Installation, { binary }: Installation): Promise<boolean> {
-  if (binary.stamp === good.binary.stamp || !(await exists(LAST_GOOD_BINARY))) return false;
-  const isRunnable = Bun.which(good.binary.path) !== null;
-  return !isRunnable || !(await isSameFile(LAST_GOOD_BINARY, good.binary.path));
+  if (binary.stamp === good.binary.stamp) return false;
+  return !isRunnable(good.binary.path) || !(await isSameFile(LAST_GOOD_BINARY, good.binary.path));
 }
 
 /** What `restoreInstallation` would put back, for a person to read. */
@@ -96,12 +139,6 @@ export async function changesSince(good: Installation, present: Installation): P
     ...changedFiles(good, present),
     ...(good.environment === present.environment ? [] : ["the environment files"]),
   ];
-}
-
-/** Lines for a unit's end, which give it the variables that its environment files had. */
-export async function lastGoodEnvironment({ disk }: System, good: Installation): Promise<string> {
-  await writeDurably(disk, ENVIRONMENT, Buffer.from(good.environment, "base64"));
-  return `[Service]\nEnvironmentFile=\nEnvironmentFile=${ENVIRONMENT}\n`;
 }
 
 async function restoreFile({ disk }: System, path: string, good: Installation, present: Installation): Promise<void> {
@@ -128,8 +165,5 @@ export async function restoreInstallation(system: System, good: Installation, pr
   }
   for (const path of changedFiles(good, present)) await restoreFile(system, path, good, present);
   await reload(system);
-  if ((await readEnvironment(system)) === good.environment) return;
-  // Other services may read those files too, so they stay as they are.
-  await placeText(disk, ENVIRONMENT_DROP_IN, await lastGoodEnvironment(system, good));
-  await reload(system);
+  if ((await readEnvironment(system)) !== good.environment) await overrideEnvironment(system, good);
 }

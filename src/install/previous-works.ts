@@ -6,8 +6,9 @@ import { lastGoodArguments } from "../agent/last-good-config.ts";
 import { wouldBeReady } from "../doctor/once.ts";
 import type { System } from "../system/system.ts";
 import { exists, LAST_GOOD_BINARY, LAST_GOOD_CONFIG } from "./files.ts";
-import { readInstallation } from "./installation.ts";
-import { lastGoodEnvironment, lastGoodInstallation } from "./last-good.ts";
+import { type Installation, readInstallation } from "./installation.ts";
+import { lastGoodInstallation } from "./last-good.ts";
+import { lastGoodEnvironment } from "./last-good-environment.ts";
 import { binaryOf, PREVIOUS_CONFIG, rollbackProgram } from "./rollback.ts";
 import { checkInCopy } from "./service-copy.ts";
 
@@ -27,11 +28,8 @@ async function works(system: System, { binary, config, unitText }: Candidate, si
   return wouldBeReady(await checkInCopy(system, request, signal).catch(() => []));
 }
 
-async function worksUnderLastGoodUnit(system: System, candidate: Candidate, signal: AbortSignal): Promise<boolean> {
-  const good = await lastGoodInstallation(system);
-  if (!good) return false;
-  const unitText = `${good.unitText}\n${await lastGoodEnvironment(system, good).catch(() => "")}`;
-  return works(system, { ...candidate, unitText }, signal);
+async function unitTextOf(system: System, good: Installation): Promise<string> {
+  return `${good.unitText}\n${await lastGoodEnvironment(system, good).catch(() => "")}`;
 }
 
 /** A rollback leaves the operator's drop-ins, which the guard undoes in its turn. */
@@ -41,13 +39,14 @@ export async function rollbackWouldHelp(system: System, signal: AbortSignal): Pr
   const previous = { binary: binaryOf(program), config: (await exists(PREVIOUS_CONFIG)) ? PREVIOUS_CONFIG : undefined };
   if (await works(system, previous, signal)) return true;
   const [good, present] = [await lastGoodInstallation(system), await readInstallation(system)];
-  const isSameUnit = good?.unitText === present.unitText && good.environment === present.environment;
-  return !isSameUnit && worksUnderLastGoodUnit(system, previous, signal);
+  if (!good || (good.unitText === present.unitText && good.environment === present.environment)) return false;
+  return works(system, { ...previous, unitText: await unitTextOf(system, good) }, signal);
 }
 
 /** The agent would go back to its last good config by itself, should that have been changed as well. */
-export async function restoringWouldHelp(system: System, signal: AbortSignal): Promise<boolean> {
+export async function restoringWouldHelp(system: System, good: Installation, signal: AbortSignal): Promise<boolean> {
+  const unitText = await unitTextOf(system, good);
   for (const config of [undefined, LAST_GOOD_CONFIG])
-    if (await worksUnderLastGoodUnit(system, { binary: LAST_GOOD_BINARY, config }, signal)) return true;
+    if (await works(system, { binary: LAST_GOOD_BINARY, config, unitText }, signal)) return true;
   return false;
 }

@@ -15,6 +15,7 @@ import { isUnder } from "../system/mount-table.ts";
 import type { System } from "../system/system.ts";
 import { deviceSettings } from "./device-settings.ts";
 import { exists, installedBinary, refuseMounts } from "./files.ts";
+import { forgetInstallation } from "./last-good.ts";
 import { OWN_CERTIFICATES, OWN_LAST_GOOD, OWN_STATE, ownEntries } from "./purge.ts";
 import { reachRuntime, removePods } from "./remove-pods.ts";
 import { controlDeferredTrial, endTrial } from "./rollback.ts";
@@ -66,6 +67,7 @@ export async function reset(settings: Settings, system: System, stopsService: bo
     // A device that has not joined cannot pass a trial.
     await controlDeferredTrial(system, "stop");
     await endTrial(system);
+    await forgetInstallation(system);
     await removeDurably(system.disk, whyUndoneFile(system.env));
   }
   const unlock = await claimRootFolder(rootDir, system, loadLibc(), new AbortController().signal).catch((error) => {

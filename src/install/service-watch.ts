@@ -16,6 +16,8 @@ const PROPERTIES = [
   "ConditionResult",
   "AssertResult",
   "Result",
+  "Restart",
+  "RestartPreventExitStatus",
   "Requires",
   "Requisite",
   "BindsTo",
@@ -46,11 +48,15 @@ async function activityOf(system: System, unit: Properties): Promise<Activity> {
   if (await isTurnedOff(unit)) return "stopped";
   // The conditions also count as unmet until the first start of a boot.
   const hasStarted = unit.ConditionResult === "yes" && unit.AssertResult === "yes" && unit.Result !== "exec-condition";
-  if (unit.ActiveState === "failed" || unit.LoadState !== "loaded" || !hasStarted) return "stuck";
+  // A stop that cuts a start short, or times out, also ends in `failed`.
+  const neverGivesUp = unit.Restart === "always" && !unit.RestartPreventExitStatus;
+  const isGivenUp =
+    unit.ActiveState === "failed" && (!neverGivesUp || /^(start-limit-hit|resources)$/.test(unit.Result));
+  if (isGivenUp || unit.LoadState !== "loaded" || !hasStarted) return "stuck";
   const required = `${unit.Requires} ${unit.Requisite} ${unit.BindsTo}`.split(" ").filter(Boolean);
   if (required.length === 0) return "stopped";
-  const { stdout } = await attempt(system, ["systemctl", "is-active", "--", ...required]);
-  return /^(active\n)*$/.test(stdout) ? "stopped" : "stuck";
+  const { exit } = await attempt(system, ["systemctl", "is-failed", "--", ...required]);
+  return exit === 0 ? "stuck" : "stopped";
 }
 
 export class ServiceWatch {

@@ -71,6 +71,12 @@ export async function unitProperties<Name extends string>(
   return Object.fromEntries(names.map((name) => [name, shown.get(name) ?? ""])) as Record<Name, string>;
 }
 
+/** In the order in which systemd reads them. The pattern itself may be a file's name. */
+export async function pathsMatching(pattern: string): Promise<Set<string>> {
+  const paths = await Array.fromAsync(new Bun.Glob(pattern).scan({ dot: true, onlyFiles: false })).catch(() => []);
+  return new Set([pattern, ...paths.sort()]);
+}
+
 /** The content of each file that a unit's `EnvironmentFile=` lines name, and that can be read. */
 export async function environmentFiles(system: System, unit: string): Promise<Buffer[]> {
   const shown = (await isBooted())
@@ -78,8 +84,7 @@ export async function environmentFiles(system: System, unit: string): Promise<Bu
     : "";
   const contents: Buffer[] = [];
   for (const [pattern] of shown.matchAll(/^\/.*(?= \(ignore_errors=)/gm)) {
-    const paths = await Array.fromAsync(new Bun.Glob(pattern).scan({ dot: true, onlyFiles: false })).catch(() => []);
-    for (const path of new Set([pattern, ...paths.sort()])) {
+    for (const path of await pathsMatching(pattern)) {
       const bytes = await system.disk.read(path, MAX_FILE_BYTES).catch(() => undefined);
       if (bytes) contents.push(bytes);
     }
@@ -114,6 +119,12 @@ export async function tryLock(system: System): Promise<Cancel | undefined> {
   return lockFolder(loadLibc(), LOCK_FOLDER);
 }
 
+export async function isInstallerAtWork(system: System): Promise<boolean> {
+  const unlock = await tryLock(system);
+  unlock?.();
+  return !unlock;
+}
+
 async function lock(system: System): Promise<Cancel> {
   let unlock = await tryLock(system);
   if (!unlock && (await isBooted())) {
@@ -126,9 +137,17 @@ async function lock(system: System): Promise<Cancel> {
   return unlock;
 }
 
+function pathOf(error: unknown): unknown {
+  return error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
+}
+
+export function faultOf(error: unknown): string {
+  return pathOf(error) ? `${pathOf(error)}: ${reasonOf(error)}` : messageOf(error);
+}
+
+/** For a person who has run a command. */
 export function causeOf(error: unknown): string {
-  const path = error instanceof Error && ("dest" in error ? error.dest : "path" in error ? error.path : undefined);
-  return path ? `${path}: ${reasonOf(error)}. Correct that, and run it again.` : messageOf(error);
+  return pathOf(error) ? `${faultOf(error)}. Correct that, and run it again.` : messageOf(error);
 }
 
 /** Readies this process to change the installation, or throws why it cannot. */

@@ -12,6 +12,9 @@ const POLL_MS = 250;
 /** How long a version that has been Ready may take to be so again. */
 const RETURN_MS = 120_000;
 
+/** The message of another problem may quote an earlier status line. */
+const FALLEN_BACK = /^[^;]*; config-invalid:/;
+
 /** An agent that has fallen back on an older config is Ready, and proves nothing about the present one. */
 type NodeState = "ready" | "not-ready" | "fallen-back";
 
@@ -19,6 +22,10 @@ type NodeState = "ready" | "not-ready" | "fallen-back";
 export async function statusLine(system: System): Promise<string> {
   if ((await mainPid(system)) === 0) return "";
   return serviceProperty(system, "StatusText");
+}
+
+export async function hasFallenBack(system: System): Promise<boolean> {
+  return FALLEN_BACK.test(await statusLine(system));
 }
 
 export async function stateOf(system: System, address: HealthAddress): Promise<NodeState> {
@@ -30,8 +37,7 @@ export async function stateOf(system: System, address: HealthAddress): Promise<N
   }
   // The older config may have another health port.
   const line = await statusLine(system);
-  // The message of another problem may quote an earlier status line.
-  if (/^[^;]*; config-invalid:/.test(line)) return "fallen-back";
+  if (FALLEN_BACK.test(line)) return "fallen-back";
   return !hasPort && /^Node \S+ is Ready/.test(line) ? "ready" : "not-ready";
 }
 

@@ -14,6 +14,7 @@ import {
   OLD_SYSTEMD_DROP_IN,
   PACKAGED_UNIT,
   PODS_DROP_IN,
+  PODS_USER_DROP_IN,
   PREVIOUS_BINARY,
   UNIT,
 } from "./files.ts";
@@ -27,6 +28,7 @@ import { removeTimer } from "./timer.ts";
 
 const INSTALLED = [
   PODS_DROP_IN,
+  PODS_USER_DROP_IN,
   CONTAINERD_DROP_IN,
   CRIO_DROP_IN,
   CLOCK_DROP_IN,
@@ -50,7 +52,14 @@ async function removeService(system: System): Promise<void> {
   }
   for (const path of INSTALLED) await system.disk.remove(path);
   // These stay if they hold something of the operator's.
-  for (const path of [PODS_DROP_IN, CONTAINERD_DROP_IN, CRIO_DROP_IN, ENVIRONMENT_DROP_IN, PREVIOUS_BINARY])
+  for (const path of [
+    PODS_DROP_IN,
+    PODS_USER_DROP_IN,
+    CONTAINERD_DROP_IN,
+    CRIO_DROP_IN,
+    ENVIRONMENT_DROP_IN,
+    PREVIOUS_BINARY,
+  ])
     await rmdir(dirname(path)).catch(() => {});
   await reload(system);
 }

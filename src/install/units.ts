@@ -4,6 +4,7 @@ import containersDropIn from "../../build/limpet-containers.conf" with { type: "
 import crioDropIn from "../../build/limpet-crio-containers.conf" with { type: "text" };
 import oldSystemdDropIn from "../../build/limpet-old-systemd.conf" with { type: "text" };
 import podsDropIn from "../../build/limpet-pods.conf" with { type: "text" };
+import podsUserDropIn from "../../build/limpet-pods-user.conf" with { type: "text" };
 import clockDropIn from "../../build/limpet-set-clock.conf" with { type: "text" };
 import type { Settings } from "../config/settings.ts";
 import type { System } from "../system/system.ts";
@@ -14,8 +15,10 @@ import {
   ENVIRONMENT_DROP_IN,
   OLD_SYSTEMD_DROP_IN,
   PODS_DROP_IN,
+  PODS_USER_DROP_IN,
   UNIT,
 } from "./files.ts";
+import { isOverrideOutdated } from "./last-good-environment.ts";
 import { systemctl } from "./service.ts";
 
 /** It brought StateDirectory and UnsetEnvironment. */
@@ -37,9 +40,10 @@ export async function unitsFor(system: System, settings: Settings, packaged: boo
   return {
     ...(!packaged && { [UNIT]: unit }),
     [PODS_DROP_IN]: runsPods ? podsDropIn : undefined,
+    [PODS_USER_DROP_IN]: runsPods ? podsUserDropIn : undefined,
     [CONTAINERD_DROP_IN]: runsPods ? containersDropIn : undefined,
     [CRIO_DROP_IN]: runsPods ? crioDropIn : undefined,
-    [ENVIRONMENT_DROP_IN]: undefined,
+    ...((await isOverrideOutdated(system)) && { [ENVIRONMENT_DROP_IN]: undefined }),
     [CLOCK_DROP_IN]: settings.setClock ? clockDropIn : undefined,
     [OLD_SYSTEMD_DROP_IN]: version < SYSTEM_SERVICE_GROUP_SINCE ? oldSystemdDropIn : undefined,
   };

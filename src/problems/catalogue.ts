@@ -167,7 +167,7 @@ export const CATALOGUE = {
   ),
   "guard-failing": warning(
     "The binary and unit that work cannot be copied, or put back.",
-    "Make room on the disk of /usr/local/lib/limpet. limpet tries again each minute.",
+    "Correct the cause, which is most often a full disk. limpet tries again each minute.",
   ),
   "upgrade-failed": warning(
     "A release failed its trial, and the old version runs.",

@@ -2,7 +2,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { binary } from "../../support/agent.ts";
 import { Cluster } from "../../support/cluster.ts";
 import { Network } from "../../support/network.ts";
-import { ROOMY, Site } from "../../support/pods.ts";
+import { container, ROOMY, Site } from "../../support/pods.ts";
 import { nextBinary } from "../../support/releases.ts";
 import { SystemdBox } from "../../support/systemd-box.ts";
 import { lacksRoot } from "../../support/tools.ts";
@@ -38,6 +38,10 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
       return (await box.show("limpet", "ActiveState")) === "active" && pattern.test(line) && line;
     });
   const untilUndone = (box) => untilStatus(box, /is Ready; change-undone/);
+  const untilKept = async (box) => {
+    await waitFor(box, "the change to stay", async () => /which stays/.test(await box.journal("limpet-guard")));
+    await untilGuardEnds(box);
+  };
   const isSame = async (box, one, other) => (await box.run(["cmp", "-s", one, other])).exitCode === 0;
   const runs = async (box, path) => isSame(box, `/proc/${await box.show("limpet", "MainPID")}/exe`, path);
 
@@ -60,11 +64,11 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
     ["is skipped", "[Service]\nExecCondition=/bin/false\n", "systemd does not start"],
     ["needs a unit that fails", "[Unit]\nRequires=fails.service\nAfter=fails.service\n", "systemd does not start"],
     ["has no network", "[Service]\nPrivateNetwork=yes\n", "what ran before reaches the cluster"],
-  ])("a drop-in under which the service %s is set aside", async (_, dropIn, why) => {
+  ])("a drop-in under which the service %s is set aside, though the guard is killed", async (_, dropIn, why) => {
     await using box = await readyDevice();
     await box.write("/etc/systemd/system/fails.service", "[Service]\nType=oneshot\nExecStart=/bin/false\n");
     await box.write(OWN, dropIn);
-    await box.sh(RESTART);
+    await box.sh(`${RESTART}; sleep 2; systemctl kill --signal=SIGKILL limpet-guard`);
     expect(await untilUndone(box)).toMatch(new RegExp(`a change to ${OWN}, .*${why}`));
     expect(await box.sh(`cd ${UNIT}.d; ls; cat own.conf.undone`)).toBe(`own.conf.undone\n${dropIn.trim()}`);
     await until("an Event", async () =>
@@ -98,13 +102,55 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
     ]);
   });
 
+  test("no other user gets the host's data, and the rights to run pods return after systemctl revert", async () => {
+    await using box = await readyDevice({ runtime: true });
+    await box.sh("mkdir -p /data/sub; touch /data/sub/db; chown -R 1234:1234 /data");
+    await (await Site.create(cluster, box)).run("kept", {
+      containers: [container({ volumeMounts: [{ name: "data", mountPath: "/data", subPath: "sub" }] })],
+      volumes: [{ name: "data", hostPath: { path: "/data" } }],
+    });
+    await box.write(OWN, "[Service]\nUser=nobody\nGroup=nogroup\n");
+    await box.sh(`systemctl daemon-reload; limpet --once; systemctl revert limpet; ${RESTART}`);
+    expect(await untilUndone(box)).toContain("10-pods.conf is cut short or gone");
+    expect(await box.sh("stat -c %u:%g /data/sub/db")).toBe("1234:1234");
+  });
+
+  test("a drop-in that hides the runtime is set aside, wherever systemd reads it from", async () => {
+    await using box = await readyDevice({ runtime: true });
+    const path = "/usr/local/lib/systemd/system/limpet.service.d/own.conf";
+    const dropIn = `[Service]\nInaccessiblePaths=${box.containerd.endpoint.replace("unix://", "")}`;
+    await box.sh(`echo '${dropIn}' >${path}; ${RESTART}`);
+    expect(await untilUndone(box)).toContain(path);
+  });
+
+  test("a unit that is cut short is put back though the agent runs, and so is a copy that does not run", async () => {
+    await using box = await readyDevice();
+    await box.sh(`: >${LAST_GOOD}/limpet; chmod -x ${LAST_GOOD}/limpet; systemctl start limpet-guard`);
+    await untilGuardEnds(box);
+    await box.sh(`sed -i '/^ExecStart=/q' ${UNIT}; ${RESTART}`);
+    expect(await untilUndone(box)).toContain("is cut short");
+    expect([await box.show("limpet", "Restart"), await isSame(box, `${LAST_GOOD}/limpet`, INSTALLED)]).toEqual([
+      "always",
+      true,
+    ]);
+  });
+
+  test("a drop-in that works until the device restarts is set aside then", async () => {
+    await using box = await readyDevice();
+    await box.write(OWN, "[Service]\nReadWritePaths=/run/site\n");
+    await box.sh(`mkdir /run/site; ${RESTART}`);
+    await untilKept(box);
+    await box.reboot();
+    expect(await untilUndone(box)).toContain(`${OWN}, and a reboot`);
+  });
+
   test("changes that work stay, and are what a later bad one goes back to", async () => {
     await using box = await readyDevice();
     await box.copy(await nextBinary(), "/root/next");
     const good = "[Service]\nEnvironment=TOKEN=sesame";
     await box.write(OWN, good);
     await box.sh(`chmod 600 ${OWN}; systemctl stop limpet; cp /root/next ${INSTALLED}; ${RESTART}`);
-    await waitFor(box, "the change to stay", async () => /which stays/.test(await box.journal("limpet-guard")));
+    await untilKept(box);
     expect(await box.sh(`stat -c %a ${LAST_GOOD}/installation.json`)).toBe("600");
 
     await box.sh(`systemctl stop limpet; head -c 1M /root/next >${INSTALLED}; echo Oops >${OWN}; ${RESTART}`);
@@ -114,29 +160,35 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
       `600\n${good}`,
     ]);
     expect(await box.journal("limpet*")).not.toContain("sesame");
+
+    await box.sh(`(echo; echo Nice=1) >>${OWN}; ${RESTART}`);
+    await untilStatus(box, /is Ready$/);
   });
 
-  test("a change that no run has used is neither kept nor undone, and a stopped service stays stopped", async () => {
+  test("a change that no run has used, or from which the agent falls back, is not kept, and a stopped service stays so", async () => {
     await using box = await readyDevice();
     const record = () => box.sh(`cat ${LAST_GOOD}/installation.json`);
     const before = await record();
-    await box.write(OWN, "[Service]\nExecStartPre=/bin/false\n");
-    for (const verb of ["start", "stop"]) {
-      await box.sh(`systemctl daemon-reload; systemctl ${verb} limpet; systemctl start limpet-guard`);
+    await box.write("/etc/systemd/system/needed.service", "[Service]\nExecStart=/bin/sleep 1000\n");
+    for (const [dropIn, command] of [
+      [`[Service]\nExecStart=\nExecStart=${INSTALLED} --meterd`, "restart limpet"],
+      ["[Service]\nExecStartPre=/bin/false", "start limpet"],
+      ["[Unit]\nRequires=needed.service", "stop limpet needed"],
+      ["[Service]\nExecStartPre=/bin/sleep 1000", "start --no-block limpet; sleep 2; systemctl stop limpet"],
+    ]) {
+      await box.write(OWN, dropIn);
+      await box.sh(`systemctl daemon-reload; systemctl ${command}; systemctl start limpet-guard`);
       await untilGuardEnds(box);
+      expect([await record(), await box.sh(`ls ${UNIT}.d`)]).toEqual([before, "own.conf"]);
     }
-    expect([await record(), await box.sh(`ls ${UNIT}.d`), await box.show("limpet", "ActiveState")]).toEqual([
-      before,
-      "own.conf",
-      "inactive",
-    ]);
+    expect(await box.show("limpet", "ActiveState")).toMatch(/^(inactive|failed)$/);
   });
 
-  test("an environment file under which the agent cannot start is overridden until the next install", async () => {
+  test("an environment file under which the agent cannot start is overridden until it is corrected", async () => {
     await using box = await readyDevice();
     await box.write(OWN, "[Service]\nEnvironmentFile=/etc/shared\n");
     await box.sh(`echo SITE=old >/etc/shared; ${RESTART}`);
-    await waitFor(box, "the change to stay", async () => /which stays/.test(await box.journal("limpet-guard")));
+    await untilKept(box);
     const site = async () =>
       box.sh(`grep -az SITE= /proc/${await box.show("limpet", "MainPID")}/environ | tr -d '\\0'`);
 
@@ -145,9 +197,14 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
     expect(await untilUndone(box)).toContain("the environment files");
     expect([await site(), await box.sh("cat /etc/shared")]).toEqual(["SITE=old", "LD_TRACE_LOADED_OBJECTS=1"]);
 
-    await box.sh("echo SITE=new >/etc/shared; limpet install");
-    await untilStatus(box, /is Ready$/);
-    expect(await site()).toBe("SITE=new");
+    expect(await box.sh("limpet install")).toContain("nothing has changed");
+    await box.sh(`echo SITE=new >/etc/shared; ${RESTART}`);
+    await waitFor(box, "the new value", async () => (await site()) === "SITE=new");
+    await untilGuardEnds(box);
+
+    await box.sh("limpet reset --force");
+    await untilGuardEnds(box);
+    expect(await box.sh(`ls ${LAST_GOOD}`)).toBe("limpet");
   });
 
   test("a copy that does not fit is a problem, until there is room", async () => {
