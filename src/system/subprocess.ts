@@ -1,3 +1,4 @@
+import { writeFileSync } from "node:fs";
 import { abortable } from "./async.ts";
 
 export interface Command {
@@ -83,12 +84,24 @@ export async function runProgram(
   };
 }
 
+/** systemd kills all that is in a service's cgroup when the service ends. It goes by one of these hierarchies. */
+function leaveService(pid: number): void {
+  for (const hierarchy of ["", "/unified", "/systemd"]) {
+    try {
+      writeFileSync(`/sys/fs/cgroup${hierarchy}/cgroup.procs`, `${pid}`, { flag: "r+" });
+    } catch {
+      // The device has another layout.
+    }
+  }
+}
+
 /** Keeps a descriptor open in another process, until the result is called or the time is up. */
 export function holdOpen(fd: number, timeoutMs: number): () => void {
   try {
     const argv = [Bun.which("sleep") ?? "/bin/sleep", `${Math.ceil(timeoutMs / 1000)}`];
     const holder = Bun.spawn(argv, { env: {}, stdio: [fd, "ignore", "ignore"], detached: true });
     holder.unref();
+    if (process.env.INVOCATION_ID) leaveService(holder.pid);
     return () => holder.kill("SIGKILL");
   } catch {
     // A device that is out of processes is still served, only without this guard.

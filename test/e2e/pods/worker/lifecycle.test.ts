@@ -420,7 +420,7 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
       await slowDownRunc(box, "start");
       await box.sh("touch /var/lib/marks/go");
       await site.until("once", "to be started", () => box.sh("ls /run/slow"));
-      await box.systemctl("kill", "--kill-who=main", "--signal=KILL", "limpet");
+      await box.systemctl("kill", "--signal=KILL", "limpet");
       const ended = await site.untilPod("once", "to end", ({ status }) => /Succeeded|Failed/.test(status.phase));
       expect(ended.status.phase).toBe("Succeeded");
     },
