@@ -3,10 +3,13 @@
 import type { Stats } from "node:fs";
 import * as fs from "node:fs/promises";
 import { orMissing } from "../../system/disk.ts";
+import { codeOf, reasonOf } from "../../system/errors.ts";
 import { O_PATH } from "./mounts.ts";
 
 /** Each level holds two descriptors. */
 const MAX_DEPTH = 256;
+/** These may pass. Any other error says that the file takes no owner, as on FAT, and keeps no pod from starting. */
+const WORTH_RETRYING = ["ENOSPC", "EDQUOT", "EIO", "ENOMEM"];
 
 function wantedMode(found: Stats): number {
   return (found.mode & 0o7777) | (found.isDirectory() ? 0o2770 : 0o660);
@@ -39,11 +42,13 @@ export async function giveToGroup(
     for await (const { name } of found.isDirectory() ? await fs.opendir(opened, { encoding: "latin1" }) : [])
       await visit(Buffer.from(`${opened}/${name}`, "latin1"), depth + 1);
     if (isGiven(found, group)) return;
-    // As for the kubelet, a file that cannot be changed keeps no pod from starting. On FAT, none can.
     await (found.isSymbolicLink()
       ? fs.lchown(path, -1, group)
       : fs.chown(opened, -1, group).then(() => fs.chmod(opened, wantedMode(found)))
-    ).catch(() => {});
+    ).catch((error) => {
+      if (WORTH_RETRYING.includes(codeOf(error) ?? ""))
+        throw new Error(`cannot apply fsGroup to ${volume}: ${reasonOf(error)}`);
+    });
   }
   await visit(await fs.realpath(volume), 0);
 }

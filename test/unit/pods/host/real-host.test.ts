@@ -112,6 +112,22 @@ test("fsGroup reaches files whose names are not UTF-8", async () => {
   expect([(await fs.stat(folder)).mode & 0o7777, (await fs.stat(name)).mode & 0o7777]).toEqual([0o2770, 0o660]);
 });
 
+test("fsGroup passes over a file that takes no owner, and is not done while the disk fails on one", async () => {
+  const volume = tempDir("volume");
+  await writeFile(join(volume, "data"), "", { mode: 0o600 });
+  const give = (): Promise<void> => giveToGroup(volume, process.getgid(), true, new AbortController().signal);
+  const giveDespite = (code: string): Promise<void> => {
+    const chown = spyOn(fs, "chown").mockRejectedValueOnce(Object.assign(new Error(code), { code }));
+    return give().finally(() => chown.mockRestore());
+  };
+  for (const code of ["ENOSPC", "EDQUOT", "EIO"]) await expect(giveDespite(code)).rejects.toThrow("fsGroup");
+  await give();
+  expect((await fs.stat(join(volume, "data"))).mode & 0o777).toBe(0o660);
+  for (const path of [volume, join(volume, "data")]) await fs.chmod(path, 0o700);
+  await giveDespite("EPERM");
+  expect((await fs.stat(volume)).mode & 0o7777).toBe(0o2770);
+});
+
 test("a hostPath is checked against its type, and made only if that says so", async () => {
   const top = tempDir("hostpath");
   await expect(checkHostPath(join(top, "a/b"), "Directory")).rejects.toThrow("is not a directory");
