@@ -103,11 +103,12 @@ export class TestPlugin {
 
   /** Listens in a Host's plugins_registry, and waits there to be found. Its calls show what it is then told. */
   async waitInRegistry({ dir }: { dir: string }, type = "DevicePlugin"): Promise<void> {
-    const { resource: name, calls, handlers } = this;
+    const { resource: name, calls, faults, handlers } = this;
     handlers.set("/pluginregistration.Registration/GetInfo", async function* () {
       yield api.PluginInfo.encode({ type, name, versions: ["v1alpha1", "v1beta1"] });
     });
-    handlers.set("/pluginregistration.Registration/NotifyRegistrationStatus", async function* (request) {
+    handlers.set("/pluginregistration.Registration/NotifyRegistrationStatus", async function* (request, signal) {
+      if (faults.NotifyRegistrationStatus) return yield* faults.NotifyRegistrationStatus(request, signal);
       const { isRegistered, error } = api.RegistrationStatus.decode(request);
       calls.push(isRegistered ? "Registered" : `Declined: ${error}`);
       yield new Uint8Array();

@@ -54,30 +54,37 @@ async function decline(
   const what = type === "CSIPlugin" ? "CSI drivers" : `plugins of the type ${quote(type)}`;
   const reason = `${quote(name)} is not registered: this node runs limpet, which does not support ${what}`;
   problems.report(`plugin ${socket}`, problem("plugin-not-supported", reason));
-  onAbort(signal, () => problems.report(`plugin ${socket}`, undefined));
   const told = join(dirname(socket), `.${basename(socket)}.declined`);
   if ((await host.files.sizeOf(told)) !== undefined) return;
   await host.files.writeFile(told, "", 0o600);
   await notify(reason);
 }
 
-/** Tries until the plugin is registered, or is of a kind that never will be. */
+/** Tries until the plugin is registered and knows it, or is of a kind that never will be. */
 export async function greetPlugin(parts: GreetingParts, socket: string, signal: AbortSignal): Promise<void> {
-  const { clock, log, host } = parts;
+  const { clock, log, host, problems } = parts;
+  const clearProblem = (): void => problems.report(`plugin ${socket}`, undefined);
+  onAbort(signal, clearProblem);
+  let isRegistered = false;
   for (let waitMs = RETRY.firstMs; ; waitMs = Math.min(RETRY.capMs, 2 * waitMs)) {
     const channel = host.pluginSockets.dial(socket, LIMITS);
     const call = (method: string, request: Uint8Array): Promise<Buffer> =>
       channel.call(SERVICE + method, request, CALL_TIMEOUT_MS, signal);
-    // A plugin that is refused may exit before it answers.
     const notify = (error: string): Promise<unknown> =>
-      call("NotifyRegistrationStatus", RegistrationStatus.encode({ isRegistered: !error, error })).catch(() => {});
+      call("NotifyRegistrationStatus", RegistrationStatus.encode({ isRegistered: !error, error }));
+    // A plugin that is refused may exit before it answers.
+    const refuse = (reason: string): Promise<unknown> => notify(reason).catch(() => {});
     try {
       const info = PluginInfo.decode(await call("GetInfo", new Uint8Array()));
-      if (info.type !== "DevicePlugin") return await decline(parts, socket, info, notify, signal);
-      const refusal = await register(parts, socket, info).then(() => "", messageOf);
-      await notify(refusal);
-      if (!refusal) return;
+      if (info.type !== "DevicePlugin") return await decline(parts, socket, info, refuse, signal);
+      const refusal: string = isRegistered ? "" : await register(parts, socket, info).then(() => "", messageOf);
+      isRegistered = !refusal;
+      if (isRegistered) return await notify("").then(clearProblem);
+      await refuse(refusal);
     } catch (error) {
+      signal.throwIfAborted();
+      const message = `cannot tell the device plugin at ${socket} that it is registered: ${messageOf(error)}`;
+      if (isRegistered) problems.report(`plugin ${socket}`, problem("device-plugin-failing", message));
       log.debug("a plugin does not answer", { socket, cause: messageOf(error) });
     } finally {
       channel.close();

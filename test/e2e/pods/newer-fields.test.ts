@@ -119,6 +119,20 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     expect(driver.calls).toHaveLength(1);
   });
 
+  test("a plugin that cannot be told of its registration is a problem until it has been", async () => {
+    using plugin = new TestPlugin("example.com/deaf", ["a"]);
+    plugin.faults.NotifyRegistrationStatus = () => {
+      throw new Error("not now");
+    };
+    await plugin.waitInRegistry(host);
+    expect((await agent.untilProblem("device-plugin-failing")).message).toContain("not now");
+    plugin.faults.NotifyRegistrationStatus = undefined;
+    await agent.until("the problem to end", async () =>
+      (await agent.status()).problems.every(({ code }) => code !== "device-plugin-failing"),
+    );
+    expect(plugin.calls).toEqual(["Registered"]);
+  });
+
   test("a plugin that offers a resource for each of 100 device files has them all counted", async () => {
     using plugins = new DisposableStack();
     const all = Array.from({ length: 100 }, (_, at) => plugins.use(new TestPlugin(`example.com/tty${at}`, ["a"])));
