@@ -17,7 +17,7 @@ import { reasonOf } from "../system/errors.ts";
 import type { System } from "../system/system.ts";
 import { formatTime } from "../values/time.ts";
 import { Rejections } from "./admission/rejections.ts";
-import { deletePod, isRefusal, isTerminal, LASTING_REFUSALS, patchStatus, podsOn } from "./pod-api.ts";
+import { deletePod, isTerminal, LASTING_REFUSALS, patchStatus, podsOn, writeProblem } from "./pod-api.ts";
 
 const BoundPod = v.object({
   metadata: v.object({
@@ -125,8 +125,9 @@ export async function refusePods(parts: Parts, signal: AbortSignal): Promise<nev
       return waitMs;
     } catch (error) {
       signal.throwIfAborted();
-      if (refusal.backoff.failures >= LASTING_REFUSALS && isRefusal(error) && refusals.has(uid))
-        problems.report(`pod status ${uid}`, error.problem);
+      const found = writeProblem(api, refusal.pod.metadata, error);
+      if (found && refusal.backoff.failures >= LASTING_REFUSALS && refusals.has(uid))
+        problems.report(`pod status ${uid}`, found);
       const waitMs = refusal.backoff.nextMs();
       refusal.retryAtMs = clock.monotonicMs() + waitMs;
       return waitMs;

@@ -5,7 +5,8 @@ import { path } from "../kube/paths.ts";
 import { resourceVersionOf } from "../kube/protobuf.ts";
 import { isNotFound, StatusError } from "../kube/status-error.ts";
 import { asTable, TABLE_CHECK_BYTES } from "../kube/table.ts";
-import { ProblemError } from "../problems/problem.ts";
+import { type Problem, ProblemError, problem } from "../problems/problem.ts";
+import { messageOf } from "../system/errors.ts";
 
 export interface PodId {
   namespace: string;
@@ -37,6 +38,22 @@ export const LASTING_REFUSALS = 4;
 /** The server answered, and said no. The troubles of a connection or a credential are the heartbeat's to report. */
 export function isRefusal(error: unknown): error is StatusError {
   return error instanceof StatusError && error.status !== 401;
+}
+
+/** The call got no usable answer, though other calls do. So the heartbeat has nothing to report. */
+export function failedAlone({ reachability }: Api, error: unknown): boolean {
+  return reachability.isReachable && !(error instanceof StatusError);
+}
+
+/** What to show once a write to a pod has failed `LASTING_REFUSALS` times. */
+export function writeProblem(api: Api, { namespace, name }: PodId, error: unknown): Problem | undefined {
+  if (isRefusal(error)) return error.problem;
+  if (!failedAlone(api, error)) return undefined;
+  return problem(
+    "pod-update-failing",
+    `cannot report the status of the pod ${namespace}/${name}: ${messageOf(error)}`,
+    "Check the cluster's admission webhooks, and any proxy on the way. limpet keeps trying.",
+  );
 }
 
 /** Gives the pod's new version. A reply without one is not the API server's, and does not show that it was written. */

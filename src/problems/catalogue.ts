@@ -313,7 +313,7 @@ export const CATALOGUE = {
     "Create the pod's namespace, or mend what else the API server names. limpet tries again within 15 minutes.",
   ),
   "device-plugin-failing": warning(
-    "A device plugin is refused, or sends no usable list.",
+    "A device plugin is refused, does not answer, or sends no usable list.",
     "Look at the plugin's log, and restart or update it. Only its own pods wait.",
   ),
   "plugin-not-supported": warning(
@@ -333,7 +333,7 @@ export const CATALOGUE = {
     "Mend what the pod lacks. Its Events say more: kubectl describe pod NAME",
   ),
   "pod-update-failing": warning(
-    "A pod runs, but its images, limits, volumes or log links cannot be brought up to date.",
+    "A pod runs, but its status, images, limits, volumes or log links cannot be brought up to date.",
     "Mend what the message names. limpet tries again every minute.",
   ),
   "pod-status-contested": warning(

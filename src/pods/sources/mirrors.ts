@@ -14,8 +14,9 @@ import type { Random } from "../../system/backoff.ts";
 import { Backoff, TokenBucket } from "../../system/backoff.ts";
 import { BoundedMap } from "../../system/bounded-map.ts";
 import type { Clock } from "../../system/clock.ts";
+import { messageOf } from "../../system/errors.ts";
 import { formatTime } from "../../values/time.ts";
-import { deletePod, isRefusal } from "../pod-api.ts";
+import { deletePod, failedAlone, isRefusal } from "../pod-api.ts";
 import type { Pod } from "../spec/pod.ts";
 import { CONFIG_MIRROR, fullName } from "../spec/traits.ts";
 import type { ApiPods } from "./api-pods.ts";
@@ -132,8 +133,8 @@ export async function keepMirrors(
         // Another writer came first, which is a round of the same fight.
         if (hasStatus(error, 409)) allowance.take(clock.monotonicMs());
         // The first refusal may only mean that the API server's authorizer has yet to learn of the Node.
-        else if (isRefusal(error) && attempt.backoff.failures > 0)
-          problems.report(`mirror ${uid}`, problem("mirror-pod-refused", `cannot ${action}: ${error.message}`));
+        else if ((isRefusal(error) || failedAlone(api, error)) && attempt.backoff.failures > 0)
+          problems.report(`mirror ${uid}`, problem("mirror-pod-refused", `cannot ${action}: ${messageOf(error)}`));
       }
       attempt.atMs = clock.monotonicMs() + attempt.backoff.nextMs();
     }

@@ -12,7 +12,7 @@ import type { Log } from "../../system/log.ts";
 import type { PodHandle } from "../managed-pod.ts";
 import type { Lifecycle } from "../plan/lifecycle.ts";
 import { endingOf, hasTerminated } from "../plan/lifecycle.ts";
-import { isRefusal, isTerminal, LASTING_REFUSALS } from "../pod-api.ts";
+import { isTerminal, LASTING_REFUSALS, writeProblem } from "../pod-api.ts";
 import type { ApiPods } from "../sources/api-pods.ts";
 import type { Pod } from "../spec/pod.ts";
 import { isResizeCondition, type PodStatus } from "../spec/pod-status.ts";
@@ -111,7 +111,8 @@ export class PodStatusReporter {
         signal.throwIfAborted();
         const level = backoff.failures === LASTING_REFUSALS ? "warn" : "debug";
         log[level]("cannot report a pod's status", { pod: fullName(this.handle.pod), cause: messageOf(error) });
-        if (backoff.failures >= LASTING_REFUSALS && isRefusal(error)) this.#showProblem(error.problem);
+        const found = writeProblem(api, this.handle.pod.metadata, error);
+        if (found && backoff.failures >= LASTING_REFUSALS) this.#showProblem(found);
         await api.backOff(backoff, error, signal);
       }
     }

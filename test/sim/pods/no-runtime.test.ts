@@ -53,3 +53,15 @@ test("a refusal that another writer keeps undoing is written twice an hour", asy
   await world.run(HOUR + MINUTE);
   expect(world.seen.requests.filter(({ path }) => path.startsWith(`${PODS}/app`))).toHaveLength(7);
 });
+
+test("a refusal that keeps getting no answer is a problem until it is written", async () => {
+  const world = await World.ready();
+  const heal = world.server.inject(({ path }) => path.startsWith(`${PODS}/app`) && { delayMs: HOUR });
+  const pod = { metadata: { name: "app", namespace: "default" }, spec: { nodeName: NAME }, status: {} };
+  world.server.objects.put(`${PODS}/app`, pod);
+  await world.run(10 * MINUTE);
+  expect(world.problems).toEqual(["pod-update-failing"]);
+  heal();
+  await world.run(10 * MINUTE);
+  expect(world.problems).toEqual([]);
+});

@@ -1,7 +1,7 @@
 /** What pods' statuses cost. */
 import { expect, test } from "bun:test";
 import type { Json } from "../../../support/api.ts";
-import { MINUTE } from "../../world/time.ts";
+import { HOUR, MINUTE, SECOND } from "../../world/time.ts";
 import { PodWorld } from "../pod-world.ts";
 
 const CONFIG_MAPS = "/api/v1/namespaces/default/configmaps";
@@ -32,4 +32,22 @@ test("idle pods cost no write to the disk and no request about pods", async () =
     new Set([".history.json.tmp"]),
   );
   expect(seen.requests.filter(({ method, path }) => method !== "GET" && path.includes("/pods"))).toEqual([]);
+});
+
+test.each([
+  ["no answer", { delayMs: HOUR }],
+  ["an answer that is not the API server's", "empty"],
+] as const)("a status write that keeps getting %s is a problem until it is written", async (_, fault) => {
+  const podWorld = await PodWorld.ready();
+  const { world } = podWorld;
+  const heal = world.server.inject(({ method, path }) => method === "PATCH" && path.includes("/pods/") && fault);
+  podWorld.create("app");
+  await world.run(10 * MINUTE);
+  for (let look = 0; look < 20; look++) {
+    expect([world.isReady, world.problems]).toEqual([true, ["pod-update-failing"]]);
+    await world.run(7 * SECOND);
+  }
+  heal();
+  await world.run(10 * MINUTE);
+  expect([podWorld.isReady("app"), world.problems]).toEqual([true, []]);
 });

@@ -120,12 +120,15 @@ test("a sandbox that is never finished is a problem, also once its pod is being 
   await world.until("cleared", () => !podWorld.pod("app") && world.problems.length === 0, 3 * MINUTE);
 });
 
-test("a static pod whose mirror the API server refuses is a problem, until it is taken", async () => {
+test.each([
+  ["refuses", { status: 403 }],
+  ["does not answer for", { delayMs: 60 * MINUTE }],
+])("a static pod whose mirror the API server %s is a problem, until it is taken", async (_, fault) => {
   const { world } = await PodWorld.ready({ flags: ["--pod-manifest-path=/manifests"] });
-  const heal = world.server.inject(({ method, path }) => method === "POST" && path.startsWith(PODS) && { status: 403 });
+  const heal = world.server.inject(({ method, path }) => method === "POST" && path.startsWith(PODS) && fault);
   const manifest = { apiVersion: "v1", kind: "Pod", metadata: { name: "a" }, spec: { containers: [box("main")] } };
   world.disk.put("/manifests/a.json", JSON.stringify(manifest));
-  await world.run(MINUTE);
+  await world.run("status" in fault ? MINUTE : 3 * MINUTE);
   expect(world.status.problems).toMatchObject([
     { code: "mirror-pod-refused", message: expect.stringContaining(`default/a-${NAME}`) },
   ]);
