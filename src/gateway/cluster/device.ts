@@ -83,6 +83,7 @@ export class Device {
 
   /** Ends the stream and every call, for a device that can no longer prove its name. */
   disconnect(): void {
+    this.parts.apiServers.forget(this.name);
     this.#endStream();
     for (const { caller } of [...this.#calls.values()]) caller.drop();
   }

@@ -75,6 +75,14 @@ test.each([
   expect(rig.told).toHaveLength(burst + 1);
 });
 
+test("a Node that is deleted no longer vouches for its stream's address", async () => {
+  using rig = await start();
+  rig.apiServers.noteStream("b", "127.0.0.1");
+  expect(rig.apiServers.isOneFor("c", "127.0.0.1")).toBe(true);
+  rig.device.disconnect();
+  expect(["b", "c"].map((node) => rig.apiServers.isOneFor(node, "127.0.0.1"))).toEqual([true, false]);
+});
+
 test("strangers share a small allowance, which refills slowly and is not the API server's", async () => {
   using rig = await start();
   const { burst, refillMs } = LIMITS.wakes.stranger;
