@@ -16,8 +16,8 @@ export interface Option<T> {
 }
 
 /** The uses of a setting's flag that count, if there are any. */
-export function usesOf({ flags }: Arguments, { flag, kind }: Option<unknown>): string[] | undefined {
-  const uses = flags.get(flag)?.filter((use) => use !== "" || !kind.ignoresEmpty);
+export function usesOf({ flags }: Arguments, { flag, kind }: Option<unknown>, isKubelet = false): string[] | undefined {
+  const uses = flags.get(flag)?.filter((use) => use !== "" || !(isKubelet && kind.ignoresEmpty));
   return uses?.length ? uses : undefined;
 }
 

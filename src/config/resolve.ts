@@ -76,7 +76,7 @@ export interface Settings extends Values {
 
 /**
  * An empty flag is usually a script's unset variable. It is refused: its default might be the device's real state
- * folder.
+ * folder, or every address.
  */
 export function emptyFlag(flag: string): ConfigError {
   return new ConfigError(`--${flag}`, "it is empty", "Give a value, or leave the flag out for the default.");
@@ -188,7 +188,7 @@ function merge({ written: { args, config, dropIns }, stored, defaultRoot, isKube
   const files = parseConfigFiles([...stored, ...(config ? [config] : []), ...dropIns]);
   const given = new Map([...files.values].map(([key, { value }]) => [key, value]));
   for (const [key, option] of OPTIONS) {
-    const uses = usesOf(args, option);
+    const uses = usesOf(args, option, isKubelet);
     if (!uses) continue;
     if (uses.at(-1) === "" && !mayBeEmpty(option)) throw emptyFlag(option.flag);
     const where = `--${option.flag}`;

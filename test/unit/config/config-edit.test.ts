@@ -116,6 +116,6 @@ test.each([
   expect(() => stored(KUBELETS, flag)).toThrow(`${flag.split("=")[0]}: a KubeletConfiguration would take`);
 });
 
-test("an empty --address leaves the file as it is", () => {
-  expect(stored("address: 192.0.2.7\n", "--address=")).toBe("address: 192.0.2.7\n");
+test("an empty --address is not stored", () => {
+  expect(() => stored("address: 192.0.2.7\n", "--address=")).toThrow("--address: it is empty");
 });

@@ -67,7 +67,6 @@ test.each([
   ["--max-pods=0x10 --pods-per-core=010 --oom-score-adj=+5 --pod-max-pids=1_000", { maxPods: 16, podsPerCore: 8, oomScoreAdj: 5, podPidsLimit: 1000 }],
   ["--node-status-update-frequency=+20s", { nodeStatusUpdateFrequency: 20_000 }],
   ["--max-pods=0", { maxPods: 0 }],
-  ["--address= --healthz-bind-address=127.0.0.2 --healthz-bind-address=", { address: "0.0.0.0", healthzBindAddress: "127.0.0.2" }],
   ["--cgroup-driver=systemd --cgroup-driver=", { cgroupDriver: "cgroupfs" }],
   ['--cluster-dns="10.0.0.1",10.0.0.2 --allowed-unsafe-sysctls="net.core.*","kernel.msg*"', { clusterDNS: ["10.0.0.1", "10.0.0.2"], allowedUnsafeSysctls: ["net.core.*", "kernel.msg*"] }],
   [`--tls-cipher-suites="${SUITES[0]}" --enforce-node-allocatable="pods"`, { tlsCipherSuites: [SUITES[0]], notHonoured: [] }],
@@ -97,8 +96,11 @@ test.each([
   },
 );
 
-test("an empty --address leaves the file's in force", async () => {
-  expect((await load({ address: "192.0.2.7" }, "--address=")).address).toBe("192.0.2.7");
+test("an empty --address leaves the file's in force for `kubelet`, and is otherwise refused", async () => {
+  expect((await load({ address: "192.0.2.7" }, "--address=", { invokedAs: "kubelet" })).address).toBe("192.0.2.7");
+  const twice = "--healthz-bind-address=127.0.0.2 --healthz-bind-address=";
+  expect((await load({}, twice, { invokedAs: "kubelet" })).healthzBindAddress).toBe("127.0.0.2");
+  await expect(load({}, "--address=")).rejects.toThrow("--address: it is empty");
 });
 
 test.each(["--anonymous-auth", "--authorization-mode=AlwaysAllow", "--cpu-manager-policy=static"])(
