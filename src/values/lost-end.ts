@@ -16,8 +16,8 @@ function partsOf(node: YAMLMap | YAMLSeq): Parts {
   return node.items.map((item) => [String((isMap(item) && item.get("name")) || item), item]);
 }
 
-/** With the old part that `now` ends in, if there is one. In a list, a new item may stand in place of an old one. */
-function compare(old: Parts, now: Parts, isList: boolean): { lost: string[]; last: unknown } {
+/** With the old part that `now` ends in, if there is one. Where `replaces`, a new part may stand in place of an old one. */
+function compare(old: Parts, now: Parts, isList: boolean, replaces = isList): { lost: string[]; last: unknown } {
   const unmatched = old.map(([id]): string | undefined => id);
   const places = now.map(([id]) => {
     const place = unmatched.indexOf(id);
@@ -26,7 +26,7 @@ function compare(old: Parts, now: Parts, isList: boolean): { lost: string[]; las
   });
   const kept = places.filter((place) => place >= 0);
   const added = places.length - 1 - places.findLastIndex((place) => place >= 0);
-  const reached = (kept.at(-1) ?? -1) + (isList ? added : 0);
+  const reached = (kept.at(-1) ?? -1) + (replaces ? added : 0);
   // Once the order has changed, anything may have been moved to the end.
   const isInOrder = kept.every((place, at) => place > (kept[at - 1] ?? -1));
   const lost = unmatched.slice(isInOrder ? reached + 1 : 0).filter((id) => id !== undefined);
@@ -61,7 +61,9 @@ function lostFrom(old: unknown, now: unknown, path: string[], texts: Texts): str
   if (!isCollection(now)) return isValueCut(old, now, texts) ? [path] : [];
   if (!isCollection(old) || isMap(old) !== isMap(now)) return [];
   const parts = partsOf(now);
-  const { lost, last } = compare(partsOf(old), parts, isSeq(now));
+  // A volume or a variable gets another source by a change of its last field.
+  const isItem = isMap(now) && now.has("name");
+  const { lost, last } = compare(partsOf(old), parts, isSeq(now), isSeq(now) || isItem);
   const [id = "", value] = parts.at(-1) ?? [];
   // An item's id may be its content, which may be a secret.
   if (isSeq(now)) return lost.length + lostFrom(last, value, path, texts).length > 0 ? [path] : [];
@@ -71,9 +73,11 @@ function lostFrom(old: unknown, now: unknown, path: string[], texts: Texts): str
 /** The fields of `good` that a cut may have taken from `now`, whole or in part. The caller owes that both parse. */
 export function lostEnd(good: Buffer, now: Buffer): string[] {
   const [oldText = "", nowText = ""] = [good, now].map((bytes) => decodeText(bytes).replace(/\r\n?/g, "\n"));
-  if (/\n\.\.\.\s*$/.test(nowText)) return [];
+  if (/\n\.\.\.\s*$/.test(nowText.replace(/#.*/g, ""))) return [];
   const rootOf = (text: string): unknown =>
     parseAllDocuments(text, { uniqueKeys: false, logLevel: "silent" }).find(({ contents }) => isCollection(contents))
       ?.contents;
-  return lostFrom(rootOf(oldText), rootOf(nowText), [], { old: oldText, now: nowText }).map((path) => path.join("."));
+  const lost = lostFrom(rootOf(oldText), rootOf(nowText), [], { old: oldText, now: nowText });
+  // What kubectl prints ends with that field, which says nothing about the pod.
+  return lost.map((path) => path.join(".")).filter((field) => field !== "status");
 }

@@ -80,6 +80,13 @@ test.each([
   ["a new last value, in a file that never had a newline", "a: 1", "a: 2"],
   ["another last item", "a:\n- x\n- y\n", "a:\n- x\n- z\n"],
   ["a renamed last item", "a:\n- name: x\n  b: 1\n", "a:\n- name: z\n  b: 1\n"],
+  [
+    "another source for its last volume",
+    "a:\n- name: x\n  emptyDir: {}\n",
+    "a:\n- name: x\n  hostPath:\n    path: /x\n",
+  ],
+  ["no status", "spec:\n  a: 1\nstatus: {}\n", "spec:\n  a: 1\n"],
+  ["three dots and a comment", "a: 1\nb: 2\n", "a: 1\n... # meant\n# yes\n"],
   ["less between brackets", "a: [x, y]\n", "a: [x]\n"],
   ["less in JSON", '{"a": 1, "b": 2}', '{"a": 1}'],
   ["another order", "a: 1\nb: 2\n", "b: 2\na: 1\n"],
