@@ -119,7 +119,7 @@ describe.skipIf(lacksRoot("the newer pod fields")).concurrent("the newer pod fie
     expect(driver.calls).toHaveLength(1);
   });
 
-  test("a plugin that cannot be told of its registration is a problem until it has been", async () => {
+  test.serial("a plugin that cannot be told of its registration is a problem until it has been", async () => {
     using plugin = new TestPlugin("example.com/deaf", ["a"]);
     plugin.faults.NotifyRegistrationStatus = () => {
       throw new Error("not now");
