@@ -13,7 +13,8 @@ import { STEADY_MS, statusLine } from "./trial.ts";
 const MAX_RESTARTS = 3;
 /** As the unit's own. */
 const RESTART_PAUSE_MS = 10_000;
-const PAUSE_MS = { first: 500, longest: 30_000, growth: 1.05 };
+/** Each look runs systemctl several times, which a small device feels. */
+const PAUSE_MS = { first: 2000, longest: 30_000, growth: 1.05 };
 /** The status line then speaks for the agent. */
 const NO_HEALTH_PORT: HealthAddress = { healthzBindAddress: "127.0.0.1", healthzPort: 0 };
 

@@ -29,7 +29,7 @@ describe.skipIf(lacksRoot("limpet under systemd")).concurrent("a change by hand"
   });
 
   const waitFor = (box, what, check) =>
-    until(what, check, { timeoutMs: 240_000, intervalMs: 1000, explain: () => box.journal("limpet*") });
+    until(what, check, { timeoutMs: 240_000, intervalMs: 2000, explain: () => box.journal("limpet*") });
   const untilGuardEnds = (box) =>
     waitFor(box, "the guard to end", async () => (await box.show("limpet-guard", "ActiveState")) === "inactive");
   const untilStatus = (box, pattern) =>
