@@ -2,7 +2,7 @@
 import type { HealthAddress } from "../config/running-agent.ts";
 import type { System } from "../system/system.ts";
 import { OWN_UNITS, PODS_DROP_IN, PODS_USER_DROP_IN } from "./files.ts";
-import { type Installation, readInstallation } from "./installation.ts";
+import { type Installation, readUnitFiles } from "./installation.ts";
 import type { UnattendedTrial } from "./judge.ts";
 import { lastGoodInstallation } from "./last-good.ts";
 import { restoringWouldHelp } from "./previous-works.ts";
@@ -18,7 +18,7 @@ export function isRunning({ activity }: Look): boolean {
 }
 
 /** The node may be Ready under what is left of limpet's own files, with no sandbox, no restarts or no rights for pods. */
-function damagedFile(good: Installation, { files }: Installation): string | undefined {
+function damagedFile(good: Installation, files: Installation["files"]): string | undefined {
   if (files[PODS_USER_DROP_IN] && good.files[PODS_DROP_IN] && !files[PODS_DROP_IN]) return PODS_DROP_IN;
   return OWN_UNITS.find((path) => {
     const [before, now] = [good.files[path], files[path]].map((file) => file && atob(file.base64).trimEnd());
@@ -43,7 +43,7 @@ export async function changeTrial(
   return {
     isOpen: async (look) => look.activity !== "stopped" && !isOtherChange(look) && isLeftToGuard(),
     async hasReturned(address: HealthAddress): Promise<boolean | string> {
-      const damaged = damagedFile(good, await readInstallation(system));
+      const damaged = damagedFile(good, await readUnitFiles(system));
       return damaged ? `${damaged} is cut short or gone` : isUp(system, address);
     },
     previousWorks: (signal) => restoringWouldHelp(system, good, signal),

@@ -35,7 +35,9 @@ import {
   faultOf,
   isInstallerAtWork,
   prepareToAdminister,
+  reload,
   SERVICE,
+  serviceProperty,
   systemctl,
   tryLock,
   unitProperties,
@@ -80,9 +82,9 @@ async function untilNoInstaller({ system, watch }: Guard): Promise<string> {
 /** Does what the next boot would do for a trial whose installer was killed. */
 async function endAbandonedTrial(system: System): Promise<Outcome> {
   const rollback = basename(ROLLBACK_UNIT);
-  if ((await unitProperties(system, rollback, ["ActiveState"])).ActiveState !== "inactive") return "done";
+  if ((await serviceProperty(system, "ActiveState", rollback)) !== "inactive") return "done";
   system.stdout("The installer ended in the middle of its trial, so the change is undone.\n");
-  await systemctl(system, "daemon-reload");
+  await reload(system);
   await systemctl(system, "restart", "--no-block", rollback, SERVICE);
   return "done";
 }

@@ -5,7 +5,7 @@ import * as v from "valibot";
 import { orMissing } from "../system/disk.ts";
 import type { System } from "../system/system.ts";
 import { MAX_FILE_BYTES } from "../values/yaml.ts";
-import { BINARY, ENVIRONMENT_DROP_IN, exists, PACKAGED_BINARY, PACKAGED_UNIT } from "./files.ts";
+import { BINARY, ENVIRONMENT_DROP_IN, installedBinary } from "./files.ts";
 import { attempt, environmentFiles, isBooted, SERVICE } from "./service.ts";
 
 /** systemd's search path, without the folders that it fills itself. */
@@ -32,7 +32,7 @@ export async function stampOf(path: string): Promise<string> {
   return stats ? `${stats.size}:${stats.ctimeMs}` : "";
 }
 
-async function readUnitFiles({ disk }: System): Promise<Installation["files"]> {
+export async function readUnitFiles({ disk }: System): Promise<Installation["files"]> {
   const paths = UNIT_FOLDERS.map((folder) => join(folder, SERVICE));
   for (const folder of paths.map((unit) => `${unit}.d`)) {
     const names = (await orMissing(disk.list(folder))) ?? [];
@@ -59,7 +59,7 @@ export async function readUnitText(system: System): Promise<string> {
 }
 
 export async function readInstallation(system: System): Promise<Installation> {
-  const path = (await exists(PACKAGED_UNIT)) ? PACKAGED_BINARY : BINARY;
+  const path = (await installedBinary()) ?? BINARY;
   return {
     version: 1,
     binary: { path, stamp: await stampOf(path) },

@@ -39,6 +39,10 @@ export function* pauses(): Generator<number, never> {
   for (let ms = PAUSE_MS.first; ; ms = Math.min(PAUSE_MS.longest, PAUSE_MS.growth * ms)) yield ms;
 }
 
+function healthAddress(system: System): Promise<HealthAddress> {
+  return healthAddressOf(NO_ARGUMENTS, system).catch(() => NO_HEALTH_PORT);
+}
+
 async function watchRuns(system: System, trial: UnattendedTrial, signal: AbortSignal): Promise<Verdict> {
   const { clock } = system;
   const pause = pauses();
@@ -57,8 +61,7 @@ async function watchRuns(system: System, trial: UnattendedTrial, signal: AbortSi
       await sleep(clock, RESTART_PAUSE_MS, signal);
       continue;
     }
-    const address = await healthAddressOf(NO_ARGUMENTS, system).catch(() => NO_HEALTH_PORT);
-    const returned = look.activity === "active" && (await trial.hasReturned(address));
+    const returned = look.activity === "active" && (await trial.hasReturned(await healthAddress(system)));
     if (typeof returned === "string") return { state: "failed", why: returned };
     if (!returned) streak = undefined;
     else if (streak?.run !== look.run) streak = { run: look.run, sinceMs: clock.monotonicMs() };

@@ -56,9 +56,9 @@ export async function reload(system: System): Promise<void> {
   if (await isBooted()) await systemctl(system, "daemon-reload");
 }
 
-/** What systemd says of the service. Empty if systemd is not running. */
-export async function serviceProperty(system: System, name: string): Promise<string> {
-  return (await isBooted()) ? systemctl(system, "show", "--value", `--property=${name}`, SERVICE) : "";
+/** What systemd says of the service, or of another unit. Empty if systemd is not running. */
+export async function serviceProperty(system: System, name: string, unit = SERVICE): Promise<string> {
+  return (await isBooted()) ? systemctl(system, "show", "--value", `--property=${name}`, unit) : "";
 }
 
 export async function unitProperties<Name extends string>(
@@ -79,9 +79,7 @@ export async function pathsMatching(pattern: string): Promise<Set<string>> {
 
 /** The content of each file that a unit's `EnvironmentFile=` lines name, and that can be read. */
 export async function environmentFiles(system: System, unit: string): Promise<Buffer[]> {
-  const shown = (await isBooted())
-    ? await systemctl(system, "show", "--value", "--property=EnvironmentFiles", unit)
-    : "";
+  const shown = await serviceProperty(system, "EnvironmentFiles", unit);
   const contents: Buffer[] = [];
   for (const [pattern] of shown.matchAll(/^\/.*(?= \(ignore_errors=)/gm)) {
     for (const path of await pathsMatching(pattern)) {
