@@ -6,7 +6,7 @@ import { decodeText } from "../values/yaml.ts";
 import type { Arguments } from "./arguments.ts";
 import { ConfigError } from "./config-error.ts";
 import { type ConfigFiles, isGoZero } from "./config-file.ts";
-import { OPTIONS, type Option, usesOf, type Values } from "./options.ts";
+import { OPTIONS, type Option, type Values } from "./options.ts";
 import { parseBoolean, parseWholeNumber } from "./scalars.ts";
 
 /** Sets the value at a path of keys, or with `undefined` removes it. */
@@ -43,7 +43,7 @@ export function editsFor(args: Arguments, { values: inFile, hasKubelets }: Confi
   // Each has passed its option's schema.
   const held = Object.fromEntries([...inFile].map(([key, { value }]) => [key, value])) as Partial<Values>;
   return [...OPTIONS].flatMap(([key, option]): Edit[] => {
-    const uses = usesOf(args, option);
+    const uses = args.flags.get(option.flag);
     if (!uses) return [];
     // These two add to what the file has, unless they are empty.
     if (key === "nodeLabels" && Object.keys(given.nodeLabels).length > 0)

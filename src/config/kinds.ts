@@ -20,7 +20,7 @@ export interface Kind<T> {
   fromFlags?(uses: string[]): unknown;
   /** A relative path is taken from the config file's folder. */
   isPath?: true;
-  /** An empty flag counts as not given. */
+  /** Under the name `kubelet`, an empty flag counts as not given. */
   ignoresEmpty?: true;
   /** Tells an entry of a list that the kubelet passes over, where limpet would refuse it. */
   isPassedOver?(entry: string): boolean;

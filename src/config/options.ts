@@ -16,7 +16,11 @@ export interface Option<T> {
 }
 
 /** The uses of a setting's flag that count, if there are any. */
-export function usesOf({ flags }: Arguments, { flag, kind }: Option<unknown>, isKubelet = false): string[] | undefined {
+export function usesOf(
+  { flags }: Arguments,
+  { flag, kind }: Option<unknown>,
+  isKubelet: boolean,
+): string[] | undefined {
   const uses = flags.get(flag)?.filter((use) => use !== "" || !(isKubelet && kind.ignoresEmpty));
   return uses?.length ? uses : undefined;
 }
