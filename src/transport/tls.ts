@@ -9,7 +9,7 @@ import { isWithin, type Validity } from "../pki/validity.ts";
 import { ProblemError } from "../problems/problem.ts";
 import { codeOf } from "../system/errors.ts";
 import { formatTime } from "../values/time.ts";
-import { CURVES, POST_QUANTUM } from "../values/tls.ts";
+import { CURVES, POST_QUANTUM_CURVES } from "../values/tls.ts";
 import { hostOf } from "../values/url.ts";
 import type { ConnectionConfig, Endpoint } from "./access.ts";
 import { expiredError, OutsideValidity, untrustedError } from "./dial-errors.ts";
@@ -55,7 +55,7 @@ function contextOf(config: ConnectionConfig, onlyTls13: boolean): tls.SecureCont
     cert: config.pair?.certificatePem,
     key: config.pair?.keyPem,
     minVersion: onlyTls13 ? "TLSv1.3" : "TLSv1.2",
-    ecdhCurve: config.isClassical ? CURVES : `${POST_QUANTUM}:${CURVES}`,
+    ecdhCurve: config.isClassical ? CURVES : POST_QUANTUM_CURVES,
   });
   contexts.set(config, { context, onlyTls13 });
   return context;

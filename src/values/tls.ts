@@ -3,7 +3,7 @@ import { InvalidValue, quote } from "./invalid.ts";
 
 /** The key exchanges that Go offers. */
 export const CURVES = "X25519:P-256:P-384:P-521";
-export const POST_QUANTUM = "X25519MLKEM768";
+export const POST_QUANTUM_CURVES = `X25519MLKEM768:${CURVES}`;
 
 /** Go does not look at a leaf's keyUsage. BoringSSL ends the handshake with this error, and Bun has no option for it. */
 export const KEY_USAGE_ERROR = "ERR_SSL_KEY_USAGE_BIT_INCORRECT";

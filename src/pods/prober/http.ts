@@ -4,7 +4,7 @@ import { isIP } from "node:net";
 import { abortable } from "../../system/async.ts";
 import { reasonOf } from "../../system/errors.ts";
 import { KUBERNETES_VERSION } from "../../system/version.ts";
-import { CURVES, POST_QUANTUM } from "../../values/tls.ts";
+import { POST_QUANTUM_CURVES } from "../../values/tls.ts";
 import { hostOf } from "../../values/url.ts";
 
 /** As much of a page as the kubelet waits for. */
@@ -47,7 +47,7 @@ async function get(url: URL, headers: ProbeHeader[], signal: AbortSignal): Promi
   // As for the kubelet, a probe asks whether the server is alive, not who it is.
   const tls = {
     rejectUnauthorized: false,
-    ecdhCurve: `${POST_QUANTUM}:${CURVES}`,
+    ecdhCurve: POST_QUANTUM_CURVES,
     servername: isIP(hostOf(url)) ? "" : hostOf(url),
   };
   const asking = request(url, { agent: false, headers: headerList(url, headers), ...tls, ...LENIENT }, (reply) => {

@@ -9,7 +9,7 @@ import { onAbort, Slots } from "../../system/async.ts";
 import { TokenBucket } from "../../system/backoff.ts";
 import { codeOf, messageOf, reasonOf } from "../../system/errors.ts";
 import { socketEvent } from "../../transport/sockets.ts";
-import { CURVES, KEY_USAGE_ERROR, KEY_USAGE_REMEDY, openSslCiphers, POST_QUANTUM } from "../../values/tls.ts";
+import { KEY_USAGE_ERROR, KEY_USAGE_REMEDY, openSslCiphers, POST_QUANTUM_CURVES } from "../../values/tls.ts";
 import type { NodeContext } from "../context.ts";
 import { LIMITS } from "../limits.ts";
 import { type Material, TlsMaterial } from "./material.ts";
@@ -89,7 +89,7 @@ export class Handshaker {
       ca: clientCa,
       minVersion: tlsMinVersion === "VersionTLS13" ? "TLSv1.3" : "TLSv1.2",
       ciphers: openSslCiphers(tlsCipherSuites).join(":") || undefined,
-      ecdhCurve: `${POST_QUANTUM}:${CURVES}`,
+      ecdhCurve: POST_QUANTUM_CURVES,
       sessionIdContext: "limpet",
     });
     this.#latest = { material, secureContext };
