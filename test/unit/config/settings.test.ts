@@ -48,7 +48,7 @@ describe("settings", () => {
     expect((await load(file, "--metered=false")).heartbeatMs).toBe(10_000);
   });
 
-  test.each(["root-dir", "cert-dir", "kubeconfig", "config", "pod-logs-dir", "healthz-port"])(
+  test.each(["root-dir", "cert-dir", "kubeconfig", "config", "pod-logs-dir", "address", "healthz-port"])(
     "refuse an empty --%s, and do not take the default for it",
     async (flag) => {
       for (const words of [[`--${flag}=`], [`--${flag}`, ""]]) {

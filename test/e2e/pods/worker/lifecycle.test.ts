@@ -165,6 +165,9 @@ describe.skipIf(lacksRoot("the life of pods")).concurrent("pods", () => {
         "its shim to end",
         async () => !/containerd-shim/.test(await host.sh("cat /proc/*/comm || true")),
       );
+      // After a kill, the runtime turns the next agent's call away while the first is still under way.
+      if (signal === "SIGTERM")
+        expect(host.runtimeProcess?.output).not.toMatch(/(RunPodSandbox|StartContainer) for .* failed/);
       expect(host.runtimeProcess?.output).not.toMatch(/context canceled/);
     },
     STORY_MS,
